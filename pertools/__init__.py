@@ -1,0 +1,41 @@
+"""Exact, fast prioritized experience replay, with tools to record, ablate and audit it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that importing the package costs neither Numba nor pandas.
+_HOMES = {
+    "schemes": (
+        "CER", "ERE", "LAP", "PSER", "BatchPlan", "CuriousReplay", "DequePriority", "DictPriority",
+        "Items", "Linear", "Proportional", "RankBased", "ReLo", "Schedule", "Scheme",
+        "ShareOfTotal", "Uniform", "UniformMixing", "UntilFull",
+    ),
+    "sampling": ("Draw", "Sampler", "SumTree"),
+    "buffer": ("Batch", "ReplayBuffer"),
+    "laber": ("LaBER",),
+    "record": ("Recorder",),
+    "auditing": ("AuditReport", "assert_sampler", "audit"),
+}  # fmt: skip
+_MODULES = {"plots": "plots", "presets": "schemes.presets", "study": "study"}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+
+__all__ = sorted([*_HOME_OF, *_MODULES])
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _MODULES:
+            value = import_module(f"{__name__}.{_MODULES[name]}")
+        elif name in _HOME_OF:
+            value = getattr(import_module(f"{__name__}.{_HOME_OF[name]}"), name)
+        else:
+            raise AttributeError(f"module 'pertools' has no attribute {name!r}")
+        globals()[name] = value
+        return value

@@ -1,0 +1,152 @@
+"""What every scheme has: its keywords, and the four methods that a new one may replace."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pertools.checks import one_of, real_number
+from pertools.schemes.initial import MAX_PRIORITY, ShareOfTotal, UntilFull
+from pertools.schemes.schedules import Linear, Schedule
+
+Floats = NDArray[np.float64]
+
+COLUMNS = ("error", "priority", "age", "replays", "rank")
+DRAWS = ("stratified", "iid", "without_replacement")
+INITIALS = ("max_seen", "max_stored", "mean")
+NORMALIZATIONS = ("batch", "buffer", "none")
+EVICTIONS = ("oldest", "lowest")
+MAX_EXPONENT = 100.0
+ALPHA_JUMPS = 20
+
+
+class Items(Protocol):
+    """Read-only columns with one row an item. All are float64, so that any power works."""
+
+    @property
+    def error(self) -> Floats:
+        """The last signed error; an item that has had none shows its priority."""
+
+    @property
+    def priority(self) -> Floats:
+        """The priority before the exponent."""
+
+    @property
+    def age(self) -> Floats:
+        """How many items were added after this one."""
+
+    @property
+    def replays(self) -> Floats:
+        """How many times it was drawn."""
+
+    @property
+    def rank(self) -> Floats:
+        """1 for the largest priority; among equals the newer comes first."""
+
+    def __len__(self) -> int: ...
+
+
+class BatchPlan(NamedTuple):
+    """How one batch departs from plain draws by mass."""
+
+    uniform: float = 0.0
+    """Each draw is uniform with this probability, and by mass otherwise."""
+    window: int | None = None
+    """Draw uniformly from this many newest items; masses play no part."""
+    newest: bool = False
+    """The last place of the batch goes to the newest item."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scheme:
+    """Base of all schemes. A new one is a frozen dataclass that replaces one method or more.
+
+    >>> @dataclass(frozen=True)
+    ... class Tiring(Scheme):
+    ...     depends_on = ("priority", "replays")
+    ...
+    ...     def mass(self, items):
+    ...         return items.priority**self.alpha / (1 + items.replays)
+    """
+
+    # A number or a Schedule. The methods below always see the number now in force.
+    alpha: Any = 0.6
+    beta: float | Schedule = 0.4
+    eps: float = 1e-6
+    clip: float | None = None
+    draw: str = "stratified"
+    initial: str | float | UntilFull | ShareOfTotal = "max_seen"
+    normalize: str = "batch"
+    evict: str = "oldest"
+
+    depends_on: ClassVar[tuple[str, ...] | None] = None
+
+    def priority(self, items: Items) -> Floats:
+        """Turn new errors (`items.error`) into priorities. `items.priority` is the old one."""
+        return self.bounded(np.abs(items.error))
+
+    def mass(self, items: Items) -> Floats:
+        """Each item's share of the draws, up to a constant."""
+        return np.where(items.priority > 0, items.priority**self.alpha, 0.0)
+
+    def spread(self) -> tuple[float, ...]:
+        """After an update, the k-th step before the item has at least `spread()[k-1]` × its p."""
+        return ()
+
+    def plan(self, step: int, size: int) -> BatchPlan:
+        """How to draw the batch that follows `step` earlier ones, from `size` items."""
+        return BatchPlan()
+
+    def bounded(self, sizes: Floats) -> Floats:
+        """min(sizes + eps, clip): lets a `priority` of your own honour both keywords."""
+        if self.eps:
+            sizes = sizes + self.eps
+        return sizes if self.clip is None else np.minimum(sizes, self.clip)
+
+    def __post_init__(self) -> None:
+        check_keywords(self)
+
+
+def replaces(scheme: Scheme, method: str) -> bool:
+    """Whether the scheme has its own version of one of `Scheme`'s methods."""
+    return getattr(type(scheme), method) is not getattr(Scheme, method)
+
+
+def check_keywords(scheme: Scheme) -> None:
+    """Refuse nonsense, and store numbers as plain floats so that equal schemes print alike."""
+    checked: dict[str, object] = {
+        "alpha": _exponent("alpha", scheme.alpha),
+        "beta": _exponent("beta", scheme.beta),
+        "eps": real_number("eps", scheme.eps, high=MAX_PRIORITY),
+        "draw": one_of("draw", scheme.draw, DRAWS),
+        "normalize": one_of("normalize", scheme.normalize, NORMALIZATIONS),
+        "evict": one_of("evict", scheme.evict, EVICTIONS),
+    }
+    if isinstance(scheme.alpha, Linear) and scheme.alpha.jumps is None:
+        checked["alpha"] = replace(scheme.alpha, jumps=ALPHA_JUMPS)
+    if scheme.clip is not None:
+        checked["clip"] = real_number("clip", scheme.clip, above=True)
+    if isinstance(scheme.initial, str):
+        one_of("initial", scheme.initial, INITIALS)
+    elif isinstance(scheme.initial, ShareOfTotal):
+        if replaces(scheme, "mass") or min(_extremes(scheme.alpha)) == 0:
+            raise ValueError(
+                "initial=ShareOfTotal(...) needs a mass that is a power of the priority with "
+                f"alpha above 0; give {type(scheme).__name__} another initial"
+            )
+    elif not isinstance(scheme.initial, UntilFull):
+        checked["initial"] = real_number("initial", scheme.initial, high=MAX_PRIORITY)
+    for name, value in checked.items():
+        object.__setattr__(scheme, name, value)
+
+
+def _extremes(setting: float | Schedule) -> tuple[float, ...]:
+    if isinstance(setting, Linear):
+        return setting.start, setting.end
+    return (setting(0),) if isinstance(setting, Schedule) else (setting,)
+
+
+def _exponent(name: str, setting: float | Schedule) -> float | Schedule:
+    values = [real_number(name, value, high=MAX_EXPONENT) for value in _extremes(setting)]
+    return setting if isinstance(setting, Schedule) else values[0]

@@ -1,0 +1,27 @@
+"""Loss-adjusted prioritization (Fujimoto et al. 2020): a pattern for a new priority."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pertools.checks import real_number
+from pertools.schemes.base import Floats, Items, Scheme
+from pertools.schemes.schedules import Schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class LAP(Scheme):
+    """Mass max(|δ|, kappa)^α and no weights. Pair it with a Huber loss of the same kappa."""
+
+    kappa: float = 1.0
+    alpha: Any = 0.4
+    beta: float | Schedule = 0.0
+    eps: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        real_number("kappa", self.kappa)
+
+    def priority(self, items: Items) -> Floats:
+        return self.bounded(np.maximum(np.abs(items.error), self.kappa))
