@@ -1,0 +1,207 @@
+"""Stored priorities against the true errors: staleness, and what the weights leave uncorrected."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pertools.record import tables
+from pertools.record.distribution import normalized
+from pertools.record.tables import Columns, Rows
+from pertools.schemes import Scheme
+
+Floats = NDArray[np.float64]
+
+BETAS = np.arange(11) / 10
+CHUNK = 1024  # items given to `true_errors` at once
+ERROR_ROWS = 1024
+
+
+def even_sample(items: Columns, at_most: int) -> Columns:
+    count = len(items["id"])
+    if count <= at_most:
+        return items
+    # One item from each of `at_most` equal stretches. A fixed stride could keep time with the
+    # data (vector environments, episodes of one length), so the golden ratio moves the offset.
+    bounds = np.arange(at_most + 1) * count // at_most
+    offsets = np.arange(at_most) * 0.6180339887498949 % 1
+    places = bounds[:-1] + (offsets * np.diff(bounds)).astype(np.int64)
+    return {name: column[places] for name, column in items.items()}
+
+
+def measure_errors(
+    true_errors: Callable[[Any], Any], fetch: Callable[[Any], Any] | None, ids: NDArray[np.int64]
+) -> Floats | None:
+    """The current errors of these items, or None (and a warning) if some are not finite."""
+    parts = []
+    for start in range(0, len(ids), CHUNK):
+        chunk = ids[start : start + CHUNK].copy()
+        parts.append(_as_errors(true_errors(fetch(chunk) if fetch else chunk), len(chunk)))
+    errors = np.concatenate(parts)
+    if np.isfinite(errors).all():
+        return errors
+    # A diverged network is a result. It must not cost the user the other tables.
+    message = "true_errors returned NaN or infinity, so the microscope leaves this look out"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return None
+
+
+def _as_errors(result: Any, count: int) -> Floats:
+    if hasattr(result, "detach"):
+        result = result.detach().cpu().double()
+        result = result.numpy()
+    errors = np.asarray(result)
+    if errors.dtype.kind not in "fiu":
+        raise TypeError(f"true_errors must return an array of numbers, not {result!r:.60}")
+    if errors.shape not in ((count,), (count, 1)):
+        raise ValueError(
+            f"true_errors was given {count} items and must return one error for each, "
+            f"not an array of shape {errors.shape}"
+        )
+    return errors.reshape(count).astype(np.float64)
+
+
+def _mean_ranks(values: Floats) -> Floats:
+    _, group, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - (counts - 1) / 2)[group]
+
+
+def rank_correlation(first: Floats, second: Floats) -> float:
+    """Spearman's ρ, NaN where one side is constant. (Importing scipy.stats costs a second.)"""
+    middle = (len(first) + 1) / 2
+    a, b = _mean_ranks(first) - middle, _mean_ranks(second) - middle
+    spread = np.sqrt((a * a).sum() * (b * b).sum())
+    return float((a * b).sum() / spread) if spread else np.nan
+
+
+@dataclass(frozen=True)
+class _Items:
+    """What a scheme's methods read. `size` scales the ranks of a sample to the whole buffer."""
+
+    error: Floats
+    priority: Floats
+    age: Floats
+    replays: Floats
+    size: int
+
+    @cached_property
+    def rank(self) -> Floats:
+        ranks = np.empty(len(self))
+        ranks[np.lexsort((self.age, -self.priority))] = np.arange(len(self))
+        return (ranks + 0.5) * self.size / len(self) + 0.5
+
+    def __len__(self) -> int:
+        return len(self.error)
+
+
+def refreshed(
+    scheme: Scheme, items: Columns, errors: Floats, step: int, size: int
+) -> tuple[Floats, Floats]:
+    """The priorities and probabilities that an update of every item with `errors` would give."""
+    columns = [np.array(column, np.float64) for column in (
+        errors, items["priority"], items["age"], items["replays"]
+    )]  # fmt: skip
+    before = _Items(columns[0], columns[1], columns[2], columns[3], size)
+    priority = np.array(scheme.priority(before), np.float64)
+    plan = scheme.plan(step, size)
+    if plan.window is not None:
+        return priority, normalized(items["probability"])
+    with np.errstate(over="ignore"):
+        mass = np.asarray(scheme.mass(replace(before, priority=priority.copy())), np.float64)
+    by_mass = normalized(np.minimum(mass, np.finfo(np.float64).max))
+    return priority, (1 - plan.uniform) * by_mass + plan.uniform / len(priority)
+
+
+def weighted_estimate(
+    probability: Floats, values: Floats, betas: Floats, batch_size: int, normalize: str
+) -> dict[str, Floats]:
+    """Exact moments of mean(w · value) over independent draws, against uniform draws, by β.
+
+    `bias` and `variance_ratio` are for weights scaled to a mean of 1, so they do not depend on
+    the normalisation. The `scale` columns are the mean weights that normalisation leaves.
+    """
+    count, largest = len(values), values.max()
+    values = values / largest if largest else values
+    order = np.argsort(-probability)[: np.count_nonzero(probability)]
+    chance, value = probability[order], values[order]
+    betas = betas[:, None]
+    with np.errstate(all="ignore"):
+        # Weights over the largest possible one: they rise along a row, and cannot overflow.
+        weights = np.exp(betas * (np.log(chance[-1]) - np.log(chance)))
+        masses = chance * weights
+        mean_weight = masses.sum(axis=1)
+        mean = (masses * value).sum(axis=1) / mean_weight
+        scaled = weights * value / mean_weight[:, None]
+        variance = (chance * np.square(scaled - mean[:, None])).sum(axis=1)
+        divisors = {
+            "buffer": np.ones((1, 1)),
+            "none": (count * chance[-1]) ** -betas,
+            "batch": _inverse_batch_maximum(chance, weights, batch_size),
+        }
+        scales = {f"scale_{how}": (masses * by).sum(axis=1) for how, by in divisors.items()}
+        target, spread = values.mean() or np.nan, np.ptp(values) and values.var()
+        return {
+            "beta": betas[:, 0],
+            "bias": mean / target - 1,
+            "variance_ratio": variance / (spread or np.nan),
+            "scale": scales[f"scale_{normalize}"],
+            "total_bias": (masses * divisors[normalize] * value).sum(axis=1) / target - 1,
+            **scales,
+        }
+
+
+def _inverse_batch_maximum(chance: Floats, weights: Floats, batch_size: int) -> Floats:
+    """E[1 / largest weight] of a batch that holds the item, with `weights` rising along a row."""
+    others_no_heavier = np.minimum(np.cumsum(chance), 1) ** (batch_size - 1)
+    heaviest_other = np.diff(others_no_heavier, prepend=0) / weights
+    heavier = np.zeros_like(weights)
+    heavier[:, :-1] = np.cumsum(heaviest_other[:, :0:-1], axis=1)[:, ::-1]
+    return others_no_heavier / weights + heavier
+
+
+def examine(
+    scheme: Scheme,
+    items: Columns,
+    errors: Floats,
+    *,
+    step: int,
+    size: int,
+    beta: float,
+    batch_size: int,
+) -> dict[str, Rows]:
+    """One look's rows of the `staleness`, `bias` and `errors` tables."""
+    probability = normalized(items["probability"])
+    fresh_priority, fresh = refreshed(scheme, items, errors, step, size)
+    sizes, since = np.abs(errors), items["since_update"]
+    by_beta = weighted_estimate(
+        probability, sizes, np.append(BETAS, beta), batch_size, scheme.normalize
+    )
+    staleness = {
+        **{name: column[-1] for name, column in by_beta.items()},
+        "step": step,
+        "looked": len(errors),
+        "rank_correlation": rank_correlation(items["priority"], sizes),
+        "total_variation": np.abs(probability - fresh).sum() / 2,
+        "since_update_mean": since.mean(),
+        "since_update_median": np.median(since),
+        "since_update_max": since.max(),
+        "never_updated": np.isnan(items["error"]).mean(),
+    }
+    share_seen = len(errors) / size
+    pairs = {
+        **items,
+        "stored_error": items["error"],
+        "true_error": errors,
+        "fresh_priority": fresh_priority,
+        "fresh_probability": fresh * share_seen,
+    }
+    bias = {name: column[:-1] for name, column in by_beta.items()}
+    return {
+        "staleness": tables.make("staleness", staleness),
+        "bias": tables.make("bias", {"step": step, **bias}),
+        "errors": tables.make("errors", even_sample(pairs, ERROR_ROWS)),
+    }

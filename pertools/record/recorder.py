@@ -1,0 +1,335 @@
+"""The recorder: when it looks at a buffer, and the tables that a user reads from it."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from pertools.checks import whole_number
+from pertools.record import distribution, histograms, microscope, tables
+from pertools.record.history import History, Look
+from pertools.record.stream import Stream
+from pertools.record.tables import LAYOUTS, MICROSCOPE_TABLES, Columns, Rows
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from pertools.sampling import Sampler
+
+TrueErrors = Callable[[Any], Any]
+Callback = Callable[[int, dict[str, float]], object]
+Folder = str | os.PathLike[str]
+
+STATE_FORMAT = 1
+EXACT_ITEMS = 2**17  # looks during a run see every item up to this many ...
+SAMPLED_ITEMS = 2**14  # ... and this many of more
+
+
+def spacing(steps: int, size: int) -> int:
+    """Sample calls between looks. A power of two, so that the looks of different runs line up."""
+    return 1 << (max(8, steps // 32, size // 256).bit_length() - 1)
+
+
+class Recorder:
+    """Watches a buffer's draws without changing them, in bounded memory.
+
+    >>> recorder = pt.Recorder()
+    >>> buffer = pt.ReplayBuffer(100_000, recorder=recorder)
+    >>> ...  # train
+    >>> recorder.batches().weight_mean.plot()
+    >>> recorder.report("report.html")
+
+    Args:
+        true_errors: Turns on the microscope. Given stored items (as `Batch.data`; ids, for a
+            bare `Sampler`), it returns their current TD errors.
+        callback: Called as `callback(step, scalars)` after each look at the buffer.
+        folder: A new or empty folder, to which every row is streamed. See `record.load`.
+        every: Sample calls between looks. By default this grows with the buffer and the run.
+        exact: Look at every item of a buffer of more than 2^17, not at an even sample.
+        max_batches: Rows of `batches()`, past which every other one is dropped.
+        max_looks: Likewise, the looks in `distribution()` and `staleness()`.
+        max_histograms: Likewise, the looks in `histograms()` and `bias()`.
+        microscope_items: The most items whose true errors one look asks for.
+    """
+
+    def __init__(
+        self,
+        *,
+        true_errors: TrueErrors | None = None,
+        callback: Callback | None = None,
+        folder: Folder | None = None,
+        every: int | None = None,
+        exact: bool = False,
+        max_batches: int = 200_000,
+        max_looks: int = 1000,
+        max_histograms: int = 32,
+        microscope_items: int = 4096,
+    ) -> None:
+        if not isinstance(exact, bool | np.bool_):
+            raise TypeError(f"exact must be True or False, not {exact!r}")
+        self._every = None if every is None else whole_number("every", every, 1, 2**40)
+        self._exact = bool(exact)
+        self._microscope_items = whole_number("microscope_items", microscope_items, 2)
+        self._limits = {
+            "max_batches": whole_number("max_batches", max_batches, 2),
+            "max_looks": whole_number("max_looks", max_looks, 2),
+            "max_histograms": whole_number("max_histograms", max_histograms, 2),
+        }
+        self._history = History(**self._limits, every=self._every or 1)
+        self.due = 0  # the sampler calls `observe` once it has made this many sample calls
+        self._next_look = 0
+        self._start: int | None = None
+        self._observed = 0
+        self._batch_size = 1
+        self._taken = tables.empty("batches")  # out of the tap, not yet in the history
+        self._identity: str | None = None
+        self._before: dict[str, Any] = {}  # what the tap had counted when this recorder came
+        self._sampler: Any = None
+        self._tap: Any = None
+        self._fetch: Callable[[Any], Any] | None = None
+        self._true_errors: TrueErrors | None = None
+        self._callback: Callback | None = None
+        self._stream: Stream | None = None
+        self.connect(true_errors=true_errors, callback=callback, folder=folder)
+
+    def connect(
+        self,
+        *,
+        true_errors: TrueErrors | None = None,
+        callback: Callback | None = None,
+        folder: Folder | None = None,
+    ) -> None:
+        """Set any of these three later: checkpoints and copies hold neither code nor paths.
+
+        Given the folder that it wrote before, a restored recorder goes on from its checkpoint.
+        """
+        for name, function in (("true_errors", true_errors), ("callback", callback)):
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, not {function!r:.60}")
+        if folder is not None:
+            self._stream = Stream(folder, self._identity, self._observed)
+            self._identity = self._stream.identity
+        self._true_errors = self._true_errors if true_errors is None else true_errors
+        self._callback = self._callback if callback is None else callback
+
+    def batches(self) -> "DataFrame":
+        """A row per `sample` call: β, the weights' statistics, distinct items and mean age."""
+        self._take()
+        return self._frame(self._history.series["batches"].plus(self._taken))
+
+    def distribution(self) -> "DataFrame":
+        """A row per look: entropy, effective sample size, Gini, top 1%, never replayed, age."""
+        return self._read("distribution")
+
+    def histograms(self) -> "DataFrame":
+        """A row per look, quantity and bin: stored priorities, drawn weights and drawn ages."""
+        return self._read("histograms")
+
+    def items(self) -> "DataFrame":
+        """A row per followed item: expected and observed draws, first replay and lifetime."""
+        return self._frame(self._followed())
+
+    def lorenz(self) -> "DataFrame":
+        """The share of replays, and of probability, that the least favoured items now hold."""
+        return self._read("lorenz")
+
+    def staleness(self) -> "DataFrame":
+        """A row per look: stored priorities against true errors. Needs `true_errors`."""
+        return self._read("staleness")
+
+    def errors(self) -> "DataFrame":
+        """A row per item of a sample: its stored and true error now. Needs `true_errors`."""
+        return self._read("errors")
+
+    def bias(self) -> "DataFrame":
+        """A row per look and β: the estimate's bias, variance and scale. Needs `true_errors`."""
+        return self._read("bias")
+
+    def tables(self) -> "dict[str, DataFrame]":
+        """Every table by name, from one look at the present state."""
+        present = self._look(exact=True)
+        found = {"batches": self.batches(), "items": self.items()}
+        for table in LAYOUTS:
+            if table not in found and (table not in MICROSCOPE_TABLES or self._has_microscope()):
+                found[table] = self._frame(self._history.table(table, present))
+        return found
+
+    def report(self, path: Folder = "report.html", *, title: str = "Replay report") -> Path:
+        """Write one self-contained HTML page with every figure of this run."""
+        from pertools.plots import run_report
+
+        subtitle = ""
+        if self._sampler is not None:
+            subtitle = f"{self._sampler.scheme!r}, capacity {self._sampler.capacity:,}"
+        return run_report(self.tables(), path, title=title, subtitle=subtitle)
+
+    def flush(self) -> None:
+        """Bring `folder` up to the present. Without this it ends at the last look."""
+        if self._stream is None:
+            raise ValueError("there is nowhere to flush to: use Recorder(folder=...)")
+        if self._sampler is not None:
+            self._take()
+            self._write(self._taken, self._look(exact=True), final=False)
+
+    def attach(self, sampler: "Sampler", fetch: Callable[[Any], Any] | None) -> None:
+        """Called once by the buffer or sampler that was given this recorder."""
+        if self._sampler is not None and self._sampler is not sampler:
+            raise ValueError("this Recorder already watches a buffer: give each its own")
+        self._sampler, self._fetch, self._tap = sampler, fetch, sampler.watch()
+        if self._start is None:
+            self._start = self._observed = sampler.steps
+            self._tap.every = 1
+            self._tap.take_batches()
+            self._before = self._counts_of_tap()
+            self._plan(sampler.steps + 1 if self._every is None else None)
+
+    def observe(self) -> None:
+        """Called by the sampler after the sample call that reaches `due`."""
+        step, size = self._sampler.steps, len(self._sampler)
+        # A look after the very first call shows where the run began, if it is a cheap one.
+        costly_start = self._every is None and step - 1 == self._start and size > EXACT_ITEMS
+        wanted = step >= self._next_look
+        self._plan(None if wanted else self._next_look)
+        self._take()
+        look = self._look(exact=self._exact) if wanted and not costly_start else None
+        batches, self._taken, self._observed = self._taken, tables.empty("batches"), step
+        self._history.series["batches"].append(batches)
+        try:
+            self._write(batches, look, final=True)
+        finally:
+            if look:
+                self._history.keep(look)
+        if look and self._callback is not None:
+            self._callback(step, _scalars(look, batches))
+
+    def _plan(self, next_look: int | None) -> None:
+        step = self._sampler.steps
+        gap = self._every or spacing(step - (self._start or 0), len(self._sampler))
+        self._next_look = next_look or (step // gap + 1) * gap
+        self.due = min(self._next_look, (step // self._tap.ROWS + 1) * self._tap.ROWS)
+
+    def _take(self) -> None:
+        if self._tap is not None and len(rows := self._tap.take_batches()):
+            self._batch_size = int(rows["batch_size"][-1])
+            rows = tables.make("batches", rows)
+            self._taken = tables.join("batches", [self._taken, rows]) if len(self._taken) else rows
+
+    def _counts_of_tap(self) -> dict[str, Any]:
+        return {
+            "weight": self._tap.weight_counts.astype(np.float64),
+            "age": self._tap.age_counts.astype(np.float64),
+        }
+
+    def _look(self, *, exact: bool, examine: bool = True) -> Look | None:
+        sampler = self._sampler
+        if sampler is None or not len(sampler):
+            return None
+        step, size = sampler.steps, len(sampler)
+        whole = exact or size <= EXACT_ITEMS
+        stored: Columns = sampler.columns() if whole else sampler.columns(at_most=SAMPLED_ITEMS)
+        items, share_seen = stored, len(stored["id"]) / size
+        if not stored["drawable"].all():
+            items = {name: column[stored["drawable"]] for name, column in stored.items()}
+        if not len(items["id"]):
+            return None
+        drawable = round(len(items["id"]) / share_seen)
+        age_shares = histograms.stored_age_shares(items["age"], drawable)
+        weights, ages = (now - self._before[name] for name, now in self._counts_of_tap().items())
+        totals = self._history.totals_with(weights, ages, age_shares)
+        bins = [histograms.of_priorities(step, items["priority"])]
+        rows = {
+            "distribution": distribution.summary(items, step, size, share_seen),
+            "histograms": tables.join("histograms", bins + histograms.of_totals(step, totals)),
+        }
+        if exact or self._stream:
+            rows["lorenz"] = distribution.lorenz(items)
+        if examine and self._true_errors is not None:
+            self._take()
+            items = microscope.even_sample(items, self._microscope_items)
+            errors = microscope.measure_errors(self._true_errors, self._fetch, items["id"])
+            if errors is not None:
+                rows |= microscope.examine(
+                    sampler.active_scheme, items, errors,
+                    step=step, size=drawable, beta=sampler.beta, batch_size=self._batch_size,
+                )  # fmt: skip
+        return Look(step, rows, totals, age_shares)
+
+    def _followed(self) -> Rows:
+        if self._tap is None:
+            return tables.empty("items")
+        rows = tables.make("items", self._tap.items())
+        rows["first_replay"][rows["first_replay"] < 0] = np.nan
+        return rows[np.argsort(rows["id"])]
+
+    def _write(self, batches: Rows, look: Look | None, *, final: bool) -> None:
+        if self._stream is not None:
+            news = self._history.news(look) if look else {}
+            news |= {"batches": batches, "items": self._followed()}
+            self._stream.write(news, type(self._sampler.scheme).__name__, final=final)
+
+    def _has_microscope(self) -> bool:
+        return self._true_errors is not None or len(self._history.series["staleness"].rows()) > 0
+
+    def _read(self, table: str) -> "DataFrame":
+        examine = table in MICROSCOPE_TABLES
+        if examine and not self._has_microscope():
+            raise ValueError(f"{table}() needs the microscope: use Recorder(true_errors=...)")
+        return self._frame(self._history.table(table, self._look(exact=True, examine=examine)))
+
+    def _frame(self, rows: Rows) -> "DataFrame":
+        scheme = None if self._sampler is None else type(self._sampler.scheme).__name__
+        return tables.to_frame(rows, scheme)
+
+    def state(self) -> dict[str, Any]:
+        """The recorder's part of a checkpoint, as JSON values and arrays."""
+        return {
+            "format": STATE_FORMAT,
+            "settings": {
+                "every": self._every,
+                "exact": self._exact,
+                "microscope_items": self._microscope_items,
+                **self._limits,
+            },
+            "progress": {name.lstrip("_"): getattr(self, name) for name in _PROGRESS},
+            "before": dict(self._before),
+            "taken": tables.to_columns(self._taken),
+            "history": self._history.state(),
+        }
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Self:
+        """The inverse of `state`. The restored buffer attaches it."""
+        if state.get("format") != STATE_FORMAT:
+            raise ValueError(
+                f"the recorder was saved in format {state.get('format')!r}, and this version "
+                f"reads format {STATE_FORMAT}: upgrade pertools"
+            )
+        recorder = cls(**state["settings"])
+        for name in _PROGRESS:
+            setattr(recorder, name, state["progress"][name.lstrip("_")])
+        recorder._before = {name: np.array(counts) for name, counts in state["before"].items()}
+        recorder._taken = tables.make("batches", state["taken"])
+        recorder._history.restore(state["history"])
+        return recorder
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_true_errors": None, "_callback": None, "_stream": None}
+
+
+_PROGRESS = ("due", "_next_look", "_start", "_observed", "_batch_size", "_identity")
+
+
+def _scalars(look: Look, batches: Rows) -> dict[str, float]:
+    """A look's finite numbers, and the means over the latest batches, as `table/column`."""
+    sources = {"batches": batches} | {
+        table: look.rows[table] for table in ("distribution", "staleness") if table in look.rows
+    }
+    scalars = {
+        f"{table}/{name}": float(rows[name].mean())
+        for table, rows in sources.items()
+        for name in rows.dtype.names or ()
+        if len(rows) and name not in ("step", "looked")
+    }
+    return {name: value for name, value in scalars.items() if np.isfinite(value)}

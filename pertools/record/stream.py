@@ -1,0 +1,123 @@
+"""A recording on disk: a folder of Parquet parts for each table, each part written atomically."""
+
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pertools.record import tables
+from pertools.record.tables import LAYOUTS, MICROSCOPE_TABLES, MOMENT_TABLES, Rows
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMAT = 1
+MARKER = "recording.json"
+# The newest part is rewritten as it grows, until it has this many rows.
+PART_ROWS = 16_384
+
+
+class Stream:
+    """Writes one recording. Nothing is created until the first rows arrive."""
+
+    def __init__(self, folder: str | os.PathLike[str], identity: str | None, step: int) -> None:
+        """Start in an empty folder, or go on from `step` in the recording called `identity`."""
+        if not isinstance(folder, str | os.PathLike):
+            raise TypeError(f"folder must be a path, not {folder!r}")
+        self.folder = Path(folder).expanduser().absolute()
+        self.identity = identity or uuid.uuid4().hex
+        self._open: dict[str, Rows] = {}
+        self._tails: dict[str, Path] = {}
+        self._marked = False
+        if self._is_ours():
+            self._drop_after(step)
+
+    def _is_ours(self) -> bool:
+        """Whether the folder holds this recording. One that holds anything else is refused."""
+        if (self.folder / MARKER).is_file():
+            if _read_marker(self.folder).get("identity") == self.identity:
+                return True
+            raise ValueError(f"{self.folder} holds another recording: delete it or name another")
+        if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir())):
+            raise ValueError(f"{self.folder} is not an empty folder: name a new or empty one")
+        return False
+
+    def _drop_after(self, step: int) -> None:
+        """Forget what the run wrote after the checkpoint that it now resumes from."""
+        import pandas as pd
+
+        for table in set(LAYOUTS) - set(MOMENT_TABLES):
+            (self.folder / table / "tail.parquet").unlink(missing_ok=True)
+            last = step - 1 if table == "batches" else step
+            for path in sorted((self.folder / table).glob("*.parquet"), reverse=True):
+                frame = pd.read_parquet(path)
+                if frame["step"].iloc[0] <= last:
+                    _replace(path, frame[frame["step"] <= last])
+                    break
+                path.unlink()
+
+    def write(self, new: Mapping[str, Rows], scheme: str, *, final: bool) -> None:
+        """Add rows. Those that are not `final` stand only until the next write."""
+        if not self._marked:
+            if not self._is_ours():
+                self.folder.mkdir(parents=True, exist_ok=True)
+                marker = {"format": FORMAT, "identity": self.identity, "scheme": scheme}
+                (self.folder / MARKER).write_text(json.dumps(marker), encoding="utf-8")
+            self._marked = True
+        while self._tails:
+            self._tails.popitem()[1].unlink(missing_ok=True)
+        for table, rows in new.items():
+            if not len(rows):
+                continue
+            if table in MOMENT_TABLES:
+                path = self.folder / table / "latest.parquet"
+            elif not final:
+                path = self._tails[table] = self.folder / table / "tail.parquet"
+            else:
+                rows = tables.join(table, [self._open.pop(table, rows[:0]), rows])
+                path = self.folder / table / f"{rows['step'][0]:015d}.parquet"
+                if len(rows) < PART_ROWS:
+                    self._open[table] = rows
+            _replace(path, tables.to_frame(rows, None))
+
+
+def _replace(path: Path, frame: "pd.DataFrame") -> None:
+    path.parent.mkdir(exist_ok=True)
+    unfinished = path.with_name(f".{path.name}.tmp")  # Parquet readers skip a leading dot
+    frame.to_parquet(unfinished, index=False)
+    unfinished.replace(path)
+
+
+def _read_marker(folder: Path) -> dict[str, object]:
+    try:
+        marker = json.loads((folder / MARKER).read_text(encoding="utf-8-sig"))
+        version = marker["format"]
+    except FileNotFoundError:
+        raise ValueError(f"{folder} is not a recording: it has no {MARKER}") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{folder / MARKER} is damaged: {error!r}") from error
+    if version != FORMAT:
+        raise ValueError(f"{folder} has format {version!r}, not {FORMAT}: upgrade pertools")
+    return marker
+
+
+def load(folder: str | os.PathLike[str]) -> "dict[str, pd.DataFrame]":
+    """The unthinned tables that `Recorder(folder=...)` has written, also while it runs."""
+    import pandas as pd
+
+    root = Path(folder).expanduser()
+    scheme = str(_read_marker(root).get("scheme", ""))
+    loaded = {}
+    for table in LAYOUTS:
+        parts = [pd.read_parquet(path) for path in sorted((root / table).glob("*.parquet"))]
+        if not parts and table in MICROSCOPE_TABLES:
+            continue
+        parts = parts or [tables.to_frame(tables.empty(table), None)]
+        if len(parts) > 1 and table != "batches":
+            # A flush straight after a look describes the same step again, and wins.
+            parts[-2] = parts[-2][parts[-2]["step"] < parts[-1]["step"].iloc[0]]
+        loaded[table] = pd.concat(parts, ignore_index=True)
+        loaded[table].attrs["scheme"] = scheme
+    return loaded
