@@ -1,0 +1,156 @@
+"""`pertools audit`: finds the subject and its claim by name, and prints the outcome."""
+
+import ast
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+from pertools.auditing.report import AuditReport
+from pertools.auditing.runner import audit
+from pertools.auditing.subjects import PEERS, library, pertools_subject
+from pertools.checks import suggestion
+from pertools.schemes import Proportional, Scheme, presets, spec
+
+_OPT_IN = ("late_updates", "seeded", "bad_input")
+_EXAMPLE = '"Proportional(alpha=0.5, beta=Linear(0.4, 1, steps=1000))"'
+
+
+def run_audit(
+    target: str | None,
+    *,
+    expect: str | None = None,
+    seed: int = 0,
+    capacity: int | None = None,
+    late_updates: bool = False,
+    figure: str | None = None,
+) -> int:
+    """Print the audit of `target`, or of the built-in schemes. Returns 0 if it passed, else 1."""
+    if figure is not None:
+        _check_figure(Path(figure))
+    claim = None if expect is None else parse_scheme(expect)
+    options: dict[str, Any] = {"seed": seed, "capacity": capacity, "late_updates": late_updates}
+    if target is None and claim is None:
+        passed, report = _audit_built_in(options | dict.fromkeys(_OPT_IN, True))
+    else:
+        found = claim if target is None else _find_target(target)
+        if isinstance(found, type) and issubclass(found, Scheme):
+            found = found()
+        if isinstance(found, Scheme):
+            make, own = pertools_subject(found), found
+        else:
+            make, own = found, getattr(found, "expect", None)
+        if claim is None and own is None:
+            print("No --expect was given, so the claim is Proportional() with its defaults.")
+        report = audit(make, claim or own or Proportional(), **options)
+        passed = report.passed
+        print(report)
+    if figure is not None:
+        report.figure().savefig(figure, dpi=150)
+    return 0 if passed else 1
+
+
+def _check_figure(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise ValueError(f"--figure must end in .png, .pdf or .svg, not {path.name!r}")
+    if not path.parent.is_dir():
+        raise ValueError(f"--figure cannot be saved: there is no folder {str(path.parent)!r}")
+
+
+def _audit_built_in(options: dict[str, Any]) -> tuple[bool, AuditReport]:
+    """Whether all passed, and the report to draw: the first that failed, or Proportional's."""
+    reports = {}
+    for name, kind in sorted(spec.BUILT_IN.items()):
+        if issubclass(kind, Scheme):
+            report = reports[name] = audit(pertools_subject(kind()), kind(), **options)
+            mark = "ok" if report.passed else "FAIL"
+            counts = f"{len(report.verdicts)} checks, {report.draws:,} draws"
+            print(f"{mark:4}  {name:14} {counts}, {report.seconds:.1f} s", flush=True)
+    failed = [report for report in reports.values() if not report.passed]
+    for report in failed:
+        print(f"\n{report}")
+    print(f"{len(reports) - len(failed)} of {len(reports)} built-in schemes passed.")
+    return not failed, failed[0] if failed else reports["Proportional"]
+
+
+def _find_target(target: str) -> Any:
+    if peer := PEERS.get(target.lower()):
+        library(peer.needs)
+        return peer
+    if ":" not in target:
+        raise ValueError(
+            f"name the subject as module:factory, or a library, not {target!r}: "
+            f"{suggestion(target, PEERS)}"
+        )
+    found = _load(target)
+    if not callable(found) and not isinstance(found, Scheme):
+        raise TypeError(f"{target} must be a function or class that takes (capacity, seed)")
+    if found in PEERS.values():
+        library(found.needs)
+    return found
+
+
+def _load(path: str) -> Any:
+    """The object at `package.module:name` or `folder/file.py:name`."""
+    module, _, name = path.rpartition(":")
+    if module.endswith(".py"):
+        if not Path(module).is_file():
+            raise ValueError(f"there is no file {module!r}")
+        sys.path.insert(0, str(Path(module).resolve().parent))
+        module = Path(module).stem
+    try:
+        found: Any = importlib.import_module(module)
+    except Exception as error:
+        raise ImportError(f"cannot import {module!r}: {type(error).__name__}: {error}") from error
+    for part in name.split("."):
+        if not hasattr(found, part):
+            public = [known for known in dir(found) if not known.startswith("_")]
+            raise ValueError(f"{module} has no {name!r}: {suggestion(part, public)}")
+        found = getattr(found, part)
+    return found
+
+
+def parse_scheme(text: str) -> Scheme:
+    """A scheme's or preset's name or `module:name`, with arguments if any. Never uses `eval`."""
+    name, bracket, rest = text.strip().partition("(")
+    scheme = _named(name.strip())
+    if bracket:
+        try:
+            call = ast.parse(f"_({rest}", mode="eval").body
+        except SyntaxError:
+            call = None
+        if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
+            raise ValueError(f"--expect cannot be read; write it like {_EXAMPLE}")
+        scheme = _called(scheme, call)
+    elif callable(scheme):
+        scheme = scheme()
+    if not isinstance(scheme, Scheme):
+        raise TypeError(f"--expect must name a scheme, not {scheme!r}")
+    return scheme
+
+
+def _named(name: str) -> Any:
+    if ":" in name:
+        return _load(name)
+    name = name.rpartition(".")[2]
+    if name.lower() in presets.__all__:
+        return getattr(presets, name.lower())
+    return spec.find_type(name)
+
+
+def _called(function: Any, call: ast.Call) -> Any:
+    keywords = {str(word.arg): _value(word.value) for word in call.keywords}
+    return function(*map(_value, call.args), **keywords)
+
+
+def _value(node: ast.expr) -> Any:
+    if isinstance(node, ast.Call):
+        return _called(_named(ast.unparse(node.func)), node)
+    if isinstance(node, ast.Name):
+        return node.id  # A shell strips the quotes from draw="iid".
+    try:
+        return ast.literal_eval(node)
+    except ValueError:
+        raise ValueError(
+            f"--expect takes plain values, not {ast.unparse(node)}; write it like {_EXAMPLE}"
+        ) from None

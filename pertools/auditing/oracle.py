@@ -1,0 +1,215 @@
+"""What a sampler that follows a scheme would hold, kept in plain NumPy with O(N) formulas."""
+
+import copy
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pertools.auditing.law import Floats, Ints, Law
+from pertools.schemes import Schedule, Scheme, ShareOfTotal, UntilFull
+
+# Priorities this close may be ordered either way by a sampler that rounds to float32.
+NEAR_TIE = 2e-6
+
+
+def value_at(setting: float | Schedule, step: int) -> float:
+    return setting(step) if isinstance(setting, Schedule) else setting
+
+
+class _Columns:
+    """The `Items` that a scheme's methods see. Notes which columns they read."""
+
+    def __init__(self, oracle: "Oracle", slots: Ints | slice, errors: Floats | None = None):
+        self._oracle, self._slots, self._errors = oracle, slots, errors
+
+    def _own(self, column: NDArray) -> Floats:
+        return column[self._slots].astype(np.float64)
+
+    @property
+    def error(self) -> Floats:
+        if self._errors is not None:
+            return self._errors.copy()
+        errors = self._own(self._oracle.errors)
+        return np.where(np.isnan(errors), self.priority, errors)
+
+    @property
+    def priority(self) -> Floats:
+        return self._own(self._oracle.priorities)
+
+    @property
+    def age(self) -> Floats:
+        return self._oracle.added - 1 - self._own(self._oracle.items)
+
+    @property
+    def replays(self) -> Floats:
+        self._oracle.reads.add("replays")
+        return self._own(self._oracle.replays)
+
+    @property
+    def rank(self) -> Floats:
+        self._oracle.reads.add("rank")
+        return self._own(self._oracle.ranks)
+
+    def __len__(self) -> int:
+        return len(self._oracle.items[self._slots])
+
+
+class Oracle:
+    """Items are numbered 0, 1, ... as they are added. Its slots need not match the subject's."""
+
+    def __init__(self, scheme: Scheme, capacity: int, *, older_first: bool = False):
+        self.scheme, self.capacity, self.older_first = scheme, capacity, older_first
+        self.size = self.added = self.steps = 0
+        self.items = np.zeros(capacity, np.int64)
+        self.priorities = np.zeros(capacity)
+        self.errors = np.full(capacity, np.nan)
+        self.replays = np.zeros(capacity)
+        self.just_updated = np.zeros(capacity, bool)
+        # A priority that comes from a sum differs in its last bits between correct samplers.
+        self._summed = np.zeros(capacity, bool)
+        self._slot_of = np.full(capacity + 1, -1)
+        self.max_seen = 1.0 if scheme.clip is None else min(1.0, scheme.clip)
+        self.reads: set[str] = set()
+        self._active = copy.copy(scheme)
+        self._law: Law | None = None
+
+    @property
+    def active(self) -> Scheme:
+        """The scheme with α resolved to the number now in force."""
+        object.__setattr__(self._active, "alpha", value_at(self.scheme.alpha, self.steps))
+        return self._active
+
+    @cached_property
+    def ranks(self) -> Ints:
+        items = self.items[: self.size]
+        order = np.lexsort((items if self.older_first else -items, -self.priorities[: self.size]))
+        ranks = np.empty(self.size, np.int64)
+        ranks[order] = np.arange(1, self.size + 1)
+        return ranks
+
+    def slots(self, items: Ints) -> Ints:
+        """Where the items are; -1 for those that are not stored."""
+        known = (items >= 0) & (items < self.added)
+        return self._slot_of[np.where(known, items, -1)]
+
+    def add(self, count: int) -> None:
+        if self.added + count >= len(self._slot_of):
+            self._slot_of = np.append(self._slot_of, np.full(self.added + count, -1))
+        room = min(count, self.capacity - self.size)
+        if room and isinstance(self.scheme.initial, ShareOfTotal):
+            self._admit_shares(room, self.scheme.initial)
+        elif room:
+            self._admit(np.arange(self.size, self.size + room), self.initial())
+        for _ in range(count - room):
+            victim = self.added % self.capacity
+            if self.scheme.evict == "lowest":
+                victim = int(self.priorities.argmin())
+            priority = self.initial()
+            self._slot_of[self.items[victim]] = -1
+            self._admit(np.array([victim]), priority)
+
+    def initial(self) -> float:
+        """The priority of the next new item."""
+        rule, stored = self.scheme.initial, self.priorities[: self.size]
+        if isinstance(rule, UntilFull):
+            rule = rule.priority if self.size < self.capacity else "max_stored"
+        if isinstance(rule, ShareOfTotal):
+            return self._share(rule, float((stored**self.active.alpha).sum()))
+        if not isinstance(rule, str):
+            return rule
+        if rule == "max_seen":
+            return self.max_seen
+        if not self.size:
+            return 1.0
+        return float(stored.max() if rule == "max_stored" else stored.mean())
+
+    def _share(self, rule: ShareOfTotal, total: float) -> float:
+        if total == 0:
+            return min(1.0, rule.cap)
+        with np.errstate(over="ignore"):
+            return min(float(np.power(total / rule.batch_size, 1 / self.active.alpha)), rule.cap)
+
+    def _admit_shares(self, count: int, rule: ShareOfTotal) -> None:
+        alpha = self.active.alpha
+        total = float((self.priorities[: self.size] ** alpha).sum())
+        shares = np.empty(count)
+        for k in range(count):
+            shares[k] = self._share(rule, total)
+            total += shares[k] ** alpha
+        self._admit(np.arange(self.size, self.size + count), shares)
+
+    def _admit(self, slots: Ints, priority: float | Floats) -> None:
+        items = np.arange(self.added, self.added + len(slots))
+        self.items[slots], self._slot_of[items] = items, slots
+        self.priorities[slots], self.errors[slots], self.replays[slots] = priority, np.nan, 0
+        self._summed[slots] = self.scheme.initial == "mean" and priority != 1
+        self.just_updated[slots] = False
+        self.added += len(slots)
+        self.size = min(self.added, self.capacity)
+        self._changed()
+
+    def update(self, items: Ints, errors: Floats) -> None:
+        slots = self.slots(items)
+        slots, errors = slots[slots >= 0], errors[slots >= 0]
+        if not len(slots):
+            return
+        fresh = self._checked("priority", _Columns(self, slots, errors))
+        self.max_seen = max(self.max_seen, float(fresh.max()))
+        slots, from_end = np.unique(slots[::-1], return_index=True)
+        fresh = fresh[::-1][from_end]
+        self.priorities[slots], self.errors[slots] = fresh, errors[::-1][from_end]
+        self._summed[slots] = self.just_updated[:] = False
+        self.just_updated[slots] = True
+        for back, share in enumerate(self.active.spread(), 1):
+            before = self.slots(self.items[slots] - back)
+            np.maximum.at(self.priorities, before[before >= 0], share * fresh[before >= 0])
+        self._changed()
+
+    def _changed(self) -> None:
+        self._law = None
+        self.__dict__.pop("ranks", None)
+
+    def _checked(self, method: str, columns: _Columns) -> Floats:
+        with np.errstate(all="ignore"):
+            values = np.asarray(getattr(self.active, method)(columns), np.float64)
+        if values.shape != (len(columns),) or not 0 <= values.min() <= values.max() < np.inf:
+            raise ValueError(
+                f"{type(self.scheme).__name__}.{method} must return one finite number, 0 or more, "
+                f"for each of {len(columns)} items, not {np.array2string(values, threshold=6)}"
+            )
+        return values
+
+    def masses(self) -> Floats:
+        return self._checked("mass", _Columns(self, slice(self.size)))
+
+    def law(self) -> Law:
+        """The law of the next batch: the same object for as long as it does not move."""
+        scheme = self.active
+        plan = scheme.plan(self.steps, self.size)
+        if plan.window is not None and plan.window > self.size:
+            plan = plan._replace(window=self.size)
+        if self._law is None or (self._law.alpha, self._law.plan) != (scheme.alpha, plan):
+            masses = self.masses()
+            certain = "rank" not in self.reads or self._ranks_are_clear
+            self._law = Law(scheme, plan, masses, self.items[: self.size], certain=certain)
+        return self._law
+
+    @property
+    def _ranks_are_clear(self) -> bool:
+        order = np.empty(self.size, np.int64)
+        order[self.ranks - 1] = np.arange(self.size)
+        falling, summed = self.priorities[order], self._summed[order]
+        gaps = falling[:-1] - falling[1:]
+        unsure = (gaps > 0) | summed[:-1] | summed[1:]
+        return not np.any(unsure & (gaps < NEAR_TIE * falling[:-1]))
+
+    def drew(self, slots: Ints) -> None:
+        """Count the batches in `slots`, one a row. The caller moves `steps`."""
+        np.add.at(self.replays, slots.ravel(), 1)
+        if "replays" in self.reads:
+            self._law = None
+
+    def lowest(self) -> NDArray[np.bool_]:
+        """The items of a full buffer that a correct sampler may take for the lowest."""
+        return self.priorities <= self.priorities.min() * (1 + NEAR_TIE)

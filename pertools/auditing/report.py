@@ -1,0 +1,150 @@
+"""An audit's outcome, for a program, a terminal and a notebook."""
+
+import base64
+import html
+import io
+import textwrap
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from pertools.auditing.evidence import Counts
+from pertools.schemes import Scheme
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_WIDTH = 100
+_BAND = 3.0
+_MOST_POINTS = 5000
+
+
+class Verdict(NamedTuple):
+    check: str
+    passed: bool
+    detail: str
+    p_value: float
+    draws: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AuditReport:
+    """What `audit` found. Print it, show it in a notebook, or read `passed` and `table`."""
+
+    expect: Scheme
+    verdicts: tuple[Verdict, ...]
+    diagnosis: str | None
+    """The one changed setting under which the sampler would have passed, if there is one."""
+    counts: Counts | None
+    """What `plot` shows."""
+    false_alarm: float
+    seed: int
+    draws: int
+    seconds: float
+
+    @property
+    def passed(self) -> bool:
+        return all(verdict.passed for verdict in self.verdicts)
+
+    def __bool__(self) -> bool:
+        """So that `assert audit(...)` can fail."""
+        return self.passed
+
+    @cached_property
+    def table(self) -> "pd.DataFrame":
+        """A row a check: `check`, `passed`, `detail`, `p_value` (corrected) and `draws`."""
+        import pandas as pd
+
+        return pd.DataFrame(self.verdicts)
+
+    def _headline(self) -> str:
+        failed = sum(not verdict.passed for verdict in self.verdicts)
+        total = len(self.verdicts)
+        return f"FAILED {failed} of {total} checks" if failed else f"PASSED all {total} checks"
+
+    def _footer(self) -> str:
+        return (
+            f"{self.draws:,} draws in {self.seconds:.1f} s, seed {self.seed}. "
+            f"A correct sampler fails at most 1 audit in {1 / self.false_alarm:,.0f}."
+        )
+
+    def _advice(self) -> str | None:
+        if self.diagnosis is None and sum(not verdict.passed for verdict in self.verdicts) > 1:
+            return "One fault often fails several checks: start with the first."
+        return self.diagnosis
+
+    def __repr__(self) -> str:
+        def wrapped(head: str, text: str) -> str:
+            return textwrap.fill(
+                text, _WIDTH, initial_indent=head, subsequent_indent=" " * len(head)
+            )
+
+        lines = [self._headline(), wrapped("Claim: ", repr(self.expect)), ""]
+        first_with: dict[str, str] = {}
+        for check, passed, detail, *_ in self.verdicts:
+            first = first_with.setdefault(detail.partition(" (capacity")[0], check)
+            detail = detail if first == check else f'as under "{first}"'
+            lines.append(wrapped(f"  {'ok' if passed else 'FAIL':4}  {check:13}  ", detail))
+        return "\n".join([*lines, "", *filter(None, [self._advice()]), self._footer()])
+
+    def _repr_html_(self) -> str:
+        left = 'style="text-align:left"'
+        marks = {True: "ok", False: '<b style="color:#d55e00">FAIL</b>'}
+        rows = "".join(
+            f"<tr><td>{marks[verdict.passed]}</td><td {left}>{verdict.check}</td>"
+            f"<td {left}>{html.escape(verdict.detail)}</td></tr>"
+            for verdict in self.verdicts
+        )
+        picture = ""
+        if self.counts is not None:
+            image = io.BytesIO()
+            self.figure().savefig(image, format="png", dpi=90)
+            source = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
+            picture = f'<img alt="Expected against observed draws" src="{source}">'
+        return (
+            f"<div><p><b>{self._headline()}</b> <code>{html.escape(repr(self.expect))}</code></p>"
+            f"<table>{rows}</table><p><b>{html.escape(self._advice() or '')}</b></p>"
+            f"{picture}<p>{self._footer()}</p></div>"
+        )
+
+    def figure(self) -> "Figure":
+        """`plot` on a figure of its own, without pyplot."""
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(5.5, 4.5), layout="constrained")
+        self.plot(figure.subplots())
+        return figure
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Expected against observed draws of each item, in the first state whose counts failed."""
+        if ax is None:
+            import matplotlib.pyplot as plt
+
+            ax = plt.subplots(layout="constrained")[1]
+        ax.set(xlabel="expected draws of an item", ylabel="observed draws")
+        if self.counts is None:
+            ax.text(0.5, 0.5, "no draws could be counted", ha="center", transform=ax.transAxes)
+            return ax
+        situation, expected, observed = self.counts
+        step = len(expected) // _MOST_POINTS + 1
+        top = 1.5 * max(expected.max(), observed.max(), 1)
+        line = np.append(0, np.geomspace(0.01, top, 200))
+        # The square root of a count has a standard deviation near one half.
+        low, high = (np.maximum(np.sqrt(line) + side * _BAND / 2, 0) ** 2 for side in (-1, 1))
+        ax.fill_between(line, low, high, color="0.9", label=f"±{_BAND:g} σ of independent draws")
+        ax.plot(line, line, color="0.4", linewidth=0.8, label="the claimed law")
+        ax.scatter(
+            expected[::step], observed[::step], s=9, color="#0072b2", label="items", zorder=3
+        )
+        ax.set_xscale("symlog", linthresh=1)
+        ax.set_yscale("symlog", linthresh=1)
+        least = min(expected.min(), observed.min())
+        bottom = least / 1.5 if least > 2 else -0.2
+        ax.set(xlim=(bottom, top), ylim=(bottom, top))
+        ax.set_title(textwrap.fill(situation, 60), fontsize="medium")
+        ax.legend(loc="upper left", frameon=False)
+        return ax

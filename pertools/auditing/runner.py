@@ -1,0 +1,131 @@
+"""Runs the scenarios and weighs their evidence together."""
+
+import time
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pertools.auditing.diagnosis import diagnose
+from pertools.auditing.evidence import CHECKS, Evidence
+from pertools.auditing.probe import Make
+from pertools.auditing.report import AuditReport, Verdict
+from pertools.auditing.scenarios import scenarios
+from pertools.auditing.trial import Setup, Trial, error_range
+from pertools.auditing.watchdog import Watchdog
+from pertools.checks import real_number, whole_number
+from pertools.schemes import Scheme
+
+MAX_CAPACITY = 1 << 25
+_ALWAYS = ("calls", "contents", "reachable", "batches", "weights")
+
+
+def audit(
+    make: Make,
+    expect: Scheme,
+    *,
+    seed: int = 0,
+    false_alarm: float = 1e-3,
+    late_updates: bool = False,
+    seeded: bool = False,
+    bad_input: bool = False,
+    capacity: int | None = None,
+    effort: float = 1.0,
+    timeout: float | None = 120.0,
+) -> AuditReport:
+    """Test from outside whether a sampler follows the scheme `expect`.
+
+    `make(capacity, seed)` returns a fresh object with `add(tag)`,
+    `sample(n) -> (tags, handles, weights)` and `update(handles, errors)`.
+
+    A correct sampler fails with probability `false_alarm` at most, over all checks together.
+    Three checks are opt-in: `late_updates` uses handles after further adds, `seeded` asks for the
+    same draws from the same seed, and `bad_input` asks that a NaN error and the like be refused.
+    `capacity` turns on the thorough mode, which fills a buffer of that size too. `effort` scales
+    the number of draws. A call that takes over `timeout` seconds fails the audit and ends it.
+
+    >>> from pertools import Proportional
+    >>> from pertools.auditing.subjects import pertools_subject
+    >>> audit(pertools_subject(Proportional(alpha=0.5)), Proportional()).diagnosis
+    'Everything seen fits alpha=0.5 in place of 0.6.'
+    """
+    if not callable(make):
+        raise TypeError(
+            f"make must be a function or class that takes (capacity, seed), not {make!r}"
+        )
+    if not isinstance(expect, Scheme):
+        raise TypeError(f"expect must be a scheme, such as Proportional(), not {expect!r}")
+    seed = whole_number("seed", seed)
+    false_alarm = real_number("false_alarm", false_alarm, high=0.5, above=True)
+    effort = real_number("effort", effort, high=100, above=True)
+    if capacity is not None:
+        capacity = whole_number("capacity", capacity, 1, MAX_CAPACITY)
+    if timeout is not None:
+        timeout = real_number("timeout", timeout, above=True)
+
+    began = time.perf_counter()
+    wanted = {"late updates": late_updates, "seed": seeded, "bad input": bad_input}
+    planned = [s for s in scenarios(expect, capacity) if wanted.get(s.check, True)]
+    trials: list[Trial] = []
+    with Watchdog(timeout) as watchdog:
+        setup = Setup(make, expect, effort, watchdog, error_range(expect))
+        seeds = np.random.SeedSequence(seed).spawn(len(planned))
+        for (check, size, script), stream in zip(planned, seeds, strict=True):
+            watchdog.patience = timeout
+            trials.append(Trial(setup, check, size, stream))
+            trials[-1].run(script)
+            if watchdog.fired:
+                break
+
+    evidence = [found for trial in trials for found in trial.judge.evidence]
+    exercised = sum((trial.judge.exercised for trial in trials), Counter[str]())
+    exercised["calls"] = exercised["contents"]
+    tests = sum(found.p is not None for found in evidence)
+    threshold = false_alarm / max(tests, 1)
+    due = {*_ALWAYS, *(scenario.check for scenario in planned), *exercised}
+    diagnosis = diagnose(expect, trials, threshold)
+    if diagnosis is None or "alpha=" in diagnosis:
+        evidence = [replace(found, text=found.exponent or found.text) for found in evidence]
+    verdicts = [
+        _verdict(
+            check, [e for e in evidence if e.check == check], exercised[check], threshold, tests
+        )
+        for check in CHECKS
+        if check in due
+    ]
+    counted = [found for found in evidence if found.counts is not None]
+    shown = [found for found in counted if found.refutes(threshold)] or counted
+    return AuditReport(
+        expect=expect,
+        verdicts=tuple(verdicts),
+        diagnosis=diagnosis,
+        counts=shown[0].counts if shown else None,
+        false_alarm=false_alarm,
+        seed=seed,
+        draws=exercised["contents"],
+        seconds=time.perf_counter() - began,
+    )
+
+
+def _verdict(
+    check: str, evidence: list[Evidence], draws: int, threshold: float, tests: int
+) -> Verdict:
+    against = [found for found in evidence if found.refutes(threshold)]
+    values = [min(found.p * tests, 1.0) for found in evidence if found.p is not None]
+    p = min(values, default=np.nan)
+    if against:
+        # The scenarios run from plain to special, so the first finding is the easiest to act on.
+        return Verdict(check, False, against[0].text, p, draws)
+    if not draws:
+        return Verdict(check, False, "not reached: an earlier fault stopped its trial", p, 0)
+    return Verdict(check, True, CHECKS[check], p, draws)
+
+
+def assert_sampler(make: Make, expect: Scheme, **options: Any) -> AuditReport:
+    """`audit` for a test suite: raises AssertionError, with the report as its message."""
+    __tracebackhide__ = True
+    report = audit(make, expect, **options)
+    if not report.passed:
+        raise AssertionError(f"\n{report}")
+    return report

@@ -1,0 +1,277 @@
+"""The states that a subject is put in. Each is built to make one kind of fault large."""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from pertools.auditing import conduct
+from pertools.auditing.law import Floats, Ints
+from pertools.auditing.trial import Trial
+from pertools.schemes import Linear, Schedule, Scheme
+
+# Seconds that a call may take in the drift trial, by when any compiling is over.
+_WARM_PATIENCE = 10.0
+
+
+class Scenario(NamedTuple):
+    check: str
+    capacity: int
+    script: Callable[[Trial], None]
+
+
+def _law(trial: Trial, *, count: int, size: float, batches: dict[int, int]) -> None:
+    trial.load(count)
+    trial.assign(trial.around(size, 1.5), rounds=2 if size < 1 else 1)
+    for n, calls in batches.items():
+        trial.measure(f"errors near {size:g}", n, calls)
+
+
+def _two_levels(trial: Trial) -> None:
+    """Half the mass on a few large errors: the split between the levels is the best gauge of α."""
+    alpha = trial.oracle.active.alpha
+    gap = 3.4 / max(alpha, 0.3)
+    high = min(np.exp(gap / 2), trial.scheme.clip or np.inf)
+    is_high = trial.rng.permutation(trial.capacity) < trial.capacity / (1 + np.exp(alpha * gap))
+    levels = np.where(is_high, high, high * np.exp(-gap))
+    trial.add(trial.capacity)
+    trial.assign(lambda items: trial.errors(levels[items]), rounds=2)
+    trial.measure("a few large errors among small ones", 64, 900)
+
+
+def _batch_sizes(trial: Trial) -> None:
+    """Mild errors, under which a batch that recurs or depends on another stands out."""
+    trial.load(trial.capacity + 45)
+    trial.assign(trial.around(1, 0.3))
+    for n, calls in {4: 200, 8: 200, 16: 300, 31: 60, 33: 60, 64: 60, 100: 40, 128: 40}.items():
+        trial.measure("errors close to 1", n, calls)
+    with trial.phase("batches of every size up to 70, and some far larger"):
+        for n in (*range(1, 71), 96, 127, 129, 200, 255, 500, 2048, 4097):
+            trial.draw(n, 1)
+
+
+def _extremes(trial: Trial) -> None:
+    trial.load(45)
+    # Above α = 1, the ratio of two masses would leave float32's range.
+    for decades in np.array([4, 12]) / max(1, trial.oracle.active.alpha):
+
+        def wide(items: Ints, decades: float = decades) -> Floats:
+            return trial.errors(10 ** trial.rng.uniform(-decades, decades, len(items)))
+
+        trial.assign(wide)
+        trial.measure(f"errors from 1e-{decades:.2g} to 1e{decades:.2g}", 256, 80)
+
+
+def _bounds(trial: Trial) -> None:
+    """Errors where eps and clip decide the law."""
+    scheme = trial.scheme
+    trial.load(19)
+    trial.assign(trial.around(scheme.eps or 1e-10, 1.5), rounds=3)
+    trial.measure("errors near eps" if scheme.eps else "errors near 1e-10", 256, 60)
+    if scheme.clip is not None:
+        trial.assign(trial.around(scheme.clip, 1.0))
+        trial.measure("errors near clip", 256, 60)
+
+
+def _zeros(trial: Trial) -> None:
+    trial.load(11)
+    usual = trial.around(100 * trial.scheme.eps or 1.0)
+    # The first and last slots are among the zeros: a faulty descent ends there.
+    trial.assign(lambda items: np.where(items % 5 < 2, 0.0, usual(items)), rounds=2)
+    trial.measure("some errors 0", 64, 60)
+    trial.assign(lambda items: np.zeros(len(items)), rounds=3)
+    trial.measure("all errors 0", 32, 40)
+    trial.learn(1, usual)
+    trial.measure("all errors 0 but one", 32, 10)
+
+
+def _updates(trial: Trial) -> None:
+    trial.load(trial.capacity * 3 // 2)
+    trial.assign(trial.around(1, 0.3))
+    for n in (1, 2, 7):
+        trial.learn(n, trial.around(30, 0.3))
+        trial.measure(f"after {n} large error{'s' * (n > 1)}", 128, 10)
+        trial.assign(trial.around(1, 0.3))
+    earlier = trial.sample(5)
+    handles = copy.deepcopy(earlier.returned[1])
+    trial.sample(5)
+    trial.update(earlier, trial.errors_for(earlier, trial.around(30, 0.3)), handles)
+    trial.measure("after an update of the batch before the last", 128, 10)
+    with trial.phase("an update after each batch"):
+        for _ in range(trial.times(120)):
+            trial.learn(4, trial.around(1, 2.5))
+
+
+def _duplicates(trial: Trial) -> None:
+    trial.load(9)
+    for n in (12, 40, 300):
+        reply = trial.sample(n)
+        trial.update(reply, trial.around(1, 1.5)(reply.tags))
+        trial.measure(f"after {n} different errors for {trial.oracle.size} items", 256, 8)
+
+
+def _new_items(trial: Trial, *, count: int) -> None:
+    """The largest priority falls below 1, rises, and falls again, which tells the rules apart."""
+    trial.load(count)
+    trial.measure("no error yet", 64, 10)
+    for size, history in ((0.03, "errors below 1"), (40, "errors rose"), (2, "errors fell")):
+        trial.assign(trial.around(size, 0.7), rounds=2)
+        trial.add(3)
+        trial.measure(f"items added after {history}", 256, 16)
+    for sign in (1, -1):
+        reply = trial.sample(6)
+        errors = trial.errors_for(reply, trial.around(2, 0.7))
+        record = abs(trial.errors(np.array([4 * trial.oracle.max_seen]))[0])
+        trial.update(
+            reply, np.where(reply.tags == reply.tags[len(errors) // 2], sign * record, errors)
+        )
+        trial.add(2)
+        trial.measure(f"items added after the error {sign * record:.3g}", 256, 6)
+
+
+def _largest_leaves(trial: Trial) -> None:
+    """The oldest item has by far the largest priority when its turn comes to be evicted."""
+    trial.load(trial.capacity)
+    usual = trial.around(2, 0.3)
+    trial.assign(lambda items: usual(items) * np.where(items == 0, 32, 1))
+    trial.add(1)
+    trial.measure("an item added when the oldest had the largest error", 256, 6)
+    trial.assign(trial.around(0.1, 0.3), rounds=2)
+    trial.add(1)
+    trial.measure("an item added after the largest error fell", 256, 6)
+
+
+def _eviction(trial: Trial) -> None:
+    """Looks at the buffer on both sides of each wrap."""
+    capacity = trial.capacity
+    for goal in (
+        capacity - 1,
+        capacity,
+        capacity + 1,
+        2 * capacity,
+        2 * capacity + 1,
+        5 * capacity,
+    ):
+        if goal > trial.oracle.added:
+            trial.add(goal - trial.oracle.added)
+            trial.measure(f"after add number {trial.oracle.added}", 64, 2 + capacity // 2)
+            trial.assign(trial.around(0.4, 0.7))
+
+
+def _agent(trial: Trial, *, steps: int, n: int) -> None:
+    """Adds, draws and updates in turn, so that anything refreshed too late is out of date."""
+    trial.add(min(trial.capacity, 4))
+    with trial.phase(f"adds, batches of {n} and updates in turn"):
+        for _ in range(trial.times(steps)):
+            trial.add(int(trial.rng.integers(3)))
+            if trial.rng.random() < 0.3:
+                trial.sample(n)
+                trial.add(1)
+            trial.learn(n, trial.around(0.5, 1.0))
+    trial.measure("after adds, batches and updates in turn", 128, 20)
+
+
+def _schedules(trial: Trial, *, most: int) -> None:
+    """Runs past the end of a schedule, where it can be reached."""
+    scheme = trial.scheme
+    ends = [s.steps for s in (scheme.alpha, scheme.beta) if isinstance(s, Linear)]
+    calls = max((end + 50 for end in ends if end <= most), default=2000)
+    trial.load(trial.capacity)
+    trial.assign(trial.around(1, 1.5))
+    for _ in range(4):
+        with trial.phase("along the schedule"):
+            trial.draw(4, min(calls // 4 + 1, 100))
+        trial.draw(4, max(calls // 4 - 99, 0))
+        trial.measure(f"after {trial.oracle.steps:,} sample calls", 256, 16)
+
+
+def _drift(trial: Trial, *, count: int, rounds: int, n: int) -> None:
+    """Sums kept by differences lose the small masses whenever a huge one passes through."""
+    watchdog = trial.setup.watchdog
+    patience = watchdog.patience
+    trial.load(count)
+    trial.assign(trial.around(1))
+    watchdog.patience = patience and min(patience, _WARM_PATIENCE)
+    for step in range(trial.times(rounds)):
+        trial.learn(n, trial.around(1))
+        if step % 16 == 0 and count > trial.capacity:
+            trial.add(3)
+    trial.measure(f"after {trial.oracle.steps:,} updates", 256, 40)
+    for huge in (1e6, 1e12, 1e30):
+        if any(evidence.refutes(1e-9) for evidence in trial.judge.evidence):
+            break
+        for _ in range(3):
+            trial.learn(8, trial.around(huge / 30))
+            trial.assign(trial.around(1e-3), rounds=2)
+        trial.measure(f"errors near 0.001 after some near {huge:g}", 256, 12)
+    watchdog.patience = patience
+
+
+def _late_updates(trial: Trial, *, adds: int) -> None:
+    trial.load(trial.capacity + 3)
+    trial.assign(trial.around(0.3, 0.3))
+    late = trial.sample(trial.capacity // 2)
+    handles = copy.deepcopy(late.returned[1])
+    trial.add(adds)
+    trial.update(late, trial.errors_for(late, trial.around(100, 0.3)), handles)
+    trial.measure(f"an update that came {adds} add{'s' * (adds > 1)} late", 256, 12)
+
+
+def _real_capacity(trial: Trial) -> None:
+    """Masses of 1 and 0.02: beyond a total of 2^18, float32 cannot resolve the small ones."""
+    trial.keeps_log = False
+    capacity, alpha = trial.capacity, trial.oracle.active.alpha
+    # Some rules scan the buffer on each add, in the oracle if not in the subject.
+    trial.load(capacity + max(1, min(capacity // 8, 2**27 // capacity)))
+    small = 0.02 ** (1 / max(alpha, 0.3))
+    is_small = trial.rng.random(2 * trial.oracle.added) < 0.5
+    trial.assign(lambda items: np.abs(trial.errors(np.where(is_small[items], small, 1.0))), 2)
+    n = max(32, capacity // 16 if trial.law_moves else min(capacity // 32, 4096))
+    trial.measure(f"errors of 1 and {small:.2g} mixed", n, max(100, 8 * capacity // n))
+    trial.assign(trial.around(1, 1.5))
+    trial.measure("errors near 1", n, max(30, capacity // n))
+
+
+def scenarios(scheme: Scheme, capacity: int | None) -> Iterator[Scenario]:
+    def law(capacity: int, count: int, size: float, batches: dict[int, int]) -> Scenario:
+        return Scenario("draws", capacity, partial(_law, count=count, size=size, batches=batches))
+
+    yield law(300, 300, 1, {32: 600, 256: 120})
+    yield Scenario("draws", 1500, _two_levels)
+    yield law(13, 31, 1, {1024: 80, 1: 800, 2: 400, 3: 400, 5: 200})
+    yield law(100, 37, 1e-3, {64: 100, 7: 100})
+    yield law(64, 100, 1e4, {512: 30})
+    yield law(1024, 1024, 20, {128: 80})
+    yield law(1, 1, 1, {1: 3, 4: 3})
+    yield law(2, 2, 1, {1: 100, 32: 30})
+    yield law(3, 4, 0.2, {2: 100, 257: 30})
+    yield law(6000, 6150, 0.5, {1000: 60})
+    yield Scenario("draws", 257, _batch_sizes)
+    yield Scenario("draws", 50, _extremes)
+    yield Scenario("draws", 24, _bounds)
+    yield Scenario("draws", 16, _zeros)
+    yield Scenario("updates", 37, _updates)
+    if scheme.draw != "without_replacement":
+        yield Scenario("duplicates", 7, _duplicates)
+    yield Scenario("new items", 40, partial(_new_items, count=12))
+    yield Scenario("new items", 20, partial(_new_items, count=27))
+    yield Scenario("new items", 6, _largest_leaves)
+    for size in (1, 2, 8, 21):
+        yield Scenario("eviction", size, _eviction)
+    yield Scenario("updates", 48, partial(_agent, steps=200, n=8))
+    if isinstance(scheme.alpha, Schedule) or isinstance(scheme.beta, Schedule):
+        yield Scenario("schedules", 16, partial(_schedules, most=10**6 if capacity else 20_000))
+    yield Scenario("arrays", 40, conduct.arrays)
+    yield Scenario("isolation", 12, conduct.isolation)
+    yield Scenario("seed", 40, conduct.seed)
+    yield Scenario("bad input", 12, conduct.bad_input)
+    for adds in (1, 9, 24, 48):
+        yield Scenario("late updates", 24, partial(_late_updates, adds=adds))
+    if capacity is not None:
+        yield Scenario("real capacity", capacity, _real_capacity)
+        yield law(10, 70_000 if scheme.evict == "oldest" else 7000, 1, {256: 40})
+        yield Scenario("drift", 32, partial(_drift, count=32, rounds=32_000, n=32))
+    yield Scenario("drift", 50, partial(_drift, count=70, rounds=1100, n=48))
+    yield Scenario("drift", 50, partial(_drift, count=29, rounds=10, n=32))

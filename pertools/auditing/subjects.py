@@ -1,0 +1,148 @@
+"""Ready-made `make` functions: our buffer, cpprb, Tianshou and TorchRL.
+
+The peers' classes are factories as they stand, and carry the scheme that they claim as `expect`.
+Other settings go through `functools.partial(Cpprb, alpha=0.5)`.
+"""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pertools.auditing.law import Floats
+from pertools.auditing.probe import Make
+from pertools.schemes import Scheme, presets
+
+Drawn = tuple[Any, Any, Any]
+_INSTALL = {"cpprb": "'pertools[peers]'", "tianshou": "'pertools[peers]'"}
+
+
+def library(name: str) -> Any:
+    package = name.partition(".")[0]
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ImportError(
+            f"this subject needs {package}: pip install {_INSTALL.get(package, package)}"
+        ) from error
+
+
+@contextmanager
+def _as_global(stream: np.random.BitGenerator) -> Iterator[None]:
+    """Seeds a library that draws from NumPy's global state, and leaves that state as it was."""
+    previous = np.random.get_bit_generator()
+    np.random.set_bit_generator(stream)
+    try:
+        yield
+    finally:
+        np.random.set_bit_generator(previous)
+
+
+class _Pertools:
+    def __init__(self, scheme: Scheme, capacity: int, seed: int):
+        from pertools.buffer import ReplayBuffer
+
+        self.buffer = ReplayBuffer(capacity, scheme, seed=seed)
+
+    def add(self, tag: int) -> None:
+        self.buffer.add({"tag": tag})
+
+    def sample(self, n: int) -> Drawn:
+        batch = self.buffer.sample(n)
+        return batch.data["tag"], batch.ids, batch.weights
+
+    def update(self, handles: Any, errors: Floats) -> None:
+        self.buffer.update(handles, errors)
+
+
+def pertools_subject(scheme: Scheme) -> Make:
+    """The `make` for a `ReplayBuffer` that follows `scheme`."""
+    if not isinstance(scheme, Scheme):
+        raise TypeError(f"scheme must be a scheme, such as Proportional(), not {scheme!r}")
+    return partial(_Pertools, scheme)
+
+
+class Cpprb:
+    """cpprb's PrioritizedReplayBuffer, which takes no seed. `copy` shields kept batches."""
+
+    expect = presets.cpprb()
+    needs = "cpprb"
+
+    def __init__(
+        self, capacity: int, seed: int, *, beta: float = 0.4, copy: bool = False, **options: Any
+    ):
+        self.buffer = library(self.needs).PrioritizedReplayBuffer(
+            capacity, {"tag": {"dtype": np.int64}}, **options
+        )
+        self.beta, self.copy = beta, copy
+
+    def add(self, tag: int) -> None:
+        self.buffer.add(tag=tag)
+
+    def sample(self, n: int) -> Drawn:
+        batch = self.buffer.sample(n, beta=self.beta)
+        if self.copy:
+            batch = {name: values.copy() for name, values in batch.items()}
+        return batch["tag"], batch["indexes"], batch["weights"]
+
+    def update(self, handles: Any, errors: Floats) -> None:
+        self.buffer.update_priorities(handles, np.abs(errors))
+
+
+class Tianshou:
+    """Tianshou's PrioritizedReplayBuffer."""
+
+    expect = presets.tianshou()
+    needs = "tianshou.data"
+
+    def __init__(
+        self, capacity: int, seed: int, *, alpha: float = 0.6, beta: float = 0.4, **options: Any
+    ):
+        self.data = library(self.needs)
+        self.buffer = self.data.PrioritizedReplayBuffer(capacity, alpha, beta, **options)
+        self.stream = np.random.PCG64(seed)
+
+    def add(self, tag: int) -> None:
+        self.buffer.add(self.data.Batch(obs=tag, act=0, rew=0.0, terminated=False, truncated=False))
+
+    def sample(self, n: int) -> Drawn:
+        with _as_global(self.stream):
+            batch, indices = self.buffer.sample(n)
+        return batch.obs, indices, batch.weight
+
+    def update(self, handles: Any, errors: Floats) -> None:
+        self.buffer.update_weight(handles, errors)
+
+
+class TorchRL:
+    """TorchRL's ReplayBuffer with a PrioritizedSampler."""
+
+    expect = presets.torchrl()
+    needs = "torchrl.data"
+
+    def __init__(
+        self, capacity: int, seed: int, *, alpha: float = 0.6, beta: float = 0.4, **options: Any
+    ):
+        data, self.torch = library(self.needs), library("torch")
+        self.buffer = data.ReplayBuffer(
+            storage=data.LazyTensorStorage(capacity),
+            sampler=data.PrioritizedSampler(capacity, alpha, beta, **options),
+        )
+        self.stream = np.random.PCG64(seed)
+
+    def add(self, tag: int) -> None:
+        self.buffer.add(self.torch.tensor(tag))
+
+    def sample(self, n: int) -> Drawn:
+        with _as_global(self.stream):
+            tags, info = self.buffer.sample(n, return_info=True)
+        return tags, info["index"], info["priority_weight"]
+
+    def update(self, handles: Any, errors: Floats) -> None:
+        self.buffer.update_priority(handles, np.abs(errors))
+
+
+PEERS = {"cpprb": Cpprb, "tianshou": Tianshou, "torchrl": TorchRL}

@@ -1,0 +1,159 @@
+"""Adds up observed and expected draws over a phase, and tests them against each other."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pertools.auditing import statistics
+from pertools.auditing.evidence import Counts, Evidence
+from pertools.auditing.law import Floats, Ints
+from pertools.auditing.oracle import Oracle
+
+# Draws without replacement have no closed form, so they meet this many simulated batches each.
+TWINS = 2
+# Where the draws so far move the law, a count stops at a time of its own choosing.
+ADAPTIVE_MARGIN = 10
+_CUTS = np.array([1e-5, 1e-3, 0.02, 0.1, 0.3, 0.5, 0.7, 0.9])
+GROUPS = (
+    "the newest item is",
+    "the oldest item is",
+    "items that have had no error yet are",
+    "the items of the last update are",
+    "items with a negative error are",
+    *(f"the least likely items (up to {100 * cut:g}% of the mass) are" for cut in _CUTS),
+    *(f"the oldest items (up to {100 * cut:g}% of the mass) are" for cut in _CUTS),
+)
+
+
+def _groups(oracle: Oracle, chances: Floats) -> NDArray[np.bool_]:
+    """A row for each of GROUPS. They are fixed before the draws that they count."""
+    size = oracle.size
+    masks = np.zeros((len(GROUPS), size), bool)
+    by_age = oracle.items[:size].argsort()
+    errors = oracle.errors[:size]
+    masks[0, by_age[-1]] = masks[1, by_age[0]] = True
+    masks[2:5] = np.isnan(errors), oracle.just_updated[:size], errors < 0
+    for row, order in ((5, chances.argsort(kind="stable")), (5 + len(_CUTS), by_age)):
+        below = np.empty(size)
+        below[order] = chances[order].cumsum()
+        masks[row : row + len(_CUTS)] = below <= _CUTS[:, None]
+    return masks
+
+
+def name_item(oracle: Oracle, item: int) -> str:
+    slot = int(oracle.slots(np.array([item]))[0])
+    if slot < 0:
+        return f"item number {item + 1:,}"
+    older = int((oracle.items[: oracle.size] < item).sum())
+    if older in (0, oracle.size - 1):
+        return "the newest item" if older == oracle.size - 1 else "the oldest item"
+    error = oracle.errors[slot]
+    had = "no error yet" if np.isnan(error) else f"error {error:.3g}"
+    return f"item {older + 1:,} of {oracle.size:,} by age ({had})"
+
+
+class Tally:
+    """Rows of its tables: observed; nominal (Σ n·P); expected (simulated without replacement)."""
+
+    def __init__(self, draw: str):
+        self.simulated = draw == "without_replacement"
+        self.tight = draw == "stratified"
+        """Whether each item's count is as steady as strata make it."""
+        self.adaptive = False
+        self.batches = 0
+        self._items = np.zeros((3, 0))
+        self._groups = np.zeros((3, len(GROUPS)))
+
+    def add(self, oracle: Oracle, chances: Floats, counts: Floats, batches: int) -> None:
+        """`counts` has the three rows by slot; `chances` is the law before the first batch."""
+        if self._items.shape[1] < oracle.added:
+            self._items = np.pad(self._items, ((0, 0), (0, oracle.added)))
+        self._items[:, oracle.items[: oracle.size]] += counts
+        self._groups += counts @ _groups(oracle, chances).T
+        self.batches += batches
+
+    def by_slot(self, oracle: Oracle) -> Floats:
+        return self._items[0, oracle.items[: oracle.size]]
+
+    def evidence(
+        self, oracle: Oracle, law_check: str, reach_check: str, situation: str
+    ) -> Iterator[Evidence]:
+        items = np.flatnonzero(self._items[1] > 0)
+        if not len(items):
+            return
+        observed, nominal, expected = self._items[:, items]
+        counts, draws = Counts(situation, expected, observed), observed.sum()
+        margin = ADAPTIVE_MARGIN if self.adaptive else 1
+
+        def found(check: str, text: str, p: float) -> Evidence:
+            return Evidence(check, f"{text} ({situation})", min(float(p), 1.0), counts)
+
+        def times(seen: float, due: float) -> str:
+            drawn = "once" if seen == 1 else f"{seen:,.0f} times"
+            return f"drawn {drawn} where {due:{',.0f' if due > 10 else '.2g'}} are expected"
+
+        missed = np.where(observed == 0, nominal - statistics.ROUNDING * draws, 0)
+        worst = int(missed.argmax())
+        due = expected[worst] if expected[worst] > 1 else nominal[worst]
+        text = f"{name_item(oracle, items[worst])} is never drawn, where {due:,.0f} are expected"
+        if (others := int((missed > 10).sum()) - 1) > 0:
+            text += f"; nor {'is 1 other' if others == 1 else f'are {others:,} others'}"
+        yield found(reach_check, text, len(items) * np.exp(-missed[worst]))
+        if not self.adaptive and len(items) > 100:
+            yield found(reach_check, *self._starved(observed, nominal, items))
+
+        seen, _, due = self._groups
+        p = self._tails(seen, due, draws) * margin
+        # Tails that underflow to 0 are told apart by the size of the gap.
+        worst = int(np.lexsort((-np.abs(np.sqrt(seen) - np.sqrt(due)), p))[0])
+        text = f"{GROUPS[worst]} {times(seen[worst], due[worst])}"
+        yield found(law_check, text, len(GROUPS) * p[worst])
+
+        # Only the furthest few can hold the smallest p, and exact tails are slow.
+        far = np.argsort(-np.abs(np.sqrt(observed) - np.sqrt(expected)))[:64]
+        p = self._tails(observed[far], expected[far], draws) * margin
+        if self.tight:
+            gaps = observed - expected
+            far = np.append(far, np.abs(gaps).argmax())
+            p = 2 * np.append(p, statistics.stratified(gaps[far[-1]], self.batches, draws))
+        worst = far[p.argmin()]
+        text = f"{name_item(oracle, items[worst])} is {times(observed[worst], expected[worst])}"
+        yield found(law_check, text, len(items) * p.min())
+
+        if not self.adaptive:
+            cells = statistics.pool(nominal)
+            seen, due = np.bincount(cells, observed), np.bincount(cells, expected)
+            fit = (
+                statistics.same_counts(seen, TWINS * due, 1 / (1 + TWINS))
+                if self.simulated
+                else statistics.goodness_of_fit(seen, due)
+            )
+            moved = np.abs(seen - due).sum() / (2 * draws)
+            text = f"counts stray from the law further than chance allows, by {moved:.1%} of draws"
+            yield found(law_check, text, fit)
+
+    def _tails(self, observed: Floats, expected: Floats, draws: float) -> Floats:
+        if self.simulated:
+            return statistics.binomial(observed, observed + TWINS * expected, 1 / (1 + TWINS))
+        return statistics.binomial(observed, draws, expected / draws)
+
+    @staticmethod
+    def _starved(observed: Floats, nominal: Floats, items: Ints) -> tuple[str, float]:
+        """Rounding starves many small items a little, so count those that were never seen."""
+        small, newer = nominal <= nominal.mean(), items > np.median(items)
+        parts = {
+            "items": np.ones(len(items), bool),
+            "small items in the older half": small & ~newer,
+            "small items in the newer half": small & newer,
+        }
+        results = []
+        for name, part in parts.items():
+            if part.any():
+                unseen, due = observed[part] == 0, nominal[part]
+                text = (
+                    f"{unseen.mean():.1%} of the {name} are never drawn, "
+                    f"where {np.exp(-due).mean():.1%} is expected"
+                )
+                results.append((text, len(parts) * statistics.too_many_unseen(unseen.sum(), due)))
+        return min(results, key=lambda result: result[1])

@@ -1,0 +1,233 @@
+"""One subject and its judge, driven in step, with the moves that scenarios are written in."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pertools.auditing.evidence import Fault
+from pertools.auditing.judge import Judge
+from pertools.auditing.law import Floats, Ints
+from pertools.auditing.oracle import NEAR_TIE, Oracle
+from pertools.auditing.probe import Make, Probe, Reply
+from pertools.auditing.watchdog import Watchdog
+from pertools.schemes import Schedule, Scheme, ShareOfTotal
+from pertools.schemes.base import replaces
+
+Errors = Callable[[Ints], Floats]
+# Errors lie on a grid of this many steps a doubling, so that rounding cannot reorder them.
+_GRID = 64
+_BLOCK_DRAWS = 1 << 20
+_TIE_BREAKS = 6
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What all trials of one audit share."""
+
+    make: Make
+    scheme: Scheme
+    effort: float
+    watchdog: Watchdog
+    error_range: tuple[float, float]
+
+
+def error_range(scheme: Scheme) -> tuple[float, float]:
+    """The smallest and largest error to use: those whose mass a float32 sampler can still hold."""
+
+    def fits(error: float) -> bool:
+        oracle = Oracle(scheme, 2)
+        oracle.add(2)
+        try:
+            oracle.update(np.arange(2), np.array([error, -error]))
+            mass = oracle.masses().max()
+        except ValueError:
+            if error == 1:
+                raise
+            return False
+        return max(mass, oracle.priorities.max()) <= 1e31 and (error > 1 or mass >= 1e-30)
+
+    fits(1)
+    low = next((e for e in (1e-12, 1e-6, 1e-3, 0.1) if fits(e)), 0.5)
+    return low, next((e for e in (1e30, 1e12, 1e6, 1e3, 30.0, 5.0) if fits(e)), 1.5)
+
+
+class Trial:
+    """`log` holds every call to the judge, so that another scheme can be tried on the same facts."""
+
+    def __init__(self, setup: Setup, check: str, capacity: int, seeds: np.random.SeedSequence):
+        self.setup, self.scheme, self.capacity = setup, setup.scheme, capacity
+        self.rng = np.random.default_rng(seeds)
+        self.seed, self.judge_seed = self.rng.integers(2**31, size=2).tolist()
+        # Tags are not slot numbers, nor the 0 of an empty slot, and float32 holds them exactly.
+        self.first_tag = int(self.rng.integers(1000, 9000))
+        self.oracle = Oracle(self.scheme, capacity)
+        self.judge = Judge(self.oracle, check, self.judge_seed)
+        self.log: list[tuple[str, tuple[Any, ...]]] = []
+        self.keeps_log = True
+        sample = Oracle(self.scheme, 2)
+        sample.add(2)
+        sample.update(np.arange(1), np.ones(1))
+        sample.masses()
+        self._ranked = "rank" in sample.reads
+        self.law_moves = (
+            "replays" in sample.reads
+            or isinstance(self.scheme.alpha, Schedule)
+            or self.scheme.plan(0, 10**6) != self.scheme.plan(1, 10**6)
+        )
+
+    def subject(self, seed: int) -> Probe:
+        return Probe(self.setup.make, self.capacity, seed, self.setup.watchdog)
+
+    def _tell(self, method: str, *arguments: Any) -> None:
+        if self.keeps_log:
+            self.log.append((method, arguments))
+        getattr(self.judge, method)(*arguments)
+
+    @contextmanager
+    def phase(self, situation: str) -> Iterator[None]:
+        self._tell("begin", situation)
+        yield
+        self._tell("end")
+
+    def times(self, count: int) -> int:
+        """`count` at the default effort."""
+        return max(1, round(count * self.setup.effort))
+
+    def errors(self, sizes: Floats) -> Floats:
+        """Errors of about these sizes with random signs, exact in float32."""
+        low, high = self.setup.error_range
+        steps = np.floor(np.log2(np.clip(sizes, low, high)) * _GRID) + 0.5
+        rounded = (2 ** (steps / _GRID)).astype(np.float32).astype(np.float64)
+        # Far below eps, float32 would tie priorities that float64 keeps apart.
+        ordered = self._ranked or self.scheme.evict == "lowest"
+        rounded[sizes <= (self.scheme.eps * 1e-3 if ordered else 0)] = 0
+        return np.where(self.rng.random(len(sizes)) < 0.5, rounded, -rounded)
+
+    def around(self, size: float, spread: float = 1.0) -> Errors:
+        """Log-normal errors, `spread` being the standard deviation of their logarithm."""
+        return lambda items: self.errors(
+            size * np.exp(spread * self.rng.standard_normal(len(items)).clip(-3, 3))
+        )
+
+    def add(self, count: int) -> None:
+        """Add about `count` items, avoiding ties that a correct sampler may break either way."""
+        oracle = self.oracle
+        goal = oracle.added + count
+        while oracle.added < goal:
+            if not any(self._add_clear(goal - oracle.added) for _ in range(_TIE_BREAKS)):
+                return
+
+    def load(self, count: int) -> None:
+        """Add the first items. Where the lowest is evicted, they must differ before the wrap."""
+        self.add(min(count, self.capacity))
+        if count > self.capacity:
+            if self.scheme.evict == "lowest":
+                self.assign(self.around(0.3))
+            self.add(count - self.capacity)
+
+    def _add_clear(self, wanted: int) -> bool:
+        """Add items whose fate is certain, or else move some priorities and return False."""
+        oracle = self.oracle
+        stored, count = oracle.priorities[: oracle.size], wanted
+        if self._ranked and self.scheme.initial == "mean" and (stored != 1).any():
+            mean = oracle.initial()
+            count = int(np.abs(stored - mean).min() > 10 * NEAR_TIE * mean)
+        if count and self.scheme.evict == "lowest":
+            count = min(count, self.capacity - oracle.size) or self._tied_victims()
+        if not count:
+            self.learn(min(oracle.size, 64), self.around(0.3 * (np.median(stored) or 1)))
+            return False
+        for item in range(oracle.added, oracle.added + count):
+            self.probe.add(self.first_tag + item)
+        self._tell("add", count)
+        return True
+
+    def _tied_victims(self) -> int:
+        """As many adds as there are lowest items evict them all, in whatever order."""
+        oracle = self.oracle
+        tied = int(oracle.lowest().sum())
+        if tied == 1:
+            return 1
+        # A share of the total may fall to the lowest priority while the group is being evicted.
+        steady = not isinstance(self.scheme.initial, ShareOfTotal)
+        above = oracle.initial() > oracle.priorities.min() * (1 + 100 * NEAR_TIE)
+        return tied if steady and above else 0
+
+    def _possible(self, n: int) -> int:
+        """The batch size nearest to n that the scheme can draw."""
+        if self.scheme.draw != "without_replacement":
+            return n
+        return min(n, int(np.count_nonzero(self.oracle.law().chances)))
+
+    def sample(self, n: int) -> Reply:
+        reply = self.probe.sample(self._possible(n))
+        self._hand_over([reply])
+        return reply
+
+    def _hand_over(self, replies: list[Reply]) -> None:
+        items = np.array([reply.tags for reply in replies]) - self.first_tag
+        given = [reply.weights for reply in replies if reply.weights is not None]
+        if 0 < len(given) < len(replies):
+            ones = np.ones(items.shape[1], np.float32)
+            given = [ones if reply.weights is None else reply.weights for reply in replies]
+        self._tell("batches", items, np.array(given) if given else None)
+
+    def update(self, reply: Reply, errors: Floats, handles: Any = None) -> None:
+        changed = self.probe.update(reply.returned[1] if handles is None else handles, errors)
+        if changed:
+            self.judge.contradict("arrays", f"update changes the caller's {changed} in place")
+        self._tell("update", self.items(reply), errors)
+
+    def items(self, reply: Reply) -> Ints:
+        return reply.tags - self.first_tag
+
+    def errors_for(self, reply: Reply, errors: Errors) -> Floats:
+        """An error for each draw, and the same one wherever an item repeats."""
+        distinct, places = np.unique(self.items(reply), return_inverse=True)
+        return errors(distinct)[places]
+
+    def learn(self, n: int, errors: Errors) -> None:
+        reply = self.sample(n)
+        self.update(reply, self.errors_for(reply, errors))
+
+    def assign(self, errors: Errors, rounds: int = 1) -> None:
+        """Give nearly all items new errors. Only a drawn item can be updated."""
+        size = self.oracle.size
+        n = min(4 * size + 8, max(2048, min(size // 2, 65_536)))
+        # A priority that remembers the old one needs several updates to come down.
+        if replaces(self.scheme, "priority") and rounds > 1:
+            rounds *= 2
+        for _ in range(rounds * math.ceil(2 * size / n)):
+            self.learn(n, errors)
+
+    def draw(self, n: int, batches: int) -> None:
+        """Draw batches and do nothing with them."""
+        one_by_one = self.scheme.draw == "without_replacement" and self.law_moves
+        block = 1 if one_by_one else max(1, _BLOCK_DRAWS // n)
+        for done in range(0, batches, block):
+            size = self._possible(n)
+            self._hand_over([self.probe.sample(size) for _ in range(min(block, batches - done))])
+
+    def measure(self, situation: str, n: int, batches: int) -> None:
+        """Judge `batches` batches of n, or of as many as suit draws without replacement."""
+        if self.law_moves and batches > 100:
+            batches = max(100, batches // 3)
+        if self.scheme.draw == "without_replacement" and n > self.oracle.size > 1:
+            # A batch of the whole buffer shows nothing of the law.
+            smaller = max(1, self._possible(n) // 3)
+            n, batches = smaller, max(batches, min(batches * n // smaller, 150))
+        with self.phase(f"{situation}, batches of {self._possible(n):,}"):
+            self.draw(n, self.times(batches))
+
+    def run(self, script: Callable[["Trial"], None]) -> None:
+        try:
+            self.probe = self.subject(self.seed)
+            script(self)
+        except Fault as fault:
+            self.judge.contradict(fault.check, fault.text)
+            if self.judge.check != "draws":
+                self.judge.contradict(self.judge.check, fault.text)
