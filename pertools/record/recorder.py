@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -86,6 +87,7 @@ class Recorder:
         self._taken = tables.empty("batches")  # out of the tap, not yet in the history
         self._identity: str | None = None
         self._before: dict[str, Any] = {}  # what the tap had counted when this recorder came
+        self._parting: tuple[Look | None, Rows, str] = None, tables.empty("items"), ""
         self._sampler: Any = None
         self._tap: Any = None
         self._fetch: Callable[[Any], Any] | None = None
@@ -116,8 +118,9 @@ class Recorder:
 
     def batches(self) -> "DataFrame":
         """A row per `sample` call: β, the weights' statistics, distinct items and mean age."""
-        self._take()
-        return self._frame(self._history.series["batches"].plus(self._taken))
+        with self._lock():
+            self._take()
+            return self._frame(self._history.series["batches"].plus(self._taken))
 
     def distribution(self) -> "DataFrame":
         """A row per look: entropy, effective sample size, Gini, top 1%, never replayed, age."""
@@ -129,7 +132,8 @@ class Recorder:
 
     def items(self) -> "DataFrame":
         """A row per followed item: expected and observed draws, first replay and lifetime."""
-        return self._frame(self._followed())
+        with self._lock():
+            return self._frame(self._followed())
 
     def lorenz(self) -> "DataFrame":
         """The share of replays, and of probability, that the least favoured items now hold."""
@@ -149,11 +153,13 @@ class Recorder:
 
     def tables(self) -> "dict[str, DataFrame]":
         """Every table by name, from one look at the present state."""
-        present = self._look(exact=True)
-        found = {"batches": self.batches(), "items": self.items()}
-        for table in LAYOUTS:
-            if table not in found and (table not in MICROSCOPE_TABLES or self._has_microscope()):
-                found[table] = self._frame(self._history.table(table, present))
+        left_out = () if self._has_microscope() else MICROSCOPE_TABLES
+        with self._lock():
+            present = self._look(exact=True)
+            found = {"batches": self.batches(), "items": self.items()}
+            for table in LAYOUTS:
+                if table not in (*found, *left_out):
+                    found[table] = self._frame(self._history.table(table, present))
         return found
 
     def report(self, path: Folder = "report.html", *, title: str = "Replay report") -> Path:
@@ -170,8 +176,9 @@ class Recorder:
         if self._stream is None:
             raise ValueError("there is nowhere to flush to: use Recorder(folder=...)")
         if self._sampler is not None:
-            self._take()
-            self._write(self._taken, self._look(exact=True), final=False)
+            with self._lock():
+                self._take()
+                self._write(self._taken, self._look(exact=True), final=False)
 
     def attach(self, sampler: "Sampler", fetch: Callable[[Any], Any] | None) -> None:
         """Called once by the buffer or sampler that was given this recorder."""
@@ -213,7 +220,9 @@ class Recorder:
     def _take(self) -> None:
         if self._tap is not None and len(rows := self._tap.take_batches()):
             self._batch_size = int(rows["batch_size"][-1])
-            rows = tables.make("batches", rows)
+            # A copy's tap may hold rows that its recorder had already taken.
+            known = self._observed + len(self._taken) - rows["step"][0]
+            rows = tables.make("batches", rows[max(known, 0) :])
             self._taken = tables.join("batches", [self._taken, rows]) if len(self._taken) else rows
 
     def _counts_of_tap(self) -> dict[str, Any]:
@@ -224,7 +233,9 @@ class Recorder:
 
     def _look(self, *, exact: bool, examine: bool = True) -> Look | None:
         sampler = self._sampler
-        if sampler is None or not len(sampler):
+        if sampler is None:
+            return self._parting[0]
+        if not len(sampler):
             return None
         step, size = sampler.steps, len(sampler)
         whole = exact or size <= EXACT_ITEMS
@@ -258,16 +269,16 @@ class Recorder:
 
     def _followed(self) -> Rows:
         if self._tap is None:
-            return tables.empty("items")
+            return self._parting[1]
         rows = tables.make("items", self._tap.items())
         rows["first_replay"][rows["first_replay"] < 0] = np.nan
-        return rows[np.argsort(rows["id"])]
+        return rows
 
     def _write(self, batches: Rows, look: Look | None, *, final: bool) -> None:
         if self._stream is not None:
             news = self._history.news(look) if look else {}
             news |= {"batches": batches, "items": self._followed()}
-            self._stream.write(news, type(self._sampler.scheme).__name__, final=final)
+            self._stream.write(news, self._scheme(), final=final)
 
     def _has_microscope(self) -> bool:
         return self._true_errors is not None or len(self._history.series["staleness"].rows()) > 0
@@ -276,11 +287,18 @@ class Recorder:
         examine = table in MICROSCOPE_TABLES
         if examine and not self._has_microscope():
             raise ValueError(f"{table}() needs the microscope: use Recorder(true_errors=...)")
-        return self._frame(self._history.table(table, self._look(exact=True, examine=examine)))
+        with self._lock():
+            return self._frame(self._history.table(table, self._look(exact=True, examine=examine)))
 
     def _frame(self, rows: Rows) -> "DataFrame":
-        scheme = None if self._sampler is None else type(self._sampler.scheme).__name__
-        return tables.to_frame(rows, scheme)
+        return tables.to_frame(rows, self._scheme())
+
+    def _scheme(self) -> str:
+        return self._parting[2] if self._sampler is None else type(self._sampler.scheme).__name__
+
+    def _lock(self) -> Any:
+        """Lets one thread read tables while another samples."""
+        return nullcontext() if self._sampler is None else self._sampler.lock
 
     def state(self) -> dict[str, Any]:
         """The recorder's part of a checkpoint, as JSON values and arrays."""
@@ -315,9 +333,14 @@ class Recorder:
         return recorder
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_true_errors": None, "_callback": None, "_stream": None}
+        """A copied buffer attaches its copy again. One copied alone keeps its last look."""
+        with self._lock():
+            self._take()
+            parting = self._look(exact=True, examine=False), self._followed(), self._scheme()
+            return {**vars(self), **dict.fromkeys(_LINKS), "_parting": parting}
 
 
+_LINKS = ("_sampler", "_tap", "_fetch", "_true_errors", "_callback", "_stream")
 _PROGRESS = ("due", "_next_look", "_start", "_observed", "_batch_size", "_identity")
 
 

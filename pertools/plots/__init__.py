@@ -1,0 +1,34 @@
+"""Figures. Each takes a dataframe and an optional `ax`, and returns the axes."""
+
+from pertools.plots.ablation import (
+    comparison,
+    factor_effects,
+    heat_map,
+    improvement,
+    score_by,
+    score_vs_ess,
+)
+from pertools.plots.curves import bias, learning_curves, over_time, staleness, weights_over_time
+from pertools.plots.histograms import (
+    age_of_draws,
+    histogram_over_time,
+    priority_histogram,
+    weight_histogram,
+)
+from pertools.plots.items import (
+    expected_vs_observed,
+    lorenz_curve,
+    replays_by_eviction,
+    stored_vs_true,
+    time_to_first_replay,
+)
+from pertools.plots.report import run_report
+from pertools.plots.style import scheme_color
+
+__all__ = [
+    "age_of_draws", "bias", "comparison", "expected_vs_observed", "factor_effects", "heat_map",
+    "histogram_over_time", "improvement", "learning_curves", "lorenz_curve", "over_time",
+    "priority_histogram", "replays_by_eviction", "run_report", "scheme_color", "score_by",
+    "score_vs_ess", "staleness", "stored_vs_true", "time_to_first_replay", "weight_histogram",
+    "weights_over_time",
+]  # fmt: skip

@@ -1,0 +1,255 @@
+"""Figures of a study's statistics: each takes a table from `pertools.study.statistics`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, Normalize
+
+from pertools.plots import style
+from pertools.plots.text import level, number, plain, setting
+
+_SUMMARY = "statistics.summary(runs)"
+_INK = "#222222"
+MAX_TICKS = 16
+
+
+def rows_height(labels: Sequence[object]) -> float:
+    """Inches for a figure with a row for each label."""
+    wraps = any("\n" in _row_label(label) for label in labels)
+    return 1.0 + max(len(labels), 2) * (0.38 if wraps else 0.27)
+
+
+def _row_label(label: object) -> str:
+    return plain(label, 46)
+
+
+def _labels(table: pd.DataFrame) -> list[str]:
+    """Each row's name, from the columns that it was grouped by: those before the estimates."""
+    first = min(table.columns.get_loc(name) for name in ("iqm", "baseline", "low") if name in table)
+    keys = ["arm"] if "arm" in table else list(table.columns[: max(first, 1)])
+    if len(keys) == 1 and not pd.api.types.is_numeric_dtype(table[keys[0]]):
+        return [level(value) for value in table[keys[0]]]
+    return [
+        " ".join(f"{key}={level(value)}" for key, value in zip(keys, row, strict=True))
+        for row in table[keys].itertuples(index=False)
+    ]
+
+
+def _interval_rows(
+    ax: Axes, table: pd.DataFrame, column: str, labels: list[str], colors: list[str]
+) -> None:
+    """A point and a bar in each row, with the label on the left and the value on the right."""
+    rows = np.arange(len(table))
+    values, low, high = (table[name].to_numpy(float) for name in (column, "low", "high"))
+    ax.hlines(rows, low, high, colors=colors, linewidth=5, alpha=0.4)
+    ax.scatter(values, rows, c=colors, s=30, zorder=3, clip_on=False)
+    ax.set_yticks(rows, [_row_label(label) for label in labels], fontsize="small")
+    ax.set_ylim(len(table) - 0.4, -0.6)
+    ax.tick_params(axis="y", length=0)
+    ax.spines["left"].set_visible(False)
+    for row, record in enumerate(table.to_dict("records")):
+        troubles = [
+            f"{record[kind]} {kind}" for kind in ("failed", "unconverged") if record.get(kind)
+        ]
+        text = number(record[column]) + (f"  ({', '.join(troubles)})" if troubles else "")
+        ax.annotate(
+            text, (1, row), (8, 0), ax.get_yaxis_transform(), "offset points",
+            va="center", fontsize="small", annotation_clip=False,
+        )  # fmt: skip
+    if "enough_seeds" in table and not table["enough_seeds"].all():
+        style.note(ax, "too few seeds to conclude")
+
+
+def _can_log(table: pd.DataFrame, column: str) -> bool:
+    values = table[[column, "low"] if "low" in table else [column]].to_numpy(float)
+    return bool((values > 0).any() and not (values <= 0).any())
+
+
+def comparison(
+    summary: pd.DataFrame,
+    ax: Axes | None = None,
+    *,
+    label: str = "score",
+    log_scale: bool = False,
+) -> Axes:
+    """Each arm's IQM and interval, in the table's order, with its failed and unconverged runs."""
+    style.require(summary, ["iqm", "low", "high"], _SUMMARY)
+    labels = _labels(summary)
+    ax = style.prepare(ax, label, "", (7.0, rows_height(labels)))
+    if summary.empty:
+        return style.nothing(ax)
+    _interval_rows(ax, summary, "iqm", labels, style.colors_of(summary))
+    style.scale(ax, "x", log=log_scale and _can_log(summary, "iqm"))
+    if summary["iqm"].isna().all():
+        ax.set_xticks([])
+    return ax
+
+
+def improvement(improvement: pd.DataFrame, ax: Axes | None = None) -> Axes:
+    """Each arm's probability of beating its baseline."""
+    columns = ["baseline", "probability", "low", "high"]
+    style.require(improvement, columns, "statistics.improvement(runs, baseline)")
+    labels, baselines = _labels(improvement), improvement["baseline"].unique()
+    rival = baselines[0] if len(baselines) == 1 else "its baseline"
+    ax = style.prepare(ax, f"probability of beating {rival}", "", (7.0, rows_height(labels)))
+    if improvement.empty:
+        return style.nothing(ax)
+    _interval_rows(ax, improvement, "probability", labels, style.colors_of(improvement))
+    ax.axvline(0.5, **style.GUIDE)
+    ax.set(xlim=(-0.02, 1.02), xticks=[0, 0.25, 0.5, 0.75, 1])
+    return ax
+
+
+def factor_effects(
+    effects: pd.DataFrame, ax: Axes | None = None, *, label: str = "score", ratio: bool = False
+) -> Axes:
+    """How far each level of each factor moves the score. `ratio` as for the table."""
+    columns = ["factor", "level", "effect", "low", "high"]
+    style.require(effects, columns, "statistics.factor_effects(runs, factors)")
+    labels = [
+        f"{setting(f)} = {v}" for f, v in zip(effects["factor"], effects["level"], strict=True)
+    ]
+    axis_label = f"{label}: {'ratio to' if ratio else 'difference from'} the average"
+    ax = style.prepare(ax, axis_label, "", (7.0, rows_height(labels)))
+    if effects.empty:
+        return style.nothing(ax)
+    _interval_rows(ax, effects, "effect", labels, [_INK] * len(effects))
+    style.scale(ax, "x", log=ratio and _can_log(effects, "effect"))
+    ax.axvline(float(ratio), **style.GUIDE)
+    ax.grid(False, axis="y")
+    factors = effects["factor"].to_numpy()
+    for row in np.flatnonzero(factors[1:] != factors[:-1]):
+        ax.axhline(row + 0.5, color="#CCCCCC", linewidth=0.7)
+    return ax
+
+
+def _levels(column: pd.Series) -> tuple[Any, list[str]]:
+    """Each row's place among the column's levels, and their names. Numbers are put in order."""
+    numeric = pd.api.types.is_numeric_dtype(column)
+    places, values = pd.factorize(column, sort=numeric, use_na_sentinel=False)
+    return places, [level(value) for value in values]
+
+
+def heat_map(
+    summary: pd.DataFrame,
+    ax: Axes | None = None,
+    *,
+    x: str = "alpha",
+    y: str = "beta",
+    label: str = "score",
+    log_scale: bool = False,
+    higher_is_better: bool = True,
+) -> Axes:
+    """The IQM over two settings, brighter for better. A star marks failed or unconverged runs."""
+    style.require(summary, [x, y, "iqm"], f"statistics.summary(runs, by=[{x!r}, {y!r}])")
+    if summary.duplicated([x, y]).any():
+        raise ValueError(
+            f"several rows have the same {x} and {y}: select one arm for each, or pool them with "
+            f"statistics.summary(runs, by=[{x!r}, {y!r}], strata='arm')"
+        )
+    ax = style.prepare(ax, setting(x), setting(y), (5.6, 4.0))
+    if summary["iqm"].isna().all():
+        return style.nothing(ax)
+    (columns, x_names), (rows, y_names) = _levels(summary[x]), _levels(summary[y])
+    cells = np.full((len(y_names), len(x_names)), np.nan)
+    cells[rows, columns] = summary["iqm"]
+    log = log_scale and _can_log(summary, "iqm")
+    mesh = ax.pcolormesh(
+        cells, norm=LogNorm() if log else Normalize(), edgecolors="white", linewidth=0.5,
+        cmap="viridis" if higher_is_better else "viridis_r",
+    )  # fmt: skip
+    bar = ax.figure.colorbar(mesh, ax=ax, pad=0.02, label=plain(label, 38))
+    if log:
+        style.log_ticks(bar.ax.yaxis)
+    bar.outline.set_visible(False)  # type: ignore[operator]
+    ax.grid(False)
+    ax.spines[:].set_visible(False)
+    ax.tick_params(length=0, labelsize="small")
+    for axis, names in ((ax.xaxis, x_names), (ax.yaxis, y_names)):
+        stride = -(-len(names) // (MAX_TICKS if axis is ax.yaxis else 10))
+        width = 20 if axis is ax.yaxis else max(6, 56 * stride // len(names))
+        shown = [plain(name, width, 3) for name in names[::stride]]
+        axis.set_ticks(np.arange(len(names))[::stride] + 0.5, shown)
+    if len(x_names) <= 10 and len(y_names) <= MAX_TICKS:
+        for column, row, record in zip(columns, rows, summary.to_dict("records"), strict=True):
+            red, green, blue, opacity = mesh.to_rgba(np.array([record["iqm"]]))[0]
+            dark = opacity and 0.3 * red + 0.59 * green + 0.11 * blue < 0.5
+            star = "*" if record.get("failed") or record.get("unconverged") else ""
+            ax.text(
+                column + 0.5, row + 0.5, number(record["iqm"]) + star, ha="center", va="center",
+                color="white" if dark else "black", size="small" if len(x_names) < 8 else "x-small",
+            )  # fmt: skip
+    return ax
+
+
+def _points_with_bars(ax: Axes, arm: style.Arm, x: Any, rows: pd.DataFrame, **line: Any) -> None:
+    ax.vlines(x, rows["low"], rows["high"], color=arm.color, alpha=0.5, linewidth=1.5)
+    ax.plot(x, rows["iqm"], **arm.point | line, markersize=6, markeredgecolor="white", mew=0.5)
+
+
+def score_vs_ess(
+    summary: pd.DataFrame,
+    ax: Axes | None = None,
+    *,
+    label: str = "score",
+    log_scale: bool = False,
+) -> Axes:
+    """Each arm's IQM against how concentrated its draws were: one axis for every scheme."""
+    style.require(summary, ["iqm", "low", "high", "ess_fraction"], _SUMMARY)
+    ax = style.prepare(ax, "effective sample size / N (1 is uniform)", label)
+    shown = summary.dropna(subset=["iqm", "ess_fraction"])
+    if shown.empty:
+        return style.nothing(ax)
+    if len(shown) <= 10 or "name" not in shown:
+        arms = style.arms(shown)
+    else:
+        arms = style.arms(shown.drop(columns="variant", errors="ignore"), "name")
+    for arm in arms:
+        _points_with_bars(ax, arm, arm.rows["ess_fraction"], arm.rows)
+    log = style.spans_decades(shown["ess_fraction"], 10)
+    style.scale(ax, "x", log=log)
+    style.scale(ax, "y", log=log_scale and _can_log(shown, "iqm"))
+    if not log:
+        ax.set_xlim(0, 1.05)
+    style.legend(ax, [arm.entry(points=True) for arm in arms])
+    return ax
+
+
+def score_by(
+    summary: pd.DataFrame,
+    ax: Axes | None = None,
+    *,
+    x: str,
+    by: str = "name",
+    label: str = "score",
+    log_scale: bool = False,
+) -> Axes:
+    """The IQM against the numeric setting `x`, with a line for each value of `by`."""
+    style.require(summary, [x, "iqm", "low", "high"], _SUMMARY)
+    if len(summary) and not pd.api.types.is_numeric_dtype(summary[x]):
+        raise ValueError(f"{x} is not a number in every row: use comparison() for such a setting")
+    shown = summary.dropna(subset=["iqm", x])
+    arms = style.arms(shown, by)
+    if any(arm.rows[x].duplicated().any() for arm in arms):
+        raise ValueError(
+            f"several rows have the same {by} and {x}: select one arm for each, or pool them with "
+            f"statistics.summary(runs, by=[{by!r}, {x!r}], strata='arm')"
+        )
+    ax = style.prepare(ax, setting(x), label)
+    if not arms:
+        return style.nothing(ax)
+    entries = []
+    for arm in arms:
+        rows = arm.rows.sort_values(x)
+        _points_with_bars(ax, arm, rows[x], rows, linestyle=arm.line["linestyle"])
+        entries.append(arm.entry())
+        entries[-1][0].set_marker(arm.marker)
+    style.scale(ax, "x", log=shown[x].min() > 0 and style.spans_decades(shown[x], 15))
+    style.scale(ax, "y", log=log_scale and _can_log(shown, "iqm"))
+    if shown[x].nunique() <= 8:
+        ax.set_xticks(shown[x].unique())
+    style.legend(ax, entries)
+    return ax

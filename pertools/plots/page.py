@@ -1,0 +1,176 @@
+"""One self-contained HTML page of figures and tables."""
+
+import base64
+import io
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import matplotlib.style
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+
+from pertools.plots.text import cell
+
+WIDTH = 9.0  # inches
+DPI = 150
+MAX_TABLE_ROWS = 500
+Draw = Callable[[Axes], object]
+
+_RC = {"font.size": 9.5, "axes.titlesize": 9.5, "pdf.fonttype": 42, "axes.edgecolor": "#444444"}
+_CSS = """
+body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff;
+  max-width: 62rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+h1 { margin-bottom: .2rem; line-height: 1.2 }
+h2 { margin: 2.4rem 0 0; border-bottom: 1px solid #ddd }
+h3 { margin: 1.5rem 0 .1rem; font-size: 1.05rem }
+p { margin: .3rem 0; color: #4a4a4a }
+p.warning { color: #1c1c1c; background: #fff4dc; border-left: 4px solid #e69f00;
+  padding: .4rem .8rem; margin: .6rem 0 }
+nav { margin-top: .5rem } nav a { margin-right: 1.1rem; color: #0072b2; display: inline-block }
+figure { margin: 0; break-inside: avoid }
+img { width: 100%; height: auto; margin-top: .4rem }
+.table { overflow: auto; max-height: 30rem; margin: .6rem 0 }
+table { border-collapse: collapse; font-size: .875rem; font-variant-numeric: tabular-nums;
+  overflow-wrap: normal }
+th, td { padding: .25rem .7rem; text-align: left; border-bottom: 1px solid #e8e8e8 }
+th { position: sticky; top: 0; background: #f4f4f4 }
+.number { text-align: right; white-space: nowrap }
+summary { cursor: pointer; color: #0072b2; margin-top: .6rem }
+pre { background: #f6f6f6; padding: .8rem; overflow: auto; max-height: 30rem; font-size: .8rem }
+@media print { .table, pre { max-height: none } nav { display: none } }
+"""
+
+
+@contextmanager
+def _own_style() -> Iterator[None]:
+    """Draw alike whatever the user's rcParams say, and leave those as they were."""
+    with matplotlib.style.context(["default", _RC]):
+        yield
+
+
+class Page:
+    """Collects a report. All text is escaped. With `figures`, each is saved as PNG and PDF too."""
+
+    def __init__(self, title: str, subtitle: str = "", figures: Path | None = None) -> None:
+        self._title, self._subtitle, self._folder = title, subtitle, figures
+        self._parts: list[str] = []
+        self._sections: list[str] = []
+
+    def section(self, title: str) -> None:
+        self._parts.append(f'<h2 id="part-{len(self._sections)}">{escape(title)}</h2>')
+        self._sections.append(title)
+
+    def text(self, text: str, *, warning: bool = False) -> None:
+        self._parts.append(f"""<p{' class="warning"' * warning}>{escape(text)}</p>""")
+
+    def code(self, title: str, text: str) -> None:
+        self._parts.append(
+            f"<details><summary>{escape(title)}</summary><pre>{escape(text)}</pre></details>"
+        )
+
+    def table(self, table: pd.DataFrame, title: str = "", reading: str = "") -> None:
+        if title:
+            self._parts.append(f"<h3>{escape(title)}</h3>")
+        if reading:
+            self.text(reading)
+        kinds = [' class="number"' * pd.api.types.is_numeric_dtype(kind) for kind in table.dtypes]
+
+        def row(values: Any, tag: str) -> str:
+            cells = zip(values, kinds, strict=True)
+            return "".join(f"<{tag}{kind}>{escape(cell(value))}</{tag}>" for value, kind in cells)
+
+        shown = table.head(MAX_TABLE_ROWS).itertuples(index=False)
+        body = "".join(f"<tr>{row(values, 'td')}</tr>" for values in shown)
+        self._parts.append(
+            f'<div class="table" tabindex="0"><table><thead><tr>{row(table.columns, "th")}</tr>'
+            f"</thead><tbody>{body}</tbody></table></div>"
+        )
+        if len(table) > MAX_TABLE_ROWS:
+            self.text(f"These are the first {MAX_TABLE_ROWS} of {len(table):,} rows.")
+
+    def figure(
+        self,
+        name: str,
+        title: str,
+        reading: str,
+        panels: Sequence[Draw],
+        *,
+        columns: int = 3,
+        height: float = 3.0,
+        shared_legend: bool = True,
+    ) -> None:
+        """Draw each panel on its own axes, `height` inches a row. `reading` says how to read it."""
+        with _own_style():
+            figure = _draw(panels, min(columns, len(panels)), height, shared_legend)
+            image = io.BytesIO()
+            figure.savefig(image, format="png", dpi=DPI)
+            if self._folder is not None:
+                self._folder.mkdir(exist_ok=True)
+                (self._folder / f"{name}.png").write_bytes(image.getvalue())
+                figure.savefig(
+                    self._folder / f"{name}.pdf", dpi=200, metadata={"CreationDate": None}
+                )
+        source = "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
+        self._parts.append(
+            f'<figure id="{name}"><figcaption><h3>{escape(title)}</h3><p>{escape(reading)}</p>'
+            f'</figcaption><img alt="{escape(title)}" src="{source}"></figure>'
+        )
+
+    def write(self, path: str | os.PathLike[str]) -> Path:
+        links = "".join(
+            f'<a href="#part-{place}">{escape(title)}</a>'
+            for place, title in enumerate(self._sections)
+        )
+        lines = [
+            '<!doctype html><html lang="en"><head><meta charset="utf-8">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            f'<title>{escape(self._title)}</title><link rel="icon" href="data:,">',
+            f"<style>{_CSS}</style></head><body>",
+            f"<h1>{escape(self._title)}</h1><p>{escape(self._subtitle)}</p><nav>{links}</nav>",
+            *self._parts,
+            "</body></html>\n",
+        ]
+        target = Path(path).expanduser()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_text("\n".join(lines), encoding="utf-8", errors="replace")
+        return target
+
+
+def _draw(panels: Sequence[Draw], columns: int, height: float, shared_legend: bool) -> Figure:
+    rows = -(-len(panels) // columns)
+    figure = Figure(figsize=(WIDTH, height * rows), dpi=DPI, layout="constrained")
+    FigureCanvasAgg(figure)
+    grid = figure.add_gridspec(rows, columns)
+    entries: dict[str, Any] = {}
+    for place, draw in enumerate(panels):
+        ax = figure.add_subplot(grid[divmod(place, columns)])
+        draw(ax)
+        if len(panels) > 1 and (box := ax.get_legend()):
+            if shared_legend:
+                labels = (text.get_text() for text in box.get_texts())
+                entries |= dict(zip(labels, box.legend_handles, strict=True))
+            box.remove()
+    if entries:
+        _legend_below(figure, entries)
+    # Lay out once, not again for each format.
+    figure.get_layout_engine().execute(figure)  # type: ignore[union-attr]
+    figure.set_layout_engine(None)
+    return figure
+
+
+def _legend_below(figure: Figure, entries: dict[str, Any]) -> None:
+    widest = max(len(line) for label in entries for line in label.split("\n"))
+    columns = max(1, min(len(entries), int(WIDTH / (0.6 + 0.07 * widest))))
+    box = figure.legend(
+        list(entries.values()), ["-"] * len(entries), loc="outside lower center",
+        ncols=columns, frameon=False, fontsize="small", handlelength=2.6,
+    )  # fmt: skip
+    for text, label in zip(box.get_texts(), entries, strict=True):
+        text.set_text(label)
+    figure.set_figheight(figure.get_figheight() + box.get_window_extent().height / DPI)

@@ -1,0 +1,191 @@
+"""The recorder's figures as parts of a page, for a single run and for a study's arms."""
+
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from pertools.plots import curves, histograms, items, style
+from pertools.plots.page import Draw, Page
+from pertools.plots.text import plain
+
+Tables = Mapping[str, pd.DataFrame]
+
+_OVERVIEW = ("ess_fraction", "entropy", "gini", "top1_mass", "never_replayed", "age_drawn")
+_STALENESS = ("rank_correlation", "total_variation", "since_update_mean")
+
+
+def run_report(
+    tables: Tables,
+    path: str | os.PathLike[str] = "report.html",
+    *,
+    title: str = "Replay report",
+    subtitle: str = "",
+) -> Path:
+    """Write the page for one run, from `recorder.tables()` or `pertools.record.load(folder)`."""
+    if not isinstance(tables, Mapping):
+        raise TypeError(f"tables must be recorder.tables(), not {type(tables).__name__}")
+    if Path(path).is_dir():
+        raise ValueError(f"{path} is a folder: name a file, such as {Path(path) / 'report.html'}")
+    page = Page(title, subtitle)
+    if not len(tables.get("batches", ())):
+        page.text("No batch has been drawn yet.", warning=True)
+    latest = _latest(tables)
+    if latest:
+        page.table(pd.DataFrame([latest]), "At the last look")
+    add_recorded(page, tables)
+    return page.write(path)
+
+
+def _latest(tables: Tables) -> dict[str, Any]:
+    wanted = {
+        "distribution": {
+            "step": "sample calls",
+            "size": "items",
+            "ess_fraction": "ESS / N",
+            "top1_mass": "top 1%",
+            "never_replayed": "never replayed",
+        },
+        "staleness": {"rank_correlation": "rank correlation", "total_variation": "total variation"},
+    }
+    return {
+        label: tables[name][column].iloc[-1]
+        for name, labels in wanted.items()
+        if len(tables.get(name, ()))
+        for column, label in labels.items()
+    }
+
+
+def _by_column(plot: Callable[..., Axes], table: pd.DataFrame, *columns: str) -> list[Draw]:
+    return [partial(plot, table, column=column) for column in columns]
+
+
+def _by_arm(plot: Callable[..., Axes], table: pd.DataFrame, **options: Any) -> list[Draw]:
+    """A titled panel for each arm."""
+
+    def draw(arm: style.Arm, ax: Axes) -> None:
+        plot(arm.rows, ax, **options)
+        if arm.label:
+            remark = ax.get_title("right")
+            ax.set_title("", loc="right")
+            ax.set_title(plain(arm.label, 30, 3) + (remark and f"\n({remark})"), loc="left")
+
+    return [partial(draw, arm) for arm in style.arms(table)]
+
+
+def add_recorded(page: Page, tables: Tables) -> None:
+    """Add a figure for whatever the tables hold."""
+    tables = {name: table for name, table in tables.items() if len(table)}
+    if tables.keys() & {"distribution", "batches", "histograms"}:
+        page.section("Sampling")
+        _add_sampling(page, tables)
+    if tables.keys() & {"items", "lorenz"}:
+        page.section("Items")
+        _add_items(page, tables)
+    if tables.keys() & {"staleness", "errors", "bias"}:
+        page.section("Microscope")
+        _add_microscope(page, tables)
+
+
+def _add_sampling(page: Page, tables: Tables) -> None:
+    if "distribution" in tables:
+        page.figure(
+            "distribution", "How concentrated the draws are",
+            "Uniform replay has an effective sample size of N, a Gini of 0 and 1% of the "
+            "probability in its top 1%; the further from those, the fewer items do the teaching.",
+            _by_column(curves.over_time, tables["distribution"], *_OVERVIEW), height=2.5,
+        )  # fmt: skip
+    if "batches" in tables:
+        batches = tables["batches"]
+        page.figure(
+            "weights", "Weights and batches",
+            "A mean weight below 1 shrinks the step by that factor, and uneven weights or repeated "
+            "items make a batch count for less than its size.",
+            [
+                partial(curves.weights_over_time, batches),
+                *_by_column(curves.over_time, batches, "weight_ess", "unique"),
+            ],
+            height=2.7,
+        )  # fmt: skip
+    if "histograms" not in tables:
+        return
+    bins = tables["histograms"]
+    page.figure(
+        "histograms", "Priorities and weights",
+        "Stored priorities at the end, and the weights of all draws: a long right tail of "
+        "priorities becomes a long left tail of weights.",
+        [partial(histograms.priority_histogram, bins), partial(histograms.weight_histogram, bins)],
+    )  # fmt: skip
+    over_time = {
+        quantity: _by_arm(histograms.histogram_over_time, bins, quantity=quantity)
+        for quantity in ("priority", "weight")
+    }
+    reading = "Each column is one histogram, darker where it holds more"
+    if "arm" not in bins:
+        panels = [*over_time["priority"], *over_time["weight"]]
+        page.figure("histograms_over_time", "Their change over time", f"{reading}.", panels)
+        return
+    for quantity, title in (("priority", "Priorities"), ("weight", "Weights")):
+        page.figure(
+            f"{quantity}_over_time", f"{title} over time", f"{reading}; one seed of each arm.",
+            over_time[quantity], height=2.4,
+        )  # fmt: skip
+
+
+def _add_items(page: Page, tables: Tables) -> None:
+    if "items" in tables:
+        followed = tables["items"]
+        panels = _by_arm(items.expected_vs_observed, followed)
+        page.figure(
+            "expected_vs_observed", "Expected against observed draws",
+            "Each point is an item. If draws follow the reported probabilities, about 95% or more "
+            "lie in the grey band around the diagonal.",
+            panels, height=2.7 if len(panels) > 1 else 3.6, shared_legend=False,
+        )  # fmt: skip
+        page.figure(
+            "lives", "An item's life",
+            "Left: the sooner a curve rises, the sooner new items are first seen. Right: its "
+            "height at 0 is the share of items that were never replayed.",
+            [
+                partial(items.time_to_first_replay, followed),
+                partial(items.replays_by_eviction, followed),
+            ],
+        )  # fmt: skip
+    if "lorenz" in tables:
+        panels = [partial(items.lorenz_curve, tables["lorenz"])]
+        reading = (
+            "The further the Lorenz curve sags below the diagonal, the fewer items get the replays."
+        )
+        if "histograms" in tables:
+            panels.append(partial(histograms.age_of_draws, tables["histograms"]))
+            reading += " Ages above 1 are drawn more often than under uniform replay."
+        page.figure("replays", "Which items get the replays", reading, panels)
+
+
+def _add_microscope(page: Page, tables: Tables) -> None:
+    if "staleness" in tables:
+        page.figure(
+            "staleness", "How stale the priorities are",
+            "Fresh priorities have a rank correlation of 1 with the true errors and a total "
+            "variation of 0, which is the share of draws that go to the wrong items.",
+            _by_column(curves.staleness, tables["staleness"], *_STALENESS), height=2.8,
+        )  # fmt: skip
+    if "errors" in tables:
+        panels = _by_arm(items.stored_vs_true, tables["errors"])
+        page.figure(
+            "stored_vs_true", "Stored against true error",
+            "Each point is an item at the end. Below the diagonal its error has grown unnoticed; "
+            "above it, the priority outlived the error or is still that of a new item.",
+            panels, height=2.7 if len(panels) > 1 else 3.6, shared_legend=False,
+        )  # fmt: skip
+    if "bias" in tables:
+        page.figure(
+            "bias", "What β buys",
+            "For the weighted estimate of the mean absolute error: β = 1 removes the bias, at "
+            "this variance; the scale is what normalisation does besides, like a smaller step.",
+            _by_column(curves.bias, tables["bias"], "bias", "variance_ratio", "scale"), height=2.8,
+        )  # fmt: skip

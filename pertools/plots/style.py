@@ -1,0 +1,199 @@
+"""What all figures share: a colour for each scheme, axes, scales and legends."""
+
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+from pertools.checks import suggestion
+from pertools.plots.text import plain, tick
+
+# From the colour-blind-safe palettes of Okabe and Ito, and of Paul Tol.
+_COLORS = {
+    "Uniform": "#555555",
+    "Proportional": "#0072B2",
+    "RankBased": "#D55E00",
+    "DequePriority": "#009E73",
+    "DictPriority": "#CC79A7",
+    "LAP": "#E69F00",
+    "PSER": "#56B4E9",
+    "ERE": "#332288",
+    "CER": "#999933",
+    "ReLo": "#882255",
+    "CuriousReplay": "#44AA99",
+    "UniformMixing": "#661100",
+    "LaBER": "#117733",
+}
+_SPARE_COLORS = ("#AA4499", "#DDAA33", "#000000", "#997700", "#EE6677")
+DASHES: tuple[Any, ...] = ("-", (0, (4, 1.6)), (0, (1, 1.3)), (0, (5, 1.4, 1, 1.4)))
+MARKERS = "os^DvPX<>*h"
+GUIDE: dict[str, Any] = {"color": "#999999", "linewidth": 0.9, "zorder": 1}
+MAX_LEGEND = 14
+Entry = tuple[Any, str]
+
+
+def scheme_color(scheme: str) -> str:
+    """The colour of a scheme, by class name. One of your own gets a fixed one too."""
+    return _COLORS.get(scheme) or _SPARE_COLORS[zlib.crc32(scheme.encode()) % len(_SPARE_COLORS)]
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One arm's rows, and how it is drawn. `variant` tells arms of one colour apart."""
+
+    label: str
+    color: str
+    variant: int
+    rows: pd.DataFrame
+
+    @property
+    def marker(self) -> str:
+        return MARKERS[self.variant % len(MARKERS)]
+
+    @property
+    def line(self) -> dict[str, Any]:
+        style = {"color": self.color, "linestyle": DASHES[self.variant % len(DASHES)]}
+        if self.variant >= len(DASHES):
+            style |= {"marker": self.marker, "markevery": 0.12, "markersize": 4.5}
+        return {**style, "linewidth": 1.6}
+
+    @property
+    def point(self) -> dict[str, Any]:
+        return {"color": self.color, "marker": self.marker, "linestyle": "none"}
+
+    def entry(self, note: str = "", *, points: bool = False) -> Entry:
+        style = self.point if points else self.line | {"markevery": None}
+        return Line2D([], [], **style), f"{self.label} {note}".strip()
+
+
+def require(table: Any, columns: Iterable[str], source: str) -> None:
+    if not isinstance(table, pd.DataFrame):
+        raise TypeError(f"this figure takes a DataFrame, {source}, not {type(table).__name__}")
+    for name in columns:
+        if name not in table:
+            hint = suggestion(name, map(str, table.columns))
+            raise ValueError(f"this figure takes {source}, with the column {name!r}: {hint}")
+
+
+def colors_of(table: pd.DataFrame) -> list[str]:
+    """Each row's colour: that of its scheme, or else of its table's."""
+    if "scheme" in table:
+        return [scheme_color(str(scheme)) for scheme in table["scheme"]]
+    return [scheme_color(table.attrs.get("scheme") or "Proportional")] * len(table)
+
+
+def arms(table: pd.DataFrame, by: str = "arm") -> list[Arm]:
+    """Split by `by`, or else by scheme. A `variant` column, if any, fixes the line styles."""
+    key = next((name for name in (by, "scheme") if name in table), None)
+    groups = table.groupby(key, sort=False, observed=True, dropna=False) if key else [("", table)]
+    found, used = [], Counter[str]()
+    for label, rows in groups:
+        if len(rows):
+            color = colors_of(rows.iloc[:1])[0]
+            variant = int(rows["variant"].iloc[0]) if "variant" in rows else used[color]
+            used[color] += 1
+            found.append(Arm(str(label), color, variant, rows))
+    return found
+
+
+def runs_of(rows: pd.DataFrame) -> list[pd.DataFrame]:
+    return [run for _, run in rows.groupby("seed", sort=False)] if "seed" in rows else [rows]
+
+
+def prepare(ax: Axes | None, x: str, y: str, size: tuple[float, float] = (7.0, 3.8)) -> Axes:
+    """The given axes or new ones, labelled and styled without touching rcParams."""
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.figure(figsize=size, layout="constrained").add_subplot()
+    ax.set_xlabel(plain(x))
+    ax.set_ylabel(plain(y, 38))
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.grid(True, color="#888888", alpha=0.18, linewidth=0.6)
+    ax.set_axisbelow(True)
+    return ax
+
+
+def spans_decades(values: Any, factor: float = 30) -> bool:
+    """Whether the values need a log axis."""
+    values = np.asarray(values, float)
+    positive = values[np.isfinite(values) & (values > 0)]
+    return len(positive) > 0 and positive.max() / factor > positive.min()
+
+
+class _LogTicks(LogLocator):
+    """Round numbers at any zoom: Matplotlib's own leave a range under a decade almost bare."""
+
+    def tick_values(self, vmin: float, vmax: float) -> Any:
+        if vmin <= 0 or vmax / 300 > vmin:
+            return LogLocator(numticks=7).tick_values(vmin, vmax)
+        if vmax / 5 < vmin:
+            return [value for value in MaxNLocator(5).tick_values(vmin, vmax) if value > 0]
+        subs = (1, 3) if vmax / 30 > vmin else (1, 2, 5)
+        return LogLocator(subs=subs, numticks=12).tick_values(vmin, vmax)
+
+
+def log_ticks(axis: Any) -> None:
+    axis.set_major_locator(_LogTicks())
+    axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(FuncFormatter(tick))
+
+
+def scale(ax: Axes, which: str, *, log: bool = False) -> None:
+    """Give an axis its scale, and short tick labels."""
+    axis = getattr(ax, f"{which}axis")
+    if log:
+        getattr(ax, f"set_{which}scale")("log")
+        log_ticks(axis)
+    else:
+        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        axis.set_major_formatter(FuncFormatter(tick))
+
+
+def count_scale(ax: Axes, which: str, largest: float) -> None:
+    """An axis for counts from 0: logarithmic above 1 where they are large."""
+    if largest <= 30:
+        scale(ax, which)
+        return
+    getattr(ax, f"set_{which}scale")("symlog", linthresh=1, linscale=0.5)
+    axis = getattr(ax, f"{which}axis")
+    axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(FuncFormatter(tick))
+
+
+def legend(ax: Axes, entries: Sequence[Entry]) -> None:
+    """Beside the axes where the figure's layout makes room, and inside them otherwise."""
+    entries = [entry for entry in entries if entry[1]]
+    if len(entries) > MAX_LEGEND:
+        rest = Line2D([], [], linestyle="none"), f"and {len(entries) - MAX_LEGEND + 1} more"
+        entries = [*entries[: MAX_LEGEND - 1], rest]
+    if not entries:
+        return
+    beside = getattr(ax.figure, "get_layout_engine", lambda: None)() is not None
+    place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1.01, 1)} if beside else {}
+    handles = [handle for handle, _ in entries]
+    box = ax.legend(
+        handles, ["-"] * len(entries), frameon=False, fontsize="small", handlelength=2.6, **place
+    )
+    # Set afterwards, since a label given with a leading underscore may be left out.
+    lines = 3 if len(entries) <= 6 else 2 if len(entries) <= 10 else 1
+    for text, (_, label) in zip(box.get_texts(), entries, strict=True):
+        text.set_text(plain(label, 32 if lines > 1 else 44, lines))
+
+
+def note(ax: Axes, text: str) -> None:
+    """A small remark above the top right corner."""
+    ax.set_title(plain(text, 70), loc="right", fontsize="small", color="#666666")
+
+
+def nothing(ax: Axes, reason: str = "No data") -> Axes:
+    ax.text(0.5, 0.5, reason, ha="center", va="center", color="#666666", transform=ax.transAxes)
+    ax.set(xticks=[], yticks=[])
+    return ax

@@ -1,0 +1,78 @@
+"""Tables as CSV and LaTeX, with users' text kept as text."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from pertools.plots.text import cell
+
+__all__ = ["to_csv", "to_latex"]
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_GREEK = {
+    "α": "alpha", "β": "beta", "γ": "gamma", "δ": "delta", "ε": "varepsilon", "η": "eta",
+    "κ": "kappa", "λ": "lambda", "μ": "mu", "ρ": "rho", "σ": "sigma", "τ": "tau", "×": "times",
+}  # fmt: skip
+_LATEX = str.maketrans(
+    {
+        **{sign: "\\" + sign for sign in "&%$#_{}"},
+        **{letter: f"$\\{name}$" for letter, name in _GREEK.items()},
+        **{sign: f"${sign}$" for sign in "<>|"},
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        # Straight after a rule or a row's end, LaTeX reads these as options.
+        "[": "{[}",
+        "*": "{*}",
+        "\n": " ",
+        "\r": " ",
+        "–": "--",
+    }
+)
+
+
+def to_csv(table: pd.DataFrame, path: str | os.PathLike[str]) -> Path:
+    """Write every digit. Text that a spreadsheet would run as a formula gets a leading `'`."""
+    safe = table.rename(columns=_inert)
+    for name in safe:
+        if not pd.api.types.is_numeric_dtype(safe[name]):
+            safe[name] = safe[name].astype(object).map(_inert)
+    safe.to_csv(path, index=False, encoding="utf-8", lineterminator="\n")
+    return Path(path)
+
+
+def _inert(value: Any) -> Any:
+    if not isinstance(value, str) or not value.lstrip(" ").startswith(_FORMULA_STARTS):
+        return value
+    try:
+        return value if math.isfinite(float(value)) else "'" + value
+    except ValueError:
+        return "'" + value
+
+
+def to_latex(table: pd.DataFrame, path: str | os.PathLike[str]) -> Path:
+    r"""Write a `tabular` for `\input`, rounded for reading. It needs `\usepackage{booktabs}`."""
+    numeric = [pd.api.types.is_numeric_dtype(kind) for kind in table.dtypes]
+
+    def line(values: Any) -> str:
+        texts = [cell(value).translate(_LATEX) for value in values]
+        signed = [
+            "$-$" + text[1:] if number and text[:1] == "-" and text[1:2].isdigit() else text
+            for text, number in zip(texts, numeric, strict=True)
+        ]
+        return " & ".join(signed) + r" \\"
+
+    lines = [
+        r"\begin{tabular}{" + "".join("r" if number else "l" for number in numeric) + "}",
+        r"\toprule",
+        line(table.columns),
+        r"\midrule",
+        *map(line, table.itertuples(index=False)),
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    Path(path).write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return Path(path)

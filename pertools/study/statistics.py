@@ -1,0 +1,276 @@
+"""Estimates with bootstrap intervals, as functions of a study's `runs` table.
+
+They need the columns `arm`, `seed` and `score`, and read `status` where there is one. No run is
+dropped: an unconverged one has its cap as its score, and a failed one ranks last.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pertools.checks import real_number, suggestion, whole_number
+from pertools.plots.estimates import (
+    CONFIDENCE,
+    RESAMPLES,
+    Floats,
+    counts_by_row,
+    iqm,
+    percentile_interval,
+)
+
+__all__ = ["ENOUGH_SEEDS", "factor_effects", "improvement", "summary"]
+
+ENOUGH_SEEDS = 10
+"""With fewer, percentile intervals are too narrow to conclude from."""
+
+Names = str | Sequence[str]
+_MAX_RESAMPLES = 100_000
+
+
+def summary(
+    runs: pd.DataFrame,
+    *,
+    by: Names = "arm",
+    strata: Names = (),
+    higher_is_better: bool = True,
+    confidence: float = CONFIDENCE,
+    resamples: int = RESAMPLES,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """A row per group: the interquartile mean `iqm` of its scores, from `low` to `high`.
+
+    Runs are resampled within each of the `strata` (tasks), as rliable does. A failed run takes
+    the worst score of its group and stratum. Columns that are constant within every group, such
+    as an arm's settings, are carried along, and `ess_fraction` and `weight_mean` are averaged.
+    """
+    by, strata = _names(by), _names(strata)
+    runs = _checked(runs, [*by, *strata], confidence, resamples)
+    scores = _failed_as_worst(runs, [*by, *strata], higher_is_better)
+    stratum, seeds = _codes(runs, strata), _codes(runs, ["seed"])
+    failed = runs["score"].isna().to_numpy()
+    unconverged = (runs.get("status", pd.Series("", runs.index)) == "unconverged").to_numpy()
+    rows, firsts = [], []
+    for members in _groups(_codes(runs, by)):
+        scored = members[~np.isnan(scores[members])]
+        parts = [np.sort(scores[scored[part]]) for part in _groups(stratum[scored])]
+        estimate = low = high = mean = median = np.nan
+        if parts:
+            values = scores[scored]
+            estimate, mean, median = float(iqm(values)), values.mean(), np.median(values)
+        finished = len(np.unique(seeds[members[~failed[members]]]))
+        if finished > 1 and max(map(len, parts)) > 1:
+            random = np.random.default_rng(seed)
+            estimates = [
+                iqm(np.hstack([random.choice(part, (count, len(part))) for part in parts]))
+                for count in _chunks(resamples, len(scored))
+            ]
+            low, high = percentile_interval(np.concatenate(estimates), confidence)
+        counts = len(members), failed[members].sum(), unconverged[members].sum()
+        rows.append((estimate, low, high, mean, median, *counts, finished))
+        firsts.append(members[0])
+    columns = ["iqm", "low", "high", "mean", "median", "runs", "failed", "unconverged", "seeds"]
+    table = pd.DataFrame(rows, columns=columns)
+    table["enough_seeds"] = table["seeds"] >= ENOUGH_SEEDS
+    grouped = runs.groupby(_codes(runs, by))
+    for name in ("ess_fraction", "weight_mean"):
+        if name in runs:
+            table[name] = grouped[name].mean().to_numpy(float)
+    return _with_settings(table, runs, by, firsts)
+
+
+def improvement(
+    runs: pd.DataFrame,
+    baseline: str | Mapping[str, str],
+    *,
+    by: str = "arm",
+    strata: Names = (),
+    higher_is_better: bool = True,
+    confidence: float = CONFIDENCE,
+    resamples: int = RESAMPLES,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """A row per arm: the `probability` that a run of it beats a run of the baseline.
+
+    Ties count half, and strata count equally. `paired` is the share of shared seeds on which it
+    wins. `baseline` is one arm, or a mapping from each arm to its own baseline.
+    """
+    strata = _names(strata)
+    runs = _checked(runs, [by, *strata], confidence, resamples)
+    merit = (runs["score"] * (1 if higher_is_better else -1)).fillna(-np.inf).to_numpy()
+    stratum, pair = _codes(runs, strata), _codes(runs, [*strata, "seed"])
+    arms = {runs[by].iloc[members[0]]: members for members in _groups(_codes(runs, [by]))}
+    baselines = baseline if isinstance(baseline, Mapping) else dict.fromkeys(arms, baseline)
+    rows, firsts = [], []
+    for arm, ours in arms.items():
+        other = baselines.get(arm, arm)
+        if other not in arms:
+            raise ValueError(f"no {by} is called {other!r}: {suggestion(other, map(str, arms))}")
+        theirs = arms[other]
+        tasks = np.intersect1d(stratum[ours], stratum[theirs])
+        if other == arm or not len(tasks):
+            continue
+        random = np.random.default_rng(seed)
+        sides = [[merit[side[stratum[side] == task]] for side in (ours, theirs)] for task in tasks]
+        wins = np.mean([_wins(x, y, resamples, random) for x, y in sides], axis=0)
+        fewest = min(len(side) for task in sides for side in task)
+        low, high = percentile_interval(wins[1:], confidence) if fewest > 1 else (np.nan, np.nan)
+        _, left, right = np.intersect1d(pair[ours], pair[theirs], return_indices=True)
+        x, y = merit[ours[left]], merit[theirs[right]]
+        paired = np.mean((x > y) + (x == y) / 2) if len(x) else np.nan
+        rows.append((other, wins[0], low, high, paired, fewest, fewest >= ENOUGH_SEEDS))
+        firsts.append(ours[0])
+    columns = ["baseline", "probability", "low", "high", "paired", "seeds", "enough_seeds"]
+    return _with_settings(pd.DataFrame(rows, columns=columns), runs, [by], firsts)
+
+
+def _wins(x: Floats, y: Floats, resamples: int, random: np.random.Generator) -> Floats:
+    """P(X > Y) + P(X = Y) / 2: first of the scores themselves, then of each resample."""
+    x, y = np.sort(x), np.sort(y)
+    below, not_above = np.searchsorted(y, x, "left"), np.searchsorted(y, x, "right")
+    wins = [np.array([(below + not_above).mean()])]
+    for count in _chunks(resamples, len(x) + len(y)):
+        of_x, of_y = (
+            counts_by_row(random.integers(size, size=(count, size)), size)
+            for size in (len(x), len(y))
+        )
+        running = np.pad(np.cumsum(of_y, axis=1), ((0, 0), (1, 0)))
+        wins.append((of_x * (running[:, below] + running[:, not_above])).mean(axis=1))
+    return np.concatenate(wins) / (2 * len(y))
+
+
+def factor_effects(
+    runs: pd.DataFrame,
+    factors: Names,
+    *,
+    ratio: bool = False,
+    higher_is_better: bool = True,
+    confidence: float = CONFIDENCE,
+    resamples: int = RESAMPLES,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """A row per level of each factor: how far it moves an arm's IQM from the average.
+
+    These are the main effects of an additive fit to the arms' IQMs, or with `ratio` to their
+    logarithms. `span` is the distance between a factor's best and worst level. Levels are
+    compared only among arms of one `name`, so an arm that the grid does not spread (uniform
+    replay has no α) confounds nothing; `"name"` is itself a valid factor. Seeds are resampled
+    for all arms together, since arms share them.
+    """
+    factors = _names(factors)
+    runs = _checked(runs, ["arm", *factors], confidence, resamples)
+    runs["score"] = _failed_as_worst(runs, ["arm"], higher_is_better)
+    runs = runs[runs["score"].notna()].reset_index(drop=True)
+    if ratio and (runs["score"] <= 0).any():
+        raise ValueError("ratio=True needs scores above 0")
+    columns = ["factor", "level", "effect", "low", "high", "span"]
+    levels, design = _design(runs.drop_duplicates("arm"), factors)
+    if not levels:
+        return pd.DataFrame(columns=columns)
+    arm, shared_seed = _codes(runs, ["arm"]), _codes(runs, ["seed"])
+    seeds = shared_seed.max() + 1
+    scores = np.full((arm.max() + 1, seeds), np.nan)
+    scores[arm, shared_seed] = runs["score"]
+    random = np.random.default_rng(seed)
+    observed = iqm(scores)
+    estimates = np.hstack(
+        [observed[:, None]]
+        + [
+            iqm(scores[:, random.integers(seeds, size=(count, seeds))])
+            for count in _chunks(resamples, scores.size)
+        ]
+    )
+    estimates = np.where(np.isnan(estimates), observed[:, None], estimates)
+    fitted = np.log(estimates) if ratio else estimates
+    effects = np.linalg.pinv(design, rcond=1e-10) @ (fitted - fitted.mean(axis=0))
+    table = pd.DataFrame(levels, columns=columns[:2])
+    table["effect"] = effects[:, 0]
+    ends = percentile_interval(effects[:, 1:].T, confidence) if seeds > 1 else (np.nan, np.nan)
+    table["low"], table["high"] = ends
+    table["span"] = table.groupby("factor")["effect"].transform(np.ptp)
+    if ratio:
+        table[columns[2:]] = np.exp(table[columns[2:]])
+    return table
+
+
+def _design(arms: pd.DataFrame, factors: list[str]) -> tuple[list[tuple[str, str]], Floats]:
+    """The levels that can be compared, and for each a centred indicator over the arms."""
+    levels, indicators = [], []
+    everyone = np.zeros(len(arms), np.int64)
+    family = _codes(arms, ["name"]) if "name" in arms else everyone
+    for factor in factors:
+        codes = _codes(arms, [factor])
+        varies_in_family = (pd.Series(codes).groupby(family).nunique() > 1).any()
+        within = family if varies_in_family else everyone
+        for members in _groups(codes):
+            indicator = (codes == codes[members[0]]).astype(float)
+            indicator -= (np.bincount(within, indicator) / np.bincount(within))[within]
+            if indicator.any():
+                level = arms[factor].iloc[members[0]]
+                text = f"{level:g}" if isinstance(level, float) else str(level)
+                levels.append((factor, "none" if pd.isna(level) else text))
+                indicators.append(indicator)
+    return levels, np.array(indicators).T
+
+
+def _names(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _checked(runs: Any, needed: list[str], confidence: float, resamples: int) -> pd.DataFrame:
+    """A copy in which exactly the failed runs have the score NaN."""
+    if not isinstance(runs, pd.DataFrame):
+        raise TypeError(
+            f'runs must be a DataFrame, such as results.table("runs"), not {runs!r:.60}'
+        )
+    for name in ["seed", "score", *needed]:
+        if name not in runs:
+            raise ValueError(f"runs has no column {name!r}: {suggestion(name, map(str, runs))}")
+    real_number("confidence", confidence, high=1, above=True)
+    whole_number("resamples", resamples, 1, _MAX_RESAMPLES)
+    scores = runs["score"].astype(float)
+    usable = np.isfinite(scores) & (runs.get("status", "") != "failed")
+    return runs.assign(score=scores.where(usable)).reset_index(drop=True)
+
+
+def _codes(frame: pd.DataFrame, columns: list[str]) -> Any:
+    """For each row, the number of its combination of values, in order of first appearance."""
+    codes = np.zeros(len(frame), np.int64)
+    for name in columns:
+        column, values = pd.factorize(frame[name], use_na_sentinel=False)
+        codes = pd.factorize(codes * len(values) + column)[0]
+    return codes
+
+
+def _groups(codes: Any) -> list[Any]:
+    """The positions that hold each code."""
+    order = np.argsort(codes, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(codes[order])) + 1) if len(codes) else []
+
+
+def _chunks(resamples: int, size: int) -> Iterator[int]:
+    """Split the resamples so that none holds more than a few million numbers."""
+    most, resamples = max(1, 2**22 // size), int(resamples)
+    return (min(most, resamples - done) for done in range(0, resamples, most))
+
+
+def _failed_as_worst(runs: pd.DataFrame, within: list[str], higher_is_better: bool) -> Floats:
+    worst = runs["score"].groupby(_codes(runs, within))
+    return runs["score"].fillna(worst.transform("min" if higher_is_better else "max")).to_numpy()
+
+
+def _with_settings(
+    table: pd.DataFrame, runs: pd.DataFrame, by: list[str], firsts: list[int]
+) -> pd.DataFrame:
+    """Put the group's own columns first, and last those that are constant in every group."""
+    group = _codes(runs, by)
+    first_of_group = np.unique(group, return_index=True)[1][group]
+    skipped = {*by, *table, "seed", "score", "status", "error"}
+    constant = []
+    for name in runs:
+        if name not in skipped:
+            codes = pd.factorize(runs[name].astype(str))[0]
+            constant += [name] * bool((codes == codes[first_of_group]).all())
+    leaders = runs.iloc[firsts].reset_index(drop=True)
+    return pd.concat([leaders[by], table, leaders[constant]], axis=1)

@@ -1,0 +1,198 @@
+from functools import partial
+
+import matplotlib
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from scipy import stats
+
+import pertools as pt
+from pertools import plots
+from pertools.plots.estimates import band
+from pertools.study import statistics
+
+AWKWARD = r"_cost $\bad{$ <b>"
+FIGURES = [
+    ("histograms", plots.priority_histogram),
+    ("histograms", plots.weight_histogram),
+    ("histograms", plots.age_of_draws),
+    ("histograms", plots.histogram_over_time),
+    ("histograms", partial(plots.histogram_over_time, quantity="weight")),
+    ("distribution", plots.over_time),
+    ("batches", plots.weights_over_time),
+    ("items", plots.expected_vs_observed),
+    ("items", plots.time_to_first_replay),
+    ("items", plots.replays_by_eviction),
+    ("lorenz", plots.lorenz_curve),
+    ("staleness", plots.staleness),
+    ("errors", plots.stored_vs_true),
+    ("bias", plots.bias),
+]
+
+
+def drawn(plot, table, **options):
+    figure = Figure(figsize=(7, 4), dpi=30, layout="constrained")
+    ax = figure.add_subplot()
+    assert plot(table, ax, **options) is ax
+    FigureCanvasAgg(figure).draw()
+    return ax
+
+
+def texts(ax):
+    legend = ax.get_legend().get_texts() if ax.get_legend() else []
+    return [text.get_text() for text in [*ax.texts, *legend]]
+
+
+def recorded(scheme, error_of):
+    recorder = pt.Recorder(true_errors=lambda data: error_of(data["x"]))
+    buffer = pt.ReplayBuffer(40, scheme, seed=0, recorder=recorder)
+    for step in range(100):
+        buffer.add({"x": step}, float(error_of(np.float64(step))))
+        buffer.sample(8)
+    return recorder.tables()
+
+
+@pytest.fixture(scope="module")
+def runs():
+    return {
+        "ordinary": recorded(pt.RankBased(), np.tan),
+        "all zero": recorded(pt.Proportional(eps=0), lambda x: 0 * x),
+        "extreme": recorded(pt.Proportional(eps=0), lambda x: (x % 7 > 0) * 10.0 ** (x % 25 - 12)),
+    }
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("name", "plot"), FIGURES)
+def test_recorder_figures_draw_any_run_in_the_schemes_colour(runs, name, plot):
+    ax = drawn(plot, runs["ordinary"][name])
+    colours = {line.get_color() for line in ax.lines}
+    assert plots.scheme_color("RankBased") in colours or ax.collections[0].get_array().count()
+    for case in ("all zero", "extreme"):
+        ax = drawn(plot, runs[case][name])
+        assert np.isfinite([ax.get_xlim(), ax.get_ylim()]).all()
+    assert texts(drawn(plot, runs["ordinary"][name].iloc[:0])) == ["No data"]
+    with pytest.raises(ValueError, match="this figure takes"):
+        plot(pd.DataFrame({"x": [1]}))
+
+
+def test_histograms_show_shares_and_name_the_zeros(runs):
+    ax = drawn(plots.priority_histogram, runs["extreme"]["histograms"])
+    assert ax.get_xscale() == "log"
+    assert ax.get_title("right") == "15% at 0"  # 63, 70, ..., 98 of the last 40
+    assert ax.lines[0].get_ydata().sum() / 2 == pytest.approx(0.85)
+
+
+def test_waiting_items_do_not_count_as_never_replayed():
+    items = pd.DataFrame(
+        {
+            "first_replay": [0, 4, np.nan, np.nan],
+            "lifetime": [9, 9, 1, 2],
+            "stored": [True, True, True, False],
+        }
+    )
+    x, y = drawn(plots.time_to_first_replay, items).lines[0].get_data()
+    assert (x.tolist(), y.tolist()) == ([0, 0, 4, 9], [0, 0.25, 0.625, 0.625])
+
+
+def test_a_band_is_the_bootstrap_interval_of_the_iqm():
+    values = np.random.default_rng(0).normal(size=(3, 21))
+    values[2, 1:] = np.nan
+    middle, low, high = band(values)
+    statistic = partial(stats.trim_mean, proportiontocut=0.25)
+    oracle = stats.bootstrap(
+        (values[:2],), statistic, axis=1, method="percentile", random_state=0
+    ).confidence_interval
+    assert middle == pytest.approx([*statistic(values[:2], axis=1), values[2, 0]])
+    assert low == pytest.approx([*oracle.low, np.nan], abs=0.08, nan_ok=True)
+    assert high == pytest.approx([*oracle.high, np.nan], abs=0.08, nan_ok=True)
+
+
+def test_curves_hold_their_last_value_and_arms_differ_by_line():
+    curves = pd.DataFrame(
+        [
+            (AWKWARD, 0, 0, 4),
+            (AWKWARD, 0, 1, 2),
+            (AWKWARD, 1, 0, 6),
+            (AWKWARD, 1, 2, 0),
+            ("b", 0, 1, 1),
+        ],
+        columns=["arm", "seed", "step", "value"],
+    ).assign(scheme="LAP")
+    ax = drawn(plots.learning_curves, curves, label=AWKWARD)
+    assert ax.lines[0].get_ydata().tolist() == [5, 2.5, 1]
+    assert {line.get_color() for line in ax.lines} == {plots.scheme_color("LAP")}
+    assert ax.lines[0].get_linestyle() != ax.lines[1].get_linestyle()
+    assert texts(ax) == [AWKWARD.replace("$", r"\$"), "b"]
+
+
+def test_built_in_schemes_have_colours_of_their_own():
+    names = [name for name in dir(pt.schemes) if isinstance(getattr(pt.schemes, name), type)]
+    schemes = [name for name in names if issubclass(getattr(pt.schemes, name), pt.Scheme)]
+    assert len({plots.scheme_color(name) for name in schemes}) == len(schemes) > 10
+
+
+@pytest.fixture(scope="module")
+def grid():
+    runs = pd.DataFrame(
+        {"alpha": alpha, "beta": beta, "seed": seed, "score": 1 + 10 * alpha + beta + seed}
+        for alpha in (1.0, 0.0)
+        for beta in (0.0, 0.5, 1.0)
+        for seed in range(3)
+    ).assign(name="per", scheme="Proportional", status="ok", ess_fraction=0.5)
+    runs["arm"] = AWKWARD * 9 + runs.alpha.astype(str) + runs.beta.astype(str)
+    runs.loc[:2, "status"] = "failed"
+    return runs
+
+
+@pytest.mark.filterwarnings("error")
+def test_study_figures_show_the_tables_values(grid):
+    summary = statistics.summary(grid)
+    ax = drawn(plots.comparison, summary, log_scale=True)
+    assert texts(ax)[:2] == ["–  (3 failed)", "12.5"]
+    assert len({label.get_text() for label in ax.get_yticklabels()}) == 6
+    assert ax.get_title("right") == "too few seeds to conclude"
+    cells = drawn(plots.heat_map, summary).collections[0].get_array().filled(-1)
+    assert cells.tolist() == [[2, -1], [2.5, 12.5], [3, 13]]
+    line = drawn(plots.score_by, summary[summary.alpha == 0], x="beta").lines[0]
+    assert line.get_xydata().tolist() == [[0, 2], [0.5, 2.5], [1, 3]]
+    assert drawn(plots.score_vs_ess, summary).lines[0].get_xydata().tolist() == [[0.5, 12.5]]
+    better = statistics.improvement(grid, grid.arm.iloc[-1])
+    assert texts(drawn(plots.improvement, better))[:2] == ["0", "1"]
+    effects = statistics.factor_effects(grid, "alpha")
+    assert texts(drawn(plots.factor_effects, effects)) == ["5.12", "-5.12"]
+    for plot, table in [
+        (plots.comparison, summary), (plots.heat_map, summary), (plots.score_vs_ess, summary),
+        (plots.improvement, better), (plots.factor_effects, effects),
+    ]:  # fmt: skip
+        assert texts(drawn(plot, table.iloc[:0])) == ["No data"]
+    with pytest.raises(ValueError, match="pool them"):
+        plots.heat_map(summary, x="alpha", y="name")
+
+
+def test_without_axes_a_figure_is_made_with_pyplot(runs):
+    from matplotlib import pyplot
+
+    ax = plots.lorenz_curve(runs["ordinary"]["lorenz"])
+    assert pyplot.gcf() is ax.figure
+    pyplot.close(ax.figure)
+
+
+def test_a_run_report_is_one_page_and_leaves_matplotlib_alone(runs, tmp_path):
+    from matplotlib import pyplot
+
+    with matplotlib.rc_context({"text.usetex": True, "font.size": 40}):
+        settings, figures = dict.copy(matplotlib.rcParams), pyplot.get_fignums()
+        page = plots.run_report(runs["ordinary"], tmp_path / "new" / "run.html", title=AWKWARD)
+        assert (dict.copy(matplotlib.rcParams), pyplot.get_fignums()) == (settings, figures)
+    html = page.read_text(encoding="utf-8")
+    assert (
+        html.count("<img") == html.count('src="data:image/png') == html.count("<figcaption") == 10
+    )
+    assert "<b>" not in html
+    assert "&lt;b&gt;" in html
+
+
+def test_a_recorder_reports_before_the_first_batch(tmp_path):
+    assert "No batch has been drawn" in pt.Recorder().report(tmp_path / "r.html").read_text()

@@ -1,0 +1,33 @@
+import numpy as np
+import pandas as pd
+
+from pertools.study.export import to_csv, to_latex
+
+
+def test_csv_keeps_every_digit_and_disarms_formulas(tmp_path):
+    arms = ["=SUM(A1)", "@x", "-2+3", "-0.5", 'α, "β"\nγ']
+    table = pd.DataFrame({"arm": pd.Categorical(arms), "=iqm": [-1 / 3, 1e-300, np.nan, 2, 3]})
+    read = pd.read_csv(to_csv(table, tmp_path / "t.csv"), float_precision="round_trip")
+    assert read["arm"].tolist() == ["'=SUM(A1)", "'@x", "'-2+3", "-0.5", arms[4]]
+    np.testing.assert_array_equal(read["'=iqm"], table["=iqm"])
+    assert table["arm"].tolist() == arms
+
+
+def test_latex_is_rounded_and_text_stays_text(tmp_path):
+    table = pd.DataFrame(
+        {
+            "arm_name": [r"[a] 5% & \input{x}", "α=$1 <2"],
+            "IQM": [27018.4, -0.12345],
+            "n": [np.nan, 3],
+        }
+    )
+    assert to_latex(table, tmp_path / "t.tex").read_text().splitlines() == [
+        r"\begin{tabular}{lrr}",
+        r"\toprule",
+        r"arm\_name & IQM & n \\",
+        r"\midrule",
+        r"{[}a] 5\% \& \textbackslash{}input\{x\} & 27,018 & -- \\",
+        r"$\alpha$=\$1 $<$2 & $-$0.123 & 3 \\",
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
