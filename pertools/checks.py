@@ -4,6 +4,9 @@ import difflib
 import math
 import numbers
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
 
 def whole_number(name: str, value: object, low: int = 0, high: int | None = None) -> int:
@@ -49,3 +52,26 @@ def one_of(name: str, value: object, known: Iterable[str]) -> str:
     if not isinstance(value, str) or value not in names:
         raise ValueError(f"{name} cannot be {value!r}: {suggestion(value, names)}")
     return value
+
+
+class TooLargeError(MemoryError, ValueError):
+    """A size that this machine cannot hold."""
+
+
+@cache
+def memory_limit() -> int:
+    """The bytes of this machine's memory, or of its container's if that is less."""
+    import psutil
+
+    limit = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):
+        limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return limit
+
+
+def fits_in_memory(what: str, size: int, fix: str) -> None:
+    if size > memory_limit():
+        raise TooLargeError(
+            f"{what} needs {size / 1e9:,.1f} GB of memory and this machine has "
+            f"{memory_limit() / 1e9:,.1f} GB; {fix}"
+        )

@@ -1,5 +1,6 @@
 """What every scheme has: its keywords, and the four methods that a new one may replace."""
 
+import copy
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -113,6 +114,13 @@ def replaces(scheme: Scheme, method: str) -> bool:
     return getattr(type(scheme), method) is not getattr(Scheme, method)
 
 
+def with_alpha(scheme: Scheme, alpha: float) -> Scheme:
+    """The scheme as its methods see it: with a number in place of a schedule for α."""
+    active = copy.copy(scheme)
+    object.__setattr__(active, "alpha", alpha)
+    return active
+
+
 def check_keywords(scheme: Scheme) -> None:
     """Refuse nonsense, and store numbers as plain floats so that equal schemes print alike."""
     checked: dict[str, object] = {
@@ -130,7 +138,7 @@ def check_keywords(scheme: Scheme) -> None:
     if isinstance(scheme.initial, str):
         one_of("initial", scheme.initial, INITIALS)
     elif isinstance(scheme.initial, ShareOfTotal):
-        if replaces(scheme, "mass") or min(_extremes(scheme.alpha)) == 0:
+        if replaces(scheme, "mass") or min(extremes(scheme.alpha)) == 0:
             raise ValueError(
                 "initial=ShareOfTotal(...) needs a mass that is a power of the priority with "
                 f"alpha above 0; give {type(scheme).__name__} another initial"
@@ -141,12 +149,13 @@ def check_keywords(scheme: Scheme) -> None:
         object.__setattr__(scheme, name, value)
 
 
-def _extremes(setting: float | Schedule) -> tuple[float, ...]:
+def extremes(setting: float | Schedule) -> tuple[float, ...]:
+    """The values of a number or schedule that are known in advance."""
     if isinstance(setting, Linear):
         return setting.start, setting.end
     return (setting(0),) if isinstance(setting, Schedule) else (setting,)
 
 
 def _exponent(name: str, setting: float | Schedule) -> float | Schedule:
-    values = [real_number(name, value, high=MAX_EXPONENT) for value in _extremes(setting)]
+    values = [real_number(name, value, high=MAX_EXPONENT) for value in extremes(setting)]
     return setting if isinstance(setting, Schedule) else values[0]

@@ -1,0 +1,1 @@
+"""All compiled code. It knows memory and numbers, and nothing of schemes."""

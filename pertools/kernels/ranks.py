@@ -1,0 +1,300 @@
+"""Exact ranks: a counted B+-tree with sixteen entries to a node.
+
+Removing an entry leaves a gap, so it touches one cache line; an insertion closes the nearest
+gap. An inner entry holds the first key that belongs below it and how many slots lie there.
+"""
+
+import math
+
+from pertools.kernels.compile import Hook, kernel
+from pertools.kernels.ledger import set_masses
+from pertools.kernels.memory import LINE, Span, address_of, ints_at, part, prefetch
+from pertools.kernels.power import raise_to
+from pertools.kernels.simd import (
+    WIDE,
+    count_before,
+    count_bits,
+    highest_bit,
+    insert_lane,
+    lanes_above,
+    lanes_at_least,
+    lanes_equal,
+    lowest_bit,
+    nth_bit,
+    pick_by_count,
+)
+from pertools.kernels.state import CHUNK, DRAWABLE, Node, RankIndex, State, index_at, state_at
+
+MIN_FILL = 5  # entries in any node but the root; this bounds the memory
+_MERGED_FILL = 12  # Two nodes with more share their entries, or they would soon split again.
+_FULL = (1 << WIDE) - 1
+_NODE_BYTES = 5 * LINE
+
+
+@kernel
+def _preceding(node: Node, key: float, serial: float) -> int:
+    """The entries that do not come after this key, as bits."""
+    lanes, ties = lanes_above(node.key, key), lanes_equal(node.key, key)
+    if ties:
+        lanes |= ties & lanes_at_least(node.serial, serial)
+    return lanes & lanes_above(node.child, 0)
+
+
+@kernel
+def _count_up(index: RankIndex, node: int, change: int) -> None:
+    links, counts = index.links, index.counts
+    for _ in range(index.height):
+        cell = links[node].cell
+        counts[cell] += change
+        node = cell >> 4
+
+
+@kernel
+def _place(node: Node, after: int, key: float, serial: float, child: int) -> tuple[int, int]:
+    """Put an entry right behind lane `after` of a node with room. Returns its lane and the gap."""
+    gaps = lanes_equal(node.child, 0)
+    later = gaps >> (after + 1) << (after + 1)
+    lane = after + 1 if later else after
+    gap = lowest_bit(later) if later else highest_bit(gaps)
+    insert_lane(node.child, lane, gap, child)
+    insert_lane(node.key, lane, gap, key)
+    insert_lane(node.serial, lane, gap, serial)
+    return lane, gap
+
+
+@kernel
+def _new_node(index: RankIndex, is_leaf: bool) -> int:
+    pool = 1 if is_leaf else 0
+    node = index.freed[pool]
+    if node:
+        index.freed[pool] = index.links[node].cell
+    else:
+        node = index.unused[pool]
+        index.unused[pool] += 1
+    index.links[node].cell = 0
+    return node
+
+
+@kernel
+def _free_node(index: RankIndex, node: int) -> None:
+    pool = 1 if node >= index.first_leaf else 0
+    index.links[node].cell = index.freed[pool]
+    index.freed[pool] = node
+
+
+@kernel
+def _deal(index: RankIndex, left: int, right: int, kept: int) -> None:
+    """Of two neighbours' entries, give the first `kept` to the left one and the rest right."""
+    moving, counts, links, leaf_of = index.moving, index.counts, index.links, index.leaf_of
+    is_leaf, total = left >= index.first_leaf, 0
+    for side in range(2):
+        number = right if side else left
+        node = index.nodes[number]
+        for lane in range(WIDE):
+            entry = moving[total]
+            entry.key, entry.serial = node.key[lane], node.serial[lane]
+            entry.child, entry.source, entry.count = node.child[lane], number, 1
+            total += entry.child != 0
+            node.child[lane] = 0
+            if not is_leaf:
+                entry.count = counts[number * WIDE + lane]
+                counts[number * WIDE + lane] = 0
+    for side in range(2):
+        number, first = (right, kept) if side else (left, 0)
+        node, below = index.nodes[number], 0
+        for lane in range(total - kept if side else kept):
+            entry = moving[first + lane]
+            node.key[lane], node.serial[lane] = entry.key, entry.serial
+            node.child[lane] = entry.child
+            below += entry.count
+            if not is_leaf:
+                counts[number * WIDE + lane] = entry.count
+                links[entry.child].cell = number * WIDE + lane
+            elif entry.source != number:
+                leaf_of[entry.child - 1] = number
+        counts[links[number].cell] = below
+    cell = links[right].cell
+    parent = index.nodes[cell >> 4]
+    parent.key[cell & 15], parent.serial[cell & 15] = moving[kept].key, moving[kept].serial
+
+
+@kernel
+def _split(index: RankIndex, node: int) -> None:
+    """Halve a full node or, if its parent is full too, the highest such ancestor."""
+    nodes, links = index.nodes, index.links
+    while links[node].cell and lanes_equal(nodes[links[node].cell >> 4].child, 0) == 0:
+        node = links[node].cell >> 4
+    if node == index.root:
+        index.root = _new_node(index, node < 0)
+        index.height += 1
+        root = nodes[index.root]
+        root.child[0], root.key[0] = node, math.inf
+        links[node].cell = index.root * WIDE
+    sibling = _new_node(index, node >= index.first_leaf)
+    first_cell, after = links[node].cell & -WIDE, links[node].cell & 15
+    parent = nodes[first_cell >> 4]
+    lane, gap = _place(parent, after, 0.0, 0.0, sibling)
+    insert_lane(part(index.counts, first_cell, WIDE), lane, gap, 0)
+    for moved in range(min(lane, gap), max(lane, gap) + 1):
+        links[parent.child[moved]].cell = first_cell + moved
+    _deal(index, node, sibling, WIDE // 2)
+    links[node].split_in = index.batch
+
+
+@kernel
+def _rebalance(index: RankIndex, node: int) -> None:
+    """Merge a node that has too few entries with a neighbour, or even the two out."""
+    nodes, links = index.nodes, index.links
+    while node != index.root and count_bits(lanes_above(nodes[node].child, 0)) < MIN_FILL:
+        above, lane = links[node].cell >> 4, links[node].cell & 15
+        children = nodes[above].child
+        others = lanes_above(children, 0) ^ 1 << lane
+        if others >> lane:
+            left, right = node, children[lane + lowest_bit(others >> lane)] + 0
+        else:
+            left, right = children[highest_bit(others)] + 0, node
+        total = count_bits(lanes_above(nodes[left].child, 0))
+        total += count_bits(lanes_above(nodes[right].child, 0))
+        _deal(index, left, right, total if total <= _MERGED_FILL else total >> 1)
+        if total > _MERGED_FILL:
+            return
+        children[links[right].cell & 15] = 0
+        _free_node(index, right)
+        if above == index.root and count_bits(others) == 1:
+            children[links[left].cell & 15] = 0
+            index.counts[links[left].cell] = 0
+            _free_node(index, above)
+            index.root, links[left].cell = left, 0
+            index.height -= 1
+            return
+        node = above
+
+
+@kernel
+def _remove(index: RankIndex, slots: Span, count: int) -> None:
+    nodes, links, leaf_of = index.nodes, index.links, index.leaf_of
+    for i in range(count):
+        leaf = leaf_of[slots[i]]
+        prefetch(address_of(nodes[leaf]))
+        prefetch(address_of(links[leaf]))
+    for i in range(count):
+        prefetch(address_of(index.counts) + 4 * links[leaf_of[slots[i]]].cell)
+    for i in range(count):
+        leaf = leaf_of[slots[i]] + 0
+        if leaf:
+            children = nodes[leaf].child
+            left = count_bits(lanes_above(children, 0)) - 1
+            children[lowest_bit(lanes_equal(children, slots[i] + 1))] = 0
+            leaf_of[slots[i]] = 0
+            _count_up(index, leaf, -1)
+            if left < MIN_FILL:
+                _rebalance(index, leaf)
+
+
+@kernel
+def _descend(index: RankIndex, first: int, count: int) -> None:
+    """The leaves where these of the index's waiting keys belong, level by level."""
+    nodes, path, keys, serials = index.nodes, index.path, index.keys, index.serials
+    for i in range(first, first + count):
+        path[i] = index.root
+    for height in range(index.height, 0, -1):
+        for i in range(first, first + count):
+            node = nodes[path[i]]
+            path[i] = node.child[highest_bit(_preceding(node, keys[i], serials[i]))]
+            if height <= 2:
+                for line in range(5 if height == 1 else 3):
+                    prefetch(address_of(nodes) + path[i] * _NODE_BYTES + line * LINE)
+                prefetch(address_of(index.links[path[i]]))
+
+
+@kernel
+def _insert(index: RankIndex, slots: Span, count: int) -> None:
+    nodes, path, leaf_of = index.nodes, index.path, index.leaf_of
+    index.batch = index.batch % (2**31 - 1) + 1
+    _descend(index, 0, count)
+    for i in range(count):
+        prefetch(address_of(index.counts) + 4 * index.links[path[i]].cell)
+    for i in range(count):
+        if leaf_of[slots[i]]:  # The batch names this slot twice.
+            continue
+        if index.links[path[i]].split_in == index.batch:
+            _descend(index, i, 1)
+        while lanes_above(nodes[path[i]].child, 0) == _FULL:
+            _split(index, path[i])
+            _descend(index, i, 1)
+        node, key, serial = nodes[path[i]], index.keys[i], index.serials[i]
+        _place(node, highest_bit(_preceding(node, key, serial)), key, serial, slots[i] + 1)
+        leaf_of[slots[i]] = path[i]
+        _count_up(index, path[i], 1)
+
+
+@kernel
+def _resize_law(state: State) -> None:
+    """The mass tree is indexed by rank, so it changes only when the number of items does."""
+    ranks, masses = state.ranks.path, state.ranks.keys
+    while state.ranked != state.drawable:
+        count = min(abs(state.drawable - state.ranked), CHUNK)
+        growing = state.drawable > state.ranked
+        first = state.ranked if growing else state.ranked - count
+        for i in range(count):
+            ranks[i], masses[i] = first + i, first + i + 1 if growing else 0
+        raise_to(masses, count, -state.alpha)
+        set_masses(state, ranks, masses, count)
+        state.ranked += count if growing else -count
+
+
+@Hook
+def reindex(state_address: int, index_address: int, count: int) -> int:
+    """Move the slots in `state.changed` to where their records now put them."""
+    state, index = state_at(state_address), index_at(index_address)
+    changed, staying, kept = state.changed, state.work, 0
+    for i in range(count):
+        prefetch(address_of(index.leaf_of) + 4 * changed[i])
+        prefetch(address_of(state.serials) + 8 * changed[i])
+    _remove(index, changed, count)
+    for i in range(count):
+        record = state.records[changed[i]]
+        staying[kept], index.serials[kept] = changed[i], state.serials[changed[i]]
+        index.keys[kept] = record.priority if index.by_priority else 0.0
+        kept += record.tag & DRAWABLE != 0
+    _insert(index, staying, kept)
+    if index.by_priority:
+        _resize_law(state)
+    return 0
+
+
+@Hook
+def select(index_address: int, address: int, count: int) -> int:
+    """Replace up to CHUNK ranks, counted from 0, by their slots."""
+    index, ranks = index_at(index_address), ints_at(address, count)
+    nodes, counts, path = index.nodes, index.counts, index.path
+    for i in range(count):
+        path[i] = index.root
+    for height in range(index.height, 0, -1):
+        for i in range(count):
+            lane, ranks[i] = pick_by_count(counts, path[i] * WIDE, ranks[i])
+            path[i] = nodes[path[i]].child[lane]
+            prefetch(address_of(nodes[path[i]]))
+            if height > 1:
+                prefetch(address_of(counts) + path[i] * LINE)
+    for i in range(count):
+        children = nodes[path[i]].child
+        ranks[i] = children[nth_bit(lanes_above(children, 0), ranks[i])] - 1
+    return 0
+
+
+@Hook
+def rank_of(index_address: int, address: int, count: int) -> int:
+    """Replace slots by their ranks, counted from 0. A slot that is not drawable gets 0."""
+    index, slots = index_at(index_address), ints_at(address, count)
+    for i in range(count):
+        node, rank = index.leaf_of[slots[i]] + 0, 0
+        if node:
+            children = index.nodes[node].child
+            rank = count_bits(lanes_above(children, 0) & (lanes_equal(children, slots[i] + 1) - 1))
+            for _ in range(index.height):
+                cell = index.links[node].cell
+                rank += count_before(index.counts, cell & -WIDE, cell & 15)
+                node = cell >> 4
+        slots[i] = rank
+    return 0

@@ -1,0 +1,218 @@
+"""Operations on a whole cache line at once, as portable LLVM vectors.
+
+LLVM maps them to whatever the machine has: AVX-512, AVX2, SSE or NEON.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from pertools.kernels.memory import F64, I32, I64, Emitter, instruction
+
+FAN = 8  # float64 children of a tree node
+WIDE = 16  # entries of a rank node
+
+
+class Vector:
+    """An LLVM vector with Python's operators. A scalar operand is put in every lane."""
+
+    def __init__(self, emit: Emitter, value: Any) -> None:
+        self.emit, self.builder, self.value = emit, emit.builder, value
+        self.lanes, self.element = value.type.count, value.type.element
+
+    @staticmethod
+    def pointer(emit: Emitter, span: Any, start: Any, element: Any, lanes: int) -> Any:
+        address = emit.pointer(span, start, 4 if element == I32 else 8, lanes)
+        return emit.builder.bitcast(address, ir.VectorType(element, lanes).as_pointer())
+
+    @classmethod
+    def load(cls, emit: Emitter, span: Any, start: Any, element: Any, lanes: int) -> "Vector":
+        return cls(emit, emit.builder.load(cls.pointer(emit, span, start, element, lanes), align=4))
+
+    def store(self, span: Any, start: Any) -> None:
+        pointer = self.pointer(self.emit, span, start, self.element, self.lanes)
+        self.builder.store(self.value, pointer, align=4)
+
+    def new(self, value: Any) -> "Vector":
+        return Vector(self.emit, value)
+
+    def like(self, other: Any) -> "Vector":
+        if isinstance(other, Vector):
+            return other
+        if isinstance(other, int | float):
+            return self.new(self.value.type([other] * self.lanes))
+        if other.type != self.element:
+            other = self.builder.trunc(other, self.element)
+        first = self.new(self.builder.insert_element(self.value, other, I32(0)))
+        return first.shuffle([0] * self.lanes)
+
+    def shuffle(self, order: list[int]) -> "Vector":
+        """Lanes in a new order; an index past the last lane gives 0."""
+        mask = ir.VectorType(I32, len(order))(order)
+        return self.new(self.builder.shuffle_vector(self.value, self.value.type(None), mask))
+
+    def shifted(self, by: int) -> "Vector":
+        """Lane i holds lane i - by, or 0."""
+        sources = [lane - by for lane in range(self.lanes)]
+        return self.shuffle([lane if 0 <= lane < self.lanes else self.lanes for lane in sources])
+
+    def apply(self, name: str, other: Any) -> "Vector":
+        return self.new(getattr(self.builder, name)(self.value, self.like(other).value))
+
+    def __add__(self, other: Any) -> "Vector":
+        return self.apply("fadd" if self.element == F64 else "add", other)
+
+    def __sub__(self, other: Any) -> "Vector":
+        return self.apply("fsub" if self.element == F64 else "sub", other)
+
+    def __mul__(self, other: Any) -> "Vector":
+        return self.apply("fmul", other)
+
+    def __and__(self, other: Any) -> "Vector":
+        return self.apply("and_", other)
+
+    def __or__(self, other: Any) -> "Vector":
+        return self.apply("or_", other)
+
+    def compare(self, relation: str, other: Any) -> "Vector":
+        test = self.builder.fcmp_ordered if self.element == F64 else self.builder.icmp_signed
+        return self.new(test(relation, self.value, self.like(other).value))
+
+    def where(self, condition: "Vector", otherwise: Any) -> "Vector":
+        return self.new(
+            self.builder.select(condition.value, self.value, self.like(otherwise).value)
+        )
+
+    def smaller(self, other: Any) -> "Vector":
+        return self.where(self.compare("<", other), other)
+
+    def larger(self, other: Any) -> "Vector":
+        return self.where(self.compare(">", other), other)
+
+    def view(self, element: Any) -> "Vector":
+        return self.new(self.builder.bitcast(self.value, ir.VectorType(element, self.lanes)))
+
+    def bits(self) -> Any:
+        """A comparison's lanes as the low bits of an int64."""
+        return self.builder.zext(self.builder.bitcast(self.value, ir.IntType(self.lanes)), I64)
+
+    def lane(self, index: Any) -> Any:
+        return self.builder.extract_element(self.value, index)
+
+    def running_sum(self) -> "Vector":
+        total, step = self, 1
+        while step < self.lanes:
+            total, step = total + total.shifted(step), 2 * step
+        return total
+
+    def fold(self, combine: Any) -> Any:
+        """Combine halves until one lane is left. The order is fixed, so a sum is reproducible."""
+        rest = self
+        while rest.lanes > 1:
+            half = rest.lanes // 2
+            low, high = rest.shuffle([*range(half)]), rest.shuffle([*range(half, 2 * half)])
+            rest = combine(low, high)
+        return rest.lane(I32(0))
+
+
+def _lowest(emit: Emitter, bits: Any) -> Any:
+    return emit.builder.cttz(bits, ir.IntType(1)(0))
+
+
+def _highest(emit: Emitter, bits: Any) -> Any:
+    return emit.builder.sub(I64(63), emit.builder.ctlz(bits, ir.IntType(1)(0)))
+
+
+lowest_bit = instruction(types.int64)(_lowest)
+highest_bit = instruction(types.int64)(_highest)  # -1 for no bit
+count_bits = instruction(types.int64)(lambda emit, bits: emit.builder.ctpop(bits))
+
+
+@instruction(types.int64)
+def nth_bit(emit: Emitter, bits: Any, nth: Any) -> Any:
+    """The position of the set bit that has `nth` set bits below it."""
+    builder, position = emit.builder, I64(0)
+    for width in (32, 16, 8, 4, 2, 1):
+        below = builder.ctpop(builder.and_(builder.lshr(bits, position), I64((1 << width) - 1)))
+        above = builder.sext(builder.icmp_signed(">=", nth, below), I64)
+        nth = builder.sub(nth, builder.and_(above, below))
+        position = builder.add(position, builder.and_(above, I64(width)))
+    return position
+
+
+@instruction(types.float64)
+def node_sum(emit: Emitter, level: Any, start: Any) -> Any:
+    return Vector.load(emit, level, start, F64, FAN).fold(Vector.__add__)
+
+
+@instruction(types.float64)
+def node_max(emit: Emitter, level: Any, start: Any) -> Any:
+    return Vector.load(emit, level, start, F64, FAN).fold(Vector.larger)
+
+
+@instruction(types.float64)
+def node_min(emit: Emitter, level: Any, start: Any) -> Any:
+    """The smallest positive child, or 0: so untouched memory is an empty tree here too."""
+    children, builder = Vector.load(emit, level, start, F64, FAN), emit.builder
+    least = children.where(children.compare(">", 0.0), float("inf")).fold(Vector.smaller)
+    return builder.select(builder.fcmp_ordered("<", least, F64(float("inf"))), least, F64(0))
+
+
+@instruction(types.int64)
+def first_equal(emit: Emitter, level: Any, start: Any, value: Any) -> Any:
+    return _lowest(emit, Vector.load(emit, level, start, F64, FAN).compare("==", value).bits())
+
+
+@instruction(types.Tuple([types.int64, types.float64]))
+def pick_by_mass(emit: Emitter, level: Any, start: Any, target: Any) -> Any:
+    """The first positive child whose running sum exceeds `target`, and what is left of it.
+
+    If rounding leaves none, it is the last positive child. It is never a child of zero mass.
+    """
+    children, builder = Vector.load(emit, level, start, F64, FAN), emit.builder
+    running, positive = children.running_sum(), children.compare(">", 0.0)
+    last = builder.shl(I64(1), _highest(emit, builder.or_(positive.bits(), I64(1))))
+    child = _lowest(emit, builder.or_((running.compare(">", target) & positive).bits(), last))
+    return child, builder.fsub(target, running.shifted(1).lane(child))
+
+
+@instruction(types.UniTuple(types.int64, 2))
+def pick_by_count(emit: Emitter, counts: Any, start: Any, nth: Any) -> Any:
+    """The child that holds the `nth` entry below a rank node, and its place in that child."""
+    running, builder = Vector.load(emit, counts, start, I32, WIDE).running_sum(), emit.builder
+    child = builder.and_(_lowest(emit, running.compare(">", nth).bits()), I64(WIDE - 1))
+    return child, builder.sub(nth, builder.sext(running.shifted(1).lane(child), I64))
+
+
+def _lane_numbers(emit: Emitter) -> Vector:
+    return Vector(emit, ir.VectorType(I32, WIDE)([*range(WIDE)]))
+
+
+@instruction(types.int64)
+def count_before(emit: Emitter, counts: Any, start: Any, lane: Any) -> Any:
+    earlier = _lane_numbers(emit).compare("<", lane)
+    total = Vector.load(emit, counts, start, I32, WIDE).where(earlier, 0).fold(Vector.__add__)
+    return emit.builder.sext(total, I64)
+
+
+def _lanes_that_are(relation: str) -> Any:
+    def body(emit: Emitter, lanes: Any, value: Any) -> Any:
+        element = F64 if value.type == F64 else I32
+        return Vector.load(emit, lanes, I64(0), element, WIDE).compare(relation, value).bits()
+
+    return instruction(types.int64)(body)
+
+
+# Each takes a rank node's 16 floats and a float, or its 16 int32 and an integer.
+lanes_equal, lanes_above, lanes_at_least = map(_lanes_that_are, ("==", ">", ">="))
+
+
+@instruction(types.none)
+def insert_lane(emit: Emitter, lanes: Any, target: Any, hole: Any, value: Any) -> None:
+    """Write `value` to lane `target`, and move the lanes between it and `hole` toward the hole."""
+    old = Vector.load(emit, lanes, I64(0), F64 if value.type == F64 else I32, WIDE)
+    number = _lane_numbers(emit)
+    new = old.shifted(1).where(number.compare(">", target) & number.compare("<=", hole), old)
+    new = old.shifted(-1).where(number.compare("<", target) & number.compare(">=", hole), new)
+    old.like(value).where(number.compare("==", target), new).store(lanes, I64(0))

@@ -1,0 +1,163 @@
+"""Adds and updates that need Python's help: odd input, or a scheme with methods of its own."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pertools.arrays import check_range, integers, reals, to_numpy
+from pertools.kernels import calls, upkeep
+from pertools.kernels.state import BAD_VALUE, UNREADABLE
+from pertools.sampling import methods
+from pertools.sampling.core import Core, Ids
+from pertools.schemes.base import Floats
+
+_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
+
+
+def as_ids(ids: Any) -> Ids:
+    if (
+        type(ids) is np.ndarray
+        and ids.dtype is _INT64
+        and ids.strides == (8,)
+        and ids.flags.aligned
+    ):
+        return ids
+    return integers(ids, "ids")
+
+
+def issued_ids(core: Core, ids: Any) -> Ids:
+    checked = as_ids(ids)
+    issued = core.issued(checked)
+    if not issued.all():
+        position = int(issued.argmin())
+        raise ValueError(
+            f"id {checked[position]} (position {position}) was never issued; pass ids as add, "
+            "extend and sample of this buffer returned them"
+        )
+    return checked
+
+
+def as_errors(errors: Any, count: int, per: str, reduce: str | None = None) -> Floats:
+    if reduce is not None:
+        if reduce != "mean":
+            raise ValueError(f"reduce must be 'mean' or None, not {reduce!r}")
+        several = to_numpy(errors, "errors")
+        if several.ndim > 1 and several.size and several.dtype.kind in "fiub":
+            # Sizes, not signed errors, which would cancel.
+            errors = np.abs(several.astype(np.float64)).reshape(len(several), -1).mean(axis=1)
+    elif (
+        type(errors) is np.ndarray
+        and errors.dtype is _FLOAT64
+        and errors.shape == (count,)
+        and errors.strides == (8,)
+        and errors.flags.aligned
+    ):
+        return errors
+    return reals(errors, "errors", count, per)
+
+
+def check_errors(core: Core, errors: Floats) -> None:
+    limit = core.state.max_error
+    check_range(errors, "errors", -limit, limit)
+
+
+def _derive(core: Core, ids: Ids | None, errors: Floats) -> tuple[Floats | None, Floats | None]:
+    """The priorities and masses that the kernel cannot work out by itself."""
+    if core.plain_update:
+        return None, None
+    try:
+        priorities = methods.priorities_for(core, ids, errors)
+        return priorities, methods.masses_for(core, ids, errors, priorities)
+    except Exception:
+        check_errors(core, errors)  # Bad input is not the scheme's fault.
+        raise
+
+
+def add(
+    core: Core,
+    rows: int,
+    items: Any,
+    count: int | None,
+    errors: Any,
+    drawable: bool,
+    ends: Any,
+    follows: Any,
+) -> Ids | None:
+    """Add `count` items, or for None one without a leading axis. None means UNREADABLE."""
+    n = 1 if count is None else count
+    ids = np.empty(n, np.int64)
+    priorities = masses = None
+    if errors is not None:
+        errors = as_errors(errors, n, "item")
+        if n:
+            priorities, masses = _derive(core, None, errors)
+    elif n and core.own_mass and core.scheme.depends_on is not None:
+        first = np.array([upkeep.initial_priority.run(core.address)])
+        masses = methods.masses_for(core, None, first, first)
+        if n > 1:  # Later items' priorities may differ, so theirs are evaluated afterwards.
+            methods.check_results(core, None, masses)
+            masses = None
+    ends = None if ends is None else reals(ends, "ends", n, "item")
+    if follows is not None:
+        follows = integers(follows, "follows")
+        if len(follows) != n:
+            raise ValueError(f"follows must hold {n} ids (or -1 for none), not {len(follows)}")
+    many = [ids, errors, priorities, masses, ends, follows, bool(drawable), count is not None]
+    if core.own_mass and masses is None:
+        ids.fill(-1)
+        status = methods.unsettle(
+            core, ids, lambda: calls.add.run(core.address, rows, items, np.nan, many)
+        )
+    else:
+        status = calls.add.run(core.address, rows, items, np.nan, many)
+    if status == BAD_VALUE:
+        if errors is not None:
+            check_errors(core, errors)
+        methods.check_results(core, priorities, masses)
+    return None if status == UNREADABLE else ids
+
+
+def update(core: Core, ids: Any, errors: Any, reduce: str | None) -> None:
+    ids = as_ids(ids)
+    errors = as_errors(errors, len(ids), "id", reduce)
+    if not len(ids):
+        return
+    priorities, masses = _derive(core, ids, errors)
+    if masses is not None and core.spreads:
+        status = methods.unsettle(
+            core,
+            _steps_before(core, issued_ids(core, ids)),
+            lambda: calls.update.run(core.address, ids, errors, priorities, masses),
+        )
+    else:
+        status = calls.update.run(core.address, ids, errors, priorities, masses)
+    if status:
+        issued_ids(core, ids)
+        check_errors(core, errors)
+        methods.check_results(core, priorities, masses)
+        raise ValueError("ids or errors changed while update was reading them")
+    # The usual loop updates what it has just drawn, which spares those masses a second look.
+    if masses is not None and core.unsettled is not None:
+        core.unsettled = methods.NO_IDS if _same(core.unsettled, ids) else core.unsettled
+
+
+def _same(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    return first.tobytes() == second.tobytes()
+
+
+def _steps_before(core: Core, ids: Ids) -> Ids:
+    assert core.follows is not None
+    found = [ids]
+    for _ in range(core.state.spread.length):
+        found.append(core.follows[found[-1][core.stored(found[-1])] & core.slot_mask])
+    return np.concatenate(found)
+
+
+def set_priorities(core: Core, ids: Any, priorities: Any) -> None:
+    ids = issued_ids(core, ids)
+    values = reals(priorities, "priorities", len(ids), "id") + 0.0
+    check_range(values, "priorities", 0.0, core.state.max_priority)
+    if len(ids):
+        methods.check_results(core, None, methods.masses_for(core, ids, values, values))
+        methods.unsettle(core, ids, lambda: core.edit(upkeep.SET_PRIORITY, ids, values))

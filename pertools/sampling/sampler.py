@@ -1,0 +1,448 @@
+"""The buffer without storage."""
+
+import ctypes
+import math
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pertools.arrays import integers, reals
+from pertools.checks import fits_in_memory, real_number, whole_number
+from pertools.kernels import calls, upkeep
+from pertools.kernels.state import DRAWABLE, HAS_ERROR, MAX_CAPACITY, STORED, UNREADABLE, Rows
+from pertools.sampling import changes, methods, succession
+from pertools.sampling.core import Core, Ids
+from pertools.sampling.history import History
+from pertools.sampling.tap import Observer, Tap
+from pertools.schemes import Proportional, Scheme
+from pertools.schemes.base import MAX_EXPONENT
+
+DEFAULT_SCHEME = Proportional()
+STATE_VERSION = 1
+_NO_FIELDS = Rows()
+NO_ROWS = ctypes.addressof(_NO_FIELDS)
+_SMALL_BATCH = 65536  # Above this, a batch's size is held against the machine's memory.
+_BYTES_PER_SLOT = 64
+
+
+class Placement(NamedTuple):
+    """Where to write a new item, and its id. From `extend`, both are arrays."""
+
+    slot: Any
+    id: Any
+
+
+class Draw(NamedTuple):
+    """Which slots to read, with one id, weight and probability each."""
+
+    slots: NDArray[np.int64]
+    ids: NDArray[np.int64]
+    weights: NDArray[np.float32]
+    probabilities: NDArray[np.float64]
+
+
+class Sampler:
+    """Says which slot of your own arrays to write and which to read.
+
+    >>> sampler, rewards = Sampler(4, seed=0), np.zeros(4)
+    >>> rewards[sampler.add().slot] = 1.5
+    >>> draw = sampler.sample(2)
+    >>> sampler.update(draw.ids, rewards[draw.slots])
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        scheme: Scheme = DEFAULT_SCHEME,
+        *,
+        seed: Any = None,
+        recorder: Observer | None = None,
+        min_size: int = 1,
+    ) -> None:
+        scheme = succession.checked_scheme(scheme)
+        history = History.blank(_stream_start(seed), succession.first_max_seen(scheme))
+        self._start(succession.build(*_sizes(capacity, min_size), scheme, history), None)
+        self.attach(recorder)
+
+    def _start(self, core: Core, tap: Tap | None) -> None:
+        self.lock = threading.RLock()
+        self._recorder: Observer | None = None
+        self._tap = tap
+        self._adopt(core)
+
+    def _adopt(self, core: Core) -> None:
+        if self._tap is not None:
+            self._tap.connect(core)
+        self._core = core
+
+    @property
+    def capacity(self) -> int:
+        return self._core.state.capacity
+
+    @property
+    def min_size(self) -> int:
+        return self._core.state.min_size
+
+    @property
+    def scheme(self) -> Scheme:
+        return self._core.scheme
+
+    @property
+    def active_scheme(self) -> Scheme:
+        """The scheme, with the number now in force for α."""
+        return self._core.active
+
+    @property
+    def alpha(self) -> float:
+        return self._core.active.alpha
+
+    @property
+    def beta(self) -> float:
+        """The β of the next `sample`."""
+        return self._core.scheduled_beta()
+
+    @property
+    def recorder(self) -> Any:
+        return self._recorder
+
+    @property
+    def steps(self) -> int:
+        """Calls of `sample` so far."""
+        return self._core.counters.steps
+
+    @property
+    def added(self) -> int:
+        """Items added so far."""
+        return self._core.counters.added
+
+    @property
+    def stale_updates(self) -> int:
+        """Errors that came for an item which had already left."""
+        return self._core.counters.stale_updates
+
+    @property
+    def drawable(self) -> int:
+        """Stored items that are not held back."""
+        return self._core.state.drawable
+
+    @property
+    def tracks_episodes(self) -> bool:
+        """Whether the scheme needs to know which step follows which."""
+        return self._core.follows is not None
+
+    def __len__(self) -> int:
+        return self._core.state.size
+
+    def __repr__(self) -> str:
+        return f"Sampler({len(self):,} of {self.capacity:,}, {self.scheme!r})"
+
+    def add(self, error: Any = None, *, drawable: bool = True) -> Placement:
+        """Make room for one item. Without an error it gets the scheme's `initial` priority."""
+        new_id = self._add(NO_ROWS, [], error, drawable)
+        return Placement(new_id & self._core.slot_mask, new_id)
+
+    def extend(
+        self,
+        n: int,
+        errors: ArrayLike | None = None,
+        *,
+        drawable: bool = True,
+        ends: ArrayLike | None = None,
+        follows: ArrayLike | None = None,
+    ) -> Placement:
+        """Make room for n items. Write them in order: past the capacity, slots repeat.
+
+        For a scheme that spreads priorities, an item follows the one before unless that one is
+        marked in `ends`; or `follows` gives the id of each item's previous step, or -1.
+        """
+        n = whole_number("n", n)
+        fits_in_memory(f"adding {n:,} items at once", 16 * n, "add them in parts")
+        ids = self._extend(NO_ROWS, [], n, errors, drawable, ends, follows)
+        assert ids is not None
+        return Placement(ids & self._core.slot_mask, ids)
+
+    def sample(self, n: int, *, beta: float | None = None) -> Draw:
+        """Draw n slots. `beta` replaces the scheme's for this call."""
+        _, ids, weights, probabilities = self._sample(NO_ROWS, n, beta)
+        return Draw(ids & self._core.slot_mask, ids, weights, probabilities)
+
+    def update(self, ids: ArrayLike, errors: ArrayLike, *, reduce: str | None = None) -> None:
+        """Give items new signed errors. Of duplicate ids the last wins; a late one is ignored.
+
+        With `reduce="mean"`, an item may have several errors, and gets the mean of their sizes.
+        """
+        with self.lock:
+            core = self._core
+            if (
+                not core.plain_update
+                or reduce is not None
+                or calls.update.run(core.address, ids, errors, None, None)
+            ):
+                changes.update(core, ids, errors, reduce)
+
+    def set_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
+        """Write priorities as they are, without `eps` or `clip`. The items' errors are dropped."""
+        with self.lock:
+            changes.set_priorities(self._core, ids, priorities)
+
+    def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
+        with self.lock:
+            return self._core.records["priority"][self.slots(ids)]
+
+    def set_drawable(self, ids: ArrayLike, drawable: bool = True) -> None:
+        """Hold stored items back from every draw, or let them be drawn."""
+        with self.lock:
+            core, action = self._core, upkeep.RELEASE if drawable else upkeep.HOLD
+            checked = changes.issued_ids(core, ids)
+            methods.unsettle(core, checked, lambda: core.edit(action, checked))
+
+    def remove(self, ids: ArrayLike) -> None:
+        """Free these items' slots. An item that has already left is passed over."""
+        with self.lock:
+            self._core.edit(upkeep.REMOVE, changes.issued_ids(self._core, ids))
+
+    def clear(self) -> None:
+        """Remove every item. The schedules, the random stream and `max_seen` go on."""
+        with self.lock:
+            self._core.edit(upkeep.REMOVE, self._core.ids_in(self._core.slots_with(STORED)))
+
+    def end_episode(self) -> None:
+        """The next item does not follow the last. Only schemes that spread priorities care."""
+        with self.lock:
+            self._core.counters.last_id = -1
+
+    def set_scheme(self, scheme: Scheme) -> None:
+        """Follow another scheme from now on, from the stored errors. O(N)."""
+        with self.lock:
+            self._adopt(succession.under_scheme(self._core, succession.checked_scheme(scheme)))
+
+    def contains(self, ids: ArrayLike) -> NDArray[np.bool_]:
+        """Whether each id is that of a stored item."""
+        with self.lock:
+            return self._core.stored(changes.as_ids(ids))
+
+    def slots(self, ids: ArrayLike) -> Ids:
+        """The slots of stored items."""
+        with self.lock:
+            checked = changes.as_ids(ids)
+            stored = self._core.stored(checked)
+            if not stored.all():
+                changes.issued_ids(self._core, checked)
+                raise ValueError(
+                    f"the item with id {checked[stored.argmin()]} is no longer stored: it was "
+                    "evicted or removed"
+                )
+            return checked & self._core.slot_mask
+
+    def ids(self, positions: ArrayLike | None = None) -> Ids:
+        """The ids at these positions (0 the oldest, -1 the newest), or all, oldest first."""
+        with self.lock:
+            core, size, checked = self._core, len(self), None
+            if positions is not None:
+                checked = integers(positions, "positions")
+                outside = (checked < -size) | (checked >= size)
+                if outside.any():
+                    raise ValueError(f"position {checked[outside][0]} is outside {size} items")
+                checked = checked % max(size, 1)
+            return core.ids_in(core.slots_by_age(checked))
+
+    def columns(
+        self, ids: ArrayLike | None = None, *, at_most: int | None = None
+    ) -> dict[str, NDArray[Any]]:
+        """`snapshot` as arrays: for these ids, for an even sample of `at_most`, or for all."""
+        with self.lock:
+            core = self._ready()
+            if ids is not None:
+                slots = self.slots(ids)
+            elif at_most is None or len(self) <= whole_number("at_most", at_most, 1):
+                slots = core.slots_by_age()
+            else:
+                slots = core.scattered_slots(int(at_most))
+            records = core.records.take(slots)
+            return {
+                "id": core.ids_in(slots),
+                "slot": slots,
+                "age": core.counters.added - core.serials.take(slots).astype(np.int64),
+                "error": np.where(records["tag"] & HAS_ERROR, records["error"], np.nan),
+                "priority": records["priority"].copy(),
+                "probability": core.probabilities(slots),
+                "replays": records["replays"].astype(np.int64),
+                "since_update": (core.counters.steps - records["updated"].astype(np.int64)) % 2**32,
+                "drawable": records["tag"] & DRAWABLE != 0,
+            }
+
+    def snapshot(self) -> Any:
+        """A DataFrame with one row for each stored item, oldest first."""
+        import pandas as pd
+
+        return pd.DataFrame(self.columns())
+
+    def attach(self, recorder: Observer | None, fetch: Callable[[Ids], Any] | None = None) -> None:
+        """Report to `recorder`, which reads items with `fetch`."""
+        if recorder is None:
+            return
+        if isinstance(recorder, type) or not hasattr(recorder, "observe"):
+            raise TypeError(f"recorder must be a Recorder(), not {recorder!r}")
+        with self.lock:
+            if self._recorder is not None:
+                raise ValueError("this sampler already has a recorder")
+            recorder.attach(self, fetch)
+            self._recorder = recorder
+
+    def watch(self, items: int = 512) -> Tap:
+        """Start the counters that a recorder reads. They follow items added from now on."""
+        with self.lock:
+            if self._tap is None:
+                self._tap = Tap(items)
+                self._tap.connect(self._core)
+            return self._tap
+
+    def state(self) -> dict[str, Any]:
+        """A copy of all but the scheme and the recorder, as plain numbers and arrays."""
+        with self.lock:
+            core = self._core
+            return {
+                "version": STATE_VERSION,
+                "capacity": self.capacity,
+                "min_size": self.min_size,
+                "origins": list(core.origins),
+                "history": core.history().to_data(),
+                "tap": None if self._tap is None else self._tap.to_data(),
+            }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], scheme: Scheme) -> "Sampler":
+        """The sampler that gave `state` under `scheme`. It continues bit for bit."""
+        sampler = cls.__new__(cls)
+        sampler._load(state, scheme)
+        return sampler
+
+    def _load(self, state: dict[str, Any], scheme: Scheme) -> None:
+        if state["version"] != STATE_VERSION:
+            raise ValueError(f"sampler format {state['version']} is newer: upgrade pertools")
+        sizes, (alpha, beta) = _sizes(state["capacity"], state["min_size"]), state["origins"]
+        history = History.from_data(state["history"], sizes[0])
+        core = succession.build(*sizes, succession.checked_scheme(scheme), history, (alpha, beta))
+        self._start(core, None if state["tap"] is None else Tap.from_data(state["tap"]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self.lock:
+            return {"state": self.state(), "scheme": self.scheme, "recorder": self._recorder}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        self._load(saved["state"], saved["scheme"])
+        self.attach(saved["recorder"])
+
+    # ReplayBuffer calls the next three with its rows, so that items move in the same kernel call.
+
+    def _add(self, rows: int, item: Any, error: Any, drawable: bool) -> int:
+        """The new id, or UNREADABLE if `item` needs converting first."""
+        with self.lock:
+            core = self._core
+            if drawable is True and not core.own_mass:
+                if error is None:
+                    return calls.add.run(core.address, rows, item, math.nan, None)
+                if not core.own_priority:
+                    if not isinstance(error, float | np.float32):
+                        error = reals(error, "error", 1, "item")[0]
+                    if abs(float(error)) <= core.max_error:
+                        return calls.add.run(core.address, rows, item, error, None)
+            ids = changes.add(core, rows, item, None, error, drawable, None, None)
+            return UNREADABLE if ids is None else int(ids[0])
+
+    def _extend(
+        self, rows: int, items: Any, n: int, errors: Any, drawable: bool, ends: Any, follows: Any
+    ) -> Ids | None:
+        with self.lock:
+            return changes.add(self._core, rows, items, n, errors, drawable, ends, follows)
+
+    def _sample(self, rows: int, n: int, beta: float | None) -> tuple[Any, ...]:
+        """(data, ids, weights, probabilities)"""
+        with self.lock:
+            core = self._core
+            if type(n) is not int or not 0 < n <= _SMALL_BATCH:
+                n = whole_number("the batch size", n, 1)
+                size = n * (Rows.from_address(rows).stride + _BYTES_PER_SLOT)
+                fits_in_memory(f"a batch of {n:,}", size, "draw a smaller one")
+            if beta is None:
+                beta = core.fixed_beta
+                if beta is None:
+                    beta = core.scheduled_beta()
+            elif type(beta) is not float or not 0 <= beta <= MAX_EXPONENT:
+                beta = real_number("beta", beta, high=MAX_EXPONENT)
+            if core.plain_draw:
+                batch = calls.sample.run(core.address, rows, n, beta)
+            else:
+                batch = self._sample_with_help(rows, n, beta)
+            if type(batch) is int:
+                raise self._too_few(n)
+            recorder = self._recorder
+            if recorder is not None and core.counters.steps >= recorder.due:
+                recorder.observe()
+            return batch
+
+    def _sample_with_help(self, rows: int, n: int, beta: float) -> Any:
+        core = self._ready()
+        if core.active.draw == "without_replacement":
+            if n > core.state.drawable:
+                return 0
+            core.reserve(n)
+        if core.own_mass and "replays" in (core.scheme.depends_on or ()):
+            core.unsettled = None
+            batch = calls.sample.run(core.address, rows, n, beta)
+            core.unsettled = methods.NO_IDS if type(batch) is int else batch[1].copy()
+        else:
+            batch = calls.sample.run(core.address, rows, n, beta)
+        self._follow_alpha()
+        return batch
+
+    def _follow_alpha(self) -> None:
+        if self._core.moving_alpha and self._core.scheduled_alpha() != self._core.active.alpha:
+            self._adopt(succession.rebuilt(self._core))
+
+    def _ready(self) -> Core:
+        """The core, with everything that Python owes the next draw done."""
+        self._follow_alpha()
+        core = self._core
+        if core.has_plan and (size := core.state.drawable):
+            plan = core.plan(size)
+            if not core.has_recency and (plan.newest or plan.window is not None):
+                self._adopt(core := succession.rebuilt(core, needs_recency=True))
+            core.follow(plan)
+        if core.own_mass:
+            methods.settle(core)
+        return core
+
+    def _too_few(self, n: int) -> ValueError:
+        if len(self) == 0:
+            return ValueError("cannot sample from an empty buffer: add items first")
+        if self.drawable < self.min_size:
+            return ValueError(
+                f"cannot sample yet: {self.drawable:,} of {len(self):,} stored items can be drawn, "
+                f"and min_size is {self.min_size:,}; add more first"
+            )
+        possible = np.count_nonzero(self.columns()["probability"])
+        return ValueError(
+            f"cannot draw {n:,} distinct items without replacement: only {possible:,} can be "
+            "drawn; ask for fewer, or use draw='iid'"
+        )
+
+
+def _sizes(capacity: int, min_size: int) -> tuple[int, int]:
+    capacity = whole_number("capacity", capacity, 1, MAX_CAPACITY)
+    size = capacity * _BYTES_PER_SLOT
+    fits_in_memory(f"a capacity of {capacity:,}, even without items,", size, "lower the capacity")
+    return capacity, whole_number("min_size (at most the capacity)", min_size, 1, capacity)
+
+
+def _stream_start(seed: Any) -> int:
+    """A position in the kernels' random stream, from anything that seeds NumPy."""
+    try:
+        if isinstance(seed, bool):
+            raise TypeError
+        return int(np.random.default_rng(seed).integers(-(2**63), 2**63))
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"seed must be None or an integer from 0 up, not {seed!r}") from None

@@ -1,0 +1,146 @@
+"""The counters that the kernels keep for a recorder."""
+
+import ctypes
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pertools.checks import whole_number
+from pertools.kernels import plans
+from pertools.kernels import tap as native
+from pertools.kernels.state import WATCHED
+from pertools.sampling.allocation import Arena
+from pertools.sampling.core import Core
+
+_edge_bits = np.arange(native.WEIGHT_BINS + 1, dtype=np.uint32) << native.WEIGHT_SHIFT
+_FINITE_BINS = int(np.isfinite(_edge_bits[:-1].view(np.float32)).sum())
+WEIGHT_EDGES = np.append(_edge_bits[:_FINITE_BINS].view(np.float32).astype(np.float64), 2.0**128)
+AGE_EDGES = np.append(0.0, 2.0 ** np.arange(native.AGE_BINS))
+
+_ROW, _LIFE = np.dtype(native.BatchRow), np.dtype(native.Life)
+_ITEM = np.dtype(
+    [
+        ("id", np.int64),
+        ("stored", bool),
+        ("expected", np.float64),
+        *((name, np.int64) for name in ("observed", "lifetime", "first_replay")),
+    ]
+)
+_COUNTERS = tuple(name for name, *_ in native.TapCounters._fields_)
+_DEPARTED_PER_WATCHED = 8
+
+
+class Observer(Protocol):
+    """What a sampler needs of a recorder."""
+
+    due: int
+
+    def attach(self, sampler: Any, fetch: Any) -> None: ...
+
+    def observe(self) -> None: ...
+
+
+class Tap:
+    """A row for each batch, two histograms, and the lives of an even sample of the items."""
+
+    ROWS = 4096
+
+    def __init__(self, items: int) -> None:
+        items = whole_number("the number of items to follow", items, 1, 2**20)
+        self._native, self._arena, self._taken = native.Tap(), Arena(), 0
+        self._counters = self._native.count
+        self._counters.every, self._counters.share = 1, 1.0
+        self._arrays = {
+            name: self._arena.array(getattr(self._native, name), count, dtype)
+            for name, count, dtype in (
+                ("rows", self.ROWS, _ROW),
+                ("weight_counts", native.WEIGHT_BINS, np.dtype(np.int64)),
+                ("age_counts", native.AGE_BINS, np.dtype(np.int64)),
+                ("slots", items, np.dtype(np.int64)),
+                ("expected", items, np.dtype(np.float64)),
+                ("lives", items, _LIFE),
+                ("departed", items * _DEPARTED_PER_WATCHED, _LIFE),
+            )
+        }
+
+    def connect(self, core: Core) -> None:
+        """Count for this core from now on."""
+        flagged = core.slots_with(WATCHED)
+        if not np.array_equal(flagged, np.sort(self._arrays["slots"][: self._counters.watched])):
+            raise ValueError("the saved sampler is damaged: it follows items that it lacks")
+        core.state.hooks.chances, core.state.hooks.tap = (
+            plans.chances.address,
+            native.notify.address,
+        )
+        self._core, core.state.tap = core, ctypes.addressof(self._native)
+
+    @property
+    def every(self) -> int:
+        """Only steps divisible by this get a row and count in the histograms."""
+        return self._counters.every
+
+    @every.setter
+    def every(self, every: int) -> None:
+        self._counters.every = whole_number("every", every, 1, 2**62)
+
+    def take_batches(self) -> NDArray[Any]:
+        """The rows since the last take; at most the latest `ROWS`."""
+        written = self._counters.written
+        rows = self._arrays["rows"].take(
+            np.arange(max(self._taken, written - self.ROWS), written), mode="wrap"
+        )
+        self._taken = written
+        return rows
+
+    @property
+    def weight_counts(self) -> NDArray[np.int64]:
+        return self._arrays["weight_counts"][:_FINITE_BINS].copy()
+
+    @property
+    def age_counts(self) -> NDArray[np.int64]:
+        return self._arrays["age_counts"].copy()
+
+    def items(self) -> NDArray[Any]:
+        """The latest followed items to leave, and then those still stored."""
+        ring, gone, watched = (
+            self._arrays["departed"],
+            self._counters.departed,
+            self._counters.watched,
+        )
+        departed = ring[np.arange(max(gone - len(ring), 0), gone) % len(ring)]
+        stored = self._arrays["lives"][:watched].copy()
+        stored["expected"] = self._arrays["expected"][:watched]
+        stored["observed"] = self._core.records["replays"][self._arrays["slots"][:watched]]
+        stored["lifetime"] = self._core.counters.steps - stored["born"]
+        lives = np.concatenate([departed, stored[np.argsort(stored["id"])]])
+        items = np.empty(len(lives), _ITEM)
+        for name in ("id", "expected", "observed", "lifetime", "first_replay"):
+            items[name] = lives[name]
+        items["stored"] = np.arange(len(lives)) >= len(departed)
+        return items
+
+    def to_data(self) -> dict[str, Any]:
+        arrays = {
+            name: {field: array[field].copy() for field in array.dtype.names}
+            if array.dtype.names
+            else array.copy()
+            for name, array in self._arrays.items()
+        }
+        counters = {name: getattr(self._counters, name) for name in _COUNTERS}
+        return {"counters": counters, "taken": self._taken, **arrays}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> "Tap":
+        tap = cls(len(data["slots"]))
+        for name, array in tap._arrays.items():
+            for field in array.dtype.names or ():
+                array[field] = data[name][field]
+            if not array.dtype.names:
+                array[:] = data[name]
+        counters, tap._taken = data["counters"], data["taken"]
+        tap.every, tap._counters.share = counters["every"], counters["share"]
+        tap._counters.watched = whole_number("watched", counters["watched"], 0, len(data["slots"]))
+        for name in ("written", "departed"):
+            setattr(tap._counters, name, whole_number(name, counters[name], 0, 2**62))
+        return tap

@@ -1,0 +1,1 @@
+"""Items by slot. Nothing here knows of priorities."""
