@@ -1,0 +1,86 @@
+"""Large batch experience replay (Lahire et al. 2022): a pattern for wrapping a buffer."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pertools.arrays import check_range, reals
+from pertools.buffer import Batch, ReplayBuffer
+from pertools.checks import whole_number
+from pertools.schemes import Uniform
+from pertools.schemes.initial import MAX_PRIORITY
+
+
+class LaBER:
+    """Draws `multiple` × n items uniformly, and n of those in proportion to their fresh errors.
+
+    `errors_of(data)` returns one error for each item of the large batch. With G their sizes,
+    a place of the large batch has the probability G / ΣG and the weight mean(G) / G: both are
+    conditional on that batch. Where every G is 0, all places are equally likely.
+
+    It has no state of its own: built again around a restored buffer, it continues bit for bit.
+
+    >>> buffer = ReplayBuffer(100, Uniform(), seed=0)
+    >>> ids = buffer.extend({"reward": [0.0, 0.0, 3.0]})
+    >>> LaBER(buffer, lambda data: data["reward"]).sample(4).data["reward"]
+    array([3., 3., 3., 3.])
+    """
+
+    def __init__(
+        self,
+        buffer: ReplayBuffer,
+        errors_of: Callable[[Any], ArrayLike],
+        multiple: int = 4,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        if not isinstance(buffer, ReplayBuffer):
+            raise TypeError(f"LaBER wraps a ReplayBuffer, not {buffer!r}")
+        if not callable(errors_of):
+            raise TypeError(f"errors_of must be a function of a batch's data, not {errors_of!r}")
+        self.buffer, self.errors_of = buffer, errors_of
+        self.multiple = whole_number("multiple", multiple, 1)
+        self.seed = None if seed is None else whole_number("seed", seed)
+        self._check_scheme()
+
+    def sample(self, n: int) -> Batch:
+        """Draw n items. The buffer and its recorder see the large batch."""
+        self._check_scheme()
+        if type(n) is not int or n < 1:
+            n = whole_number("the batch size", n, 1)
+        count = self.multiple * n
+        large = self.buffer.sample(count)
+        errors = reals(self.errors_of(large.data), "what errors_of returns", count, "item")
+        sizes = np.abs(errors)
+        largest = sizes[sizes.argmax()]
+        if not largest <= MAX_PRIORITY:
+            check_range(errors, "the errors from errors_of", -MAX_PRIORITY, MAX_PRIORITY)
+        sizes = sizes / largest if largest else np.ones(count)
+        running = sizes.cumsum()
+        places = running.searchsorted(self._uniforms(large.ids, n) * running[-1], "right")
+        probabilities = sizes[places] / running[-1]
+        weights = (1 / count / probabilities).astype(np.float32)
+        return Batch(_rows(large.data, places), large.ids[places], weights, probabilities)
+
+    def _check_scheme(self) -> None:
+        if not isinstance(self.buffer.scheme, Uniform):
+            raise ValueError(
+                f"LaBER's first batch is uniform, but this buffer follows {self.buffer.scheme!r}; "
+                "build it with Uniform(), or call set_scheme(Uniform())"
+            )
+
+    def _uniforms(self, ids: NDArray[np.int64], n: int) -> NDArray[np.float64]:
+        """From [0, 1). A hash of the buffer's progress leaves no state for a checkpoint to miss."""
+        key = f"{self.seed} {self.buffer.sampler.steps} {ids[:4].tolist()}".encode()
+        return (np.frombuffer(hashlib.shake_128(key).digest(8 * n), "<u8") >> 11) * 2.0**-53
+
+
+def _rows(data: Any, places: NDArray[np.int64]) -> Any:
+    if isinstance(data, dict):
+        return {key: _rows(part, places) for key, part in data.items()}
+    if isinstance(data, tuple):
+        return tuple.__new__(type(data), [_rows(part, places) for part in data])
+    return data.take(places, 0)
