@@ -1,0 +1,89 @@
+"""The `pertools` command: argument parsing and nothing else."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import pertools
+
+MISTAKES = (ValueError, TypeError, OSError, ImportError, MemoryError)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="pertools", description=pertools.__doc__)
+    parser.add_argument("--version", action="version", version=f"pertools {pertools.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    run = commands.add_parser(
+        "run",
+        help="run a study, or resume it",
+        description="Run a study into a folder; run again to resume. A study file can name "
+        "Python code by import path, and running the study runs that code.",
+    )
+    run.add_argument("study", nargs="?", metavar="STUDY.toml", help="default: the built-in study")
+    run.add_argument("--out", metavar="DIR", help="folder for tables, figures and report.html")
+    run.add_argument("--jobs", type=int, metavar="N", help="processes; -1 for one a core")
+    run.add_argument(
+        "--ray", metavar="ADDRESS", help="run on the Ray cluster at this address, or auto"
+    )
+    run.add_argument("--seeds", type=int, metavar="N", help="use seeds 0 to N-1, not the file's")
+    run.add_argument("--dry-run", action="store_true", help="list the runs and stop")
+    run.add_argument("--no-report", action="store_true", help="write only the Parquet tables")
+
+    report = commands.add_parser("report", help="redraw a report from stored tables")
+    report.add_argument("folder", metavar="DIR", help="the --out folder of a run")
+
+    audit = commands.add_parser("audit", help="test a sampler against the scheme that it claims")
+    audit.add_argument(
+        "target", nargs="?", metavar="MODULE:FACTORY", help="default: pertools' own buffer"
+    )
+    audit.add_argument("--expect", metavar="SCHEME", help="the scheme that it should follow")
+    audit.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
+    audit.add_argument("--capacity", type=int, metavar="N", help="also test at this capacity")
+    audit.add_argument(
+        "--late-updates", action="store_true", help="also test updates that come after an eviction"
+    )
+    audit.add_argument("--figure", metavar="PATH", help="save expected against observed draws")
+    return parser
+
+
+def _dispatch(options: dict[str, Any]) -> int:
+    # Imported here, so that --help answers at once.
+    name = options.pop("command")
+    if name == "audit":
+        from pertools.auditing.command import run_audit
+
+        return run_audit(options.pop("target"), **options)
+    from pertools.study.command import redraw, run_study
+
+    return run_study(**options) if name == "run" else redraw(**options)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0, 1 for failed runs or checks, 2 for a mistake in the input."""
+    options = vars(_parser().parse_args(arguments))
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Not every console has Greek letters.
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        status = _dispatch(options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as `head`, has all it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        print("pertools: interrupted", file=sys.stderr)
+        return 130
+    except MISTAKES as error:
+        if os.environ.get("PERTOOLS_TRACEBACK"):
+            raise
+        message = " ".join(str(error).split("\n")) or type(error).__name__
+        print(f"pertools: {message}", file=sys.stderr)
+        return 2
+    return status

@@ -1,0 +1,123 @@
+"""A study in Python. A study file says the same in TOML."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from pertools.checks import suggestion, whole_number
+from pertools.schemes import DequePriority, DictPriority, Proportional, RankBased, Uniform
+from pertools.study.grid import Arm, Point, expand, read_grid
+from pertools.study.limits import MAX_ARMS, MAX_RUNS
+from pertools.study.settings import BufferSettings, Labels, RecorderSettings, build, table, text
+from pertools.study.workloads import Custom, Workload
+
+BASE_SCHEMES = (Uniform, Proportional, RankBased, DequePriority, DictPriority)
+MAX_SEED = 2**32 - 1
+
+
+class Study:
+    """A workload, arms, a grid and seeds. Building one checks all of it; nothing runs yet.
+
+    `workload` is a built-in workload, a training function or its import path. `arms` is a list of
+    `Arm`s or schemes, or a dict of schemes by name; the default is the five base schemes. `seeds`
+    is a count or a list. `buffer`, `recorder` and `report` are a study file's tables, as dicts.
+    """
+
+    def __init__(
+        self,
+        workload: Any,
+        arms: Sequence[Any] | Mapping[str, Any] | None = None,
+        *,
+        grid: Mapping[str, Any] | None = None,
+        seeds: int | Iterable[int] = 10,
+        name: str = "study",
+        baseline: str | None = None,
+        buffer: Mapping[str, Any] | None = None,
+        recorder: Mapping[str, Any] | None = None,
+        report: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.name = text("name", name)
+        self.workload = workload if isinstance(workload, Workload) else Custom(workload)
+        self.seeds = _seeds(seeds)
+        self.recorder = build(RecorderSettings, "[recorder]", _or_empty(recorder))
+        labels = {
+            **dataclasses.asdict(self.workload.labels),
+            **table("[report]", _or_empty(report)),
+        }
+        self.labels = build(Labels, "[report]", labels)
+        factors = read_grid(grid)
+        if "scheme" in factors:
+            if arms is not None:
+                raise ValueError("list the schemes as arms or in the grid, not both")
+            arms = factors.pop("scheme")
+        self.points = expand(
+            _arms(BASE_SCHEMES if arms is None else arms),
+            factors,
+            self.workload,
+            build(BufferSettings, "[buffer]", _or_empty(buffer)),
+            most=min(MAX_ARMS, MAX_RUNS // len(self.seeds)),
+        )
+        self.baselines = _baselines(self.points, baseline)
+
+    def runs(self) -> list[tuple[str, int]]:
+        """Each run's arm and seed in running order: seed by seed, so that a stop leaves no bias."""
+        return [(point.label, seed) for seed in self.seeds for point in self.points]
+
+    def __repr__(self) -> str:
+        return f"<Study {self.name!r}: {len(self.points):,} arms × {len(self.seeds):,} seeds>"
+
+
+def _or_empty(settings: Any) -> Any:
+    return {} if settings is None else settings
+
+
+def _seeds(seeds: Any) -> Sequence[int]:
+    if isinstance(seeds, str | Mapping) or not isinstance(seeds, Iterable):
+        return range(whole_number("seeds", seeds, 1, MAX_RUNS))
+    listed = []
+    for seed in seeds:
+        listed.append(whole_number("a seed", seed, 0, MAX_SEED))
+        if len(listed) > MAX_RUNS:
+            raise ValueError(f"a study has at most {MAX_RUNS:,} seeds")
+    if not listed or len(set(listed)) < len(listed):
+        raise ValueError("seeds must be a count, or a list of different seeds")
+    return listed
+
+
+def _arms(arms: Any) -> list[Arm]:
+    if isinstance(arms, Mapping):
+        arms = [_named(name, arm) for name, arm in arms.items()]
+    if isinstance(arms, str) or not isinstance(arms, Sequence) or not arms:
+        raise TypeError(f"arms must be a list of one arm or more, not {arms!r}")
+    return [arm if isinstance(arm, Arm) else Arm(None, arm) for arm in arms]
+
+
+def _named(name: str, arm: Any) -> Arm:
+    if isinstance(arm, Arm):
+        return Arm(name, {"type": arm.kind, **arm.keywords}, grid=arm.grid, **arm.settings)
+    return Arm(name, arm)
+
+
+def _baselines(points: list[Point], baseline: str | None) -> dict[str, str]:
+    """For each arm, the baseline arm that agrees with it on every factor that both have."""
+    if baseline is None:
+        baseline = next((point.name for point in points if type(point.scheme) is Uniform), None)
+        if baseline is None:
+            return {}
+    candidates = [point for point in points if point.label == baseline]
+    candidates = candidates or [point for point in points if point.name == baseline]
+    if not candidates:
+        names = dict.fromkeys(point.name for point in points)
+        raise ValueError(f"the baseline {baseline!r} is no arm: {suggestion(baseline, names)}")
+    lookups: dict[tuple[Any, ...], dict[tuple[str, ...], str]] = {}
+    matched = {}
+    for point in points:
+        shared = tuple(key for key in candidates[0].varied if key in point.varied)
+        if shared not in lookups:
+            lookups[shared] = {
+                tuple(candidate.varied[key] for key in shared): candidate.label
+                for candidate in reversed(candidates)
+            }
+        place = tuple(point.varied[key] for key in shared)
+        matched[point.label] = lookups[shared].get(place, candidates[0].label)
+    return matched

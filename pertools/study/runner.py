@@ -1,0 +1,140 @@
+"""Running a study into a folder, from wherever an earlier run of it stopped."""
+
+import json
+import os
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from joblib import cpu_count
+from tqdm import tqdm
+
+from pertools.checks import whole_number
+from pertools.study import backends
+from pertools.study.assemble import assemble
+from pertools.study.definition import Study
+from pertools.study.folder import (
+    check_ours,
+    claim,
+    clear_derived,
+    read_meta,
+    run_path,
+    write_meta,
+    write_whole,
+)
+from pertools.study.limits import MAX_JOBS
+from pertools.study.manifest import CodeIndex, describe
+from pertools.study.results import Results
+from pertools.study.run_file import unpack
+from pertools.study.settings import text
+from pertools.study.study_file import read
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    """One line of a dry run. `state` is "new", "stored" or "failed"; a failed run is repeated."""
+
+    arm: str
+    seed: int
+    state: str
+
+
+def dry_run(study: Study | PathLike | None, out: PathLike | None = None) -> list[PlannedRun]:
+    """The study's runs in order, and which of them `out` already has. Writes nothing."""
+    study = study if isinstance(study, Study) else read(study)
+    meta = describe(study, CodeIndex())
+    if out is not None:
+        check_ours(Path(out))
+    return [
+        PlannedRun(arm, seed, "new" if out is None else _state(run_path(Path(out), p["key"], seed)))
+        for seed in study.seeds
+        for arm, p in zip(meta["arms"], meta["points"], strict=True)
+    ]
+
+
+def _state(path: Path) -> str:
+    outcome = unpack(path)
+    return "new" if outcome is None else "failed" if outcome.failed else "stored"
+
+
+def run(
+    study: Study | PathLike | None,
+    out: PathLike,
+    *,
+    jobs: int | None = None,
+    ray: str | None = None,
+    report: bool = True,
+    progress: bool | None = None,
+) -> Results:
+    """Run what `out` lacks of a study (a `Study`, a TOML file, or None for the built-in one).
+
+    `jobs` is the number of processes, or -1 for one a core. `ray` is a Ray cluster's address, or
+    "auto" for the one that is running. `progress` defaults to a bar on a terminal.
+    """
+    study = study if isinstance(study, Study) else read(study)
+    if jobs is not None:
+        jobs = cpu_count() if jobs == -1 else whole_number("jobs", jobs, 1, MAX_JOBS)
+    if ray is not None:
+        text("ray", ray)
+        backends.check_ray()
+    if not os.fspath(out):
+        raise ValueError("the results folder has no name")
+    # Absolute, since a training function may change the working directory.
+    folder = Path(out).expanduser().absolute()
+    code = CodeIndex()
+    # As it will be read back, so that the two compare equal.
+    meta = json.loads(json.dumps(describe(study, code)))
+
+    with claim(folder):
+        paths, tasks = _missing(study, meta, folder)
+        earlier = read_meta(folder) or {"tables": []}
+        # From here until `assemble` ends, the folder says that its tables are not to be trusted.
+        write_meta(folder, {**meta, "tables": earlier["tables"], "finished": None})
+        clear_derived(folder, earlier["tables"])
+        (folder / "runs").mkdir(exist_ok=True)
+        if tasks:
+            finished = _start(tasks, code, jobs, ray)
+            _store(finished, paths, study, progress)
+        results = Results(folder, assemble(folder, meta))
+    if report:
+        results.report()
+    return results
+
+
+def _missing(
+    study: Study, meta: dict[str, Any], folder: Path
+) -> tuple[list[Path], list[backends.Task]]:
+    """Arms that differ only in name share their runs."""
+    missing = {}
+    for seed in study.seeds:
+        for point, described in zip(study.points, meta["points"], strict=True):
+            path = run_path(folder, described["key"], seed)
+            if path not in missing and _state(path) != "stored":
+                missing[path] = (point, seed, study.recorder)
+    return list(missing), list(missing.values())
+
+
+def _start(
+    tasks: list[backends.Task], code: CodeIndex, jobs: int | None, ray: str | None
+) -> backends.Finished:
+    if ray is not None:
+        return backends.on_ray(tasks, code.all_sources(), ray, jobs)
+    if jobs is not None and jobs > 1:
+        # joblib would keep a pool of one in this process, where a crash takes the study with it.
+        return backends.on_cores(tasks, code.all_sources(), max(min(jobs, len(tasks)), 2))
+    return backends.in_this_process(tasks)
+
+
+def _store(
+    finished: backends.Finished, paths: list[Path], study: Study, progress: bool | None
+) -> None:
+    total = len(study.points) * len(study.seeds)
+    hidden = None if progress is None else not progress
+    bar = tqdm(desc=study.name, total=total, initial=total - len(paths), unit="run", disable=hidden)
+    with closing(finished), bar:
+        for index, packed in finished:
+            write_whole(paths[index], packed)
+            bar.update()

@@ -1,0 +1,110 @@
+"""The plain sections of a study, and how their keys are checked."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pertools.checks import suggestion, whole_number
+
+T = TypeVar("T")
+
+
+def store(frozen: object, **checked: object) -> None:
+    """Keep checked values on a frozen dataclass, so that 1e3 and 1000 are the same setting."""
+    for name, value in checked.items():
+        object.__setattr__(frozen, name, value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be true or false, not {value!r}")
+    return value
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise TypeError(f"{name} must be text that is not empty, not {value!r}")
+    return value
+
+
+def table(name: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{name} must be a table of settings, not {value!r}")
+    return dict(value)
+
+
+def check_keys(where: str, given: Iterable[str], known: Iterable[str]) -> None:
+    names = list(known)
+    for key in given:
+        if key not in names:
+            near = str(key).strip().lower()
+            raise ValueError(f"{where} has no setting {key!r}: {suggestion(near, names)}")
+
+
+def field_names(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind) if field.init]
+
+
+def build(kind: type[T], where: str, settings: object) -> T:
+    """A dataclass from a table of its keywords; one that is already built passes through."""
+    if isinstance(settings, kind):
+        return settings
+    given = table(where, settings)
+    check_keys(where, given, field_names(kind))
+    return kind(**given)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BufferSettings:
+    """`[buffer]`. With `refresh_every` = k, every priority is made fresh before each k-th batch."""
+
+    capacity: int | None = None
+    min_size: int = 1
+    refresh_every: int = 0
+
+    def __post_init__(self) -> None:
+        if self.capacity is not None:
+            store(self, capacity=whole_number("capacity", self.capacity, 1, 2**62))
+        store(
+            self,
+            min_size=whole_number("min_size", self.min_size, 1, self.capacity or 2**62),
+            refresh_every=whole_number("refresh_every", self.refresh_every, 0, 2**62),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecorderSettings:
+    """`[recorder]`: how closely each run is watched. None of it changes a draw."""
+
+    enabled: bool = True
+    microscope: bool = True
+    every: int | None = None
+    max_batches: int = 256
+    max_looks: int = 64
+    max_histograms: int = 8
+
+    def __post_init__(self) -> None:
+        flag("enabled", self.enabled)
+        flag("microscope", self.microscope)
+        for name in ("max_batches", "max_looks", "max_histograms"):
+            store(self, **{name: whole_number(name, getattr(self, name), 2, 10**6)})
+        if self.every is not None:
+            store(self, every=whole_number("every", self.every, 1, 2**62))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Labels:
+    """`[report]`: what the score and the curve are, and which way is better."""
+
+    score_label: str = "score"
+    curve_label: str = "value"
+    step_label: str = "step"
+    higher_is_better: bool = True
+    log_scale: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("score_label", "curve_label", "step_label"):
+            text(name, getattr(self, name))
+        flag("higher_is_better", self.higher_is_better)
+        flag("log_scale", self.log_scale)

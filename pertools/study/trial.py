@@ -1,0 +1,161 @@
+"""What a workload is handed for one run: a seed, a buffer on request, and a place for its curve."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from pertools.buffer import Batch, ReplayBuffer
+from pertools.record import Recorder
+from pertools.schemes import Scheme
+from pertools.study.settings import BufferSettings, RecorderSettings
+
+TrueErrors = Callable[[Any], Any]
+MAX_CURVE_POINTS = 2000
+REFRESH_CHUNK = 4096
+
+
+@dataclass
+class Clock:
+    """Seconds spent in the buffer's calls, and in what a training loop would not normally do."""
+
+    start: float = field(default_factory=perf_counter)
+    buffer: float = 0.0
+    watching: float = 0.0
+
+
+class _TimedRecorder(Recorder):
+    clock: Clock
+
+    def observe(self) -> None:
+        start = perf_counter()
+        super().observe()
+        spent = perf_counter() - start
+        self.clock.watching += spent
+        # This ran inside a timed `sample`.
+        self.clock.buffer -= spent
+
+
+class _StudyBuffer(ReplayBuffer):
+    """A buffer that times its calls and, in an oracle arm, refreshes every priority."""
+
+    clock: Clock
+    refresh_every = 0
+    true_errors: TrueErrors
+
+    def add(self, *args: Any, **kwargs: Any) -> Any:
+        start = perf_counter()
+        added = ReplayBuffer.add(self, *args, **kwargs)
+        self.clock.buffer += perf_counter() - start
+        return added
+
+    def extend(self, *args: Any, **kwargs: Any) -> Any:
+        start = perf_counter()
+        added = ReplayBuffer.extend(self, *args, **kwargs)
+        self.clock.buffer += perf_counter() - start
+        return added
+
+    def sample(self, *args: Any, **kwargs: Any) -> Batch:
+        if self.refresh_every and self.sampler.steps % self.refresh_every == 0:
+            self._refresh_all()
+        start = perf_counter()
+        batch = ReplayBuffer.sample(self, *args, **kwargs)
+        self.clock.buffer += perf_counter() - start
+        return batch
+
+    def update(self, ids: Any, errors: Any) -> None:
+        start = perf_counter()
+        ReplayBuffer.update(self, ids, errors)
+        self.clock.buffer += perf_counter() - start
+
+    def _refresh_all(self) -> None:
+        start = perf_counter()
+        ids = self.ids()
+        for first in range(0, len(ids), REFRESH_CHUNK):
+            chunk = ids[first : first + REFRESH_CHUNK]
+            ReplayBuffer.update(self, chunk, self.true_errors(self.get(chunk)))
+        self.clock.watching += perf_counter() - start
+
+
+class Trial:
+    """One run of one arm: the first argument of a training function.
+
+    `seed` is the study's seed for this run, `rng` a NumPy generator that follows from it, and
+    `scheme` the arm's scheme. `min_size` is how many items the buffer needs before it samples.
+    """
+
+    def __init__(
+        self, scheme: Scheme, seed: int, buffer: BufferSettings, recorder: RecorderSettings
+    ) -> None:
+        own, for_buffer = np.random.SeedSequence(seed).spawn(2)
+        self.seed = seed
+        self.rng = np.random.default_rng(own)
+        self.scheme = scheme
+        self.min_size = buffer.min_size
+        self.clock = Clock()
+        self.curve: list[tuple[float, float]] = []
+        # Further tables of a built-in workload, made once the clock has stopped.
+        self.tables: dict[str, Callable[[], Any]] = {}
+        self.recorder: Recorder | None = None
+        self._buffer_seed = int(for_buffer.generate_state(1)[0])
+        self._buffer_settings = buffer
+        self._recorder_settings = recorder
+        self._has_buffer = False
+        self._logged = 0
+        self._log_stride = 1
+
+    def buffer(
+        self,
+        capacity: int | None = None,
+        *,
+        true_errors: TrueErrors | None = None,
+        every: int | None = None,
+        **options: Any,
+    ) -> ReplayBuffer:
+        """The run's buffer: the arm's scheme, seeded, recorded and timed.
+
+        `capacity` and `every` (sample calls between the recorder's looks) hold unless the study
+        sets its own. `true_errors(data)` gives the current errors of stored items, for the
+        microscope and for `refresh_every`. Other `options` go to `ReplayBuffer`.
+        """
+        settings, watching = self._buffer_settings, self._recorder_settings
+        capacity = settings.capacity or capacity
+        if self._has_buffer:
+            raise ValueError("a run has one buffer: call trial.buffer() once")
+        if capacity is None:
+            raise ValueError("no capacity: set it in the study's [buffer], or in trial.buffer()")
+        if settings.refresh_every and true_errors is None:
+            raise ValueError("refresh_every needs fresh errors: call trial.buffer(true_errors=...)")
+        if watching.enabled:
+            self.recorder = recorder = _TimedRecorder(
+                true_errors=true_errors if watching.microscope else None,
+                every=watching.every or every,
+                max_batches=watching.max_batches,
+                max_looks=watching.max_looks,
+                max_histograms=watching.max_histograms,
+            )
+            recorder.clock = self.clock
+        buffer = _StudyBuffer(
+            capacity,
+            self.scheme,
+            seed=self._buffer_seed,
+            recorder=self.recorder,
+            min_size=settings.min_size,
+            **options,
+        )
+        buffer.clock = self.clock
+        if true_errors is not None:
+            buffer.refresh_every, buffer.true_errors = settings.refresh_every, true_errors
+        self._has_buffer = True
+        return buffer
+
+    def log(self, step: float, value: float) -> None:
+        """Add a point to the learning curve. Past 2,000 points the curve is thinned evenly."""
+        if self._logged % self._log_stride == 0:
+            self.curve.append((float(step), float(value)))
+            if len(self.curve) > MAX_CURVE_POINTS:
+                del self.curve[1::2]
+                self._log_stride *= 2
+        self._logged += 1

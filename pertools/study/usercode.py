@@ -1,0 +1,196 @@
+"""Code that a study names: importing it, telling when it changed, and taking it to a worker."""
+
+import ast
+import atexit
+import dataclasses
+import hashlib
+import importlib
+import inspect
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+_PLAIN = (bool, int, float, complex, str, bytes, type(None))
+_HOOKS = ("__call__", "__post_init__", "__init__")
+
+
+def import_object(path: str) -> Any:
+    """What `package.module:name` names. Importing runs the module."""
+    module_name, _, name = path.partition(":")
+    if not (module_name and name) or module_name.endswith(".py") or "/" in module_name:
+        raise ValueError(f"{path!r} is not an import path such as 'my_module:name'")
+    importlib.invalidate_caches()
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        raise ValueError(
+            f"cannot import {path!r}: {error}. Modules are looked for beside the study file, "
+            "in the working directory and among installed packages"
+        ) from error
+    except Exception as error:
+        raise ValueError(f"importing {module_name} raised {error!r}") from error
+    try:
+        return reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise ValueError(f"cannot find {path!r}: {module_name} has no {name!r}") from None
+
+
+@dataclass(frozen=True)
+class Sources:
+    """A module's file and those that it imports from the same folder, by path below `root`."""
+
+    root: str
+    files: tuple[tuple[str, bytes], ...]
+
+    def digest(self) -> str:
+        # Line ends differ between checkouts of the same code.
+        return _digest((name, content.replace(b"\r\n", b"\n")) for name, content in self.files)
+
+    @property
+    def installed(self) -> bool:
+        return _is_installed(Path(self.root))
+
+
+def _digest(parts: Iterable[object]) -> str:
+    return hashlib.sha256(repr(list(parts)).encode()).hexdigest()
+
+
+def _is_installed(root: Path) -> bool:
+    return root.name in ("site-packages", "dist-packages")
+
+
+def is_ours(module_name: str) -> bool:
+    return module_name.partition(".")[0] == "pertools"
+
+
+def find_sources(module_name: str) -> Sources | None:
+    """None for a script, a notebook or a module without a readable source."""
+    file = getattr(sys.modules.get(module_name), "__file__", None)
+    if module_name == "__main__" or not file or not file.endswith(".py"):
+        return None
+    path = Path(file).absolute()
+    depth = module_name.count(".") + (path.name == "__init__.py")
+    if depth >= len(path.parents):
+        return None
+    root = path.parents[depth]
+    package = module_name.partition(".")[0]
+    files: dict[str, bytes] = {}
+    waiting = [module_name]
+    while waiting:
+        name = waiting.pop()
+        if is_ours(name) or (_is_installed(root) and name.partition(".")[0] != package):
+            continue
+        for relative in _files_of(name):
+            if relative not in files and (root / relative).is_file():
+                files[relative] = (root / relative).read_bytes()
+                waiting += _imports(files[relative], Path(relative).parent.parts)
+    return Sources(str(root), tuple(sorted(files.items()))) if files else None
+
+
+def _files_of(module_name: str) -> Iterator[str]:
+    parts = module_name.split(".")
+    for end in range(1, len(parts) + 1):
+        yield "/".join([*parts[:end], "__init__.py"])
+    yield "/".join(parts) + ".py"
+
+
+def _imports(source: bytes, package: tuple[str, ...]) -> Iterator[str]:
+    try:
+        nodes = ast.walk(ast.parse(source))
+    except (SyntaxError, ValueError):
+        return
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            above = package[: len(package) - node.level + 1] if node.level else ()
+            base = [*above, *filter(None, [node.module])]
+            yield from (".".join([*base, alias.name]) for alias in node.names)
+            if base:
+                yield ".".join(base)
+
+
+def fingerprint(thing: Any, *, with_globals: bool) -> str:
+    """A digest of a function or class as loaded, which in a notebook is all that there is.
+
+    `with_globals` takes in the plain data, functions and classes of its module that it names.
+    """
+    seen: dict[int, Any] = {}
+
+    def parts(value: Any) -> Iterator[object]:
+        value = getattr(value, "__func__", getattr(value, "fget", value))
+        if isinstance(value, _PLAIN):
+            yield value
+        elif isinstance(value, tuple):
+            for part in value:
+                yield from parts(part)
+        elif with_globals and isinstance(value, list | dict) and id(value) not in seen:
+            seen[id(value)] = value
+            yield from parts(tuple(value.items() if isinstance(value, dict) else value))
+        elif with_globals and isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            yield value.shape, hashlib.sha256(value.tobytes()).hexdigest()
+        elif isinstance(value, frozenset):
+            yield sorted(map(repr, value))
+        elif isinstance(value, CodeType):
+            yield value.co_code, value.co_names
+            yield from parts(value.co_consts)
+        elif id(value) not in seen and getattr(value, "__module__", None) == thing.__module__:
+            seen[id(value)] = value
+            if inspect.isclass(value):
+                # Dataclasses and pickling add members whose names start with two underscores.
+                own = {k: v for k, v in vars(value).items() if k[:2] != "__" or k in _HOOKS}
+                yield from parts((*value.__bases__, *sorted(own.items())))
+            elif dataclasses.is_dataclass(value):
+                yield from parts((type(value), tuple(getattr(value, "__dict__", {}).items())))
+            elif inspect.isfunction(function := inspect.unwrap(value)):
+                keyword_defaults = tuple((function.__kwdefaults__ or {}).items())
+                yield from parts((function.__code__, function.__defaults__, keyword_defaults))
+                yield from parts(tuple(_named_values(function, with_globals)))
+
+    return _digest(parts(thing))
+
+
+def _named_values(function: Any, with_globals: bool) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:
+            continue
+    codes = [function.__code__] if with_globals else []
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+        yield from (function.__globals__.get(name) for name in code.co_names)
+
+
+_in_use: dict[str, bytes] = {}
+
+
+def make_importable(sources: Sources) -> None:
+    """In a worker: import these very files, from `root` if it has them and else from a copy."""
+    if sources.installed or all(_in_use.get(name) == content for name, content in sources.files):
+        return
+    root = Path(sources.root)
+    if not all(
+        (root / name).is_file() and (root / name).read_bytes() == content
+        for name, content in sources.files
+    ):
+        root = Path(tempfile.mkdtemp(prefix="pertools-code-"))
+        atexit.register(shutil.rmtree, root, ignore_errors=True)
+        for name, content in sources.files:
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(content)
+    for name, content in sources.files:
+        # A worker may have served an earlier study, with another version of the module.
+        module = name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        sys.modules.pop(module, None)
+        _in_use[name] = content
+    sys.path.insert(0, str(root))
+    importlib.invalidate_caches()

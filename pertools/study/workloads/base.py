@@ -1,0 +1,70 @@
+"""What the runner asks of a workload."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from pertools.schemes import Scheme
+from pertools.study.limits import BYTES_PER_SLOT, check_fits
+from pertools.study.settings import BufferSettings, Labels, field_names
+from pertools.study.trial import Trial
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """A frozen set of settings that can run one trial."""
+
+    kind: ClassVar[str]
+    labels: ClassVar[Labels] = Labels()
+    packages: ClassVar[tuple[str, ...]] = ()
+
+    def run(self, trial: Trial) -> Any:
+        """The score, or a dict of `score`, perhaps `converged`, and any extra scalars."""
+        raise NotImplementedError
+
+    @property
+    def name(self) -> str:
+        return self.kind
+
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in field_names(self)}
+
+    def settings_known(self) -> list[str]:
+        return list(self.settings())
+
+    def changed(self, settings: dict[str, Any]) -> Self:
+        return dataclasses.replace(self, **settings) if settings else self
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides a run's results, as plain data."""
+        return {"type": self.name, **self.settings()}
+
+    def default_capacity(self) -> int | None:
+        return None
+
+    def check(self, scheme: Scheme, buffer: BufferSettings) -> None:
+        """Refuse, before any run, what could not work with this scheme and buffer."""
+
+
+def check_sizes(
+    scheme: Scheme, buffer: BufferSettings, *, items: int, item_bytes: int, batch_size: int
+) -> None:
+    """Refuse a buffer or batch that cannot fit, for a workload that adds `items` items in all."""
+    capacity = buffer.capacity or items
+    check_fits(f"a capacity of {capacity:,}", capacity * (BYTES_PER_SLOT + item_bytes))
+    # A batch is copied a few times on its way through a learner.
+    check_fits(f"a batch_size of {batch_size:,}", batch_size * (BYTES_PER_SLOT + 8 * item_bytes))
+    stored = min(capacity, items)
+    if buffer.min_size > stored:
+        raise ValueError(f"min_size is {buffer.min_size:,}, but only {stored:,} items get stored")
+    if scheme.draw == "without_replacement" and batch_size > stored:
+        raise ValueError(
+            f"a batch_size of {batch_size:,} cannot be drawn without replacement "
+            f"from {stored:,} items"
+        )
+
+
+def enough_items(trial: Trial, batch_size: int) -> int:
+    """How many items a workload that fills as it learns must add before its first batch."""
+    distinct = trial.scheme.draw == "without_replacement"
+    return max(trial.min_size, batch_size if distinct else 1)

@@ -1,0 +1,164 @@
+"""Blind Cliffwalk (Schaul et al. 2016): one rewarded transition among exponentially many."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pertools.checks import one_of, real_number, whole_number
+from pertools.schemes import Scheme
+from pertools.study.limits import BYTES_PER_SLOT, check_fits
+from pertools.study.settings import BufferSettings, Labels, store
+from pertools.study.trial import Trial
+from pertools.study.workloads.base import Workload, check_sizes
+
+ITEM_BYTES = 48
+UPDATES_PER_ITEM = 200
+CURVE_RATIO = 1.1
+DIVERGED = 1e12
+
+
+def transitions(states: int) -> dict[str, NDArray[Any]]:
+    """Every step of all 2^n action sequences. `pair` is 2 · state + action."""
+    state = np.repeat(np.arange(states), 2)
+    right = np.tile([0, 1], states) == state % 2
+    last = state == states - 1
+    moves_on = right & ~last
+    distinct = {
+        "pair": np.arange(2 * states),
+        "reward": (right & last).astype(np.float64),
+        "discount": np.where(moves_on, 1 - 1 / states, 0.0),
+        "next_state": np.where(moves_on, state + 1, 0),
+    }
+    return {name: np.repeat(column, 2 ** (states - 1 - state)) for name, column in distinct.items()}
+
+
+def true_values(states: int) -> list[float]:
+    """Q* by `pair`."""
+    return [
+        (1 - 1 / states) ** (states - 1 - state) if action == state % 2 else 0.0
+        for state in range(states)
+        for action in (0, 1)
+    ]
+
+
+class QLearner:
+    """Q = one weight a pair, plus a shared bias if linear.
+
+    It works on lists: at these batch sizes NumPy's calls would cost more than the buffer's.
+    """
+
+    def __init__(self, states: int, linear: bool, rng: np.random.Generator) -> None:
+        self.weights: list[float] = rng.normal(0, 0.1, 2 * states).tolist()
+        self.bias = float(rng.normal(0, 0.1)) if linear else 0.0
+        self.linear = linear
+        self.truth = true_values(states)
+        gaps = [weight - true for weight, true in zip(self.weights, self.truth, strict=True)]
+        self._gap_sum = sum(gaps)
+        self._gap_squares = sum(gap * gap for gap in gaps)
+
+    def errors(self, data: dict[str, NDArray[Any]]) -> NDArray[np.float64]:
+        q = np.array(self.weights) + self.bias
+        best = q.reshape(-1, 2).max(axis=1)
+        return data["reward"] + data["discount"] * best[data["next_state"]] - q[data["pair"]]
+
+    def learn(self, data: dict[str, Any], importance: list[float], rate: float) -> list[float]:
+        """One step on the weighted batch. Returns the errors from before it."""
+        q, bias, pairs = self.weights, self.bias, data["pair"].tolist()
+        errors = [
+            reward + discount * (max(q[2 * to], q[2 * to + 1]) + bias) - q[pair] - bias
+            for pair, reward, discount, to in zip(
+                pairs,
+                data["reward"].tolist(),
+                data["discount"].tolist(),
+                data["next_state"].tolist(),
+                strict=True,
+            )
+        ]
+        truth, moved, squares = self.truth, 0.0, 0.0
+        for pair, error, weight in zip(pairs, errors, importance, strict=True):
+            change = rate * weight * error
+            squares += change * (2 * (q[pair] - truth[pair]) + change)
+            q[pair] += change
+            moved += change
+        self._gap_sum += moved
+        self._gap_squares += squares
+        if self.linear:
+            self.bias += moved
+        return errors
+
+    def mean_squared_error(self) -> float:
+        bias = self.bias
+        return (self._gap_squares + 2 * bias * self._gap_sum) / len(self.truth) + bias * bias
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cliffwalk(Workload):
+    """Q-learning on a chain of `states`; the score is the updates until Q is within `tolerance`."""
+
+    states: int = 8
+    features: str = "tabular"
+    batch_size: int = 1
+    step_size: float = 0.25
+    tolerance: float = 1e-3
+    max_updates: int | None = None
+
+    kind = "cliffwalk"
+    labels = Labels(
+        score_label="updates to convergence",
+        curve_label="mean squared error of Q",
+        step_label="updates",
+        higher_is_better=False,
+        log_scale=True,
+    )
+
+    def __post_init__(self) -> None:
+        store(
+            self,
+            states=whole_number("states", self.states, 2, 62),
+            features=one_of("features", self.features, ("tabular", "linear")),
+            batch_size=whole_number("batch_size", self.batch_size, 1, 2**62),
+            step_size=real_number("step_size", self.step_size, high=1e6, above=True),
+            tolerance=real_number("tolerance", self.tolerance, above=True),
+        )
+        if self.max_updates is not None:
+            store(self, max_updates=whole_number("max_updates", self.max_updates, 1))
+        items = self.default_capacity()
+        check_fits(
+            f"a Cliffwalk of {self.states} states ({items:,} transitions)",
+            items * (BYTES_PER_SLOT + 3 * ITEM_BYTES),
+        )
+
+    def default_capacity(self) -> int:
+        return 2 ** (self.states + 1) - 2
+
+    def check(self, scheme: Scheme, buffer: BufferSettings) -> None:
+        items = self.default_capacity()
+        check_sizes(scheme, buffer, items=items, item_bytes=ITEM_BYTES, batch_size=self.batch_size)
+
+    def run(self, trial: Trial) -> dict[str, Any]:
+        items = self.default_capacity()
+        learner = QLearner(self.states, self.features == "linear", trial.rng)
+        buffer = trial.buffer(items, true_errors=learner.errors, every=max(items // 2, 50))
+        order = trial.rng.permutation(items)
+        buffer.extend({name: column[order] for name, column in transitions(self.states).items()})
+
+        cap = self.max_updates or UPDATES_PER_ITEM * max(items, 100)
+        size, rate, tolerance = self.batch_size, self.step_size / self.batch_size, self.tolerance
+        updates, next_point, error = 0, 1, math.inf
+        while updates < cap:
+            batch = buffer.sample(size)
+            errors = learner.learn(batch.data, batch.weights.tolist(), rate)
+            buffer.update(batch.ids, np.array(errors))
+            updates += 1
+            error = learner.mean_squared_error()
+            if not tolerance <= error < DIVERGED:
+                break
+            if updates == next_point and updates < cap:
+                trial.log(updates, error)
+                next_point = math.ceil(updates * CURVE_RATIO)
+        trial.log(updates, error)
+        converged = error < tolerance
+        return {"score": updates if converged else cap, "converged": converged, "final_mse": error}

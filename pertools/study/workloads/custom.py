@@ -1,0 +1,97 @@
+"""The user's own training function as a workload."""
+
+import copy
+import inspect
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pertools.schemes import Scheme
+from pertools.study.usercode import import_object
+from pertools.study.limits import BYTES_PER_SLOT, check_fits
+from pertools.study.settings import BufferSettings, check_keys, store
+from pertools.study.trial import Trial
+from pertools.study.workloads.base import Workload
+
+
+@dataclass(frozen=True, init=False)
+class Custom(Workload):
+    """Runs `function(trial, **settings)`, given as a function or as `"module:function"`.
+
+    It returns the score, or a dict of `score`, perhaps `converged`, and other scalars.
+    """
+
+    function: Callable[..., Any]
+    given: dict[str, Any]
+
+    packages = ("torch", "gymnasium", "jax")
+
+    def __init__(self, function: Callable[..., Any] | str, /, **settings: Any) -> None:
+        found = import_object(function) if isinstance(function, str) else function
+        if not inspect.isfunction(inspect.unwrap(found)):
+            raise TypeError(f"{function!r} is not a function; it should be like train(trial, ...)")
+        store(self, function=found, given=settings)
+        try:
+            inspect.signature(found).bind_partial(None)
+        except TypeError:
+            raise TypeError(f"{self.name} must take the trial as its first argument") from None
+        if not self._takes_any():
+            check_keys(self.name, settings, self.settings_known())
+
+    @property
+    def name(self) -> str:
+        return f"{self.function.__module__}:{self.function.__qualname__}"
+
+    def _parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.function).parameters.values())[1:]
+
+    def _named(self) -> list[inspect.Parameter]:
+        return [
+            p for p in self._parameters() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+        ]
+
+    def _takes_any(self) -> bool:
+        return any(p.kind is p.VAR_KEYWORD for p in self._parameters())
+
+    def settings_known(self) -> list[str]:
+        # A function with **keywords knows those that the study gives it, so typos still show.
+        named = [p.name for p in self._named()]
+        return [*named, *(name for name in self.given if self._takes_any() and name not in named)]
+
+    def settings(self) -> dict[str, Any]:
+        defaults = {p.name: p.default for p in self._named() if p.default is not p.empty}
+        return {**defaults, **self.given}
+
+    def changed(self, settings: dict[str, Any]) -> "Custom":
+        return Custom(self.function, **{**self.given, **settings}) if settings else self
+
+    def check(self, scheme: Scheme, buffer: BufferSettings) -> None:
+        missing = [name for name in self.settings_known() if name not in self.settings()]
+        if missing:
+            raise ValueError(f"{self.name} needs a value for {', '.join(missing)}")
+        if buffer.capacity:
+            check_fits(f"a capacity of {buffer.capacity:,}", buffer.capacity * BYTES_PER_SLOT)
+
+    def run(self, trial: Trial) -> Any:
+        with _seeded_globals(trial.seed):
+            # A copy, so that a function that changes a list cannot reach the next run.
+            return self.function(trial, **copy.deepcopy(self.given))
+
+
+@contextmanager
+def _seeded_globals(seed: int) -> Iterator[None]:
+    """Much training code draws from the global generators: seed them, and put them back after."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        random.seed(seed)
+        np.random.seed(seed)  # noqa: NPY002
+        if torch := sys.modules.get("torch"):
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.manual_seed(seed)
+        yield

@@ -1,0 +1,141 @@
+"""The DQN workload's agent. Only this module imports PyTorch."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+from torch.nn.functional import huber_loss
+
+# From this side up, an image gets the strided layers of Mnih et al. (2015).
+LARGE_IMAGE = 36
+ERROR_CHUNK = 512
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Sums depend on the thread count, and so would a run's results."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+class QNetwork(nn.Module):
+    """An MLP, behind convolutions for an image, whose channels are its shorter end axis."""
+
+    def __init__(self, space: Any, actions: int, hidden: tuple[int, ...]) -> None:
+        super().__init__()
+        shape = space.shape
+        self.is_image = len(shape) == 3
+        self.channels_last = self.is_image and shape[2] <= shape[0]
+        self.is_bytes = space.dtype == np.uint8 and np.max(space.high) == 255
+        self.convolutions = nn.ModuleList()
+        if self.is_image:
+            channels, *sides = (shape[2], *shape[:2]) if self.channels_last else shape
+            large = min(sides) >= LARGE_IMAGE
+            plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, min(3, *sides), 1)]
+            for filters, kernel, stride in plan:
+                self.convolutions.append(nn.Conv2d(channels, filters, kernel, stride))
+                channels, sides = filters, [(side - kernel) // stride + 1 for side in sides]
+            shape = (channels, *sides)
+        widths = (int(np.prod(shape)), *hidden, actions)
+        self.layers = nn.ModuleList(map(nn.Linear, widths, widths[1:]))
+        # Calling each layer as a module would double the cost of so small a network.
+        self._affine = [(layer.weight, layer.bias) for layer in self.layers]
+
+    def forward(self, observations: NDArray[Any]) -> torch.Tensor:
+        x = torch.from_numpy(np.asarray(observations, dtype=np.float32))
+        if self.is_bytes:
+            x = x / 255
+        if self.is_image:
+            x = x.permute(0, 3, 1, 2) if self.channels_last else x
+            for convolution in self.convolutions:
+                x = convolution(x).relu_()
+            x = x.permute(0, 2, 3, 1).flatten(1)
+        for weight, bias in self._affine[:-1]:
+            x = nn.functional.linear(x, weight, bias).relu_()
+        return nn.functional.linear(x, *self._affine[-1])
+
+
+class DoubleDQN:
+    """Huber loss, Adam and a target network. With `reducible`, errors are those that ReLo takes."""
+
+    def __init__(
+        self,
+        space: Any,
+        actions: int,
+        *,
+        hidden: tuple[int, ...],
+        step_size: float,
+        discount: float,
+        reducible: bool,
+        seed: int,
+    ) -> None:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self.online = QNetwork(space, actions, hidden)
+        self.target = copy.deepcopy(self.online).requires_grad_(False)
+        self.optimizer = torch.optim.Adam(self.online.parameters(), lr=step_size, fused=True)
+        self.discount = discount
+        self.reducible = reducible
+
+    def act(self, observation: NDArray[Any]) -> int:
+        with torch.no_grad():
+            return int(self.online.forward(observation[None]).numpy().argmax())
+
+    def learn(self, data: dict[str, NDArray[Any]], weights: NDArray[np.float32]) -> NDArray[Any]:
+        """One gradient step. Returns the unweighted errors from before it."""
+        targets = self._targets(data)
+        q = self.online.forward(data["obs"])
+        td_errors = targets - _taken(q, data["action"])
+        errors = self._priority_errors(data, targets, td_errors)
+        # The gradient of mean(weight · Huber(δ)) at the output, which spares autograd four nodes.
+        gradient = np.zeros(q.shape, dtype=np.float32)
+        gradient[np.arange(len(q)), data["action"]] = -weights * td_errors.clip(-1, 1) / len(q)
+        self.optimizer.zero_grad()
+        q.backward(torch.from_numpy(gradient))
+        self.optimizer.step()
+        return errors
+
+    def errors(self, data: dict[str, NDArray[Any]]) -> NDArray[Any]:
+        """What `learn` would return for these items now, without learning."""
+        parts = []
+        for first in range(0, len(data["action"]), ERROR_CHUNK):
+            part = {name: column[first : first + ERROR_CHUNK] for name, column in data.items()}
+            targets = self._targets(part)
+            with torch.no_grad():
+                td_errors = targets - _taken(self.online.forward(part["obs"]), part["action"])
+            parts.append(self._priority_errors(part, targets, td_errors))
+        return np.concatenate(parts)
+
+    def sync_target(self) -> None:
+        self.target.load_state_dict(self.online.state_dict())
+
+    def _targets(self, data: dict[str, NDArray[Any]]) -> NDArray[np.float32]:
+        next_obs = np.asarray(data["next_obs"], dtype=np.float32)
+        with torch.no_grad():
+            best = self.online.forward(next_obs).numpy().argmax(axis=1)
+            value = _taken(self.target.forward(next_obs), best)
+        # A truncated episode would have gone on, so only termination stops the bootstrap.
+        return data["reward"] + self.discount * value * ~data["terminated"]
+
+    def _priority_errors(
+        self, data: dict[str, NDArray[Any]], targets: NDArray[Any], td_errors: NDArray[Any]
+    ) -> NDArray[Any]:
+        if not self.reducible:
+            return td_errors
+        lagging = targets - _taken(self.target.forward(data["obs"]), data["action"])
+        both = torch.from_numpy(np.stack([td_errors, lagging]))
+        online_loss, target_loss = huber_loss(both, torch.zeros_like(both), reduction="none")
+        return (online_loss - target_loss).numpy()
+
+
+def _taken(q: torch.Tensor, actions: NDArray[Any]) -> NDArray[np.float32]:
+    return q.detach().numpy()[np.arange(len(actions)), actions]

@@ -1,0 +1,192 @@
+"""Double DQN on a Gymnasium or MinAtar environment with discrete actions."""
+
+import json
+from dataclasses import dataclass, field
+from functools import lru_cache
+from importlib.util import find_spec
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from pertools.checks import real_number, whole_number
+from pertools.schemes import ReLo, Scheme
+from pertools.study.limits import check_fits
+from pertools.study.settings import BufferSettings, Labels, store, table, text
+from pertools.study.trial import Trial
+from pertools.study.workloads.base import Workload, check_sizes, enough_items
+
+CURVE_POINTS = 50
+
+
+def _require(package: str) -> None:
+    if find_spec(package) is None:
+        raise ImportError(f"the DQN workload needs {package}: pip install 'pertools[agents]'")
+
+
+def make_env(name: str, options: dict[str, Any]) -> Any:
+    """The environment, with observations that are one array: a vector, or an image."""
+    _require("gymnasium")
+    import gymnasium as gym
+
+    if name.startswith("MinAtar/") and "MinAtar/Breakout-v1" not in gym.registry:
+        _require("minatar")
+        from minatar.gym import register_envs
+
+        register_envs()
+    try:
+        env = gym.make(name, disable_env_checker=True, **options)
+    except gym.error.Error as error:
+        raise ValueError(f"cannot make the environment {name!r}: {error}") from error
+    if not isinstance(env.action_space, gym.spaces.Discrete):
+        env.close()
+        raise ValueError(f"DQN needs discrete actions, and {name!r} has {env.action_space}")
+    space = env.observation_space
+    if isinstance(space, gym.spaces.Box) and len(space.shape) in (1, 3):
+        return env
+    return gym.wrappers.FlattenObservation(env)
+
+
+@lru_cache(maxsize=64)
+def _observation_size(name: str, options: str) -> tuple[int, int]:
+    """An observation's values and bytes."""
+    with make_env(name, json.loads(options)) as env:
+        values = int(np.prod(env.observation_space.shape))
+        return values, values * env.observation_space.dtype.itemsize
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQN(Workload):
+    """Trains on `env` for `steps`; the score is the mean return over the last `score_share`."""
+
+    env: str = field(default="CartPole-v1", kw_only=False)
+    env_options: dict[str, Any] = field(default_factory=dict)
+    steps: int = 40_000
+    batch_size: int = 64
+    step_size: float = 1e-3
+    discount: float = 0.99
+    hidden: tuple[int, ...] = (64, 64)
+    learning_starts: int = 1000
+    train_every: int = 2
+    target_every: int = 250
+    explore_share: float = 0.2
+    final_epsilon: float = 0.05
+    score_share: float = 0.25
+
+    kind = "dqn"
+    labels = Labels(
+        score_label="return, end of training",
+        curve_label="episode return",
+        step_label="environment steps",
+    )
+    packages = ("torch", "gymnasium", "minatar")
+
+    def __post_init__(self) -> None:
+        widths = self.hidden if np.ndim(self.hidden) else [self.hidden]
+        counts = ("steps", "batch_size", "train_every", "target_every")
+        shares = ("discount", "explore_share", "final_epsilon")
+        store(
+            self,
+            env=text("env", self.env),
+            env_options=table("env_options", self.env_options),
+            hidden=tuple(whole_number("hidden", width, 1, 2**31) for width in widths),
+            step_size=real_number("step_size", self.step_size, above=True),
+            score_share=real_number("score_share", self.score_share, high=1, above=True),
+            learning_starts=whole_number("learning_starts", self.learning_starts),
+            **{name: whole_number(name, getattr(self, name), 1, 2**62) for name in counts},
+            **{name: real_number(name, getattr(self, name), high=1) for name in shares},
+        )
+        if self.learning_starts >= self.steps:
+            raise ValueError(
+                f"learning_starts ({self.learning_starts:,}) must be below steps ({self.steps:,})"
+            )
+
+    def default_capacity(self) -> int:
+        return min(self.steps, 100_000)
+
+    def check(self, scheme: Scheme, buffer: BufferSettings) -> None:
+        _require("torch")
+        values, size = _observation_size(self.env, json.dumps(self.env_options))
+        check_sizes(
+            scheme, buffer, items=self.steps, item_bytes=2 * size + 24, batch_size=self.batch_size
+        )
+        widths = (values, *self.hidden)
+        parameters = sum(a * b for a, b in zip(widths, widths[1:], strict=False))
+        check_fits(
+            f"a network with hidden = {list(self.hidden)} on batches of {self.batch_size:,}",
+            20 * parameters + 16 * self.batch_size * sum(widths),
+        )
+
+    def run(self, trial: Trial) -> dict[str, Any]:
+        _require("torch")
+        from pertools.study.workloads.double_dqn import DoubleDQN, one_thread
+
+        with make_env(self.env, self.env_options) as env, one_thread():
+            agent = DoubleDQN(
+                env.observation_space,
+                int(env.action_space.n),
+                hidden=self.hidden,
+                step_size=self.step_size,
+                discount=self.discount,
+                reducible=isinstance(trial.scheme, ReLo),
+                seed=int(trial.rng.integers(2**62)),
+            )
+            # Importing PyTorch is no part of the run.
+            trial.clock.start = perf_counter()
+            episodes = self._train(trial, env, agent)
+        return self._summary(trial, episodes)
+
+    def _train(self, trial: Trial, env: Any, agent: Any) -> list[tuple[int, float]]:
+        """Returns each episode's last step and return."""
+        every = max(self.steps // self.train_every // 10, 1)
+        buffer = trial.buffer(true_errors=agent.errors, every=every)
+        starts = max(self.learning_starts, enough_items(trial, self.batch_size))
+        rng, actions, first_action = trial.rng, int(env.action_space.n), int(env.action_space.start)
+        fall = (1 - self.final_epsilon) / max(self.explore_share * self.steps, 1)
+        episodes, earned = [], 0.0
+        # Copied, since an environment may write its next observation into the same array.
+        obs = np.array(env.reset(seed=int(rng.integers(2**31)))[0])
+
+        for step in range(1, self.steps + 1):
+            explore = step < starts or rng.random() < max(1 - fall * step, self.final_epsilon)
+            action = int(rng.integers(actions)) if explore else agent.act(obs)
+            next_obs, reward, terminated, truncated, _ = env.step(first_action + action)
+            buffer.add(
+                {
+                    "obs": obs,
+                    "action": action,
+                    "reward": np.float32(reward),
+                    "next_obs": next_obs,
+                    "terminated": bool(terminated),
+                    "truncated": bool(truncated),
+                }
+            )
+            earned += float(reward)
+            if terminated or truncated:
+                episodes.append((step, earned))
+                earned, next_obs = 0.0, env.reset()[0]
+            obs = np.array(next_obs)
+            if step >= starts and step % self.train_every == 0:
+                batch = buffer.sample(self.batch_size)
+                buffer.update(batch.ids, agent.learn(batch.data, batch.weights))
+            if step % self.target_every == 0:
+                agent.sync_target()
+        return episodes or [(self.steps, earned)]
+
+    def _summary(self, trial: Trial, episodes: list[tuple[int, float]]) -> dict[str, Any]:
+        ends, returns = np.array(episodes).T
+
+        def mean_return(after: float, until: float) -> float:
+            """Of the episodes that ended then; failing that, the last one before."""
+            first, last = np.searchsorted(ends, [after, until], side="right")
+            return float(returns[min(first, last - 1) : last].mean())
+
+        edges = np.unique(np.linspace(0, self.steps, CURVE_POINTS + 1).round())
+        for after, until in zip(edges, edges[1:], strict=False):
+            if until >= ends[0]:
+                trial.log(until, mean_return(after, until))
+        return {
+            "score": mean_return(self.steps * (1 - self.score_share), self.steps),
+            "mean_return": np.mean([value for _, value in trial.curve]),
+            "episodes": len(episodes),
+        }

@@ -1,0 +1,102 @@
+"""A prediction task in which the largest errors are noise that no learning can remove."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pertools.checks import real_number, whole_number
+from pertools.schemes import Scheme
+from pertools.study.limits import check_fits
+from pertools.study.settings import BufferSettings, Labels, store
+from pertools.study.trial import Trial
+from pertools.study.workloads.base import Workload, check_sizes, enough_items
+
+CURVE_POINTS = 100
+ITEM_BYTES = 24
+DIVERGED = 1e12
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoisyChain(Workload):
+    """TD(0) along a chain that pays 1 at its end, and zero-mean noise in its first `noisy_states`.
+
+    Each update adds one step. The score is the values' squared error over the last half of the run.
+    """
+
+    states: int = 10
+    noisy_states: int = 2
+    noise: float = 1.0
+    discount: float = 0.9
+    updates: int = 4000
+    batch_size: int = 16
+    step_size: float = 0.25
+
+    kind = "noisy_chain"
+    labels = Labels(
+        score_label="mean squared error of V, last half",
+        curve_label="mean squared error of V",
+        step_label="updates",
+        higher_is_better=False,
+        log_scale=True,
+    )
+
+    def __post_init__(self) -> None:
+        store(self, states=whole_number("states", self.states, 1, 2**62))
+        store(
+            self,
+            noisy_states=whole_number("noisy_states", self.noisy_states, 0, self.states),
+            noise=real_number("noise", self.noise, high=1e3),
+            discount=real_number("discount", self.discount, high=1),
+            updates=whole_number("updates", self.updates, 1),
+            batch_size=whole_number("batch_size", self.batch_size, 1, 2**62),
+            step_size=real_number("step_size", self.step_size, high=1e6, above=True),
+        )
+        check_fits(f"a chain of {self.states:,} states", 64 * self.states)
+
+    def default_capacity(self) -> int:
+        return 2000
+
+    def check(self, scheme: Scheme, buffer: BufferSettings) -> None:
+        items = self.updates + max(buffer.min_size, self.batch_size)
+        check_sizes(scheme, buffer, items=items, item_bytes=ITEM_BYTES, batch_size=self.batch_size)
+
+    def run(self, trial: Trial) -> dict[str, Any]:
+        states, size = self.states, self.batch_size
+        truth = self.discount ** np.arange(states - 1, -1, -1.0)
+        # The last entry is the terminal state, which stays at 0.
+        values = np.zeros(states + 1)
+
+        def errors_of(data: dict[str, NDArray[Any]]) -> NDArray[np.float64]:
+            state = data["state"]
+            return data["reward"] + self.discount * values[state + 1] - values[state]
+
+        def add_step(step: int) -> None:
+            state = step % states
+            done = state == states - 1
+            noise = self.noise * trial.rng.standard_normal() if state < self.noisy_states else 0.0
+            buffer.add({"state": state, "reward": done + noise, "done": done})
+
+        buffer = trial.buffer(true_errors=errors_of, every=max(self.updates // 20, 1))
+        head_start = enough_items(trial, size) - 1
+        for step in range(head_start):
+            add_step(step)
+
+        stride = max(self.updates // CURVE_POINTS, 1)
+        late_errors, noisy_draws = [], 0
+        for update in range(1, self.updates + 1):
+            add_step(head_start + update - 1)
+            batch = buffer.sample(size)
+            state, errors = batch.data["state"], errors_of(batch.data)
+            if not errors @ errors < DIVERGED * size:
+                return {"score": DIVERGED, "converged": False}
+            np.add.at(values, state, (self.step_size / size) * (errors * batch.weights))
+            buffer.update(batch.ids, errors)
+            noisy_draws += np.count_nonzero(state < self.noisy_states)
+            if update % stride == 0:
+                error = float(np.mean((values[:-1] - truth) ** 2))
+                trial.log(update, error)
+                if 2 * update > self.updates:
+                    late_errors.append(error)
+        return {"score": np.mean(late_errors), "noisy_draws": noisy_draws / (self.updates * size)}

@@ -1,0 +1,166 @@
+"""Recorded TD errors streamed through a buffer, to see a scheme without training anything."""
+
+import hashlib
+import os
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pertools.checks import real_number, whole_number
+from pertools.schemes import Scheme
+from pertools.schemes.spec import keywords
+from pertools.study.settings import BufferSettings, Labels, flag, store, text
+from pertools.study.trial import Trial
+from pertools.study.workloads.base import Workload, check_sizes, enough_items
+from pertools.study.workloads.concentration import alpha_for_ess, ess_fraction, stored_ess_fraction
+from pertools.study.workloads.trace_file import Column, read_errors
+
+CURVE_POINTS = 50
+
+
+@dataclass(frozen=True)
+class _Content:
+    """A trace's errors, equal to any other with the same values. It travels to the workers."""
+
+    digest: str
+    errors: NDArray[np.float64] = field(compare=False, repr=False)
+
+
+@lru_cache(maxsize=8)
+def _parse(path: Path, column: Column, file_digest: str) -> _Content:
+    errors = read_errors(path, column)
+    errors.flags.writeable = False
+    return _Content(hashlib.sha256(errors.tobytes()).hexdigest(), errors)
+
+
+def _load(path: Path, column: Column) -> _Content:
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no trace file at {path}")
+    with path.open("rb") as file:
+        return _parse(path, column, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace(Workload):
+    """Adds the errors in the file at `path` in order, and replays a batch after every few.
+
+    An item's error is revealed when it is drawn, or on adding if `known_errors`. The score is the
+    mean |δ| of what was replayed over the mean |δ| of the trace.
+    """
+
+    path: str | os.PathLike[str] = field(kw_only=False)
+    column: Column = None
+    batch_size: int = 32
+    adds_per_batch: int = 4
+    passes: int = 1
+    known_errors: bool = False
+    target_ess: tuple[float, ...] = (0.05, 0.1, 0.25, 0.5)
+    # Where a relative path starts: a study file's folder. It is not a setting.
+    folder: str | os.PathLike[str] = field(default=".", compare=False, repr=False)
+    content: _Content = field(init=False, repr=False)
+
+    kind = "trace"
+    labels = Labels(
+        score_label="replayed |δ| ÷ the trace's mean",
+        curve_label="replayed |δ| ÷ the trace's mean",
+        step_label="items added",
+    )
+
+    def __post_init__(self) -> None:
+        path = os.fspath(self.path) if isinstance(self.path, os.PathLike) else self.path
+        targets = self.target_ess if np.ndim(self.target_ess) else [self.target_ess]
+        store(
+            self,
+            path=text("path", path),
+            batch_size=whole_number("batch_size", self.batch_size, 1, 2**62),
+            adds_per_batch=whole_number("adds_per_batch", self.adds_per_batch, 1, 2**62),
+            passes=whole_number("passes", self.passes, 1, 2**31),
+            known_errors=flag("known_errors", self.known_errors),
+            target_ess=tuple(real_number("target_ess", t, high=1, above=True) for t in targets),
+        )
+        if self.column is not None and not isinstance(self.column, str):
+            store(self, column=whole_number("column", self.column))
+        given = Path(self.path).expanduser()
+        beside = Path(self.folder, given)
+        found = given if given.exists() and not beside.exists() else beside
+        store(self, content=_load(found, self.column))
+
+    @property
+    def errors(self) -> NDArray[np.float64]:
+        """The signed errors as read from the file."""
+        return self.content.errors
+
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in super().settings().items() if name != "folder"}
+
+    def identity(self) -> dict[str, Any]:
+        return {**super().identity(), "path": self.content.digest, "column": None}
+
+    def default_capacity(self) -> int:
+        return len(self.errors)
+
+    def check(self, scheme: Scheme, buffer: BufferSettings) -> None:
+        items = len(self.errors) * self.passes
+        check_sizes(scheme, buffer, items=items, item_bytes=8, batch_size=self.batch_size)
+
+    def run(self, trial: Trial) -> dict[str, Any]:
+        errors, stride = self.errors, self.adds_per_batch
+        total = len(errors) * self.passes
+        batches = -(-total // stride)
+        buffer = trial.buffer(true_errors=lambda data: data["error"], every=max(batches // 25, 1))
+        needed = enough_items(trial, self.batch_size)
+        sizes = np.abs(errors)
+        mean_size = sizes.mean() or 1.0
+        replayed = np.zeros(len(errors), dtype=bool)
+        window, overall = _Mean(), _Mean()
+
+        for step, first in enumerate(range(0, total, stride), 1):
+            positions = np.arange(first, min(first + stride, total)) % len(errors)
+            new = errors[positions]
+            buffer.extend({"position": positions, "error": new}, new if self.known_errors else None)
+            if len(buffer) < needed:
+                continue
+            batch = buffer.sample(self.batch_size)
+            buffer.update(batch.ids, batch.data["error"])
+            replayed[batch.data["position"]] = True
+            lift = sizes[batch.data["position"]].sum() / (self.batch_size * mean_size)
+            window.add(lift)
+            overall.add(lift)
+            if step % max(batches // CURVE_POINTS, 1) == 0 or step == batches:
+                trial.log(first + len(positions), window.value)
+                window = _Mean()
+
+        if "alpha" in keywords(trial.scheme) and self.target_ess:
+            trial.tables["alphas"] = lambda: self._alphas(trial.scheme)
+        return {
+            "score": overall.value,
+            "never_replayed": 1 - replayed.mean(),
+            "final_ess_fraction": stored_ess_fraction(buffer),
+            "trace_ess_fraction": ess_fraction(errors, trial.scheme),
+            "trace_top1_share": _top_percent_share(sizes),
+        }
+
+    def _alphas(self, scheme: Scheme) -> dict[str, list[float]]:
+        alphas = [alpha_for_ess(self.errors, scheme, target) for target in self.target_ess]
+        return {"target_ess": list(self.target_ess), "alpha": alphas}
+
+
+def _top_percent_share(sizes: NDArray[np.float64]) -> float:
+    count = max(len(sizes) // 100, 1)
+    return (
+        float(np.partition(sizes, -count)[-count:].sum() / sizes.sum()) if sizes.any() else np.nan
+    )
+
+
+@dataclass
+class _Mean:
+    value: float = 0.0
+    count: int = 0
+
+    def add(self, number: float) -> None:
+        self.count += 1
+        self.value += (number - self.value) / self.count

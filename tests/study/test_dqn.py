@@ -1,0 +1,117 @@
+import copy
+
+import numpy as np
+import pytest
+
+import pertools as pt
+from pertools.study import DQN, Study
+from tests.study.helpers import assert_same_tables, one_run, run
+
+torch = pytest.importorskip("torch", reason="the DQN workload needs PyTorch")
+gym = pytest.importorskip("gymnasium", reason="the DQN workload needs Gymnasium")
+
+from pertools.study.workloads.double_dqn import DoubleDQN, QNetwork  # noqa: E402
+
+SHORT = {"steps": 200, "learning_starts": 50, "batch_size": 8, "hidden": [16], "train_every": 5}
+
+
+def agent_and_batch(reducible=False):
+    space, rng = gym.spaces.Box(-9, 9, (3,)), np.random.default_rng(0)
+    settings = {"hidden": (8,), "step_size": 0.01, "discount": 0.9, "reducible": reducible}
+    agent = DoubleDQN(space, 4, seed=0, **settings)
+    agent.target = DoubleDQN(space, 4, seed=1, **settings).target
+    return agent, {
+        "obs": rng.normal(size=(32, 3)).astype("f4"),
+        "action": rng.integers(4, size=32),
+        "reward": rng.normal(size=32).astype("f4"),
+        "next_obs": 3 * rng.normal(size=(32, 3)).astype("f4"),
+        "terminated": rng.random(32) < 0.3,
+    }
+
+
+def textbook(online, target, data, judged=None):
+    """The TD errors and Huber losses of the network `judged`."""
+    rows = np.arange(32)
+    later = target(data["next_obs"])[rows, online(data["next_obs"]).argmax(1)].detach()
+    goal = torch.tensor(data["reward"]) + 0.9 * later * torch.tensor(~data["terminated"])
+    q = (judged or online)(data["obs"])[rows, data["action"]]
+    return (goal - q).detach().numpy(), torch.nn.functional.huber_loss(q, goal, reduction="none")
+
+
+def test_a_step_has_the_gradient_of_the_weighted_double_dqn_loss():
+    agent, data = agent_and_batch()
+    twin, weights = copy.deepcopy(agent.online), np.linspace(0.1, 1, 32, dtype="f4")
+    errors, losses = textbook(twin, agent.target, data)
+    (torch.tensor(weights) * losses).mean().backward()
+    np.testing.assert_allclose(agent.errors(data), errors, atol=1e-6)
+    np.testing.assert_allclose(agent.learn(data, weights), errors, atol=1e-6)
+    for ours, theirs in zip(agent.online.parameters(), twin.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad)
+    agent.sync_target()
+    torch.testing.assert_close(agent.target(data["obs"]), agent.online(data["obs"]))
+
+
+def test_relo_is_given_the_online_loss_minus_the_targets():
+    agent, data = agent_and_batch(reducible=True)
+    online, target = (
+        textbook(agent.online, agent.target, data, judged)[1].detach().numpy()
+        for judged in (agent.online, agent.target)
+    )
+    np.testing.assert_allclose(agent.errors(data), online - target, atol=1e-6)
+
+
+class Matching(gym.Env):
+    """Pays 1 for naming the cue, with actions that start at 5, and reuses its one array."""
+
+    observation_space = gym.spaces.Box(0, 1, (2,))
+    action_space = gym.spaces.Discrete(2, start=5)
+
+    def __init__(self):
+        self.cue = np.zeros(2, dtype="f4")
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue[:] = np.eye(2)[self.np_random.integers(2)]
+        return self.cue, {}
+
+    def step(self, action):
+        reward = float(action - 5 == self.cue.argmax())
+        self.cue[:] = 0
+        return self.cue, reward, True, False, {}
+
+
+def test_it_learns(tmp_path):
+    gym.register("Matching-v0", Matching)
+    settings = {**SHORT, "steps": 600, "step_size": 0.01, "final_epsilon": 0}
+    assert one_run(DQN("Matching-v0", **settings), pt.Proportional(), tmp_path).score == 1
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Blackjack-v1", "MinAtar/Breakout-v1"])
+def test_vectors_tuples_and_images_repeat_exactly_with_the_microscope_on(tmp_path, env):
+    if "MinAtar" in env:
+        pytest.importorskip("minatar", reason="MinAtar is an extra")
+    study = Study(DQN(env, **SHORT), ["RankBased"], seeds=1)
+    first, second = run(study, tmp_path / "a"), run(study, tmp_path / "b")
+    assert first.table("runs").status.tolist() == ["ok"], first.table("runs").error[0]
+    assert {"curves", "staleness", "bias"} <= set(first.names)
+    assert "torch" in first.meta["versions"]
+    assert_same_tables(first, second)
+
+
+@pytest.mark.parametrize("shape", [(84, 84, 4), (4, 84, 84), (2, 2, 1)])
+def test_images_of_any_layout(shape):
+    space = gym.spaces.Box(0, 255, shape, np.uint8)
+    assert QNetwork(space, 3, (8,))(np.zeros((2, *shape), np.uint8)).shape == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("workload", "message"),
+    [
+        (DQN("Pendulum-v1"), "needs discrete actions"),
+        (DQN("CartPol-v1"), "Did you mean: `CartPole`"),
+        (DQN(hidden=[10**6, 10**6]), "GiB"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_run(workload, message):
+    with pytest.raises(ValueError, match=message):
+        Study(workload)
