@@ -46,6 +46,8 @@ class ReplayBuffer:
     ) -> None:
         self._sampler = Sampler(capacity, scheme, seed=seed, min_size=min_size)
         self._lock = self._sampler.lock
+        self.lock = self._lock
+        self.writers: dict[str, Any] = {}
         self._rows: PackedRows | None = None
         if example is not None:
             self._rows = PackedRows.like(self.capacity, example, batched=False, declared=True)
