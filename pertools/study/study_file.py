@@ -119,5 +119,5 @@ def _workload(section: Any, folder: Path) -> Workload:
         check_keys("the trace workload", settings, known)
         if "path" not in settings:
             raise ValueError("the trace workload needs a path: a CSV, NPY or Parquet file")
-        settings["folder"] = folder
+        settings["folder"] = str(folder)
     return build(kind, f"the {kind.kind} workload", settings)

@@ -65,9 +65,9 @@ class _StudyBuffer(ReplayBuffer):
         self.clock.buffer += perf_counter() - start
         return batch
 
-    def update(self, ids: Any, errors: Any) -> None:
+    def update(self, *args: Any, **kwargs: Any) -> None:
         start = perf_counter()
-        ReplayBuffer.update(self, ids, errors)
+        ReplayBuffer.update(self, *args, **kwargs)
         self.clock.buffer += perf_counter() - start
 
     def _refresh_all(self) -> None:

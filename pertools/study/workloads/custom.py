@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from pertools.schemes import Scheme
-from pertools.study.usercode import import_object
 from pertools.study.limits import BYTES_PER_SLOT, check_fits
 from pertools.study.settings import BufferSettings, check_keys, store
 from pertools.study.trial import Trial
+from pertools.study.usercode import import_object
 from pertools.study.workloads.base import Workload
 
 

@@ -1,5 +1,6 @@
 """Double DQN on a Gymnasium or MinAtar environment with discrete actions."""
 
+import itertools
 import json
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -111,7 +112,7 @@ class DQN(Workload):
             scheme, buffer, items=self.steps, item_bytes=2 * size + 24, batch_size=self.batch_size
         )
         widths = (values, *self.hidden)
-        parameters = sum(a * b for a, b in zip(widths, widths[1:], strict=False))
+        parameters = sum(a * b for a, b in itertools.pairwise(widths))
         check_fits(
             f"a network with hidden = {list(self.hidden)} on batches of {self.batch_size:,}",
             20 * parameters + 16 * self.batch_size * sum(widths),
@@ -182,7 +183,7 @@ class DQN(Workload):
             return float(returns[min(first, last - 1) : last].mean())
 
         edges = np.unique(np.linspace(0, self.steps, CURVE_POINTS + 1).round())
-        for after, until in zip(edges, edges[1:], strict=False):
+        for after, until in itertools.pairwise(edges):
             if until >= ends[0]:
                 trial.log(until, mean_return(after, until))
         return {

@@ -1,12 +1,13 @@
 """A prediction task in which the largest errors are noise that no learning can remove."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.checks import real_number, whole_number
+from pertools.checks import one_of, real_number, whole_number
 from pertools.schemes import Scheme
 from pertools.study.limits import check_fits
 from pertools.study.settings import BufferSettings, Labels, store
@@ -16,6 +17,11 @@ from pertools.study.workloads.base import Workload, check_sizes, enough_items
 CURVE_POINTS = 100
 ITEM_BYTES = 24
 DIVERGED = 1e12
+# Both have mean 0 and variance 1. Chasing skewed noise also moves the values that are learnt.
+NOISE_SHAPES: dict[str, Callable[[np.random.Generator], float]] = {
+    "skewed": lambda rng: rng.standard_exponential() - 1,
+    "normal": lambda rng: rng.standard_normal(),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +34,7 @@ class NoisyChain(Workload):
     states: int = 10
     noisy_states: int = 2
     noise: float = 1.0
+    noise_shape: str = "skewed"
     discount: float = 0.9
     updates: int = 4000
     batch_size: int = 16
@@ -48,6 +55,7 @@ class NoisyChain(Workload):
             self,
             noisy_states=whole_number("noisy_states", self.noisy_states, 0, self.states),
             noise=real_number("noise", self.noise, high=1e3),
+            noise_shape=one_of("noise_shape", self.noise_shape, NOISE_SHAPES),
             discount=real_number("discount", self.discount, high=1),
             updates=whole_number("updates", self.updates, 1),
             batch_size=whole_number("batch_size", self.batch_size, 1, 2**62),
@@ -63,7 +71,7 @@ class NoisyChain(Workload):
         check_sizes(scheme, buffer, items=items, item_bytes=ITEM_BYTES, batch_size=self.batch_size)
 
     def run(self, trial: Trial) -> dict[str, Any]:
-        states, size = self.states, self.batch_size
+        states, size, draw_noise = self.states, self.batch_size, NOISE_SHAPES[self.noise_shape]
         truth = self.discount ** np.arange(states - 1, -1, -1.0)
         # The last entry is the terminal state, which stays at 0.
         values = np.zeros(states + 1)
@@ -75,7 +83,7 @@ class NoisyChain(Workload):
         def add_step(step: int) -> None:
             state = step % states
             done = state == states - 1
-            noise = self.noise * trial.rng.standard_normal() if state < self.noisy_states else 0.0
+            noise = self.noise * draw_noise(trial.rng) if state < self.noisy_states else 0.0
             buffer.add({"state": state, "reward": done + noise, "done": done})
 
         buffer = trial.buffer(true_errors=errors_of, every=max(self.updates // 20, 1))
@@ -93,7 +101,7 @@ class NoisyChain(Workload):
                 return {"score": DIVERGED, "converged": False}
             np.add.at(values, state, (self.step_size / size) * (errors * batch.weights))
             buffer.update(batch.ids, errors)
-            noisy_draws += np.count_nonzero(state < self.noisy_states)
+            noisy_draws += int(np.count_nonzero(state < self.noisy_states))
             if update % stride == 0:
                 error = float(np.mean((values[:-1] - truth) ** 2))
                 trial.log(update, error)

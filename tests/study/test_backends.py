@@ -1,0 +1,171 @@
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+
+import psutil
+import pytest
+
+from pertools.study import Study, load, read
+from tests.study.helpers import assert_same_tables, run, stored, write
+
+USER_CODE = """
+    import os, signal, time
+    from dataclasses import dataclass
+    from pathlib import Path
+
+    import pertools as pt
+    from threadpoolctl import threadpool_info
+    from lab_helpers import STEPS
+
+    @dataclass(frozen=True)
+    class Squared(pt.Scheme):
+        def mass(self, items):
+            return items.priority**2
+
+    def train(trial, folder):
+        marks = Path(folder)
+        (marks / f"pid-{os.getpid()}").touch()
+        if trial.seed == 1 and isinstance(trial.scheme, Squared):
+            if (marks / "always").exists():
+                os.kill(os.getpid(), signal.SIGKILL)
+            if (marks / "once").exists():
+                (marks / "once").unlink()
+                os.kill(os.getpid(), signal.SIGKILL)
+        if trial.seed == 1 and (marks / "hang").exists():
+            (marks / "hanging").touch()
+            time.sleep(60)
+        buffer = trial.buffer(16)
+        for step in range(STEPS):
+            buffer.add({"x": trial.rng.random()})
+            batch = buffer.sample(4)
+            buffer.update(batch.ids, batch.data["x"])
+            trial.log(step, batch.data["x"].mean())
+        threads = max(pool["num_threads"] for pool in threadpool_info())
+        return {"score": batch.data["x"].sum(), "threads": threads}
+"""
+
+
+@pytest.fixture
+def study_file(tmp_path):
+    write(tmp_path / "code" / "lab_helpers.py", "STEPS = 20")
+    write(tmp_path / "code" / "lab.py", USER_CODE)
+    return write(
+        tmp_path / "code" / "study.toml",
+        f"""
+        seeds = 3
+        arms = ["RankBased", "lab:Squared"]
+        workload = {{ type = "lab:train", folder = '{tmp_path}' }}
+        """,
+    )
+
+
+def workers(folder):
+    return {int(path.name[4:]) for path in folder.glob("pid-*")} - {os.getpid()}
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_on_cores_a_crash_loses_one_run_and_the_tables_equal_a_serial_runs(study_file, tmp_path):
+    serial = run(study_file, tmp_path / "serial")
+    (tmp_path / "always").touch()
+    runs = run(study_file, tmp_path / "cores", jobs=2).table("runs")
+    assert runs.status.tolist() == ["ok"] * 4 + ["failed", "ok"]
+    assert "died" in runs.error[4]
+    (tmp_path / "always").unlink()
+    assert_same_tables(serial, run(study_file, tmp_path / "cores", jobs=2))
+    assert workers(tmp_path)
+    assert set(serial.table("runs").threads) == {1}
+
+    # The pool is still warm, and must not go on with the code that it has imported.
+    write(tmp_path / "code" / "lab_helpers.py", "STEPS = 7")
+    write(tmp_path / "code" / "lab.py", USER_CODE)
+    assert run(study_file, tmp_path / "cores", jobs=2).table("curves").step.max() == 6
+
+    unimportable = Study(lambda trial: trial.seed**2, ["Uniform"], seeds=3)
+    assert run(unimportable, tmp_path / "lambda", jobs=2).table("runs").score.tolist() == [0, 1, 4]
+
+
+def test_a_killed_study_leaves_no_worker_and_resumes(study_file, tmp_path):
+    out = tmp_path / "out"
+    (tmp_path / "hang").touch()
+    command = [sys.executable, "-m", "pertools", "run", study_file, "--out", out, "--jobs", "2"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as driver:
+        try:
+            wait_for(lambda: (tmp_path / "hanging").exists() and len(stored(out)) == 2)
+            with pytest.raises(BlockingIOError, match="another pertools process"):
+                run(study_file, out)
+            its_workers = [psutil.Process(pid) for pid in workers(tmp_path)]
+        finally:
+            driver.kill()
+    wait_for(lambda: not any(map(is_alive, its_workers)))
+    before = stored(out)
+    (tmp_path / "hang").unlink()
+    assert_same_tables(run(study_file, out), run(study_file, tmp_path / "whole"))
+    assert before.items() < stored(out).items()
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.fixture
+def local_ray(monkeypatch):
+    # A single node on the loopback address, which reports to nobody.
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    ray = pytest.importorskip("ray", reason="Ray is an extra")
+    # Even with the dashboard and usage statistics off, that process asks cloud metadata
+    # services where it is. Tasks do not need it.
+    monkeypatch.setattr(ray._private.node.Node, "start_api_server", lambda *_, **__: None)
+    assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER, "Ray was imported too early"
+    # Short, since Ray puts sockets there.
+    folder = tempfile.mkdtemp(prefix="ray")
+    ray.init(
+        address="local",
+        num_cpus=2,
+        include_dashboard=False,
+        object_store_memory=100 * 2**20,
+        _node_ip_address="127.0.0.1",
+        _temp_dir=folder,
+    )
+    yield ray
+    ray.shutdown()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def test_on_ray_with_a_worker_killed_and_no_shared_files(
+    local_ray, study_file, tmp_path, monkeypatch
+):
+    assert [node["NodeManagerAddress"] for node in local_ray.nodes()] == ["127.0.0.1"]
+    write(tmp_path / "code" / "errors.csv", "1\n-2\n0.5\n4\n")
+    trace_file = write(tmp_path / "code" / "t.toml", 'workload = {type="trace", path="errors.csv"}')
+    studies = {"own": read(study_file), "trace": read(trace_file, seeds=1)}
+    serial = {name: run(study, tmp_path / name) for name, study in studies.items()}
+
+    address = local_ray.get_runtime_context().gcs_address
+    command = ["run", trace_file, "--seeds", "1", "--out", tmp_path / "command", "--ray", address]
+    subprocess.run([sys.executable, "-m", "pertools", *command, "--no-report"], check=True)
+    assert_same_tables(serial["trace"], load(tmp_path / "command"))
+
+    # The driver has read the code and the trace by the time it sends a run; then they go.
+    def remote_without_files(*arguments, remote=local_ray.remote, **options):
+        shutil.rmtree(tmp_path / "code", ignore_errors=True)
+        return remote(*arguments, **options)
+
+    monkeypatch.setattr(local_ray, "remote", remote_without_files)
+    (tmp_path / "once").touch()
+    for name, study in studies.items():
+        assert_same_tables(serial[name], run(study, tmp_path / f"ray-{name}", ray=address))
+    assert not (tmp_path / "once").exists() and not (tmp_path / "code").exists()
+    assert len(workers(tmp_path)) >= 2
