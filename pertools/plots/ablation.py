@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 
 from pertools.plots import style
-from pertools.plots.text import level, number, plain, setting
+from pertools.plots.text import distinct, level, number, plain, setting
 
 _SUMMARY = "statistics.summary(runs)"
 _INK = "#222222"
@@ -18,12 +18,12 @@ MAX_TICKS = 16
 
 def rows_height(labels: Sequence[object]) -> float:
     """Inches for a figure with a row for each label."""
-    wraps = any("\n" in _row_label(label) for label in labels)
+    wraps = any("\n" in label for label in _row_labels(labels))
     return 1.0 + max(len(labels), 2) * (0.38 if wraps else 0.27)
 
 
-def _row_label(label: object) -> str:
-    return plain(label, 46)
+def _row_labels(labels: Sequence[object]) -> list[str]:
+    return distinct(labels, 46, 2)
 
 
 def _labels(table: pd.DataFrame) -> list[str]:
@@ -46,7 +46,7 @@ def _interval_rows(
     values, low, high = (table[name].to_numpy(float) for name in (column, "low", "high"))
     ax.hlines(rows, low, high, colors=colors, linewidth=5, alpha=0.4)
     ax.scatter(values, rows, c=colors, s=30, zorder=3, clip_on=False)
-    ax.set_yticks(rows, [_row_label(label) for label in labels], fontsize="small")
+    ax.set_yticks(rows, _row_labels(labels), fontsize="small")
     ax.set_ylim(len(table) - 0.4, -0.6)
     ax.tick_params(axis="y", length=0)
     ax.spines["left"].set_visible(False)
@@ -142,8 +142,12 @@ def heat_map(
     label: str = "score",
     log_scale: bool = False,
     higher_is_better: bool = True,
+    limits: tuple[float, float] | None = None,
 ) -> Axes:
-    """The IQM over two settings, brighter for better. A star marks failed or unconverged runs."""
+    """The IQM over two settings, brighter for better. A star marks failed or unconverged runs.
+
+    `limits` are the ends of the colour scale, for maps that are to share one.
+    """
     style.require(summary, [x, y, "iqm"], f"statistics.summary(runs, by=[{x!r}, {y!r}])")
     if summary.duplicated([x, y]).any():
         raise ValueError(
@@ -158,8 +162,8 @@ def heat_map(
     cells[rows, columns] = summary["iqm"]
     log = log_scale and _can_log(summary, "iqm")
     mesh = ax.pcolormesh(
-        cells, norm=LogNorm() if log else Normalize(), edgecolors="white", linewidth=0.5,
-        cmap="viridis" if higher_is_better else "viridis_r",
+        cells, norm=(LogNorm if log else Normalize)(*limits or ()), edgecolors="white",
+        linewidth=0.5, cmap="viridis" if higher_is_better else "viridis_r",
     )  # fmt: skip
     bar = ax.figure.colorbar(mesh, ax=ax, pad=0.02, label=plain(label, 38))
     if log:

@@ -12,6 +12,7 @@ from pertools.plots import style
 from pertools.plots.estimates import Floats, band
 
 POINTS = 300
+BATCH_POINTS = 50  # single batches are noisy, so their lines average more
 STEP_LABEL = "sample calls"
 LABELS = {
     "ess_fraction": "effective sample size / N",
@@ -25,7 +26,7 @@ LABELS = {
     "weight_mean": "mean weight",
     "weight_ess": "effective batch size",
     "unique": "distinct items in a batch",
-    "rank_correlation": "rank correlation, stored against true",
+    "rank_correlation": "rank correlation with the true errors",
     "total_variation": "total variation from fresh",
     "since_update_mean": "mean sample calls since update",
     "bias": "relative bias, scale removed",
@@ -41,8 +42,9 @@ def _points(run: pd.DataFrame, x: str, y: str) -> tuple[Floats, Floats]:
     points = run[[x, y]].to_numpy(float, na_value=np.nan)
     points = points[np.isfinite(points).all(axis=1)]
     xs, group = np.unique(points[:, 0], return_inverse=True)
-    if len(xs) > 2 * POINTS:
-        group = group * POINTS // len(xs)
+    most = BATCH_POINTS if "weight_mean" in run and "unique" in run else POINTS
+    if len(xs) > 2 * most:
+        group = group * most // len(xs)
     counts = np.bincount(group)
     return np.bincount(group, points[:, 0]) / counts, np.bincount(group, points[:, 1]) / counts
 
@@ -98,6 +100,10 @@ def draw_lines(
         ax.plot(xs, middle, **arm.line | lone)
         if len(lines) <= style.MAX_LEGEND and np.isfinite(low).any():
             ax.fill_between(xs, low, high, color=arm.color, alpha=0.16, linewidth=0)
+    if log_x:
+        # The first few steps would take up most of the axis.
+        shortest = min(line[1][-1] for line in lines)
+        ax.set_xlim(left=max(ax.get_xlim()[0], shortest / 30))
     if not log_y and np.ptp(heights) < 1e-9 * max(1, abs(heights[0])):
         # Do not magnify rounding noise.
         margin = 0.1 * max(1, abs(heights[0]))
@@ -128,7 +134,8 @@ def over_time(table: pd.DataFrame, ax: Axes | None = None, *, column: str = "ess
     share = column in _SHARES
     if draw_lines(ax, table, "step", column, log_y=False if share else None):
         if share:
-            ax.set_ylim(-0.03, 1.03)
+            top = float(np.clip(ax.get_ylim()[1], 0.02, 1.03))
+            ax.set_ylim(-0.03 * top, top)
         elif column == "rank_correlation":
             ax.set_ylim(max(min(ax.get_ylim()[0], -0.03), -1.03), 1.03)
     return ax

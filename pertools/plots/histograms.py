@@ -44,7 +44,7 @@ def _log_limits(edges: Any) -> tuple[float, float]:
 
 
 def _histogram(ax: Axes, rows: pd.DataFrame, *, last_look: bool) -> Axes:
-    entries, all_edges, heights = [], [], []
+    all_zeros, all_edges, heights = [], [], []
     arms = style.arms(rows)
     for arm in arms:
         runs = style.runs_of(arm.rows)
@@ -52,18 +52,19 @@ def _histogram(ax: Axes, rows: pd.DataFrame, *, last_look: bool) -> Axes:
             runs = [run[run["step"] == run["step"].max()] for run in runs]
         pooled = pd.concat([run.assign(share=run["count"] / run["count"].sum()) for run in runs])
         zeros = pooled["share"][pooled["high"] == 0].sum() / len(runs)
-        entries.append(arm.entry(f"({100 * zeros:.3g}% at 0)" if zeros else ""))
+        all_zeros.append(zeros)
         bins = _drawable(pooled)
         if len(bins):
             edges = _edges(bins)
             shares = np.bincount(np.searchsorted(edges, bins["low"]), bins["share"]) / len(runs)
             outline = np.repeat(edges, 2), np.pad(np.repeat(shares, 2), 1)
-            ax.plot(*outline, **arm.line | {"linewidth": 1.3})
-            ax.fill_between(*outline, color=arm.color, alpha=0.25 / len(arms), linewidth=0)
+            ax.plot(*outline, **arm.line)
+            if len(arms) <= 2:
+                ax.fill_between(*outline, color=arm.color, alpha=0.15, linewidth=0)
             all_edges += [edges[0], edges[-1]]
             heights += list(shares[shares > 0])
     if not heights:
-        return style.nothing(ax, "All are 0" if entries else "No data")
+        return style.nothing(ax, "All are 0" if arms else "No data")
     style.scale(ax, "x", log=True)
     ax.set_xlim(_log_limits(all_edges))
     log = style.spans_decades(heights, 100)
@@ -71,10 +72,10 @@ def _histogram(ax: Axes, rows: pd.DataFrame, *, last_look: bool) -> Axes:
     ax.set_ylim(
         (max(min(heights), 1e-7) / 2, max(heights) * 2) if log else (0, max(heights) * 1.08)
     )
-    if len(arms) == 1 and not arms[0].label:
-        style.note(ax, entries[0][1].strip("()"))
-    else:
-        style.legend(ax, entries)
+    if most := max(all_zeros):
+        whose = "up to " if len(arms) > 1 else ""
+        style.note(ax, f"{whose}{100 * most:.3g}% at 0")
+    style.legend(ax, [arm.entry() for arm in arms])
     return ax
 
 
@@ -138,11 +139,12 @@ def age_of_draws(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
     ax = style.prepare(ax, _LABELS["age"], "draws / uniform replay's")
     entries, ratios, oldest = [], [], 0.0
     for arm in style.arms(rows):
-        counts = arm.rows.pivot_table("count", "low", "quantity", "sum", observed=True)
+        centred = arm.rows.assign(centre=(arm.rows["low"] + arm.rows["high"] - 1) / 2)
+        counts = centred.pivot_table("count", "centre", "quantity", "sum", observed=True)
         counts = counts.reindex(columns=["age", "age_uniform"]).fillna(0)
         ages, drawn, uniform = _merged(counts.index.to_numpy(), *counts.to_numpy().T)
         if len(ages):
-            ax.plot(ages, drawn / uniform, **{"marker": "."} | arm.line)
+            ax.plot(ages, drawn / uniform, **arm.line | {"marker": arm.line.get("marker", ".")})
             entries.append(arm.entry())
             ratios += list(drawn / uniform)
             oldest = max(oldest, ages[-1])
@@ -150,6 +152,7 @@ def age_of_draws(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
         return style.nothing(ax, "Too few draws" if len(rows) else "No data")
     ax.axhline(1, **style.GUIDE)
     style.count_scale(ax, "x", oldest)
+    ax.set_xlim(-0.2, oldest * 1.15 + 0.2)
     log = style.spans_decades([*ratios, 1], 10)
     style.scale(ax, "y", log=log)
     if not log:

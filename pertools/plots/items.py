@@ -130,7 +130,7 @@ def replays_by_eviction(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
     style.require(items, ["observed", "stored"], "recorder.items()")
     left = items[~items["stored"].astype(bool)]
     label = "replays by the time of eviction" if len(left) else "replays so far (none evicted)"
-    ax = style.prepare(ax, label, "share of items with at most so many")
+    ax = style.prepare(ax, label, "cumulative share of items")
     steps = []
     for arm in style.arms(left if len(left) else items):
         replays, counts = np.unique(arm.rows["observed"], return_counts=True)

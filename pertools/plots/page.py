@@ -14,6 +14,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from pertools.plots.text import cell
 
@@ -104,10 +105,11 @@ class Page:
         columns: int = 3,
         height: float = 3.0,
         shared_legend: bool = True,
+        shared_y: bool = False,
     ) -> None:
         """Draw each panel on its own axes, `height` inches a row. `reading` says how to read it."""
         with _own_style():
-            figure = _draw(panels, min(columns, len(panels)), height, shared_legend)
+            figure = _draw(panels, min(columns, len(panels)), height, shared_legend, shared_y)
             image = io.BytesIO()
             figure.savefig(image, format="png", dpi=DPI)
             if self._folder is not None:
@@ -142,24 +144,31 @@ class Page:
         return target
 
 
-def _draw(panels: Sequence[Draw], columns: int, height: float, shared_legend: bool) -> Figure:
+def _draw(
+    panels: Sequence[Draw], columns: int, height: float, shared_legend: bool, shared_y: bool
+) -> Figure:
     rows = -(-len(panels) // columns)
-    figure = Figure(figsize=(WIDTH, height * rows), dpi=DPI, layout="constrained")
+    layout = ConstrainedLayoutEngine(w_pad=0.08, h_pad=0.07)
+    figure = Figure(figsize=(WIDTH, height * rows), dpi=DPI, layout=layout)
     FigureCanvasAgg(figure)
     grid = figure.add_gridspec(rows, columns)
     entries: dict[str, Any] = {}
-    for place, draw in enumerate(panels):
-        ax = figure.add_subplot(grid[divmod(place, columns)])
+    axes = [figure.add_subplot(grid[divmod(place, columns)]) for place in range(len(panels))]
+    for ax, draw in zip(axes, panels, strict=True):
         draw(ax)
         if len(panels) > 1 and (box := ax.get_legend()):
             if shared_legend:
                 labels = (text.get_text() for text in box.get_texts())
                 entries |= dict(zip(labels, box.legend_handles, strict=True))
             box.remove()
+    if shared_y and (filled := [ax for ax in axes if ax.has_data()]):
+        limits = [limit for ax in filled for limit in ax.get_ylim()]
+        for ax in filled:
+            ax.set_ylim(min(limits), max(limits))
     if entries:
         _legend_below(figure, entries)
     # Lay out once, not again for each format.
-    figure.get_layout_engine().execute(figure)  # type: ignore[union-attr]
+    layout.execute(figure)
     figure.set_layout_engine(None)
     return figure
 

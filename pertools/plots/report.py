@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 
 from pertools.plots import curves, histograms, items, style
 from pertools.plots.page import Draw, Page
-from pertools.plots.text import plain
+from pertools.plots.text import distinct
 
 Tables = Mapping[str, pd.DataFrame]
 
@@ -67,14 +67,16 @@ def _by_column(plot: Callable[..., Axes], table: pd.DataFrame, *columns: str) ->
 def _by_arm(plot: Callable[..., Axes], table: pd.DataFrame, **options: Any) -> list[Draw]:
     """A titled panel for each arm."""
 
-    def draw(arm: style.Arm, ax: Axes) -> None:
+    def draw(arm: style.Arm, title: str, ax: Axes) -> None:
         plot(arm.rows, ax, **options)
         if arm.label:
             remark = ax.get_title("right")
             ax.set_title("", loc="right")
-            ax.set_title(plain(arm.label, 30, 3) + (remark and f"\n({remark})"), loc="left")
+            ax.set_title(title + (remark and f"\n({remark})"), loc="left")
 
-    return [partial(draw, arm) for arm in style.arms(table)]
+    arms = style.arms(table)
+    titles = distinct([arm.label for arm in arms], 30, 3)
+    return [partial(draw, arm, title) for arm, title in zip(arms, titles, strict=True)]
 
 
 def add_recorded(page: Page, tables: Tables) -> None:
@@ -116,8 +118,8 @@ def _add_sampling(page: Page, tables: Tables) -> None:
     bins = tables["histograms"]
     page.figure(
         "histograms", "Priorities and weights",
-        "Stored priorities at the end, and the weights of all draws: a long right tail of "
-        "priorities becomes a long left tail of weights.",
+        "Stored priorities at the end, and the weights of all draws: the largest priorities get "
+        "the smallest weights. Weights of exactly 1 fill the bin that starts at 1.",
         [partial(histograms.priority_histogram, bins), partial(histograms.weight_histogram, bins)],
     )  # fmt: skip
     over_time = {
@@ -132,7 +134,7 @@ def _add_sampling(page: Page, tables: Tables) -> None:
     for quantity, title in (("priority", "Priorities"), ("weight", "Weights")):
         page.figure(
             f"{quantity}_over_time", f"{title} over time", f"{reading}; one seed of each arm.",
-            over_time[quantity], height=2.4,
+            over_time[quantity], height=2.4, shared_y=True,
         )  # fmt: skip
 
 
@@ -162,7 +164,7 @@ def _add_items(page: Page, tables: Tables) -> None:
         )
         if "histograms" in tables:
             panels.append(partial(histograms.age_of_draws, tables["histograms"]))
-            reading += " Ages above 1 are drawn more often than under uniform replay."
+            reading += " On the right, 1 is the rate at which uniform replay draws that age."
         page.figure("replays", "Which items get the replays", reading, panels)
 
 
@@ -170,8 +172,8 @@ def _add_microscope(page: Page, tables: Tables) -> None:
     if "staleness" in tables:
         page.figure(
             "staleness", "How stale the priorities are",
-            "Fresh priorities have a rank correlation of 1 with the true errors and a total "
-            "variation of 0, which is the share of draws that go to the wrong items.",
+            "Fresh priorities have a rank correlation of 1 with the true errors. The total "
+            "variation is the share of draws that fresh priorities would send elsewhere.",
             _by_column(curves.staleness, tables["staleness"], *_STALENESS), height=2.8,
         )  # fmt: skip
     if "errors" in tables:

@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from pertools.checks import suggestion
-from pertools.plots.text import plain, tick
+from pertools.plots.text import distinct, plain, tick
 
 # From the colour-blind-safe palettes of Okabe and Ito, and of Paul Tol.
 _COLORS = {
@@ -52,6 +52,7 @@ class Arm:
     color: str
     variant: int
     rows: pd.DataFrame
+    width: float
 
     @property
     def marker(self) -> str:
@@ -62,15 +63,15 @@ class Arm:
         style = {"color": self.color, "linestyle": DASHES[self.variant % len(DASHES)]}
         if self.variant >= len(DASHES):
             style |= {"marker": self.marker, "markevery": 0.12, "markersize": 4.5}
-        return {**style, "linewidth": 1.6}
+        return {**style, "linewidth": self.width}
 
     @property
     def point(self) -> dict[str, Any]:
         return {"color": self.color, "marker": self.marker, "linestyle": "none"}
 
-    def entry(self, note: str = "", *, points: bool = False) -> Entry:
+    def entry(self, *, points: bool = False) -> Entry:
         style = self.point if points else self.line | {"markevery": None}
-        return Line2D([], [], **style), f"{self.label} {note}".strip()
+        return Line2D([], [], **style), self.label
 
 
 def require(table: Any, columns: Iterable[str], source: str) -> None:
@@ -94,12 +95,14 @@ def arms(table: pd.DataFrame, by: str = "arm") -> list[Arm]:
     key = next((name for name in (by, "scheme") if name in table), None)
     groups = table.groupby(key, sort=False, observed=True, dropna=False) if key else [("", table)]
     found, used = [], Counter[str]()
-    for label, rows in groups:
+    # Later lines are thinner, so that one which another covers exactly still shows.
+    widths = np.linspace(2.3, 1.1, len(groups)) if len(groups) > 1 else [1.6]
+    for (label, rows), width in zip(groups, widths, strict=False):
         if len(rows):
             color = colors_of(rows.iloc[:1])[0]
             variant = int(rows["variant"].iloc[0]) if "variant" in rows else used[color]
             used[color] += 1
-            found.append(Arm(str(label), color, variant, rows))
+            found.append(Arm(str(label), color, variant, rows, width))
     return found
 
 
@@ -113,8 +116,9 @@ def prepare(ax: Axes | None, x: str, y: str, size: tuple[float, float] = (7.0, 3
         from matplotlib import pyplot
 
         ax = pyplot.figure(figsize=size, layout="constrained").add_subplot()
-    ax.set_xlabel(plain(x))
-    ax.set_ylabel(plain(y, 38))
+    inches = np.divide(ax.bbox.size, ax.figure.dpi)
+    ax.set_xlabel(plain(x, int(np.clip(17 * inches[0], 28, 60))))
+    ax.set_ylabel(plain(y, max(int(14 * inches[1]), 26)))
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(True, color="#888888", alpha=0.18, linewidth=0.6)
     ax.set_axisbelow(True)
@@ -132,12 +136,19 @@ class _LogTicks(LogLocator):
     """Round numbers at any zoom: Matplotlib's own leave a range under a decade almost bare."""
 
     def tick_values(self, vmin: float, vmax: float) -> Any:
-        if vmin <= 0 or vmax / 300 > vmin:
-            return LogLocator(numticks=7).tick_values(vmin, vmax)
-        if vmax / 5 < vmin:
-            return [value for value in MaxNLocator(5).tick_values(vmin, vmax) if value > 0]
-        subs = (1, 3) if vmax / 30 > vmin else (1, 2, 5)
-        return LogLocator(subs=subs, numticks=12).tick_values(vmin, vmax)
+        axis: Any = self.axis
+        room = int(np.clip(axis.get_tick_space() + 1, 4, 7))
+        if vmin <= 0 or not vmin < vmax < np.inf:
+            return []
+        if vmax / 3 < vmin:
+            return [value for value in MaxNLocator(room - 1).tick_values(vmin, vmax) if value > 0]
+        decades = np.arange(np.floor(np.log10(vmin)), min(np.log10(vmax), 307) + 1)
+        for multiples in ((1, 1.5, 2, 3, 5, 7), (1, 2, 3, 5), (1, 2, 5), (1, 3), (1,)):
+            ticks = np.outer(10.0**decades, multiples).ravel()
+            ticks = ticks[(ticks >= vmin) & (ticks <= vmax)]
+            if len(ticks) <= room:
+                return ticks
+        return ticks[np.round(np.log10(ticks)) % -(-len(ticks) // room) == 0]
 
 
 def log_ticks(axis: Any) -> None:
@@ -153,7 +164,7 @@ def scale(ax: Axes, which: str, *, log: bool = False) -> None:
         getattr(ax, f"set_{which}scale")("log")
         log_ticks(axis)
     else:
-        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], min_n_ticks=3))
         axis.set_major_formatter(FuncFormatter(tick))
 
 
@@ -184,8 +195,9 @@ def legend(ax: Axes, entries: Sequence[Entry]) -> None:
     )
     # Set afterwards, since a label given with a leading underscore may be left out.
     lines = 3 if len(entries) <= 6 else 2 if len(entries) <= 10 else 1
-    for text, (_, label) in zip(box.get_texts(), entries, strict=True):
-        text.set_text(plain(label, 32 if lines > 1 else 44, lines))
+    labels = distinct([label for _, label in entries], 36 if lines > 1 else 46, lines)
+    for text, label in zip(box.get_texts(), labels, strict=True):
+        text.set_text(label)
 
 
 def note(ax: Axes, text: str) -> None:

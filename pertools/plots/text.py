@@ -2,7 +2,10 @@
 
 import math
 import numbers
+import re
 import textwrap
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +31,8 @@ def tick(value: float, _position: object = None) -> str:
             break
     else:
         text = f"{value + 0.0:.6g}"
+        if 0 < abs(value) < 0.00099:
+            text = np.format_float_scientific(value, precision=4, trim="-").replace(".e", "e")
     return text.replace("e-0", "e-").replace("e+0", "e").replace("e+", "e").replace("-", "−")
 
 
@@ -52,16 +57,33 @@ def setting(name: str) -> str:
     return _SYMBOLS.get(name, name.replace("_", " "))
 
 
-def plain(text: object, width: int = 60, lines: int = 2) -> str:
-    """Wrapped text that Matplotlib shows as it is. What is too long loses its middle.
+def _cut(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width // 2]}…{text[1 - (width + 1) // 2 :]}"
 
-    The labels of a grid differ at their ends, so the end is kept.
+
+def plain(text: object, width: int = 60, lines: int = 2) -> str:
+    """Wrapped text that Matplotlib shows as it is.
+
+    The labels of a grid differ in their values, so one that is too long gives up first the middle
+    of its name and keys, and only then its own.
     """
     words = " ".join("".join(c if c.isprintable() else " " for c in str(text)).split())
     wrapped = textwrap.wrap(words, width, break_on_hyphens=False)
+    if len(wrapped) > lines and (parts := re.fullmatch(r"(.+?)( [^ =]+=.*)", words)):
+        settings = re.sub(r"[^ =]+(?==)", lambda key: _cut(key[0], 11), parts[2])
+        words = _cut(parts[1], min(width, 24)) + settings
+        wrapped = textwrap.wrap(words, width, break_on_hyphens=False)
     if len(wrapped) > lines:
-        if lines == 1:
-            wrapped = [words[: width // 2] + "…" + words[-(width // 2) :]]
-        else:
-            wrapped = [*wrapped[: lines - 1], "…" + words[-width:]]
+        wrapped = [*wrapped[: lines - 1], _cut(" ".join(wrapped[lines - 1 :]), width)]
     return "\n".join(wrapped).replace("$", r"\$")
+
+
+def distinct(labels: Sequence[object], width: int, lines: int) -> list[str]:
+    """`plain` labels, numbered where shortening made different ones alike."""
+    short = {label: plain(label, width, lines) for label in labels}
+    uses = Counter(short.values())
+    numbered = {
+        label: text if uses[text] == 1 else f"{text} #{place}"
+        for place, (label, text) in enumerate(short.items(), 1)
+    }
+    return [numbered[label] for label in labels]

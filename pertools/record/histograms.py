@@ -53,14 +53,27 @@ def of_totals(step: int, totals: dict[str, Floats]) -> list[Rows]:
     ]
 
 
-def stored_age_shares(ages: NDArray[np.int64], count: int) -> Floats:
-    """The share of `count` stored items in each age bin, from the ages of some or all of them."""
-    if ages.max() < count:
-        # Every age below `count` is there once. A sample would miss the narrow, young bins.
-        below = np.minimum(np.ceil(AGE_EDGES), count)
-    else:
-        below = np.searchsorted(np.sort(ages), AGE_EDGES)
-    return np.diff(below) / below[-1]
+def consecutive_ages(sizes: NDArray[np.int64], draws: NDArray[np.int64]) -> Floats:
+    """Uniform draws by age bin, from buffers that hold every age below their size once."""
+    distinct, place = np.unique(sizes, return_inverse=True)
+    each_item = np.bincount(place, draws) / distinct
+    used = AGE_EDGES[: np.searchsorted(AGE_EDGES, distinct.max(initial=0)) + 1]
+    below = (np.minimum(used[:, None], distinct) * each_item).sum(axis=1)
+    counts = np.zeros(len(AGE_EDGES) - 1)
+    counts[: len(used) - 1] = np.diff(below)
+    return counts
+
+
+def age_shares(ages: NDArray[np.int64], count: int, size: int) -> Floats:
+    """Two rows of shares by age bin: of the `count` drawable items, and of `size` consecutive ages.
+
+    `ages` are those of some or all of the drawable items.
+    """
+    consecutive = np.minimum(AGE_EDGES, size)
+    # Where the ages are consecutive, do without the sample: it misses the narrow, young bins.
+    dense = count == size and ages.max() < size
+    below = consecutive if dense else np.searchsorted(np.sort(ages), AGE_EDGES)
+    return np.array([np.diff(below) / below[-1], np.diff(consecutive) / size])
 
 
 def windows(rows: Rows) -> Rows:

@@ -39,19 +39,36 @@ class History:
             quantity: np.zeros(len(edges) - 1)
             for quantity, edges in histograms.RUNNING_EDGES.items()
         }
-        self.age_shares = np.zeros_like(self.totals["age"])
+        self.consecutive = np.zeros_like(self.totals["age"])  # since the last look
+        self.age_shares = np.zeros((2, len(self.consecutive)))
 
-    def totals_with(self, weights: Floats, ages: Floats, age_shares: Floats) -> dict[str, Floats]:
-        """Running totals up to now, with the ages that uniform draws would have had."""
-        draws = ages.sum() - self.totals["age"].sum()
-        between = (self.age_shares + age_shares) / 2 if self.age_shares.any() else age_shares
-        uniform = self.totals["age_uniform"] + draws * between
-        return {"weight": weights, "age": ages, "age_uniform": uniform}
+    def add_batches(self, batches: Rows) -> None:
+        self.series["batches"].append(batches)
+        self.consecutive = self._consecutive_with(batches)
+
+    def _consecutive_with(self, batches: Rows) -> Floats:
+        more = histograms.consecutive_ages(batches["size"], batches["batch_size"])
+        return self.consecutive + more
+
+    def uniform_ages(self, batches: Rows, age_shares: Floats) -> Floats:
+        """The running total of the ages that uniform draws would have had.
+
+        Each batch's size gives that exactly while ages are consecutive. Where they are not, the
+        looks at both ends of the stretch say how far they are from it.
+        """
+        exact = self._consecutive_with(batches)
+        seen, consecutive = self.age_shares + age_shares
+        counts = seen * np.divide(
+            exact / max(exact.sum(), 1), consecutive / consecutive.sum(),
+            out=np.ones_like(exact), where=consecutive > 0,
+        )  # fmt: skip
+        return self.totals["age_uniform"] + counts * exact.sum() / (counts.sum() or 1)
 
     def keep(self, look: Look) -> None:
         for table in self.series.keys() & look.rows.keys():
             self.series[table].append(look.rows[table])
         self.looked_at, self.totals, self.age_shares = look.step, look.totals, look.age_shares
+        self.consecutive = np.zeros_like(self.consecutive)
 
     def table(self, table: str, present: Look | None) -> Rows:
         """A table of looks, ending with the present one."""
@@ -79,6 +96,7 @@ class History:
             "looked_at": self.looked_at,
             "totals": dict(self.totals),
             "age_shares": self.age_shares,
+            "consecutive": self.consecutive,
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -87,3 +105,4 @@ class History:
         self.looked_at = int(state["looked_at"])
         self.totals = {name: np.array(state["totals"][name]) for name in self.totals}
         self.age_shares = np.array(state["age_shares"])
+        self.consecutive = np.array(state["consecutive"])

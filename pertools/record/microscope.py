@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pertools.record import tables
 from pertools.record.distribution import normalized
 from pertools.record.tables import Columns, Rows
+from pertools.sampling import Sampler
 from pertools.schemes import Scheme
 
 Floats = NDArray[np.float64]
@@ -163,17 +164,9 @@ def _inverse_batch_maximum(chance: Floats, weights: Floats, batch_size: int) -> 
     return others_no_heavier / weights + heavier
 
 
-def examine(
-    scheme: Scheme,
-    items: Columns,
-    errors: Floats,
-    *,
-    step: int,
-    size: int,
-    beta: float,
-    batch_size: int,
-) -> dict[str, Rows]:
+def examine(sampler: Sampler, items: Columns, errors: Floats, batch_size: int) -> dict[str, Rows]:
     """One look's rows of the `staleness`, `bias` and `errors` tables."""
+    scheme, step, size, beta = sampler.active_scheme, sampler.steps, sampler.drawable, sampler.beta
     probability = normalized(items["probability"])
     fresh_priority, fresh = refreshed(scheme, items, errors, step, size)
     sizes, since = np.abs(errors), items["since_update"]

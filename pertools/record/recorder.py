@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from pertools.checks import whole_number
-from pertools.record import distribution, histograms, microscope, tables
+from pertools.record import distribution, looks, microscope, tables
 from pertools.record.history import History, Look
 from pertools.record.stream import Stream
-from pertools.record.tables import LAYOUTS, MICROSCOPE_TABLES, Columns, Rows
+from pertools.record.tables import LAYOUTS, MICROSCOPE_TABLES, Rows
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -24,13 +24,6 @@ Callback = Callable[[int, dict[str, float]], object]
 Folder = str | os.PathLike[str]
 
 STATE_FORMAT = 1
-EXACT_ITEMS = 2**17  # looks during a run see every item up to this many ...
-SAMPLED_ITEMS = 2**14  # ... and this many of more
-
-
-def spacing(steps: int, size: int) -> int:
-    """Sample calls between looks. A power of two, so that the looks of different runs line up."""
-    return 1 << (max(8, steps // 32, size // 256).bit_length() - 1)
 
 
 class Recorder:
@@ -196,24 +189,24 @@ class Recorder:
         """Called by the sampler after the sample call that reaches `due`."""
         step, size = self._sampler.steps, len(self._sampler)
         # A look after the very first call shows where the run began, if it is a cheap one.
-        costly_start = self._every is None and step - 1 == self._start and size > EXACT_ITEMS
+        costly_start = self._every is None and step - 1 == self._start and size > looks.EXACT_ITEMS
         wanted = step >= self._next_look
         self._plan(None if wanted else self._next_look)
         self._take()
         look = self._look(exact=self._exact) if wanted and not costly_start else None
         batches, self._taken, self._observed = self._taken, tables.empty("batches"), step
-        self._history.series["batches"].append(batches)
+        self._history.add_batches(batches)
         try:
             self._write(batches, look, final=True)
         finally:
             if look:
                 self._history.keep(look)
         if look and self._callback is not None:
-            self._callback(step, _scalars(look, batches))
+            self._callback(step, looks.scalars_of(look, batches))
 
     def _plan(self, next_look: int | None) -> None:
         step = self._sampler.steps
-        gap = self._every or spacing(step - (self._start or 0), len(self._sampler))
+        gap = self._every or looks.spacing(step - (self._start or 0), len(self._sampler))
         self._next_look = next_look or (step // gap + 1) * gap
         self.due = min(self._next_look, (step // self._tap.ROWS + 1) * self._tap.ROWS)
 
@@ -232,40 +225,22 @@ class Recorder:
         }
 
     def _look(self, *, exact: bool, examine: bool = True) -> Look | None:
-        sampler = self._sampler
-        if sampler is None:
+        if self._sampler is None:
             return self._parting[0]
-        if not len(sampler):
-            return None
-        step, size = sampler.steps, len(sampler)
-        whole = exact or size <= EXACT_ITEMS
-        stored: Columns = sampler.columns() if whole else sampler.columns(at_most=SAMPLED_ITEMS)
-        items, share_seen = stored, len(stored["id"]) / size
-        if not stored["drawable"].all():
-            items = {name: column[stored["drawable"]] for name, column in stored.items()}
+        self._take()
+        items = looks.drawable_items(self._sampler, exact=exact)
         if not len(items["id"]):
             return None
-        drawable = round(len(items["id"]) / share_seen)
-        age_shares = histograms.stored_age_shares(items["age"], drawable)
-        weights, ages = (now - self._before[name] for name, now in self._counts_of_tap().items())
-        totals = self._history.totals_with(weights, ages, age_shares)
-        bins = [histograms.of_priorities(step, items["priority"])]
-        rows = {
-            "distribution": distribution.summary(items, step, size, share_seen),
-            "histograms": tables.join("histograms", bins + histograms.of_totals(step, totals)),
-        }
+        drawn = {name: now - self._before[name] for name, now in self._counts_of_tap().items()}
+        look = looks.describe(self._sampler, items, drawn, self._history, self._taken)
         if exact or self._stream:
-            rows["lorenz"] = distribution.lorenz(items)
+            look.rows["lorenz"] = distribution.lorenz(items)
         if examine and self._true_errors is not None:
-            self._take()
             items = microscope.even_sample(items, self._microscope_items)
             errors = microscope.measure_errors(self._true_errors, self._fetch, items["id"])
             if errors is not None:
-                rows |= microscope.examine(
-                    sampler.active_scheme, items, errors,
-                    step=step, size=drawable, beta=sampler.beta, batch_size=self._batch_size,
-                )  # fmt: skip
-        return Look(step, rows, totals, age_shares)
+                look.rows.update(microscope.examine(self._sampler, items, errors, self._batch_size))
+        return look
 
     def _followed(self) -> Rows:
         if self._tap is None:
@@ -342,17 +317,3 @@ class Recorder:
 
 _LINKS = ("_sampler", "_tap", "_fetch", "_true_errors", "_callback", "_stream")
 _PROGRESS = ("due", "_next_look", "_start", "_observed", "_batch_size", "_identity")
-
-
-def _scalars(look: Look, batches: Rows) -> dict[str, float]:
-    """A look's finite numbers, and the means over the latest batches, as `table/column`."""
-    sources = {"batches": batches} | {
-        table: look.rows[table] for table in ("distribution", "staleness") if table in look.rows
-    }
-    scalars = {
-        f"{table}/{name}": float(rows[name].mean())
-        for table, rows in sources.items()
-        for name in rows.dtype.names or ()
-        if len(rows) and name not in ("step", "looked")
-    }
-    return {name: value for name, value in scalars.items() if np.isfinite(value)}

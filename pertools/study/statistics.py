@@ -184,6 +184,7 @@ def factor_effects(
     estimates = np.where(np.isnan(estimates), observed[:, None], estimates)
     fitted = np.log(estimates) if ratio else estimates
     effects = np.linalg.pinv(design, rcond=1e-10) @ (fitted - fitted.mean(axis=0))
+    effects[np.abs(effects) < 1e-12 * np.abs(fitted).max()] = 0  # rounding, not an effect
     table = pd.DataFrame(levels, columns=columns[:2])
     table["effect"] = effects[:, 0]
     ends = percentile_interval(effects[:, 1:].T, confidence) if seeds > 1 else (np.nan, np.nan)

@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 import pertools as pt
-from pertools.record.recorder import EXACT_ITEMS
+from pertools.record.looks import EXACT_ITEMS
 
 
 def assert_same_tables(first, second):
@@ -75,7 +75,7 @@ def test_histograms_lose_no_draw_when_thinned(loop):
 
 
 def test_uniform_replay_draws_the_uniform_ages(loop):
-    run = loop(pt.Uniform(), capacity=400, filled=100)
+    run = loop(pt.Uniform(), capacity=400, filled=0, every=300)
     run.run(1000, batch_size=64)
     counts = run.recorder.histograms().pivot_table("count", "low", "quantity", "sum")
     counts = counts[["age", "age_uniform"]].dropna()

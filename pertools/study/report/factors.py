@@ -1,0 +1,119 @@
+"""The part of a report that says which settings matter."""
+
+from functools import partial
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from pertools.plots import ablation
+from pertools.plots.page import Draw
+from pertools.plots.text import plain, setting
+from pertools.study import statistics
+from pertools.study.report.draft import MAX_LINES, MAX_ROWS, Draft
+
+MAX_FACTOR_PANELS = 4
+
+
+def add_ablation(draft: Draft) -> None:
+    scored = draft.summary.dropna(subset=["iqm"])
+    with_ess = "ess_fraction" in scored and scored["ess_fraction"].notna().sum() > 1
+    with_factors = bool(draft.factors) and len(scored) > 1
+    if with_ess or with_factors or "alphas" in draft.results.names:
+        draft.page.section("Ablation")
+    if with_factors:
+        _effects(draft)
+        _heat_maps(draft)
+        _sweeps(draft)
+    if with_ess:
+        draft.page.figure(
+            "score_vs_ess", "Score against effective sample size",
+            "Equal α is not equal concentration, so this puts all schemes on one axis: the "
+            "further left an arm lies, the harder it prioritizes.",
+            [partial(ablation.score_vs_ess, draft.styled(draft.summary), **draft.scale)],
+            height=3.4,
+        )  # fmt: skip
+    if "alphas" in draft.results.names:
+        alphas = draft.results.table("alphas").drop_duplicates(["arm", "target_ess"])
+        wide = alphas.pivot(index="arm", columns="target_ess", values="alpha")
+        wide = wide.loc[alphas["arm"].unique()].rename(columns="ESS / N = {:g}".format)
+        draft.export("alphas", alphas, wide.reset_index())
+        draft.page.table(
+            wide.reset_index(), "The α that gives a wanted effective sample size",
+            "Compare schemes at these values, not at equal α. A dash means out of reach.",
+        )  # fmt: skip
+
+
+def _effects(draft: Draft) -> None:
+    ratio = bool(draft.meta["log_scale"] and not (draft.runs["score"] <= 0).any())
+    factors = list(dict.fromkeys(["name", *draft.factors]))
+    table = statistics.factor_effects(
+        draft.runs, factors, ratio=ratio, higher_is_better=draft.higher
+    )
+    draft.export("effects", table, table)
+    most = max(2, MAX_ROWS // max(table["factor"].nunique(), 1))
+    by_factor = table.groupby("factor", sort=False)["effect"]
+    place, size = by_factor.rank(method="first"), by_factor.transform("size")
+    shown = table[(len(table) <= MAX_ROWS) | (place <= most // 2) | (place > size - most // 2)]
+    draft.page.figure(
+        "effects", "The effect of each factor",
+        "How far each level moves the score, averaged over the other factors: the wider a "
+        "factor's levels lie apart, the more it matters."
+        + " Of many levels, the best and worst are shown." * (len(shown) < len(table)),
+        [partial(ablation.factor_effects, shown, label=draft.scale["label"], ratio=ratio)],
+        height=ablation.rows_height((shown["factor"] + " = " + shown["level"]).tolist()),
+    )  # fmt: skip
+
+
+def _pooled(draft: Draft, *by: str) -> pd.DataFrame:
+    """A summary for each name that the grid spreads, pooled over the other factors."""
+    return statistics.summary(
+        draft.runs, by=["name", *by], strata="arm", higher_is_better=draft.higher, resamples=500
+    )
+
+
+def _heat_maps(draft: Draft) -> None:
+    if len(draft.factors) < 2:
+        return
+    x, y = ("alpha", "beta") if {"alpha", "beta"} <= {*draft.factors} else draft.factors[:2]
+
+    def draw(name: str, cells: pd.DataFrame, ax: Axes) -> None:
+        ablation.heat_map(
+            cells, ax, x=x, y=y, higher_is_better=draft.higher, limits=limits, **draft.scale
+        )
+        ax.set_title(plain(name, 44), loc="left")
+
+    maps = [
+        (name, cells)
+        for name, cells in _pooled(draft, x, y).groupby("name", sort=False, observed=True)
+        if cells[[x, y]].nunique(dropna=False).min() > 1
+    ][:MAX_FACTOR_PANELS]
+    if maps:
+        scores = pd.concat([cells["iqm"] for _, cells in maps])
+        limits = scores.min(), scores.max()
+        draft.page.figure(
+            "heat_map", f"{setting(x)} × {setting(y)}",
+            "Brighter is better. A star marks failed or unconverged runs."
+            + " Other factors are pooled." * (len(draft.factors) > 2),
+            [partial(draw, *named) for named in maps], columns=2, height=3.5,
+        )  # fmt: skip
+
+
+def _sweeps(draft: Draft) -> None:
+    names = draft.ranked["name"].unique()[:MAX_LINES]
+    swept = [
+        factor
+        for factor in draft.factors
+        if draft.runs[factor].dtype.kind in "fiu" and draft.runs[factor].nunique() > 2
+    ]
+    panels: list[Draw] = []
+    for factor in swept[:MAX_FACTOR_PANELS]:
+        pooled = _pooled(draft, factor)
+        shown = pooled[pooled["name"].isin(names)]
+        panels.append(partial(ablation.score_by, shown, x=factor, **draft.scale))
+    if panels:
+        draft.page.figure(
+            "sweeps", "Score against each setting",
+            "A line for each arm of the study file, with 95% intervals."
+            + " Other factors are pooled." * (len(draft.factors) > 1),
+            panels, columns=2, height=3.2,
+        )  # fmt: skip
