@@ -71,7 +71,7 @@ def slots_at_quantiles(state: State, slots: Span, count: int) -> None:
     if size < state.count.used:  # Some slots have to be stepped over.
         for i in range(count):
             values[i] = slots[i]
-        find(state.drawable_count, values, slots, count)
+        find(state.drawable_count, values, slots, count, state.work)
         for i in range(count):
             slots[i] = slots[i] * 64 + nth_bit(state.drawable_bits[slots[i]], int(values[i]))
 
@@ -87,7 +87,7 @@ def slots_by_mass(state: State, slots: Span, probabilities: Span, count: int) ->
         return
     for i in range(count):
         values[i] *= total
-    find(state.mass, values, slots, count)
+    find(state.mass, values, slots, count, state.work)
     masses = state.mass.levels[0]
     for i in range(count):
         probabilities[i] = masses[slots[i]] / total

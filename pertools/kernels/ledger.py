@@ -24,7 +24,7 @@ from pertools.kernels.state import (
     WATCHED,
     State,
 )
-from pertools.kernels.trees import find_lowest, repair
+from pertools.kernels.trees import find_lowest, repair, repair_extreme
 
 # An id is the slot in its low bits, and above them how many items held that slot before.
 
@@ -46,25 +46,36 @@ def refresh(state: State, count: int) -> None:
     """Follow the records of the slots in `state.changed`. Given masses are in `state.values`."""
     records, changed, values, keys = state.records, state.changed, state.values, state.keys
     if len(keys):
+        lows, highs = (
+            address_of(state.lowest_key.levels[1]),
+            address_of(state.highest_key.levels[1]),
+        )
         for i in range(count):
-            record = records[changed[i]]
-            # A tree reads 0 as an empty slot, so a priority of 0 stands as the next best thing.
-            key = record.priority if record.priority > TINY else TINY
-            keys[changed[i]] = key if record.tag & STORED else 0.0
-        repair(state.lowest_key, changed, count, state.work)
-        repair(state.highest_key, changed, count, state.work)
-        repair(state.key_sum, changed, count, state.work)
+            prefetch(address_of(keys) + 8 * changed[i])
+            prefetch(lows + changed[i] if lows else highs)
+            prefetch(highs + changed[i] if highs else lows)
     if state.law == RANK_POWER:
         call_hook(state.hooks.reindex, address_of(state), address_of(state.ranks), count)
     elif state.law != NO_MASS:
-        from_priority = state.law == PRIORITY_POWER
+        from_priority, masses = state.law == PRIORITY_POWER, address_of(state.mass.levels[0])
         for i in range(count):
+            prefetch(masses + 8 * changed[i])
             record = records[changed[i]]
             value = record.priority if from_priority else values[i]
             values[i] = value if record.tag & DRAWABLE else 0.0
         if from_priority:
             raise_to(values, count, state.alpha)
         set_masses(state, changed, values, count)
+    if len(keys):  # Last, when their lines have arrived.
+        for i in range(count):
+            record = records[changed[i]]
+            # A tree reads 0 as an empty slot, so a priority of 0 stands as the next best thing.
+            key = record.priority if record.priority > TINY else TINY
+            state.old_keys[i] = keys[changed[i]]
+            keys[changed[i]] = key if record.tag & STORED else 0.0
+        repair_extreme(state.lowest_key, changed, state.old_keys, count, state.work)
+        repair_extreme(state.highest_key, changed, state.old_keys, count, state.work)
+        repair(state.key_sum, changed, count, state.work)
 
 
 @kernel
@@ -166,21 +177,12 @@ def admit(state: State, slot: int, error: float, priority: float, flags: int) ->
 
 @kernel
 def all_issued(state: State, ids: Span) -> bool:
-    """Also starts to load what a change to these items will touch."""
     records, shift, capacity = state.records, state.slot_bits, state.capacity
     mask, issued = (1 << shift) - 1, True
-    masses = address_of(state.mass.levels[0])
-    if state.law == RANK_POWER:
-        masses = 0
-    keys = address_of(state.keys)
     for i in range(len(ids)):
         slot = ids[i] & mask
         if slot >= capacity:
             return False
-        if masses:
-            prefetch(masses + slot * 8)
-        if keys:
-            prefetch(keys + slot * 8)
         issued &= (ids[i] >= 0) & (ids[i] >> shift < records[slot].tag >> FLAG_BITS)
     return issued
 

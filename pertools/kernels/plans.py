@@ -177,7 +177,7 @@ def _without_replacement(state: State, wanted: int) -> bool:
             _uniform_slots(state, slot, 1)
         else:
             state.values[0] = quantile * mass.top
-            find(mass, state.values, slot, 1)
+            find(mass, state.values, slot, 1, state.work)
             removed[removals], removed_masses[removals] = slot[0], mass.levels[0][slot[0]]
             removals += 1
             mass.levels[0][slot[0]] = 0.0

@@ -71,14 +71,14 @@ def _new_node(index: RankIndex, is_leaf: bool) -> int:
     else:
         node = index.unused[pool]
         index.unused[pool] += 1
-    index.links[node].cell = 0
+    index.links[node].cell, index.links[node].split_in = 0, 0
     return node
 
 
 @kernel
 def _free_node(index: RankIndex, node: int) -> None:
     pool = 1 if node >= index.first_leaf else 0
-    index.links[node].cell = index.freed[pool]
+    index.links[node].cell, index.links[node].split_in = index.freed[pool], -1
     index.freed[pool] = node
 
 
@@ -90,11 +90,12 @@ def _deal(index: RankIndex, left: int, right: int, kept: int) -> None:
     for side in range(2):
         number = right if side else left
         node = index.nodes[number]
-        for lane in range(WIDE):
-            entry = moving[total]
+        lanes = lanes_above(node.child, 0)
+        while lanes:
+            entry, lane = moving[total], lowest_bit(lanes)
             entry.key, entry.serial = node.key[lane], node.serial[lane]
             entry.child, entry.source, entry.count = node.child[lane], number, 1
-            total += entry.child != 0
+            total, lanes = total + 1, lanes & (lanes - 1)
             node.child[lane] = 0
             if not is_leaf:
                 entry.count = counts[number * WIDE + lane]
@@ -119,11 +120,11 @@ def _deal(index: RankIndex, left: int, right: int, kept: int) -> None:
 
 
 @kernel
-def _split(index: RankIndex, node: int) -> None:
-    """Halve a full node or, if its parent is full too, the highest such ancestor."""
+def _split(index: RankIndex, node: int, kept: int) -> None:
+    """Split a full node after `kept` entries or, if its parent is full too, halve an ancestor."""
     nodes, links = index.nodes, index.links
     while links[node].cell and lanes_equal(nodes[links[node].cell >> 4].child, 0) == 0:
-        node = links[node].cell >> 4
+        node, kept = links[node].cell >> 4, WIDE // 2
     if node == index.root:
         index.root = _new_node(index, node < 0)
         index.height += 1
@@ -137,58 +138,85 @@ def _split(index: RankIndex, node: int) -> None:
     insert_lane(part(index.counts, first_cell, WIDE), lane, gap, 0)
     for moved in range(min(lane, gap), max(lane, gap) + 1):
         links[parent.child[moved]].cell = first_cell + moved
-    _deal(index, node, sibling, WIDE // 2)
+    _deal(index, node, sibling, kept)
+    links[sibling].next, links[node].next = links[node].next, sibling
     links[node].split_in = index.batch
 
 
 @kernel
-def _rebalance(index: RankIndex, node: int) -> None:
-    """Merge a node that has too few entries with a neighbour, or even the two out."""
-    nodes, links = index.nodes, index.links
-    while node != index.root and count_bits(lanes_above(nodes[node].child, 0)) < MIN_FILL:
-        above, lane = links[node].cell >> 4, links[node].cell & 15
-        children = nodes[above].child
-        others = lanes_above(children, 0) ^ 1 << lane
-        if others >> lane:
-            left, right = node, children[lane + lowest_bit(others >> lane)] + 0
-        else:
-            left, right = children[highest_bit(others)] + 0, node
+def _neighbours(index: RankIndex, node: int) -> tuple[int, int]:
+    """The node and a sibling next to it, in their order."""
+    lane, children = index.links[node].cell & 15, index.nodes[index.links[node].cell >> 4].child
+    others = lanes_above(children, 0) ^ 1 << lane
+    if others >> lane:
+        return node, children[lane + lowest_bit(others >> lane)] + 0
+    return children[highest_bit(others)] + 0, node
+
+
+@kernel
+def _is_sparse(index: RankIndex, node: int) -> bool:
+    few = count_bits(lanes_above(index.nodes[node].child, 0)) < MIN_FILL
+    return few & (node != index.root) & (index.links[node].split_in >= 0)
+
+
+@kernel
+def _rebalance(index: RankIndex, leaf: int) -> None:
+    """Merge a sparse leaf with a neighbour, or even the two out; then its ancestors likewise."""
+    nodes, links, node = index.nodes, index.links, leaf
+    while _is_sparse(index, node):
+        above = links[node].cell >> 4
+        left, right = _neighbours(index, node)
         total = count_bits(lanes_above(nodes[left].child, 0))
         total += count_bits(lanes_above(nodes[right].child, 0))
         _deal(index, left, right, total if total <= _MERGED_FILL else total >> 1)
-        if total > _MERGED_FILL:
-            return
-        children[links[right].cell & 15] = 0
-        _free_node(index, right)
-        if above == index.root and count_bits(others) == 1:
-            children[links[left].cell & 15] = 0
-            index.counts[links[left].cell] = 0
-            _free_node(index, above)
-            index.root, links[left].cell = left, 0
-            index.height -= 1
-            return
-        node = above
+        if total <= _MERGED_FILL:
+            children = nodes[above].child
+            children[links[right].cell & 15] = 0
+            links[left].next = links[right].next
+            _free_node(index, right)
+            leaf = left if node == leaf else leaf
+            if above == index.root and count_bits(lanes_above(children, 0)) == 1:
+                children[links[left].cell & 15] = 0
+                index.counts[links[left].cell] = 0
+                _free_node(index, above)
+                index.root, links[left].cell = left, 0
+                index.height -= 1
+        # Two sparse leaves can merge into one that is sparse still.
+        node = above if _is_sparse(index, above) else leaf
+
+
+@kernel
+def _prefetch_node(index: RankIndex, node: int, lines: int) -> None:
+    for line in range(lines):
+        prefetch(address_of(index.nodes) + node * _NODE_BYTES + line * LINE)
+    prefetch(address_of(index.links[node]))
 
 
 @kernel
 def _remove(index: RankIndex, slots: Span, count: int) -> None:
-    nodes, links, leaf_of = index.nodes, index.links, index.leaf_of
+    nodes, links, leaf_of, leaves = index.nodes, index.links, index.leaf_of, index.path
     for i in range(count):
-        leaf = leaf_of[slots[i]]
-        prefetch(address_of(nodes[leaf]))
-        prefetch(address_of(links[leaf]))
+        leaves[i] = leaf_of[slots[i]]
+        _prefetch_node(index, leaves[i], 1)
     for i in range(count):
-        prefetch(address_of(index.counts) + 4 * links[leaf_of[slots[i]]].cell)
+        prefetch(address_of(index.counts) + 4 * links[leaves[i]].cell)
+    sparse = 0
     for i in range(count):
-        leaf = leaf_of[slots[i]] + 0
-        if leaf:
-            children = nodes[leaf].child
-            left = count_bits(lanes_above(children, 0)) - 1
-            children[lowest_bit(lanes_equal(children, slots[i] + 1))] = 0
+        leaf = leaves[i]
+        children = nodes[leaf].child
+        lane = lanes_equal(children, slots[i] + 1)
+        if lane:  # Not if the slot was never here, or is named twice.
+            leaves[sparse] = leaf
+            sparse += count_bits(lanes_above(children, 0)) == MIN_FILL
+            children[lowest_bit(lane)] = 0
             leaf_of[slots[i]] = 0
             _count_up(index, leaf, -1)
-            if left < MIN_FILL:
-                _rebalance(index, leaf)
+    for i in range(sparse if index.height else 0):
+        left, right = _neighbours(index, leaves[i])
+        _prefetch_node(index, left, 5)
+        _prefetch_node(index, right, 5)
+    for i in range(sparse):
+        _rebalance(index, leaves[i])
 
 
 @kernel
@@ -202,30 +230,48 @@ def _descend(index: RankIndex, first: int, count: int) -> None:
             node = nodes[path[i]]
             path[i] = node.child[highest_bit(_preceding(node, keys[i], serials[i]))]
             if height <= 2:
-                for line in range(5 if height == 1 else 3):
-                    prefetch(address_of(nodes) + path[i] * _NODE_BYTES + line * LINE)
-                prefetch(address_of(index.links[path[i]]))
+                _prefetch_node(index, path[i], 5 if height == 1 else 3)
+
+
+@kernel
+def _starts_by(index: RankIndex, leaf: int, key: float, serial: float) -> bool:
+    """Whether a leaf's range of keys starts at or before this one. Leaf 0 starts after all."""
+    cell = index.links[leaf].cell
+    parent = index.nodes[cell >> 4]
+    first, newest = parent.key[cell & 15], parent.serial[cell & 15]
+    return (leaf != 0) & ((first > key) | ((first == key) & (newest >= serial)))
 
 
 @kernel
 def _insert(index: RankIndex, slots: Span, count: int) -> None:
-    nodes, path, leaf_of = index.nodes, index.path, index.leaf_of
+    nodes, links, path, leaf_of = index.nodes, index.links, index.path, index.leaf_of
     index.batch = index.batch % (2**31 - 1) + 1
     _descend(index, 0, count)
     for i in range(count):
-        prefetch(address_of(index.counts) + 4 * index.links[path[i]].cell)
+        prefetch(address_of(index.counts) + 4 * links[path[i]].cell)
+    leaf = 0
     for i in range(count):
+        key, serial = index.keys[i], index.serials[i]
         if leaf_of[slots[i]]:  # The batch names this slot twice.
             continue
-        if index.links[path[i]].split_in == index.batch:
+        if links[path[i]].split_in != index.batch:
+            leaf = path[i]
+        elif not _starts_by(index, leaf, key, serial) or _starts_by(
+            index, links[leaf].next, key, serial
+        ):  # The path is stale, and the key is not in the last key's leaf as sorted keys are.
             _descend(index, i, 1)
-        while lanes_above(nodes[path[i]].child, 0) == _FULL:
-            _split(index, path[i])
-            _descend(index, i, 1)
-        node, key, serial = nodes[path[i]], index.keys[i], index.serials[i]
+            leaf = path[i]
+        while lanes_above(nodes[leaf].child, 0) == _FULL:
+            # The side that sorted keys leave behind is left as full as it can be.
+            before = count_bits(_preceding(nodes[leaf], key, serial))
+            kept = MIN_FILL if before == 0 else WIDE - MIN_FILL if before == WIDE else WIDE // 2
+            _split(index, leaf, kept)
+            if _starts_by(index, links[leaf].next, key, serial):
+                leaf = links[leaf].next + 0
+        node = nodes[leaf]
         _place(node, highest_bit(_preceding(node, key, serial)), key, serial, slots[i] + 1)
-        leaf_of[slots[i]] = path[i]
-        _count_up(index, path[i], 1)
+        leaf_of[slots[i]] = leaf
+        _count_up(index, leaf, 1)
 
 
 @kernel

@@ -47,15 +47,13 @@ class Vector:
         first = self.new(self.builder.insert_element(self.value, other, I32(0)))
         return first.shuffle([0] * self.lanes)
 
-    def shuffle(self, order: list[int]) -> "Vector":
-        """Lanes in a new order; an index past the last lane gives 0."""
+    def shuffle(self, order: list[int], other: "Vector | None" = None) -> "Vector":
+        """Lanes in a new order. Those of `other` are numbered after this vector's."""
         mask = ir.VectorType(I32, len(order))(order)
-        return self.new(self.builder.shuffle_vector(self.value, self.value.type(None), mask))
+        return self.new(self.builder.shuffle_vector(self.value, (other or self).value, mask))
 
-    def shifted(self, by: int) -> "Vector":
-        """Lane i holds lane i - by, or 0."""
-        sources = [lane - by for lane in range(self.lanes)]
-        return self.shuffle([lane if 0 <= lane < self.lanes else self.lanes for lane in sources])
+    def rotated(self, by: int) -> "Vector":
+        return self.shuffle([(lane - by) % self.lanes for lane in range(self.lanes)])
 
     def apply(self, name: str, other: Any) -> "Vector":
         return self.new(getattr(self.builder, name)(self.value, self.like(other).value))
@@ -99,12 +97,6 @@ class Vector:
 
     def lane(self, index: Any) -> Any:
         return self.builder.extract_element(self.value, index)
-
-    def running_sum(self) -> "Vector":
-        total, step = self, 1
-        while step < self.lanes:
-            total, step = total + total.shifted(step), 2 * step
-        return total
 
     def fold(self, combine: Any) -> Any:
         """Combine halves until one lane is left. The order is fixed, so a sum is reproducible."""
@@ -164,25 +156,57 @@ def first_equal(emit: Emitter, level: Any, start: Any, value: Any) -> Any:
     return _lowest(emit, Vector.load(emit, level, start, F64, FAN).compare("==", value).bits())
 
 
-@instruction(types.Tuple([types.int64, types.float64]))
-def pick_by_mass(emit: Emitter, level: Any, start: Any, target: Any) -> Any:
-    """The first positive child whose running sum exceeds `target`, and what is left of it.
+def _transposed(rows: list[Vector]) -> list[Vector]:
+    for step in (1, 2, 4):
+        low = [lane + FAN - step if lane & step else lane for lane in range(FAN)]
+        high = [lane + FAN if lane & step else lane + step for lane in range(FAN)]
+        rows = [
+            rows[i & ~step].shuffle(high if i & step else low, rows[i | step]) for i in range(FAN)
+        ]
+    return rows
 
-    If rounding leaves none, it is the last positive child. It is never a child of zero mass.
+
+@instruction(types.none)
+def descend_eight(emit: Emitter, level: Any, nodes: Any, targets: Any, start: Any) -> None:
+    """Move eight searches from their `nodes` to the children that hold their `targets`.
+
+    Each lane is one search. It halves its node three times, and turns right only where there is
+    mass, so no rounding can lead it into a child of zero mass.
     """
-    children, builder = Vector.load(emit, level, start, F64, FAN), emit.builder
-    running, positive = children.running_sum(), children.compare(">", 0.0)
-    last = builder.shl(I64(1), _highest(emit, builder.or_(positive.bits(), I64(1))))
-    child = _lowest(emit, builder.or_((running.compare(">", target) & positive).bits(), last))
-    return child, builder.fsub(target, running.shifted(1).lane(child))
+    builder = emit.builder
+    rows = []
+    for lane in range(FAN):
+        node = builder.load(Vector.pointer(emit, nodes, builder.add(start, I64(lane)), I64, 1))
+        first_child = builder.mul(builder.extract_element(node, I32(0)), I64(FAN))
+        rows.append(Vector.load(emit, level, first_child, F64, FAN))
+    sums = [_transposed(rows)]  # of single children, of pairs and of fours
+    while len(sums[-1]) > 2:
+        sums.append([a + b for a, b in zip(sums[-1][::2], sums[-1][1::2], strict=True)])
+    node = Vector.load(emit, nodes, start, I64, FAN)
+    target = Vector.load(emit, targets, start, F64, FAN)
+    while sums:
+        left, right = sums.pop()
+        turn = target.compare(">=", left) & right.compare(">", 0.0)
+        target, node = (
+            (target - left).where(turn, target),
+            (node + node + 1).where(turn, node + node),
+        )
+        halves = [(part[: len(part) // 2], part[len(part) // 2 :]) for part in sums]
+        sums = [[b.where(turn, a) for a, b in zip(*pair, strict=True)] for pair in halves]
+    node.store(nodes, start)
+    target.store(targets, start)
 
 
 @instruction(types.UniTuple(types.int64, 2))
 def pick_by_count(emit: Emitter, counts: Any, start: Any, nth: Any) -> Any:
     """The child that holds the `nth` entry below a rank node, and its place in that child."""
-    running, builder = Vector.load(emit, counts, start, I32, WIDE).running_sum(), emit.builder
+    own, builder = Vector.load(emit, counts, start, I32, WIDE), emit.builder
+    # Shifting in zeros that LLVM can see gives vpexpand, which on AMD waits for its destination.
+    running, zeros = own, own.like(builder.ashr(nth, I64(63)))
+    for step in (1, 2, 4, 8):
+        running += zeros.shuffle([WIDE + lane - step for lane in range(WIDE)], running)
     child = builder.and_(_lowest(emit, running.compare(">", nth).bits()), I64(WIDE - 1))
-    return child, builder.sub(nth, builder.sext(running.shifted(1).lane(child), I64))
+    return child, builder.sub(nth, builder.sext((running - own).lane(child), I64))
 
 
 def _lane_numbers(emit: Emitter) -> Vector:
@@ -213,6 +237,6 @@ def insert_lane(emit: Emitter, lanes: Any, target: Any, hole: Any, value: Any) -
     """Write `value` to lane `target`, and move the lanes between it and `hole` toward the hole."""
     old = Vector.load(emit, lanes, I64(0), F64 if value.type == F64 else I32, WIDE)
     number = _lane_numbers(emit)
-    new = old.shifted(1).where(number.compare(">", target) & number.compare("<=", hole), old)
-    new = old.shifted(-1).where(number.compare("<", target) & number.compare(">=", hole), new)
+    new = old.rotated(1).where(number.compare(">", target) & number.compare("<=", hole), old)
+    new = old.rotated(-1).where(number.compare("<", target) & number.compare(">=", hole), new)
     old.like(value).where(number.compare("==", target), new).store(lanes, I64(0))

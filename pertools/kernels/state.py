@@ -61,7 +61,12 @@ class Node(Structure):
 
 
 class NodeLink(Structure):
-    _fields_ = (("cell", c_int32), ("split_in", c_int32))  # cell = parent · WIDE + lane, or 0
+    _fields_ = (
+        ("cell", c_int32),  # parent · WIDE + lane; 0 for the root
+        ("split_in", c_int32),  # the batch of insertions that last split it; -1 while it is free
+        ("next", c_int32),  # the leaf to its right
+        ("padding", c_int32),
+    )
 
 
 class Entry(Structure):
@@ -113,6 +118,7 @@ class State(Structure):
         ("changed", c_int64 * CHUNK),
         ("values", c_double * CHUNK),
         ("work", c_int64 * CHUNK),
+        ("old_keys", c_double * CHUNK),
         ("count", Counters),
         *ints("capacity slot_bits min_size size drawable positive ranked"),
         *ints("law initial draw normalize evict_lowest plain_masses"),

@@ -49,6 +49,6 @@ def find_leaves(address: int, target_array: object, out_array: object) -> int:
         count = min(len(out) - first, CHUNK)
         for i in range(count):
             forest.targets[i] = targets[first + i]
-        find(forest.sum, forest.targets, part(out, first, count), count)
+        find(forest.sum, forest.targets, part(out, first, count), count, forest.work)
     take_gil(thread)
     return 0

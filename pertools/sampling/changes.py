@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pertools.arrays import check_range, integers, reals, to_numpy
 from pertools.kernels import calls, upkeep
@@ -16,14 +15,7 @@ _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 
 
 def as_ids(ids: Any) -> Ids:
-    if (
-        type(ids) is np.ndarray
-        and ids.dtype is _INT64
-        and ids.strides == (8,)
-        and ids.flags.aligned
-    ):
-        return ids
-    return integers(ids, "ids")
+    return ids if methods.is_plain_vector(ids, _INT64) else integers(ids, "ids")
 
 
 def issued_ids(core: Core, ids: Any) -> Ids:
@@ -46,13 +38,7 @@ def as_errors(errors: Any, count: int, per: str, reduce: str | None = None) -> F
         if several.ndim > 1 and several.size and several.dtype.kind in "fiub":
             # Sizes, not signed errors, which would cancel.
             errors = np.abs(several.astype(np.float64)).reshape(len(several), -1).mean(axis=1)
-    elif (
-        type(errors) is np.ndarray
-        and errors.dtype is _FLOAT64
-        and errors.shape == (count,)
-        and errors.strides == (8,)
-        and errors.flags.aligned
-    ):
+    elif methods.is_plain_vector(errors, _FLOAT64) and len(errors) == count:
         return errors
     return reals(errors, "errors", count, per)
 
@@ -92,7 +78,7 @@ def add(
         errors = as_errors(errors, n, "item")
         if n:
             priorities, masses = _derive(core, None, errors)
-    elif n and core.own_mass and core.scheme.depends_on is not None:
+    elif n and core.tree_mass:
         first = np.array([upkeep.initial_priority.run(core.address)])
         masses = methods.masses_for(core, None, first, first)
         if n > 1:  # Later items' priorities may differ, so theirs are evaluated afterwards.
@@ -138,12 +124,9 @@ def update(core: Core, ids: Any, errors: Any, reduce: str | None) -> None:
         methods.check_results(core, priorities, masses)
         raise ValueError("ids or errors changed while update was reading them")
     # The usual loop updates what it has just drawn, which spares those masses a second look.
-    if masses is not None and core.unsettled is not None:
-        core.unsettled = methods.NO_IDS if _same(core.unsettled, ids) else core.unsettled
-
-
-def _same(first: NDArray[Any], second: NDArray[Any]) -> bool:
-    return first.tobytes() == second.tobytes()
+    drawn = core.unsettled
+    if masses is not None and drawn is not None and drawn.tobytes() == ids.tobytes():
+        core.unsettled = methods.NO_IDS
 
 
 def _steps_before(core: Core, ids: Ids) -> Ids:

@@ -69,6 +69,8 @@ class Core:
         self._allocate_slots(history)
         self._allocate_trees(needs_recency)
         self.own_mass = state.law == layout.GIVEN_MASS
+        self.tree_mass = self.own_mass and scheme.depends_on is not None
+        self.reads_replays = self.own_mass and "replays" in (scheme.depends_on or ())
         self.spreads = state.spread.length > 0
         # The items whose own mass has yet to be evaluated: their ids, or None for all.
         self.unsettled: Ids | None = None

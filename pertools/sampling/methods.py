@@ -1,6 +1,7 @@
 """Calls a scheme's own `priority` and `mass` methods, and checks what they return."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,26 +21,55 @@ _STORED = {
     "replays": upkeep.REPLAYS,
 }
 _OF_ITEM_ALONE = ("error", "priority", "replays")
+_BEFORE_RANKING = ("error", "priority", "age", "replays")
 NO_IDS = np.zeros(0, np.int64)
 _SPOT_CHECK_EVERY = 256
 
 
-class Columns:
-    """The `items` that a method sees. A column is fetched when it is first read."""
+class _Column:
+    """Fetched when it is first read."""
 
-    def __init__(self, count: int, fetch: Callable[[str], Floats]) -> None:
-        self._count, self._fetch = count, fetch
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, items: "Columns", owner: type) -> Floats:
+        name, readable = self.name, items._readable
+        if name not in readable:
+            raise ValueError(items._refusal(name))
+        column = items._known.get(name)
+        column = items._fetch(name) if column is None else column.view()
+        column.setflags(write=False)
+        items.__dict__[name] = column
+        return column
+
+
+class Columns:
+    """The `items` that a scheme's method sees: the `known` columns, and others from `fetch`."""
+
+    error, priority, age, replays, rank = (_Column() for _ in COLUMNS)
+
+    def __init__(
+        self,
+        scheme: Scheme,
+        readable: Collection[str],
+        count: int,
+        known: dict[str, Floats],
+        fetch: Callable[[str], Floats],
+    ) -> None:
+        self._scheme, self._readable, self._count = scheme, readable, count
+        self._known, self._fetch = known, fetch
 
     def __len__(self) -> int:
         return self._count
 
-    def __getattr__(self, name: str) -> Floats:
-        if name not in COLUMNS:
-            raise AttributeError(f"items have no column {name!r}: {suggestion(name, COLUMNS)}")
-        column = self._fetch(name).view()
-        column.setflags(False)
-        self.__dict__[name] = column
-        return column
+    def _refusal(self, name: str) -> str:
+        scheme = type(self._scheme).__name__
+        if self._readable is _BEFORE_RANKING:
+            return f"{scheme}.priority cannot read the rank; mass can"
+        return (
+            f"{scheme}.mass reads items.{name}, but declares depends_on = {self._readable!r}; "
+            "correct the declaration, or remove it"
+        )
 
 
 def _column(core: Core, ids: Ids | None, count: int, name: str) -> Floats:
@@ -47,15 +77,27 @@ def _column(core: Core, ids: Ids | None, count: int, name: str) -> Floats:
     if ids is None:
         return np.zeros(count)
     out = np.empty(count)
+    if name == "rank":
+        age, priority = (_column(core, ids, count, other) for other in ("age", "priority"))
+        out[np.lexsort((age, -priority))] = np.arange(1, count + 1)
+        return out
     upkeep.read_column.run(core.address, _STORED[name], ids, out)
     return out
 
 
+def is_plain_vector(values: Any, dtype: np.dtype[Any]) -> bool:
+    """Whether the kernels can take it as it is."""
+    return (
+        type(values) is np.ndarray
+        and values.dtype is dtype
+        and values.ndim == 1
+        and values.flags.carray
+    )
+
+
 def _result(scheme: Scheme, method: str, values: Any, count: int) -> Floats:
-    if type(values) is np.ndarray and values.dtype is _FLOAT64 and values.shape == (count,):
-        flags = values.flags
-        if flags.c_contiguous and flags.aligned:
-            return values
+    if is_plain_vector(values, _FLOAT64) and len(values) == count:
+        return values
     name = f"what {type(scheme).__name__}.{method} returns"
     if np.ndim(values) != 1:
         raise ValueError(f"{name} must have shape ({count},), not {np.shape(values)}")
@@ -70,39 +112,29 @@ def check_results(core: Core, priorities: Floats | None, masses: Floats | None) 
         check_range(masses, f"the mass from {name}", 0.0, MAX_MASS)
 
 
-def priorities_from(scheme: Scheme, count: int, source: Callable[[str], Floats]) -> Floats:
-    def fetch(name: str) -> Floats:
-        if name == "rank":
-            raise ValueError(f"{type(scheme).__name__}.priority cannot read the rank; mass can")
-        return source(name)
-
-    return _result(scheme, "priority", scheme.priority(Columns(count, fetch)), count)
+def priorities_from(scheme: Scheme, errors: Floats, fetch: Callable[[str], Floats]) -> Floats:
+    items = Columns(scheme, _BEFORE_RANKING, len(errors), {"error": errors}, fetch)
+    return _result(scheme, "priority", scheme.priority(items), len(errors))
 
 
 def priorities_for(core: Core, ids: Ids | None, errors: Floats) -> Floats:
     """The priorities that new errors give to stored items or, if `ids` is None, to new ones."""
-    count = len(errors)
-    return priorities_from(
-        core.active,
-        count,
-        lambda name: errors if name == "error" else _column(core, ids, count, name),
+    if not core.own_priority:
+        return core.active.bounded(np.abs(errors))
+    return priorities_from(core.active, errors, partial(_column, core, ids, len(errors)))
+
+
+def _mass(
+    scheme: Scheme, count: int, known: dict[str, Floats], fetch: Callable[[str], Floats]
+) -> Floats:
+    readable = COLUMNS if scheme.depends_on is None else scheme.depends_on
+    return _result(
+        scheme, "mass", scheme.mass(Columns(scheme, readable, count, known, fetch)), count
     )
 
 
-def _declared_mass(scheme: Scheme, count: int, source: Callable[[str], Floats]) -> Floats:
-    def fetch(name: str) -> Floats:
-        if name not in (scheme.depends_on or ()):
-            raise ValueError(
-                f"{type(scheme).__name__}.mass reads items.{name}, but declares depends_on = "
-                f"{scheme.depends_on!r}; correct the declaration, or remove it"
-            )
-        return source(name)
-
-    return _result(scheme, "mass", scheme.mass(Columns(count, fetch)), count)
-
-
-def _check_alone(scheme: Scheme, masses: Floats, source: Callable[[str], Floats], row: int) -> None:
-    alone = _declared_mass(scheme, 1, lambda name: source(name)[row : row + 1])[0]
+def _check_alone(scheme: Scheme, masses: Floats, columns: dict[str, Floats], row: int) -> None:
+    alone = _mass(scheme, 1, {}, lambda name: columns[name][row : row + 1])[0]
     if np.isfinite(masses[row]) and not abs(alone - masses[row]) <= 1e-6 * abs(masses[row]):
         raise ValueError(
             f"{type(scheme).__name__} declares depends_on, but an item's mass is {masses[row]:g} "
@@ -132,54 +164,33 @@ def check_declaration(scheme: Scheme) -> None:
     errors = np.array([0.7, -0.02, 3.0, 1e-3, -40.0, 0.3, 1.0, 900.0])
     made_up = {"error": errors, "priority": np.abs(errors), "replays": np.arange(8.0) * 3 % 8}
     with np.errstate(all="ignore"):
-        masses = _declared_mass(scheme, len(errors), made_up.__getitem__)
+        masses = _mass(scheme, len(errors), made_up, made_up.__getitem__)
         for row in range(len(errors)):
-            _check_alone(scheme, masses, made_up.__getitem__, row)
+            _check_alone(scheme, masses, made_up, row)
 
 
 def masses_for(core: Core, ids: Ids | None, errors: Floats, priorities: Floats) -> Floats | None:
     """The masses that items will have with these errors and priorities, if that can be told."""
-    scheme, count = core.active, len(errors)
-    if not core.own_mass or scheme.depends_on is None:
+    if not core.tree_mass:
         return None
-
-    def source(name: str) -> Floats:
-        if name == "replays":
-            return _column(core, ids, count, name)
-        return errors if name == "error" else priorities
-
-    masses = _declared_mass(scheme, count, source)
+    scheme, count, known = core.active, len(errors), {"error": errors, "priority": priorities}
+    masses = _mass(scheme, count, known, partial(_column, core, ids, count))
     # A mass may depend on other items only for values that the made-up ones lack.
     steps = core.counters.steps
-    if count > 1 and (steps < 8 or steps % _SPOT_CHECK_EVERY == 0):
-        _check_alone(scheme, masses, source, steps % count)
+    if (steps < 8 or steps % _SPOT_CHECK_EVERY == 0) and count > 1:
+        known["replays"] = _column(core, ids, count, "replays")
+        _check_alone(scheme, masses, known, steps % count)
     return masses
-
-
-def _mass_of_all(core: Core, ids: Ids) -> Floats:
-    def fetch(name: str) -> Floats:
-        if name != "rank":
-            return _column(core, ids, len(ids), name)
-        ranks = np.empty(len(ids))
-        ranks[np.lexsort((fetch("age"), -fetch("priority")))] = np.arange(1, len(ids) + 1)
-        return ranks
-
-    return _result(core.active, "mass", core.active.mass(Columns(len(ids), fetch)), len(ids))
 
 
 def settle(core: Core) -> None:
     """Evaluate the masses that are out of date: without `depends_on`, all of them."""
-    scheme, ids = core.active, core.unsettled
-    if ids is None or scheme.depends_on is None:
+    ids = core.unsettled
+    if ids is None or not core.tree_mass:
         slots = core.slots_by_age()
         ids = core.ids_in(slots[core.records["tag"][slots] & DRAWABLE != 0])
     if len(ids):
-        if scheme.depends_on is None:
-            masses = _mass_of_all(core, ids)
-        else:
-            masses = _declared_mass(
-                scheme, len(ids), lambda name: _column(core, ids, len(ids), name)
-            )
+        masses = _mass(core.active, len(ids), {}, partial(_column, core, ids, len(ids)))
         if upkeep.set_masses.run(core.address, ids, masses):
             check_results(core, None, masses)
     core.unsettled = NO_IDS
@@ -187,7 +198,7 @@ def settle(core: Core) -> None:
 
 def unsettle(core: Core, ids: Ids | None, change: Callable[[], Any]) -> Any:
     """Make a change after which the masses of `ids` are out of date, even if it is interrupted."""
-    if not core.own_mass or core.scheme.depends_on is None:
+    if not core.tree_mass:
         return change()
     earlier, core.unsettled = core.unsettled, None
     result = change()

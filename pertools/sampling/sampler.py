@@ -214,6 +214,17 @@ class Sampler:
         with self.lock:
             self._core.counters.last_id = -1
 
+    def link(self, ids: ArrayLike, previous: ArrayLike) -> None:
+        """Say afterwards which step each item follows: an id, or -1 for none."""
+        with self.lock:
+            core, earlier = self._core, integers(previous, "previous")
+            checked = changes.issued_ids(core, ids)
+            if len(earlier) != len(checked):
+                raise ValueError(f"previous must hold {len(checked)} ids, not {len(earlier)}")
+            if core.follows is not None:
+                stored = core.stored(checked)
+                core.follows[checked[stored] & core.slot_mask] = earlier[stored]
+
     def set_scheme(self, scheme: Scheme) -> None:
         """Follow another scheme from now on, from the stored errors. O(N)."""
         with self.lock:
@@ -390,29 +401,31 @@ class Sampler:
             if n > core.state.drawable:
                 return 0
             core.reserve(n)
-        if core.own_mass and "replays" in (core.scheme.depends_on or ()):
+        if core.reads_replays:
             core.unsettled = None
             batch = calls.sample.run(core.address, rows, n, beta)
             core.unsettled = methods.NO_IDS if type(batch) is int else batch[1].copy()
         else:
             batch = calls.sample.run(core.address, rows, n, beta)
-        self._follow_alpha()
+        if core.moving_alpha:
+            self._follow_alpha()
         return batch
 
     def _follow_alpha(self) -> None:
-        if self._core.moving_alpha and self._core.scheduled_alpha() != self._core.active.alpha:
+        if self._core.scheduled_alpha() != self._core.active.alpha:
             self._adopt(succession.rebuilt(self._core))
 
     def _ready(self) -> Core:
         """The core, with everything that Python owes the next draw done."""
-        self._follow_alpha()
+        if self._core.moving_alpha:
+            self._follow_alpha()
         core = self._core
         if core.has_plan and (size := core.state.drawable):
             plan = core.plan(size)
             if not core.has_recency and (plan.newest or plan.window is not None):
                 self._adopt(core := succession.rebuilt(core, needs_recency=True))
             core.follow(plan)
-        if core.own_mass:
+        if core.own_mass and not (core.tree_mass and core.unsettled is methods.NO_IDS):
             methods.settle(core)
         return core
 

@@ -77,13 +77,12 @@ def _with_new_priorities(core: Core, scheme: Scheme, history: History) -> Histor
     slots = np.flatnonzero(records["tag"] & (STORED | HAS_ERROR) == STORED | HAS_ERROR)
     if len(slots):
         known = {
-            "error": records["error"][slots],
             "age": core.counters.added - history.serials[slots],
             "replays": records["replays"][slots].astype(np.float64),
             "priority": np.zeros(len(slots)),
         }
         active = with_alpha(scheme, extremes(scheme.alpha)[0])
-        priorities = methods.priorities_from(active, len(slots), known.__getitem__)
+        priorities = methods.priorities_from(active, records["error"][slots], known.__getitem__)
         check_range(priorities, f"the priority from {type(scheme).__name__}", 0.0, np.inf)
         records["priority"][slots] = priorities
     stored = records["priority"][records["tag"] & STORED != 0]
