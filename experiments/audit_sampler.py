@@ -1,4 +1,4 @@
-"""A correct sampler in plain NumPy: the subject of the audit's experiments, and its specimens' base.
+"""A correct sampler in plain NumPy: the subject of the audit's experiments and specimens.
 
 It follows the five base schemes from their keywords alone, and shares no code with the audit.
 """

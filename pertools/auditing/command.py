@@ -33,13 +33,11 @@ def run_audit(
     if target is None and claim is None:
         passed, report = _audit_built_in(options | dict.fromkeys(_OPT_IN, True))
     else:
-        found = claim if target is None else _find_target(target)
+        found: Any = claim if target is None else _find_target(target)
         if isinstance(found, type) and issubclass(found, Scheme):
             found = found()
-        if isinstance(found, Scheme):
-            make, own = pertools_subject(found), found
-        else:
-            make, own = found, getattr(found, "expect", None)
+        own = found if isinstance(found, Scheme) else getattr(found, "expect", None)
+        make = pertools_subject(found) if isinstance(found, Scheme) else found
         if claim is None and own is None:
             print("No --expect was given, so the claim is Proportional() with its defaults.")
         report = audit(make, claim or own or Proportional(), **options)

@@ -49,7 +49,8 @@ def seed(trial: Trial) -> None:
         subject = trial.subject(seed)
         for tag in range(trial.capacity):
             subject.add(trial.first_tag + tag)
-        return [tag for _ in range(50) for tag in subject.sample(3).tags.tolist()]
+        n = 1 if trial.scheme.draw == "without_replacement" else 3
+        return [tag for _ in range(50) for tag in subject.sample(n).tags.tolist()]
 
     before = global_state()
     first, again, other = draws(trial.seed), draws(trial.seed), draws(trial.seed + 1)

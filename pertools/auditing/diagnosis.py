@@ -29,14 +29,14 @@ class _Rival(NamedTuple):
 
 
 def _rivals(scheme: Scheme, trials: list[Trial]) -> Iterator[_Rival]:
-    estimated = [guess for trial in trials for guess in trial.judge.guesses]
+    estimated = [(name, float(value)) for trial in trials for name, value in trial.judge.guesses]
     usual = [(name, value) for name, values in _USUAL.items() for value in values]
     for name, value in [*list(dict.fromkeys(estimated))[:8], *usual]:
         if value != (claimed := getattr(scheme, name)):
-            value = float(value) if isinstance(value, float) else value
+            setting: dict[str, Any] = {name: value}
             # Not every scheme takes every setting.
             with contextlib.suppress(ValueError, TypeError):
-                changed = replace(scheme, **{name: value})
+                changed = replace(scheme, **setting)
                 yield _Rival(f"{name}={value!r} in place of {claimed!r}", changed)
     if any("rank" in trial.oracle.reads for trial in trials):
         yield _Rival("the older item ranked first among equal priorities", scheme, True)

@@ -63,7 +63,9 @@ def exponent_of_draws(oracle: Oracle, tally: Tally) -> Fit | None:
     fitted = expected(low)
     information = (expected(low + 1e-3) - fitted) @ bases / 1e-3
     cells = statistics.pool(fitted)
-    fit = statistics.goodness_of_fit(np.bincount(cells, observed), np.bincount(cells, fitted))
+    fit = statistics.goodness_of_fit(
+        statistics.pooled(cells, observed), statistics.pooled(cells, fitted)
+    )
     error = 1 / math.sqrt(information) if information > 0 else math.inf
     if not fit > 1e-3 or abs(low - oracle.scheme.alpha) < 3 * error:
         return None

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.auditing import statistics
-from pertools.auditing.estimates import exponent_of_draws, explain_weights
+from pertools.auditing.estimates import explain_weights, exponent_of_draws
 from pertools.auditing.evidence import Evidence, Fault
 from pertools.auditing.law import Floats, Ints, Law
 from pertools.auditing.oracle import Oracle, value_at
@@ -47,8 +47,10 @@ class Judge:
     @property
     def where(self) -> str:
         oracle = self.oracle
-        state = "wrapped" if oracle.added > oracle.capacity else f"holding {oracle.size:,}"
-        state = "full" if oracle.added == oracle.capacity else state
+        if oracle.added >= oracle.capacity:
+            state = "wrapped" if oracle.added > oracle.capacity else "full"
+        else:
+            state = f"holding {oracle.size:,}" if oracle.size else ""
         return ", ".join(filter(None, [f"capacity {oracle.capacity:,}", state, self.situation]))
 
     def contradict(self, check: str, text: str) -> None:
@@ -214,7 +216,6 @@ class Judge:
             self.contradict("batches", unstratified)
             tally.tight = False
         found = list(tally.evidence(oracle, self._owner("draws"), self._owner("reachable"), where))
-        found.sort(key=lambda evidence: evidence.p or 0)
         off = [e for e in found if e.check == "draws" and e.refutes(1e-3)]
         if off and not tally.adaptive and (fit := exponent_of_draws(oracle, tally)):
             self.guesses += fit.guesses

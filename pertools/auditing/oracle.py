@@ -161,9 +161,11 @@ class Oracle:
         self.priorities[slots], self.errors[slots] = fresh, errors[::-1][from_end]
         self._summed[slots] = self.just_updated[:] = False
         self.just_updated[slots] = True
-        for back, share in enumerate(self.active.spread(), 1):
-            before = self.slots(self.items[slots] - back)
-            np.maximum.at(self.priorities, before[before >= 0], share * fresh[before >= 0])
+        for share in self.active.spread():
+            # The walk back along an episode ends at the first step that has been evicted.
+            before = self.slots(self.items[slots] - 1)
+            slots, fresh = before[before >= 0], fresh[before >= 0]
+            np.maximum.at(self.priorities, slots, share * fresh)
         self._changed()
 
     def _changed(self) -> None:

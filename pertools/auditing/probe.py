@@ -134,7 +134,7 @@ def _numbers(name: str, values: Any, n: int) -> NDArray:
         array = np.asarray(None)
     if array.dtype.kind not in "iuf":
         raise Fault("calls", f"sample({n}) returned {name} that are no numbers: {_brief(values)}")
-    if array.shape not in ((n,), (n, 1)):
+    if array.size != n or array.shape not in ((n,), (n, 1), ()):
         raise Fault("calls", f"sample({n}) returned {name} of shape {array.shape}, not ({n},)")
     return array.reshape(n)
 

@@ -14,10 +14,12 @@ from pertools.auditing.report import AuditReport, Verdict
 from pertools.auditing.scenarios import scenarios
 from pertools.auditing.trial import Setup, Trial, error_range
 from pertools.auditing.watchdog import Watchdog
-from pertools.checks import real_number, whole_number
+from pertools.checks import fits_in_memory, real_number, whole_number
 from pertools.schemes import Scheme
 
 MAX_CAPACITY = 1 << 25
+# A subject may compile code in these.
+_COLD_TRIALS = 3
 _ALWAYS = ("calls", "contents", "reachable", "batches", "weights")
 
 
@@ -32,7 +34,7 @@ def audit(
     bad_input: bool = False,
     capacity: int | None = None,
     effort: float = 1.0,
-    timeout: float | None = 120.0,
+    timeout: float = 15.0,
 ) -> AuditReport:
     """Test from outside whether a sampler follows the scheme `expect`.
 
@@ -43,7 +45,8 @@ def audit(
     Three checks are opt-in: `late_updates` uses handles after further adds, `seeded` asks for the
     same draws from the same seed, and `bad_input` asks that a NaN error and the like be refused.
     `capacity` turns on the thorough mode, which fills a buffer of that size too. `effort` scales
-    the number of draws. A call that takes over `timeout` seconds fails the audit and ends it.
+    the number of draws. A call that takes over `timeout` seconds of CPU time (ten times that in
+    the first trials and at the real capacity) fails the audit and ends it.
 
     >>> from pertools import Proportional
     >>> from pertools.auditing.subjects import pertools_subject
@@ -61,8 +64,8 @@ def audit(
     effort = real_number("effort", effort, high=100, above=True)
     if capacity is not None:
         capacity = whole_number("capacity", capacity, 1, MAX_CAPACITY)
-    if timeout is not None:
-        timeout = real_number("timeout", timeout, above=True)
+        fits_in_memory(f"auditing a capacity of {capacity:,}", 400 * capacity, "lower it")
+    timeout = real_number("timeout", timeout, above=True)
 
     began = time.perf_counter()
     wanted = {"late updates": late_updates, "seed": seeded, "bad input": bad_input}
@@ -72,7 +75,8 @@ def audit(
         setup = Setup(make, expect, effort, watchdog, error_range(expect))
         seeds = np.random.SeedSequence(seed).spawn(len(planned))
         for (check, size, script), stream in zip(planned, seeds, strict=True):
-            watchdog.patience = timeout
+            slow = len(trials) < _COLD_TRIALS or size == capacity
+            watchdog.patience = timeout * (10 if slow else 1)
             trials.append(Trial(setup, check, size, stream))
             trials[-1].run(script)
             if watchdog.fired:

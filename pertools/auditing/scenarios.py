@@ -12,9 +12,6 @@ from pertools.auditing.law import Floats, Ints
 from pertools.auditing.trial import Trial
 from pertools.schemes import Linear, Schedule, Scheme
 
-# Seconds that a call may take in the drift trial, by when any compiling is over.
-_WARM_PATIENCE = 10.0
-
 
 class Scenario(NamedTuple):
     check: str
@@ -129,6 +126,8 @@ def _new_items(trial: Trial, *, count: int) -> None:
         )
         trial.add(2)
         trial.measure(f"items added after the error {sign * record:.3g}", 256, 6)
+    trial.add(trial.capacity - 3)
+    trial.measure("nearly all items added after the last update", 256, 6)
 
 
 def _largest_leaves(trial: Trial) -> None:
@@ -189,11 +188,8 @@ def _schedules(trial: Trial, *, most: int) -> None:
 
 def _drift(trial: Trial, *, count: int, rounds: int, n: int) -> None:
     """Sums kept by differences lose the small masses whenever a huge one passes through."""
-    watchdog = trial.setup.watchdog
-    patience = watchdog.patience
     trial.load(count)
     trial.assign(trial.around(1))
-    watchdog.patience = patience and min(patience, _WARM_PATIENCE)
     for step in range(trial.times(rounds)):
         trial.learn(n, trial.around(1))
         if step % 16 == 0 and count > trial.capacity:
@@ -206,7 +202,6 @@ def _drift(trial: Trial, *, count: int, rounds: int, n: int) -> None:
             trial.learn(8, trial.around(huge / 30))
             trial.assign(trial.around(1e-3), rounds=2)
         trial.measure(f"errors near 0.001 after some near {huge:g}", 256, 12)
-    watchdog.patience = patience
 
 
 def _late_updates(trial: Trial, *, adds: int) -> None:
@@ -229,7 +224,7 @@ def _real_capacity(trial: Trial) -> None:
     is_small = trial.rng.random(2 * trial.oracle.added) < 0.5
     trial.assign(lambda items: np.abs(trial.errors(np.where(is_small[items], small, 1.0))), 2)
     n = max(32, capacity // 16 if trial.law_moves else min(capacity // 32, 4096))
-    trial.measure(f"errors of 1 and {small:.2g} mixed", n, max(100, 8 * capacity // n))
+    trial.measure(f"errors of 1 and {small:.2g} mixed", n, max(100, 16 * capacity // n))
     trial.assign(trial.around(1, 1.5))
     trial.measure("errors near 1", n, max(30, capacity // n))
 

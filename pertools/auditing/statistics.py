@@ -25,7 +25,7 @@ def binomial(hits: ArrayLike, trials: ArrayLike, share: ArrayLike) -> Floats:
 
 
 def stratified(gaps: Floats, batches: int, draws: int) -> Floats:
-    """Hoeffding's bound: in a stratified batch only an item's two edge strata are left to chance."""
+    """Hoeffding's bound: of a stratified batch, only an item's two edge strata are chance."""
     beyond = np.maximum(np.abs(gaps) - 2 * ROUNDING * draws, 0)
     return np.minimum(2 * np.exp(-(beyond**2) / batches), 1)
 
@@ -44,6 +44,10 @@ def pool(expected: Floats) -> Ints:
     cells = np.empty_like(ordered)
     cells[order] = ordered
     return cells
+
+
+def pooled(cells: Ints, counts: Floats) -> Floats:
+    return np.bincount(cells, counts).astype(np.float64)
 
 
 def goodness_of_fit(observed: Floats, expected: Floats) -> float:

@@ -5,6 +5,7 @@ Other settings go through `functools.partial(Cpprb, alpha=0.5)`.
 """
 
 import importlib
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -33,12 +34,13 @@ def library(name: str) -> Any:
 @contextmanager
 def _as_global(stream: np.random.BitGenerator) -> Iterator[None]:
     """Seeds a library that draws from NumPy's global state, and leaves that state as it was."""
-    previous = np.random.get_bit_generator()
-    np.random.set_bit_generator(stream)
+    legacy: Any = np.random
+    previous = legacy.get_bit_generator()
+    legacy.set_bit_generator(stream)
     try:
         yield
     finally:
-        np.random.set_bit_generator(previous)
+        legacy.set_bit_generator(previous)
 
 
 class _Pertools:
@@ -127,6 +129,8 @@ class TorchRL:
         self, capacity: int, seed: int, *, alpha: float = 0.6, beta: float = 0.4, **options: Any
     ):
         data, self.torch = library(self.needs), library("torch")
+        # It would announce each of the audit's storages.
+        logging.getLogger("torchrl").setLevel(logging.WARNING)
         self.buffer = data.ReplayBuffer(
             storage=data.LazyTensorStorage(capacity),
             sampler=data.PrioritizedSampler(capacity, alpha, beta, **options),
@@ -142,7 +146,8 @@ class TorchRL:
         return tags, info["index"], info["priority_weight"]
 
     def update(self, handles: Any, errors: Floats) -> None:
-        self.buffer.update_priority(handles, np.abs(errors))
+        priorities = self.torch.as_tensor(np.abs(errors), dtype=self.buffer.sampler.dtype)
+        self.buffer.update_priority(handles, priorities)
 
 
-PEERS = {"cpprb": Cpprb, "tianshou": Tianshou, "torchrl": TorchRL}
+PEERS: dict[str, Any] = {"cpprb": Cpprb, "tianshou": Tianshou, "torchrl": TorchRL}

@@ -70,7 +70,7 @@ class Tally:
         if self._items.shape[1] < oracle.added:
             self._items = np.pad(self._items, ((0, 0), (0, oracle.added)))
         self._items[:, oracle.items[: oracle.size]] += counts
-        self._groups += counts @ _groups(oracle, chances).T
+        self._groups += np.einsum("rs,gs->rg", counts, _groups(oracle, chances))
         self.batches += batches
 
     def by_slot(self, oracle: Oracle) -> Floats:
@@ -108,7 +108,7 @@ class Tally:
         # Tails that underflow to 0 are told apart by the size of the gap.
         worst = int(np.lexsort((-np.abs(np.sqrt(seen) - np.sqrt(due)), p))[0])
         text = f"{GROUPS[worst]} {times(seen[worst], due[worst])}"
-        yield found(law_check, text, len(GROUPS) * p[worst])
+        of_group = found(law_check, text, len(GROUPS) * p[worst])
 
         # Only the furthest few can hold the smallest p, and exact tails are slow.
         far = np.argsort(-np.abs(np.sqrt(observed) - np.sqrt(expected)))[:64]
@@ -119,11 +119,12 @@ class Tally:
             p = 2 * np.append(p, statistics.stratified(gaps[far[-1]], self.batches, draws))
         worst = far[p.argmin()]
         text = f"{name_item(oracle, items[worst])} is {times(observed[worst], expected[worst])}"
-        yield found(law_check, text, len(items) * p.min())
+        of_item = found(law_check, text, len(items) * p.min())
+        yield from sorted([of_group, of_item], key=lambda evidence: evidence.p or 0)
 
         if not self.adaptive:
             cells = statistics.pool(nominal)
-            seen, due = np.bincount(cells, observed), np.bincount(cells, expected)
+            seen, due = statistics.pooled(cells, observed), statistics.pooled(cells, expected)
             fit = (
                 statistics.same_counts(seen, TWINS * due, 1 / (1 + TWINS))
                 if self.simulated

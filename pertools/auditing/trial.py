@@ -56,7 +56,7 @@ def error_range(scheme: Scheme) -> tuple[float, float]:
 
 
 class Trial:
-    """`log` holds every call to the judge, so that another scheme can be tried on the same facts."""
+    """`log` holds every call to the judge, so that other schemes can be tried on it."""
 
     def __init__(self, setup: Setup, check: str, capacity: int, seeds: np.random.SeedSequence):
         self.setup, self.scheme, self.capacity = setup, setup.scheme, capacity

@@ -14,8 +14,9 @@ class Hang(BaseException):
 class Watchdog:
     """Interrupts Python code in the thread that entered it; native code cannot be interrupted."""
 
-    def __init__(self, patience: float | None):
+    def __init__(self, patience: float):
         self.patience = patience
+        """Seconds of CPU time, so that a busy machine or a breakpoint is no hang."""
         self.call: object | None = None
         """A fresh object for as long as one call lasts."""
         self.fired = False
@@ -35,10 +36,10 @@ class Watchdog:
     def _watch(self, thread: int) -> None:
         watched, since = None, 0.0
         while not self._done.wait(_TICK):
-            now = time.monotonic()
+            now = time.process_time()
             if self.call is None or self.call is not watched:
                 watched, since = self.call, now
-            elif self.patience is not None and now - since > self.patience:
+            elif now - since > self.patience:
                 self.fired, since = True, now
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
                     ctypes.c_ulong(thread), ctypes.py_object(Hang)

@@ -18,18 +18,21 @@ __all__ = ["cpprb", "dqn_zoo", "tianshou", "torchrl"]
 
 def cpprb(**overrides: Any) -> Proportional:
     """cpprb 11: stratified draws, eps 1e-4, weights over the largest possible in the buffer."""
-    return Proportional(**{"eps": 1e-4, "draw": "stratified", "normalize": "buffer"} | overrides)
+    chosen: dict[str, Any] = {"eps": 1e-4, "draw": "stratified", "normalize": "buffer"}
+    return Proportional(**chosen | overrides)
 
 
 def tianshou(**overrides: Any) -> Proportional:
     """Tianshou 2: independent draws, float32's epsilon, weights over the largest in the batch."""
     eps = float(np.finfo(np.float32).eps)
-    return Proportional(**{"eps": eps, "draw": "iid", "normalize": "batch"} | overrides)
+    chosen: dict[str, Any] = {"eps": eps, "draw": "iid", "normalize": "batch"}
+    return Proportional(**chosen | overrides)
 
 
 def torchrl(**overrides: Any) -> Proportional:
     """TorchRL 0.15: independent draws, eps 1e-8, weights over the largest in the buffer."""
-    return Proportional(**{"eps": 1e-8, "draw": "iid", "normalize": "buffer"} | overrides)
+    chosen: dict[str, Any] = {"eps": 1e-8, "draw": "iid", "normalize": "buffer"}
+    return Proportional(**chosen | overrides)
 
 
 def dqn_zoo(**overrides: Any) -> UniformMixing:
@@ -37,5 +40,5 @@ def dqn_zoo(**overrides: Any) -> UniformMixing:
 
     Its β rises from 0.4 to 1 over the run; pass `beta=Linear(0.4, 1, steps)` for yours.
     """
-    chosen = {"share": 1e-3, "eps": 0.0, "draw": "iid", "normalize": "batch"}
+    chosen: dict[str, Any] = {"share": 1e-3, "eps": 0.0, "draw": "iid", "normalize": "batch"}
     return UniformMixing(**chosen | overrides)

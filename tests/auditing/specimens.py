@@ -422,7 +422,7 @@ def capacity_rounded_up_to_a_power_of_two(self, scheme, capacity, seed):
     PlainSampler.__init__(self, scheme, 1 << (capacity - 1).bit_length(), seed)
 
 
-@overriding("initial", BLIND, "updates")
+@overriding("initial", BLIND, "new items")
 def largest_seen_forgotten_at_each_wrap(self):
     if self.added % self.capacity == 0:
         self.max_seen = 1.0

@@ -1,0 +1,47 @@
+"""How often the audit fails a correct sampler when it is allowed 5%.
+
+python -m experiments.audit_calibration
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+
+from experiments.audit_sampler import PlainSampler
+from pertools.auditing import audit
+from pertools.schemes import Proportional, RankBased
+
+FALSE_ALARM = 0.05
+CASES = {
+    "Proportional, stratified": Proportional(),
+    "Proportional, iid, β = 1, unnormalised": Proportional(draw="iid", beta=1, normalize="none"),
+    "Proportional, without replacement": Proportional(draw="without_replacement"),
+    "RankBased, iid, lowest evicted": RankBased(draw="iid", evict="lowest"),
+}
+
+
+def measure(seeds: int) -> pd.DataFrame:
+    rows = []
+    for case, scheme in CASES.items():
+        for seed in range(seeds):
+            make = partial(PlainSampler, scheme)
+            report = audit(make, scheme, seed=seed, false_alarm=FALSE_ALARM)
+            p_value = report.table["p_value"].min()
+            rows.append({"case": case, "seed": seed, "failed": not report, "p_value": p_value})
+    return pd.DataFrame(rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=200)
+    parser.add_argument("--out", default=Path(__file__).parent / "results/audit_calibration.csv")
+    options = parser.parse_args()
+    table = measure(options.seeds)
+    table.to_csv(options.out, index=False, float_format="%.4g")
+    print(table.groupby("case", sort=False)["failed"].agg(["sum", "count", "mean"]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import pertools as pt
+from pertools.auditing.subjects import pertools_subject
+
+DISTINCT = "without_replacement"
+
+
+@dataclass(frozen=True)
+class Fading(pt.Scheme):
+    half_life: float = 100.0
+
+    def mass(self, items):
+        return items.priority**self.alpha * 0.5 ** (items.age / self.half_life)
+
+
+@dataclass(frozen=True)
+class EveryColumn(pt.Scheme):
+    def mass(self, items):
+        return items.rank**-self.alpha / (1 + items.replays) * np.where(items.error < 0, 2, 1)
+
+
+@dataclass(frozen=True)
+class Softmax(pt.Scheme):
+    depends_on = ("priority",)
+
+    def mass(self, items):
+        return np.exp(items.priority)
+
+
+# test_command.py runs every built-in scheme at its defaults.
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        pt.Proportional(draw="iid", beta=1, normalize="none", initial=pt.ShareOfTotal(8, 50)),
+        pt.Proportional(draw=DISTINCT, eps=0, normalize="buffer", evict="lowest", initial=2.0),
+        pt.Proportional(alpha=pt.Linear(0, 1, 300), beta=pt.Linear(0.4, 1, 500), clip=0.5),
+        pt.RankBased(draw=DISTINCT, initial="mean", evict="lowest", normalize="buffer"),
+        pt.PSER(evict="lowest", initial="max_stored", clip=1),
+        pt.ERE(min_window=5, updates=7, draw="stratified"),
+        pt.CER(alpha=0.6, beta=0.5, draw=DISTINCT, normalize="buffer"),
+        pt.UniformMixing(share=0.3, beta=1, normalize="none"),
+        Fading(),
+        EveryColumn(),
+        Softmax(),
+    ],
+    ids=lambda scheme: type(scheme).__name__,
+)
+def test_our_buffer_passes(scheme):
+    options = {"late_updates": True, "seeded": True, "bad_input": True, "effort": 0.25}
+    pt.assert_sampler(pertools_subject(scheme), scheme, **options)
+
+
+@pytest.mark.parametrize(
+    ("really", "claim"),
+    [
+        (Fading(half_life=150, beta=0), Fading(beta=0)),
+        (pt.CuriousReplay(decay=0.8), pt.CuriousReplay()),
+        (pt.PSER(rho=0.6, beta=0), pt.PSER(beta=0)),
+        (pt.ERE(eta=0.998), pt.ERE()),
+        (pt.Uniform(), pt.CER()),
+    ],
+    ids=lambda scheme: type(scheme).__name__,
+)
+def test_a_law_that_is_more_than_a_power_is_told_from_its_neighbour(really, claim):
+    assert not pt.audit(pertools_subject(really), claim, effort=0.5).passed

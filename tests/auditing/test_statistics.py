@@ -1,0 +1,58 @@
+import ast
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import pertools as pt
+from pertools.auditing import statistics
+from pertools.auditing.law import Law
+
+
+@pytest.mark.parametrize("hits", [0, 3, 20, 41, 100])
+def test_binomial_tails_are_scipys(hits):
+    smaller = min(stats.binom.cdf(hits, 100, 0.2), stats.binom.sf(hits - 1, 100, 0.2))
+    assert statistics.binomial(hits, 100, 0.2) == pytest.approx(min(2 * smaller, 1), rel=1e-3)
+
+
+@pytest.mark.parametrize("scale", [0.001, 1, 30, 1000])
+def test_no_pooled_cell_is_sparse(scale):
+    expected = scale * np.random.default_rng(0).lognormal(0, 2, 500)
+    cells = np.bincount(statistics.pool(expected), expected)
+    assert len(cells) == 1 or cells.min() >= statistics.POOLED_CELL
+    assert len(cells) >= np.minimum(expected, 30).sum() // 90
+
+
+def test_the_pooled_fit_has_uniform_p_values():
+    rng = np.random.default_rng(0)
+    chances = rng.dirichlet(np.full(400, 0.3))
+    cells = statistics.pool(5000 * chances)
+    due = np.bincount(cells, 5000 * chances)
+    values = [
+        statistics.goodness_of_fit(np.bincount(cells, counts), due)
+        for counts in rng.multinomial(5000, chances, 1000)
+    ]
+    assert stats.kstest(values, "uniform").pvalue > 0.001
+
+
+@pytest.mark.parametrize("dust", [0, 600], ids=["race", "redraw"])
+def test_simulated_distinct_draws_have_the_exact_law(dust):
+    masses = np.array([0.8, 0.1, 0.06, 0.04])
+    scheme = pt.Proportional(draw="without_replacement")
+    padded = np.append(masses, np.zeros(dust))
+    law = Law(scheme, pt.BatchPlan(), padded, np.arange(len(padded)), certain=True)
+    batches = np.sort(law.simulate(np.random.default_rng(0), 3000, 2))
+    pairs = list(itertools.combinations(range(4), 2))
+    seen = [(batches == pair).all(axis=1).sum() for pair in pairs]
+    due = [masses[i] * masses[j] * (1 / (1 - masses[i]) + 1 / (1 - masses[j])) for i, j in pairs]
+    assert stats.chisquare(seen, 3000 * np.array(due)).pvalue > 0.001
+
+
+def test_the_audit_imports_nothing_that_it_judges():
+    allowed = ("pertools.auditing", "pertools.checks", "pertools.schemes")
+    for path in Path(statistics.__file__).parent.glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("pertools"):
+                assert node.module.startswith(allowed) or path.name == "subjects.py", path
