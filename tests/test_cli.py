@@ -6,6 +6,7 @@ import pytest
 from pertools.cli import main
 
 STUDY = 'seeds = 3\narms = ["Uniform", "RankBased"]\n[workload]\ntype = "cliffwalk"\nstates = 3\n'
+STUDY += "[recorder]\nenabled = false\n"
 
 
 @pytest.fixture(autouse=True)
@@ -15,7 +16,7 @@ def in_a_folder_with_a_study(tmp_path, monkeypatch):
     (tmp_path / "study.toml").write_text(STUDY)
 
 
-def test_run_then_redraw_from_the_tables_alone(tmp_path, capsys):
+def test_a_report_is_redrawn_from_tables_alone_and_goes_when_the_study_changes(tmp_path, capsys):
     assert main(["run", "study.toml", "--out", "out", "--no-report"]) == 0
     printed = capsys.readouterr()
     assert "6 runs" in printed.out and "rank-based" in printed.out
@@ -25,6 +26,14 @@ def test_run_then_redraw_from_the_tables_alone(tmp_path, capsys):
     assert main(["report", "out"]) == 0
     assert "rank-based" in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
     assert list((tmp_path / "out" / "figures").glob("*.pdf"))
+
+    (tmp_path / "elsewhere").rename(tmp_path / "out" / "runs")
+    (tmp_path / "out" / "figures" / "mine.png").touch()
+    main(["run", "study.toml", "--out", "out", "--no-report"])
+    assert (tmp_path / "out" / "report.html").exists()
+    main(["run", "study.toml", "--out", "out", "--no-report", "--seeds", "1"])
+    assert not (tmp_path / "out" / "report.html").exists()
+    assert [path.name for path in (tmp_path / "out" / "figures").iterdir()] == ["mine.png"]
 
 
 def test_a_dry_run_lists_what_is_stored_and_what_is_new(capsys):

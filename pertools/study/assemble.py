@@ -50,7 +50,8 @@ def assemble(folder: Path, meta: dict[str, Any]) -> dict[str, Any]:
     whole = {"runs": _table(rows, RUN_COLUMNS), "timings": _table(timings, TIMING_COLUMNS)}
     schemas = {**{name: table.schema for name, table in whole.items()}, **schemas}
     # Named before they exist, so that a kill in between leaves no table that nobody would clear.
-    write_meta(folder, {**meta, "tables": list(schemas), "finished": None})
+    meta = {"report_files": [], **meta, "tables": list(schemas), "finished": None}
+    write_meta(folder, meta)
     with ExitStack() as stack:
         writers = {
             name: stack.enter_context(_Writer(folder / f"{name}.parquet", schema, settings))
@@ -67,7 +68,7 @@ def assemble(folder: Path, meta: dict[str, Any]) -> dict[str, Any]:
                 writers[name].add(table, np.broadcast_to(place, (len(table), 2)))
 
     listed = {package: ", ".join(sorted(found)) for package, found in versions.items()}
-    meta = {**meta, "tables": list(schemas), "finished": len(rows), "versions": listed}
+    meta = {**meta, "finished": len(rows), "versions": listed}
     write_meta(folder, meta)
     return meta
 

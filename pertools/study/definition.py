@@ -9,7 +9,7 @@ from pertools.schemes import DequePriority, DictPriority, Proportional, RankBase
 from pertools.study.grid import Arm, Point, expand, read_grid
 from pertools.study.limits import MAX_ARMS, MAX_RUNS
 from pertools.study.settings import BufferSettings, Labels, RecorderSettings, build, table, text
-from pertools.study.workloads import Custom, Workload
+from pertools.study.workloads import BUILT_IN, Custom, Workload
 
 BASE_SCHEMES = (Uniform, Proportional, RankBased, DequePriority, DictPriority)
 MAX_SEED = 2**32 - 1
@@ -37,6 +37,8 @@ class Study:
         report: Mapping[str, Any] | None = None,
     ) -> None:
         self.name = text("name", name)
+        if isinstance(workload, str) and workload in BUILT_IN:
+            workload = BUILT_IN[workload]()
         self.workload = workload if isinstance(workload, Workload) else Custom(workload)
         self.seeds = _seeds(seeds)
         self.recorder = build(RecorderSettings, "[recorder]", _or_empty(recorder))

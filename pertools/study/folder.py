@@ -17,7 +17,6 @@ LOCK = ".pertools.lock"
 PARTIAL = ".pertools-partial"
 # What a file manager leaves in a folder that its user calls empty.
 LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep")
-REPORT_FOLDERS = {"figures": (".png", ".pdf"), "tables": (".csv", ".tex")}
 
 
 def read_meta(folder: Path) -> dict[str, Any] | None:
@@ -83,14 +82,14 @@ def claim(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def clear_derived(folder: Path, tables: list[str]) -> None:
-    """Remove what was made from the runs. The runs stay, so it can all be made again."""
-    for name in ("report.html", FAILURES):
-        (folder / name).unlink(missing_ok=True)
-    for table in folder.glob("*.parquet"):
-        if table.stem in tables:
-            table.unlink()
-    for name, suffixes in REPORT_FOLDERS.items():
-        for file in (folder / name).glob("*"):
-            if file.suffix in suffixes:
-                file.unlink()
+def clear_derived(folder: Path, meta: dict[str, Any]) -> None:
+    """Remove what `meta` says was made from the runs. They stay, so it can be made again."""
+    made = {FAILURES, *meta["report_files"], *(f"{name}.parquet" for name in meta["tables"])}
+    for name in made.intersection(written_times(folder)):
+        (folder / name).unlink()
+
+
+def written_times(folder: Path) -> dict[str, int]:
+    """When each file was written, in the places that tables and reports go."""
+    files = (file for pattern in ("*", "figures/*", "tables/*") for file in folder.glob(pattern))
+    return {f.relative_to(folder).as_posix(): f.stat().st_mtime_ns for f in files if f.is_file()}

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from pertools.checks import suggestion
 from pertools.study.assemble import assemble
-from pertools.study.folder import claim, read_meta
+from pertools.study.folder import claim, read_meta, write_meta, written_times
 
 
 class Results:
@@ -48,9 +48,17 @@ class Results:
         if not self.meta["finished"]:
             raise ValueError(f"{self.folder} has no finished run to report: run the study again")
         with claim(self.folder):
-            if read_meta(self.folder) != self.meta:
+            stored = read_meta(self.folder) or {}
+            if {**stored, "report_files": self.meta["report_files"]} != self.meta:
                 raise ValueError(f"{self.folder} has changed since it was loaded: load it again")
-            return write_report(self)
+            before = written_times(self.folder)
+            try:
+                return write_report(self)
+            finally:
+                # Listed, so that a changed study removes these and none of the user's files.
+                written = dict(written_times(self.folder).items() - before.items())
+                self.meta["report_files"] = sorted({*stored["report_files"], *written})
+                write_meta(self.folder, self.meta)
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{name}.parquet"

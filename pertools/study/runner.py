@@ -90,18 +90,32 @@ def run(
 
     with claim(folder):
         paths, tasks = _missing(study, meta, folder)
-        earlier = read_meta(folder) or {"tables": []}
-        # From here until `assemble` ends, the folder says that its tables are not to be trusted.
-        write_meta(folder, {**meta, "tables": earlier["tables"], "finished": None})
-        clear_derived(folder, earlier["tables"])
-        (folder / "runs").mkdir(exist_ok=True)
-        if tasks:
-            finished = _start(tasks, code, jobs, ray)
-            _store(finished, paths, study, progress)
-        results = Results(folder, assemble(folder, meta))
+        earlier = read_meta(folder)
+        if earlier and not tasks and _is_complete(Results(folder, earlier), meta):
+            results = Results(folder, earlier)
+        else:
+            _begin(folder, meta, earlier)
+            if tasks:
+                _store(_start(tasks, code, jobs, ray), paths, study, progress)
+            results = Results(folder, assemble(folder, meta))
     if report:
         results.report()
     return results
+
+
+def _is_complete(stored: Results, meta: dict[str, Any]) -> bool:
+    same = all(stored.meta.get(key) == value for key, value in meta.items())
+    whole = stored.meta["finished"] == meta["planned"]
+    return same and whole and stored.names == stored.meta["tables"]
+
+
+def _begin(folder: Path, meta: dict[str, Any], earlier: dict[str, Any] | None) -> None:
+    """From here until `assemble` ends, `study.json` says that there are no tables to trust."""
+    if earlier:
+        write_meta(folder, {**earlier, "finished": None})
+        clear_derived(folder, earlier)
+    write_meta(folder, {**meta, "tables": [], "report_files": [], "finished": None})
+    (folder / "runs").mkdir(exist_ok=True)
 
 
 def _missing(

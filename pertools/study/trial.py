@@ -112,13 +112,15 @@ class Trial:
         *,
         true_errors: TrueErrors | None = None,
         every: int | None = None,
+        min_size: int = 1,
         **options: Any,
     ) -> ReplayBuffer:
         """The run's buffer: the arm's scheme, seeded, recorded and timed.
 
         `capacity` and `every` (sample calls between the recorder's looks) hold unless the study
         sets its own. `true_errors(data)` gives the current errors of stored items, for the
-        microscope and for `refresh_every`. Other `options` go to `ReplayBuffer`.
+        microscope and for `refresh_every`. The larger `min_size` holds. Other `options` go to
+        `ReplayBuffer`.
         """
         settings, watching = self._buffer_settings, self._recorder_settings
         capacity = settings.capacity or capacity
@@ -142,7 +144,7 @@ class Trial:
             self.scheme,
             seed=self._buffer_seed,
             recorder=self.recorder,
-            min_size=settings.min_size,
+            min_size=max(settings.min_size, min_size),
             **options,
         )
         buffer.clock = self.clock

@@ -54,12 +54,10 @@ def test_more_seeds_and_arms_run_only_what_is_new(tmp_path):
 
 def test_a_changed_study_never_mixes_with_the_old(tmp_path):
     run(tiny(), tmp_path / "a")
-    write(tmp_path / "a" / "report.html", "old")
     notes = write(tmp_path / "a" / "notes.parquet", "the user's own")
     changed = Study(Cliffwalk(states=4), ["Uniform"], seeds=1, recorder=QUIET)
     assert_same_tables(run(changed, tmp_path / "a"), run(changed, tmp_path / "b"))
     assert not (tmp_path / "a" / "batches.parquet").exists()
-    assert not (tmp_path / "a" / "report.html").exists()
     assert notes.exists()
     assert set(states(tiny(), tmp_path / "a")) == {"stored"}
 
