@@ -1,0 +1,166 @@
+"""Draws the figures of docs/results.md from experiments/results/, and prints its numbers.
+
+python -m analysis.studies
+"""
+
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from pertools import plots, study
+from pertools.study import statistics
+
+ROOT = Path(__file__).parent.parent
+ESTIMATE = ["iqm", "low", "high"]
+TASKS = {"cliffwalk": "Blind Cliffwalk", "noisy": "Noisy chain"}
+
+
+def load(name: str) -> study.Results:
+    return study.load(ROOT / "experiments/results" / name)
+
+
+def summarize(results: study.Results) -> pd.DataFrame:
+    higher = results.meta["higher_is_better"]
+    return statistics.summary(results.table("runs"), higher_is_better=higher)
+
+
+def show(title: str, table: pd.DataFrame | pd.Series) -> None:
+    print(f"\n{title}\n{table.to_string(float_format='{:.4g}'.format)}")
+
+
+def panels(width: float, height: float, **options: object) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(width, height), layout="constrained")
+    return figure, list(figure.subplots(1, 2, **options))  # type: ignore[call-overload]
+
+
+def save(figure: Figure, name: str) -> None:
+    figure.savefig(ROOT / "docs/figures" / f"{name}.png", dpi=130)
+
+
+def reference() -> None:
+    keys = ["states", "scheme", "alpha"]
+    ours = load("cliffwalk_reference").table("runs").groupby(keys, as_index=False).score.median()
+    both = ours.merge(pd.read_csv(ROOT / "experiments/data/cliffwalk_reference.csv"))
+    both["inside"] = both.score.between(both.lower_quartile, both.upper_quartile)
+    both["off_by"] = both.score / both["median"] - 1
+    show("Cliffwalk against the reference", both)
+
+
+def cliffwalk() -> None:
+    summary = summarize(load("cliffwalk"))
+    alphas = (" α = " + summary.alpha.map("{:g}".format)).where(summary.scheme != "Uniform", "")
+    summary["line"] = summary["name"] + alphas
+    figure, axes = panels(9.6, 4.0, sharey=True)
+    for ax, (features, rows) in zip(axes, summary.groupby("features", sort=False), strict=True):
+        plots.score_by(
+            rows, ax, x="states", by="line", label="updates to convergence", log_scale=True
+        )
+        ax.set_title(f"{features} Q-learning", loc="left", fontsize="medium", color="0.3")
+        largest = rows[rows.states == rows.states.max()]
+        _mark_gap(ax, largest.states.max(), largest.iqm.min(), largest.iqm.max())
+    _legend_inside(axes[0], "upper left")
+    axes[1].get_legend().remove()
+    axes[1].set_ylabel("")
+    title = "Blind Cliffwalk: how long each replay scheme takes to learn Q"
+    figure.suptitle(title, x=0.01, ha="left", fontweight="bold")
+    save(figure, "cliffwalk")
+    largest = summary[summary.states == summary.states.max()]
+    show("The longest Cliffwalk", largest[["arm", *ESTIMATE, "seeds"]].round(-2))
+    print("unconverged or failed:", summary.unconverged.sum() + summary.failed.sum())
+
+
+def _mark_gap(ax: Axes, x: float, low: float, high: float) -> None:
+    arrow = {"arrowstyle": "<->", "color": "0.3", "shrinkA": 0, "shrinkB": 0}
+    ax.annotate("", (x + 0.55, low), (x + 0.55, high), arrowprops=arrow)
+    ax.text(x + 0.75, (low * high) ** 0.5, f"{high / low:.0f}×", va="center", fontweight="bold")
+    ax.set_xlim(right=x + 2)
+
+
+def _legend_inside(ax: Axes, where: str) -> None:
+    legend = ax.get_legend()
+    labels = [text.get_text() for text in legend.get_texts()]
+    ax.legend(legend.legend_handles, labels, loc=where, frameon=False, handlelength=2.8)
+
+
+def agents(name: str) -> None:
+    results = load(name)
+    summary, meta = summarize(results), results.meta
+    figure, (left, right) = panels(9.6, 3.4, width_ratios=[3, 2])
+    plots.learning_curves(
+        results.table("curves"), left, label=meta["curve_label"], step_label=meta["step_label"]
+    )
+    left.get_legend().remove()
+    plots.comparison(summary, right, label=meta["score_label"])
+    save(figure, name)
+
+    table = summary.set_index("arm")[[*ESTIMATE, "seeds", "failed", "ess_fraction", "weight_mean"]]
+    better = statistics.improvement(results.table("runs"), meta["baseline"]).set_index("arm")
+    table = table.join(better[["probability", "low", "high"]], rsuffix="_p")
+    table["correlation"] = results.table("staleness").groupby("arm").rank_correlation.median()
+    table["buffer_share"] = results.table("timings").groupby("arm").buffer_share.median()
+    show(meta["name"], table)
+
+
+def alpha_beta() -> None:
+    figure, axes = panels(9.6, 3.7)
+    for ax, (task, title) in zip(axes, TASKS.items(), strict=True):
+        results = load(f"alpha_beta_{task}")
+        summary = summarize(results)
+        cells = summary[summary.scheme != "Uniform"]
+        label = results.meta["score_label"]
+        plots.heat_map(cells, ax, label=label, log_scale=True, higher_is_better=False)
+        ax.set_title(f"{title} (uniform: {summary.iqm[0]:,.{4 if task == 'noisy' else 0}f})")
+        show(title, summary[["arm", *ESTIMATE, "weight_mean", "unconverged", "failed"]])
+    save(figure, "alpha_beta")
+
+
+def choices() -> None:
+    figure, axes = panels(9.6, 4.6)
+    for ax, (task, title) in zip(axes, TASKS.items(), strict=True):
+        results = load(f"choices_{task}")
+        runs = results.table("runs")
+        factors = [factor for factor in results.meta["factors"] if factor != "step_size"]
+        settings = {"ratio": True, "higher_is_better": False}
+        effects = statistics.factor_effects(runs, ["scheme", *factors, "step_size"], **settings)
+        plots.factor_effects(effects, ax, label="score (lower is better)", ratio=True)
+        ax.set_title(title)
+        show(f"{title}: spans", effects.groupby("factor", sort=False).span.first())
+        # Uniform replay has no use for the other choices, so it waters their effects down.
+        prioritized = runs[runs.scheme != "Uniform"]
+        effects = statistics.factor_effects(prioritized, effects.factor.unique(), **settings)
+        show("without uniform", effects.groupby("factor", sort=False).span.first())
+        keys = ["scheme", "normalize", "step_size"]
+        pooled = statistics.summary(runs, by=keys, strata="arm", higher_is_better=False)
+        show("by step size", pooled[[*keys, *ESTIMATE, "weight_mean", "unconverged", "failed"]])
+    save(figure, "choices")
+
+
+def small_studies() -> None:
+    noisy = load("noisy")
+    draws = noisy.table("runs").groupby("arm").noisy_draws.mean()
+    show("Noise", summarize(noisy).set_index("arm")[ESTIMATE].join(draws))
+
+    oracle = load("oracle")
+    distance = oracle.table("staleness").groupby("arm").total_variation.median()
+    show("Oracle", summarize(oracle).set_index("arm")[ESTIMATE].join(distance))
+
+    trace = load("trace")
+    columns = ["score", "never_replayed", "trace_ess_fraction", "trace_top1_share"]
+    show("Trace", trace.table("runs").groupby("arm", sort=False)[columns].mean())
+    show("Its α", trace.table("alphas").pivot_table("alpha", "scheme", "target_ess"))
+
+
+def main() -> None:
+    reference()
+    cliffwalk()
+    agents("cartpole")
+    agents("minatar")
+    alpha_beta()
+    choices()
+    small_studies()
+
+
+if __name__ == "__main__":
+    main()
