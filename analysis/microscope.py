@@ -1,6 +1,6 @@
 """Draw docs/figures/microscope.png from the stored tables of one CartPole run.
 
-With `--run`, first train that DQN again (about a minute; it needs the `agents` extra).
+With `--run`, first train that DQN again (under a minute; it needs the `agents` extra).
 """
 
 import argparse
@@ -23,7 +23,9 @@ TABLES = {
 
 def train() -> None:
     workload = study.DQN(env="CartPole-v1", steps=30_000)
-    one_run = study.Study(workload, [Proportional()], seeds=1, buffer={"capacity": 10_000})
+    one_run = study.Study(
+        workload, [Proportional()], seeds=1, buffer={"capacity": 10_000}, recorder={"every": 250}
+    )
     with tempfile.TemporaryDirectory() as folder:
         results = study.run(one_run, folder, report=False)
         for name, path in TABLES.items():

@@ -72,9 +72,10 @@ def _by_arm(plot: Callable[..., Axes], table: pd.DataFrame, **options: Any) -> l
         if arm.label:
             remark = ax.get_title("right")
             ax.set_title("", loc="right")
-            ax.set_title(title + (remark and f"\n({remark})"), loc="left")
+            ax.set_title(title + (remark and f"\n({remark})"), loc="left", size=size)
 
     arms = style.arms(table)
+    size = "small" if any(len(arm.label) > 22 for arm in arms) else "medium"
     titles = distinct([arm.label for arm in arms], 30, 3)
     return [partial(draw, arm, title) for arm, title in zip(arms, titles, strict=True)]
 

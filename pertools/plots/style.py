@@ -137,7 +137,9 @@ class _LogTicks(LogLocator):
 
     def tick_values(self, vmin: float, vmax: float) -> Any:
         axis: Any = self.axis
-        room = int(np.clip(axis.get_tick_space() + 1, 4, 7))
+        # Labels such as 0.001 are wider than Matplotlib reckons.
+        space = axis.get_tick_space() + (1 if axis.axis_name == "y" else -1)
+        room = int(np.clip(space, 4, 7))
         if vmin <= 0 or not vmin < vmax < np.inf:
             return []
         if vmax / 3 < vmin:

@@ -69,7 +69,8 @@ def plain(text: object, width: int = 60, lines: int = 2) -> str:
     """
     words = " ".join("".join(c if c.isprintable() else " " for c in str(text)).split())
     wrapped = textwrap.wrap(words, width, break_on_hyphens=False)
-    if len(wrapped) > lines and (parts := re.fullmatch(r"(.+?)( [^ =]+=.*)", words)):
+    cramped = len(wrapped) > lines or " ".join(wrapped) != words
+    if cramped and (parts := re.fullmatch(r"(.+?)( [^ =]+=.*)", words)):
         settings = re.sub(r"[^ =]+(?==)", lambda key: _cut(key[0], 11), parts[2])
         words = _cut(parts[1], min(width, 24)) + settings
         wrapped = textwrap.wrap(words, width, break_on_hyphens=False)

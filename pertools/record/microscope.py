@@ -100,7 +100,7 @@ class _Items:
 
 
 def refreshed(
-    scheme: Scheme, items: Columns, errors: Floats, step: int, size: int
+    scheme: Scheme, items: Columns, errors: Floats, step: int, size: int, batch_size: int
 ) -> tuple[Floats, Floats]:
     """The priorities and probabilities that an update of every item with `errors` would give."""
     columns = [np.array(column, np.float64) for column in (
@@ -114,7 +114,13 @@ def refreshed(
     with np.errstate(over="ignore"):
         mass = np.asarray(scheme.mass(replace(before, priority=priority.copy())), np.float64)
     by_mass = normalized(np.minimum(mass, np.finfo(np.float64).max))
-    return priority, (1 - plan.uniform) * by_mass + plan.uniform / len(priority)
+    fresh = (1 - plan.uniform) * by_mass + plan.uniform / len(priority)
+    youngest = items["age"].argmin()
+    # The newest item has a place of its own in each batch. A sample may have missed that item.
+    if plan.newest and items["probability"][youngest] * batch_size > 1 - 1e-9:
+        fresh *= (batch_size - 1) * len(fresh) / size
+        fresh[youngest] += 1
+    return priority, normalized(fresh)
 
 
 def weighted_estimate(
@@ -168,7 +174,7 @@ def examine(sampler: Sampler, items: Columns, errors: Floats, batch_size: int) -
     """One look's rows of the `staleness`, `bias` and `errors` tables."""
     scheme, step, size, beta = sampler.active_scheme, sampler.steps, sampler.drawable, sampler.beta
     probability = normalized(items["probability"])
-    fresh_priority, fresh = refreshed(scheme, items, errors, step, size)
+    fresh_priority, fresh = refreshed(scheme, items, errors, step, size, batch_size)
     sizes, since = np.abs(errors), items["since_update"]
     by_beta = weighted_estimate(
         probability, sizes, np.append(BETAS, beta), batch_size, scheme.normalize

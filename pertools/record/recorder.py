@@ -29,11 +29,13 @@ STATE_FORMAT = 1
 class Recorder:
     """Watches a buffer's draws without changing them, in bounded memory.
 
+    >>> import pertools as pt
     >>> recorder = pt.Recorder()
-    >>> buffer = pt.ReplayBuffer(100_000, recorder=recorder)
-    >>> ...  # train
-    >>> recorder.batches().weight_mean.plot()
-    >>> recorder.report("report.html")
+    >>> buffer = pt.ReplayBuffer(100, recorder=recorder)
+    >>> ids = buffer.extend({"reward": [0.0, 1.0]})
+    >>> batch = buffer.sample(32)
+    >>> recorder.batches()["unique"].tolist()
+    [2]
 
     Args:
         true_errors: Turns on the microscope. Given stored items (as `Batch.data`; ids, for a

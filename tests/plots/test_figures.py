@@ -11,6 +11,7 @@ from scipy import stats
 import pertools as pt
 from pertools import plots
 from pertools.plots.estimates import band
+from pertools.plots.text import distinct
 from pertools.study import statistics
 
 AWKWARD = r"_cost $\bad{$ <b>"
@@ -125,6 +126,13 @@ def test_curves_hold_their_last_value_and_arms_differ_by_line():
     assert {line.get_color() for line in ax.lines} == {plots.scheme_color("LAP")}
     assert ax.lines[0].get_linestyle() != ax.lines[1].get_linestyle()
     assert texts(ax) == [AWKWARD.replace("$", r"\$"), "b"]
+
+
+def test_long_labels_keep_their_values_and_stay_distinct():
+    name = "a scheme whose name goes on and on and on"
+    grid = [f"{name} lr={lr} a_rather_long_setting_name=first" for lr in (0.1, 0.2)]
+    assert [label.split()[-2] for label in distinct(grid, 36, 2)] == ["lr=0.1", "lr=0.2"]
+    assert len(set(distinct([f"{name}{k}{name}" for k in "ab"], 20, 1))) == 2
 
 
 def test_built_in_schemes_have_colours_of_their_own():

@@ -16,6 +16,7 @@ SCHEMES = [
     pt.ReLo(),
     pt.CuriousReplay(),
     pt.UniformMixing(share=0.3),
+    pt.CER(alpha=0.5),
     pt.ERE(min_window=20),
     pt.Proportional(alpha=pt.Linear(0.2, 1, steps=100)),
 ]

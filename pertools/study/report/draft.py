@@ -57,7 +57,7 @@ class Draft:
     def say_if_chosen(self, shown: int, what: str) -> None:
         if shown < len(self.summary):
             self.page.text(
-                f"{what} {shown} of the {len(self.summary):,} arms: the baseline, the best of "
+                f"{what} {shown} of the {len(self.summary):,} arms: any baseline, the best of "
                 "each name, and a spread from best to worst."
             )
 

@@ -29,6 +29,8 @@ def add_over_time(draft: Draft) -> None:
         for name in draft.results.names
         if name in LAYOUTS or name == "curves"
     }
+    if not any(map(len, tables.values())):
+        return
     learning = tables.pop("curves", pd.DataFrame())
     if len(learning):
         draft.page.section("Learning")
