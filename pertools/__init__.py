@@ -14,7 +14,10 @@ _HOMES = {
     ),
     "sampling": ("Draw", "Sampler", "SumTree"),
     "buffer": ("Batch", "ReplayBuffer"),
+    "storage.parts": ("Disk", "Finite", "Frames", "Objects"),
+    "checkpoint.members": ("CheckpointError",),
     "laber": ("LaBER",),
+    "writers": ("EnvWriter", "NStep", "Sequences", "StepWriter", "sequence_errors"),
     "record": ("Recorder",),
     "auditing": ("AuditReport", "assert_sampler", "audit"),
 }  # fmt: skip

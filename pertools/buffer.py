@@ -1,37 +1,46 @@
 """One sampler joined to one storage."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from pertools.arrays import integers
+from pertools.batch import Batch
+from pertools.checkpoint.persistent import Persistent
+from pertools.checks import fits_in_memory, whole_number
+from pertools.episode_ends import ends_episode, episode_ends
+from pertools.priorities import Priorities, recompute
 from pertools.sampling.sampler import DEFAULT_SCHEME, NO_ROWS, Draw, Sampler
+from pertools.sampling.succession import checked_scheme
 from pertools.sampling.tap import Observer
 from pertools.schemes import Scheme
-from pertools.storage.packed import PackedRows, leading_length
-from pertools.storage.structure import Structure
+from pertools.schemes.spec import to_spec
+from pertools.storage.folder import Folder
+from pertools.storage.layout import count_items, describe, structure_of
+from pertools.storage.parts import Storage, check_eviction, split_parts
+from pertools.storage.store import Store, check_items
 
-EPISODE_END_FIELDS = ("done", "terminated", "truncated")
+__all__ = ["Batch", "ReplayBuffer"]
+
+Ids = NDArray[np.int64]
 _new_tuple = tuple.__new__
 
 
-class Batch(NamedTuple):
-    """What `sample` returns. Its arrays are contiguous and the caller's own."""
-
-    data: Any
-    ids: NDArray[np.int64]
-    weights: NDArray[np.float32]
-    probabilities: NDArray[np.float64]
-
-
-class ReplayBuffer:
-    """Stores up to `capacity` items and replays them as `scheme` says.
+class ReplayBuffer(Persistent):
+    """Stores up to `capacity` items and replays them as `scheme` says. Threads may share it.
 
     >>> buffer = ReplayBuffer(1000, seed=0)
     >>> item_id = buffer.add({"obs": [0.1, 0.2], "reward": 1.0})
     >>> batch = buffer.sample(4)
     >>> buffer.update(batch.ids, batch.data["reward"] - 0.5)
+
+    Args:
+        recorder: A `Recorder`, which watches the draws.
+        min_size: `sample` refuses until this many items can be drawn.
+        example: An item that fixes the fields, shapes and dtypes. By default the first one does.
+        storage: `Frames`, `Disk`, `Objects` or `Finite`, or a list of them.
     """
 
     def __init__(
@@ -43,15 +52,24 @@ class ReplayBuffer:
         recorder: Observer | None = None,
         min_size: int = 1,
         example: Any = None,
+        storage: Storage = None,
     ) -> None:
-        self._sampler = Sampler(capacity, scheme, seed=seed, min_size=min_size)
-        self._lock = self._sampler.lock
-        self.lock = self._lock
-        self.writers: dict[str, Any] = {}
-        self._rows: PackedRows | None = None
-        if example is not None:
-            self._rows = PackedRows.like(self.capacity, example, batched=False, declared=True)
-        self._sampler.attach(recorder, self.get)
+        parts, disk = split_parts(storage)
+        self._start(Sampler(capacity, scheme, seed=seed, min_size=min_size), parts)
+        check_eviction(parts, scheme.evict)
+        layout = None if example is None else describe(example, parts, batched=False, declared=True)
+        folder = None if disk is None else Folder.create(disk)
+        try:
+            if layout is not None:
+                self._use(Store(self.capacity, *layout, folder).reserve())
+            self._sampler.attach(recorder, self.get)
+            if folder is not None:
+                self._settle_in(folder, flush=True)
+        except BaseException:
+            if folder is not None:
+                folder.erase()
+                folder.close()
+            raise
 
     @property
     def sampler(self) -> Sampler:
@@ -71,11 +89,17 @@ class ReplayBuffer:
 
     @property
     def stale_updates(self) -> int:
+        """Errors that came for an item which had already left."""
         return self._sampler.stale_updates
 
     @property
     def full(self) -> bool:
         return len(self) == self.capacity
+
+    @property
+    def priorities(self) -> Priorities:
+        """The priorities as a mapping from id to priority, to read and to write."""
+        return Priorities(self._sampler)
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -85,16 +109,18 @@ class ReplayBuffer:
 
     def add(self, item: Any, error: Any = None, *, drawable: bool = True) -> int:
         """Store a copy of one item and return its id."""
-        with self._lock:
-            rows, sampler, new_id = self._rows, self._sampler, -1
+        with self.lock:
+            rows, sampler = self._rows, self._sampler
+            if sampler._core.follows is not None and ends_episode(item):
+                return int(
+                    self._write(sampler._extend, item, None, None, error, drawable, 1, None)[0]
+                )
             if rows is not None:
                 leaves = item if rows.keyed and type(item) is dict else rows.structure.flatten(item)
                 new_id = sampler._add(rows.address, leaves, error, drawable)
-            if new_id < 0:
-                new_id = self._convert_and(sampler._add, item, None, error, drawable)
-            if sampler._core.follows is not None and self._ends(item):
-                sampler.end_episode()
-            return new_id
+                if new_id >= 0:
+                    return new_id
+            return self._write(sampler._add, item, None, error, drawable)
 
     def extend(
         self,
@@ -103,86 +129,153 @@ class ReplayBuffer:
         *,
         drawable: bool = True,
         follows: ArrayLike | None = None,
-    ) -> NDArray[np.int64]:
-        """Store several items, given with a leading axis, and return their ids."""
-        with self._lock:
-            rows, sampler = self._rows, self._sampler
-            structure = Structure.of(items) if rows is None else rows.structure
+    ) -> Ids:
+        """Store several items, given with a leading axis, and return their ids.
+
+        For a scheme that spreads priorities, `follows` gives each item's previous step as an id,
+        or -1. By default that is the item before, unless it ended an episode.
+        """
+        with self.lock:
+            rows, sampler, store = self._rows, self._sampler, self._store
+            structure = structure_of(items, self._parts) if store is None else store.structure
             leaves = structure.flatten(items)
-            first = leaves[0] if leaves else None
-            if type(first) is np.ndarray and first.ndim:
-                n = len(first)
-            else:
-                n = leading_length(structure.names(), leaves)
-            if n == 0 and rows is None:
+            n = count_items(structure, leaves)
+            if n == 0 and store is None:
                 return sampler.extend(0, errors).id
-            settings = n, errors, drawable, self._ends(items) if sampler.tracks_episodes else None
-            ids = (
-                None if rows is None else sampler._extend(rows.address, leaves, *settings, follows)
-            )
-            if ids is None:
-                ids = self._convert_and(sampler._extend, items, n, *settings, follows)
-            return ids
+            ends = episode_ends(items, n) if follows is None and sampler.tracks_episodes else None
+            if rows is not None:
+                ids = sampler._extend(rows.address, leaves, n, errors, drawable, ends, follows)
+                if ids is not None:
+                    return ids
+            return self._write(sampler._extend, items, n, n, errors, drawable, ends, follows)
 
-    def _convert_and(self, store: Callable[..., Any], item: Any, n: int | None, *rest: Any) -> Any:
-        before = self._rows
-        rows = before or PackedRows.like(self.capacity, item, batched=n is not None, declared=False)
-        used = min(self._sampler.added, self.capacity)
-        rows, leaves = rows.prepare(rows.structure.flatten(item), n, used)
-        added, self._rows = self._sampler.added, rows
+    def _write(self, commit: Callable[..., Any], item: Any, n: int | None, *rest: Any) -> Any:
+        """Encode and convert what the kernels cannot take as it is, and then `commit` it."""
+        before, sampler = self._checked_store(), self._sampler
+        store = self._first_store(item, n) if before is None else before
+        if store is before and not store.is_plain and store.crowded(n or 1):
+            self._tidy()
+            for pool in store.pools:
+                pool.ensure_slack()
+        leaves = store.encode(item, n)
+        if store is before and not store.is_plain:
+            result = commit(store.rows.address, leaves, *rest)
+            if isinstance(result, np.ndarray) or (result is not None and result >= 0):
+                return result
+        added = sampler.added
+        store, leaves = store.prepare(leaves, n, min(added, self.capacity))
         try:
-            return store(rows.address, leaves, *rest)
+            self._use(store)
+            return commit(store.rows.address, leaves, *rest)
         finally:
-            if self._sampler.added == added:  # A refused item neither fixes nor widens the layout.
-                self._rows = before
+            if sampler.added == added:  # A refused item neither fixes nor widens the layout.
+                self._use(before)
 
-    def _ends(self, item: Any) -> Any:
-        fields = item._asdict() if hasattr(item, "_asdict") else item
-        if not isinstance(fields, dict):
-            return None
-        flags = [np.asarray(fields[name]) != 0 for name in EPISODE_END_FIELDS if name in fields]
-        return np.logical_or.reduce(flags) if flags else None
+    def _first_store(self, item: Any, n: int | None) -> Store:
+        layout = describe(item, self._parts, batched=n is not None)
+        if self._folder is not None:
+            self._folder.erase(keep_index=True)  # A refused first item may have left files.
+        return Store(self.capacity, *layout, self._folder).reserve()
+
+    def check(self, items: Any) -> None:
+        """Raise what `extend` would for these items' fields and values, and store nothing."""
+        with self.lock:
+            store = self._checked_store()
+            if store is None:
+                check_items(*describe(items, self._parts, batched=True), items)
+            else:
+                used = min(self._sampler.added, self.capacity)
+                columns = [column[:used] for column in store.rows.columns]
+                check_items(store.structure, store.leaves_now(), items, columns)
 
     def sample(self, n: int, *, beta: float | None = None) -> Batch:
         """Draw n items. `beta` replaces the scheme's for this call."""
-        with self._lock:
+        with self.lock:
             rows = self._rows
-            batch = self._sampler._sample(NO_ROWS if rows is None else rows.address, n, beta)
-        if rows is None or rows.keyed:
+            if rows is None:
+                return self._sample_encoded(n, beta)
+            batch = self._sampler._sample(rows.address, n, beta)
+        if rows.keyed:
             return _new_tuple(Batch, batch)
         return Batch(rows.structure.unflatten(iter(batch[0])), *batch[1:])
+
+    def _sample_encoded(self, n: int, beta: float | None) -> Batch:
+        store, n = self._checked_store(), whole_number("the batch size", n, 1)
+        if store is not None:
+            fits_in_memory("this batch", n * store.item_bytes, "draw a smaller one")
+        data, *rest = self._sampler._sample(store.rows.address if store else NO_ROWS, n, beta)
+        return Batch(store.decode(data) if store else data, *rest)
 
     def choose(self, n: int, *, beta: float | None = None) -> Draw:
         """`sample` without fetching the items; `get` fetches them."""
         return self._sampler.sample(n, beta=beta)
 
     def update(self, ids: ArrayLike, errors: ArrayLike, *, reduce: str | None = None) -> None:
-        """Give items new signed errors. Of duplicate ids the last wins; a late one is ignored."""
+        """Give items new signed errors. Of duplicate ids the last wins; a late one is ignored.
+
+        With `reduce="mean"`, an item may have several errors, and gets the mean of their sizes.
+        """
         self._sampler.update(ids, errors, reduce=reduce)
+
+    def recompute(
+        self, errors_of: Callable[[Any], Any], chunk_size: int = 1024, *, reduce: str | None = None
+    ) -> None:
+        """Give every item the error that `errors_of(data)` computes, `chunk_size` at a time.
+
+        Other threads go on meanwhile. The errors take effect together, or if one is refused, none.
+        """
+        recompute(self._sampler, self.get, errors_of, chunk_size, reduce)
 
     def get(self, ids: ArrayLike) -> Any:
         """Copies of stored items, with a leading axis."""
-        with self._lock:
-            slots = self._sampler.slots(ids)
-            if self._rows is None:
+        with self.lock:
+            store, slots = self._checked_store(), self._sampler.slots(ids)
+            if store is None:
                 raise ValueError("the buffer is empty and has no layout yet: add an item first")
-            return self._rows.read(slots)
+            return store.read(slots)
 
-    def ids(self, positions: ArrayLike | None = None) -> NDArray[np.int64]:
+    def ids(self, positions: ArrayLike | slice | None = None) -> Ids:
         """The ids at these positions (0 the oldest, -1 the newest), or all, oldest first."""
-        return self._sampler.ids(positions)
+        with self.lock:
+            if isinstance(positions, slice):
+                positions = np.arange(*positions.indices(len(self)))
+            return self._sampler.ids(positions)
+
+    def at(self, positions: ArrayLike | slice) -> Any:
+        """A copy of the item at one position; for several or a slice, with a leading axis."""
+        with self.lock:
+            several = isinstance(positions, slice) or np.ndim(positions) > 0
+            data = self.get(self.ids(positions if several else integers(positions, "positions")))
+            if several or self._store is None:
+                return data
+            structure = self._store.structure
+        return structure.unflatten(leaf[0] for leaf in structure.flatten(data))
 
     def remove(self, ids: ArrayLike) -> None:
+        """Drop these items. One that has already left is passed over."""
         self._sampler.remove(ids)
 
     def clear(self) -> None:
-        self._sampler.clear()
+        """Drop every item, and the writers' pending steps. Schedules and layout stay."""
+        with self.lock:
+            store = self._checked_store()
+            for writer in self.writers.values():
+                writer.discard()
+            self._sampler.clear()
+            if store is not None and self._folder is None:
+                self._tidy()
 
     def end_episode(self) -> None:
+        """The next item does not follow the last. Only schemes that spread priorities care."""
         self._sampler.end_episode()
 
     def set_scheme(self, scheme: Scheme) -> None:
+        """Follow another scheme from now on, from the stored errors. O(N)."""
+        check_eviction(self._parts, checked_scheme(scheme).evict)
+        if self._folder is not None:
+            to_spec(scheme)  # The next flush must be able to write it.
         self._sampler.set_scheme(scheme)
 
     def snapshot(self) -> Any:
+        """A DataFrame with one row for each stored item, oldest first."""
         return self._sampler.snapshot()

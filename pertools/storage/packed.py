@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pertools.checks import fits_in_memory
 from pertools.kernels import state as native
 from pertools.kernels.memory import zeros
-from pertools.storage.fields import Field, numbers
+from pertools.storage.fields import Field
 from pertools.storage.structure import Structure
 
 _SCALAR_KINDS = {
@@ -30,21 +30,10 @@ class PackedRows:
         fits_in_memory(
             f"a buffer of {capacity:,} items of {self.stride:,} bytes",
             capacity * self.stride,
-            "lower the capacity",
+            "lower the capacity, or use storage=Frames() or storage=Disk(folder)",
         )
         self.bytes = zeros(capacity * self.stride, np.uint8)
         self._describe()
-
-    @classmethod
-    def like(cls, capacity: int, item: Any, *, batched: bool, declared: bool) -> "PackedRows":
-        structure = Structure.of(item)
-        fields = tuple(
-            Field.like(name, value, batched=batched, declared=declared)
-            for name, value in zip(structure.names(), structure.flatten(item), strict=True)
-        )
-        if not fields:
-            raise ValueError("an item needs at least one field")
-        return cls(capacity, structure, fields)
 
     def _describe(self) -> None:
         self._template = dict.fromkeys(self.structure.keys)
@@ -85,16 +74,3 @@ class PackedRows:
         for new, old in zip(wider.columns, self.columns, strict=True):
             new[:used] = old[:used]
         return wider, converted
-
-    def read(self, slots: NDArray[np.int64]) -> Any:
-        return self.structure.unflatten(np.ascontiguousarray(c[slots]) for c in self.columns)
-
-
-def leading_length(names: list[str], leaves: list[Any]) -> int:
-    """How many items the leaves of a batch hold, going by the first."""
-    if not leaves:
-        return 0
-    first = numbers(names[0], leaves[0])
-    if first.ndim == 0:
-        raise ValueError(f"extend needs a leading axis on field {names[0]!r}; for one item, add")
-    return len(first)

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 from pertools.checks import suggestion
+from pertools.storage.named_tuples import tuple_class, tuple_name
 
 
 @dataclass(frozen=True)
@@ -16,14 +18,33 @@ class Structure:
     children: tuple["Structure", ...] = ()
 
     @classmethod
-    def of(cls, item: Any) -> "Structure":
+    def of(cls, item: Any, opaque: frozenset[str] = frozenset(), path: str = "") -> "Structure":
+        """What lies at an `opaque` path is a leaf, whatever it holds."""
+        if path in opaque or not isinstance(item, Mapping | tuple):
+            return cls()
         if isinstance(item, Mapping):
-            return cls(dict, tuple(item), tuple(map(cls.of, item.values())))
-        if isinstance(item, tuple):
-            named = hasattr(item, "_fields")
-            keys = getattr(item, "_fields", range(len(item)))
-            return cls(type(item) if named else tuple, tuple(keys), tuple(map(cls.of, item)))
-        return cls()
+            kind, keys, parts = dict, tuple(item), tuple(item.values())
+        else:
+            kind = type(item) if hasattr(item, "_fields") else tuple  # type: ignore[assignment]
+            keys, parts = tuple(getattr(item, "_fields", range(len(item)))), item
+        paths = (_joined(path, key) for key in keys)
+        return cls(kind, keys, tuple(map(cls.of, parts, repeat(opaque), paths)))
+
+    def to_data(self) -> Any:
+        """Plain data for a checkpoint: None for a leaf."""
+        if self.kind is None:
+            return None
+        kind = self.kind.__name__ if self.kind in (dict, tuple) else tuple_name(self.kind)
+        children = [child.to_data() for child in self.children]
+        return {"type": kind, "keys": list(self.keys), "children": children}
+
+    @classmethod
+    def from_data(cls, data: Any) -> "Structure":
+        if data is None:
+            return cls()
+        keys = tuple(data["keys"])
+        kind = {"dict": dict, "tuple": tuple}.get(data["type"]) or tuple_class(data["type"], keys)
+        return cls(kind, keys, tuple(map(cls.from_data, data["children"])))
 
     @property
     def is_flat_dict(self) -> bool:
@@ -85,7 +106,8 @@ class Structure:
             for key in item
             if key not in self.keys
         ]
-        return f"the item {' and '.join(problems)}; every item needs the same fields"
+        free = f", or storage=Objects({path!r}) for a dict whose keys change" if path else ""
+        return f"the item {' and '.join(problems)}; every item needs the same fields{free}"
 
 
 def _joined(path: str, key: Any) -> str:

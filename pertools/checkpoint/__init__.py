@@ -1,0 +1,1 @@
+"""Buffers to files and back. docs/checkpoints.md describes the format."""

@@ -1,0 +1,135 @@
+"""What `ReplayBuffer(storage=...)` takes: one of these parts, or a list of them."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pertools.checks import real_number, whole_number
+
+
+def _names(part: str, fields: tuple[Any, ...]) -> tuple[str, ...]:
+    for name in fields:
+        if not isinstance(name, str | int):
+            raise TypeError(f'{part} takes names of fields, as in {part}("obs"), not {name!r}')
+    return tuple(map(str, fields))
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+@dataclass(frozen=True, init=False)
+class Frames:
+    """Stores each frame of these fields once, however many stacks hold it.
+
+    Add the stacks as the environment gave them; batches give the same stacks back. Equal frames
+    are found by their content, so padding, episode ends and the order of steps need no care.
+
+    Args:
+        fields: By default `obs` and `next_obs`. A nested field is named as `obs.image`.
+        axis: The axis or axes of a field along which frames are stacked. By default a frame is
+            the largest two neighbouring axes. With `()` the whole field is one frame.
+    """
+
+    fields: tuple[str, ...]
+    axis: tuple[int, ...] | None
+
+    def __init__(self, *fields: str | int, axis: int | tuple[int, ...] | None = None) -> None:
+        axes = axis if isinstance(axis, tuple | list) else (axis,)
+        checked = None if axis is None else tuple(whole_number("axis", a, -64, 64) for a in axes)
+        vars(self).update(fields=_names("Frames", fields), axis=checked)
+
+
+@dataclass(frozen=True, init=False)
+class Objects:
+    """Stores these fields, or with none named the whole item, as arbitrary Python objects.
+
+    Only what could pass for numbers or fields needs this: lists, arrays of changing shape, dicts.
+    With `copy=False` a buffer in memory keeps and returns the very objects that it was given.
+    """
+
+    fields: tuple[str, ...]
+    copy: bool
+
+    def __init__(self, *fields: str | int, copy: bool = True) -> None:
+        vars(self).update(fields=_names("Objects", fields), copy=_flag("copy", copy))
+
+
+@dataclass(frozen=True, init=False)
+class Finite:
+    """Refuses an item with NaN or an infinity in these fields, or with none named in any."""
+
+    fields: tuple[str, ...]
+
+    def __init__(self, *fields: str | int) -> None:
+        vars(self).update(fields=_names("Finite", fields))
+
+
+@dataclass(frozen=True)
+class Disk:
+    """Keeps the items in files, for a buffer larger than memory.
+
+    `ReplayBuffer.load(folder)` opens it again, as it was when it last flushed.
+
+    Args:
+        folder: A new or empty folder, which belongs to this buffer alone.
+        overwrite: Delete the buffer that the folder holds, if it is not in use.
+        flush_every: An add flushes first if the last flush is this many seconds ago.
+    """
+
+    folder: str | os.PathLike[str]
+    _: dataclasses.KW_ONLY
+    overwrite: bool = False
+    flush_every: float = 300.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.folder, str | os.PathLike):
+            raise TypeError(f"Disk needs the path of a folder, not {self.folder!r}")
+        if not os.fspath(self.folder):
+            raise ValueError("Disk needs the path of a folder, not an empty string")
+        _flag("overwrite", self.overwrite)
+        vars(self).update(
+            folder=Path(self.folder).expanduser(),
+            flush_every=real_number("flush_every", self.flush_every),
+        )
+
+
+Part = Frames | Objects | Finite | Disk
+Storage = Part | list[Any] | tuple[Any, ...] | None
+_SAVED = {kind.__name__: kind for kind in (Frames, Objects, Finite)}
+
+
+def split_parts(storage: Storage) -> tuple[tuple[Any, ...], Disk | None]:
+    """The parts that say how to store fields, and the one that says where."""
+    parts = [] if storage is None else storage if isinstance(storage, list | tuple) else [storage]
+    for part in parts:
+        if not isinstance(part, Part):
+            raise TypeError(
+                "storage must be Frames(), Objects(), Finite(), Disk(folder) or a list of those, "
+                f"not {part!r}"
+            )
+    disks = [part for part in parts if isinstance(part, Disk)]
+    if len(disks) > 1:
+        raise ValueError("a buffer lives in one folder: give it one Disk")
+    return tuple(p for p in parts if not isinstance(p, Disk)), disks[0] if disks else None
+
+
+def check_eviction(parts: tuple[Any, ...], evict: str) -> None:
+    if evict != "oldest" and any(isinstance(part, Frames) for part in parts):
+        raise ValueError(
+            f'shared frames need evict="oldest", not evict="{evict}": an item that outlives its '
+            "neighbours shares no frames, and the memory needed grows up to eightfold"
+        )
+
+
+def part_to_data(part: Any) -> dict[str, Any]:
+    return {"type": type(part).__name__, **vars(part)}
+
+
+def part_from_data(data: dict[str, Any]) -> Any:
+    options = {name: value for name, value in data.items() if name not in ("type", "fields")}
+    return _SAVED[data["type"]](*data["fields"], **options)
