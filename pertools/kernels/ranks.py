@@ -1,7 +1,7 @@
 """Exact ranks: a counted B+-tree with sixteen entries to a node.
 
 Removing an entry leaves a gap, so it touches one cache line; an insertion closes the nearest
-gap. An inner entry holds the first key that belongs below it and how many slots lie there.
+gap. An inner entry holds the first key that belongs below it and a running count of the slots.
 """
 
 import math
@@ -12,7 +12,7 @@ from pertools.kernels.memory import LINE, Span, address_of, ints_at, part, prefe
 from pertools.kernels.power import raise_to
 from pertools.kernels.simd import (
     WIDE,
-    count_before,
+    add_from,
     count_bits,
     highest_bit,
     insert_lane,
@@ -21,7 +21,6 @@ from pertools.kernels.simd import (
     lanes_equal,
     lowest_bit,
     nth_bit,
-    pick_by_count,
 )
 from pertools.kernels.state import CHUNK, DRAWABLE, Node, RankIndex, State, index_at, state_at
 
@@ -29,6 +28,7 @@ MIN_FILL = 5  # entries in any node but the root; this bounds the memory
 _MERGED_FILL = 12  # Two nodes with more share their entries, or they would soon split again.
 _FULL = (1 << WIDE) - 1
 _NODE_BYTES = 5 * LINE
+_AHEAD = 12  # insertions whose leaves are on their way from memory
 
 
 @kernel
@@ -41,12 +41,20 @@ def _preceding(node: Node, key: float, serial: float) -> int:
 
 
 @kernel
-def _count_up(index: RankIndex, node: int, change: int) -> None:
+def _count_before(counts: Span, cell: int) -> int:
+    """The slots below a node's entries that come before this one."""
+    return counts[cell - 1] * (cell & 15 != 0)
+
+
+@kernel
+def _count_up(index: RankIndex, leaves: Span, count: int, change: int) -> None:
+    """Tell the ancestors of these leaves that each gained or lost a slot. Spends `leaves`."""
     links, counts = index.links, index.counts
     for _ in range(index.height):
-        cell = links[node].cell
-        counts[cell] += change
-        node = cell >> 4
+        for i in range(count):
+            cell = links[leaves[i]].cell
+            add_from(counts, cell, change)
+            leaves[i] = cell >> 4
 
 
 @kernel
@@ -98,8 +106,8 @@ def _deal(index: RankIndex, left: int, right: int, kept: int) -> None:
             total, lanes = total + 1, lanes & (lanes - 1)
             node.child[lane] = 0
             if not is_leaf:
-                entry.count = counts[number * WIDE + lane]
-                counts[number * WIDE + lane] = 0
+                cell = number * WIDE + lane
+                entry.count = counts[cell] - _count_before(counts, cell)
     for side in range(2):
         number, first = (right, kept) if side else (left, 0)
         node, below = index.nodes[number], 0
@@ -109,11 +117,18 @@ def _deal(index: RankIndex, left: int, right: int, kept: int) -> None:
             node.child[lane] = entry.child
             below += entry.count
             if not is_leaf:
-                counts[number * WIDE + lane] = entry.count
+                counts[number * WIDE + lane] = below
                 links[entry.child].cell = number * WIDE + lane
             elif entry.source != number:
                 leaf_of[entry.child - 1] = number
-        counts[links[number].cell] = below
+        if not is_leaf:
+            for lane in range(total - kept if side else kept, WIDE):
+                counts[number * WIDE + lane] = below
+        if side == 0:
+            cell = links[left].cell
+            moved = _count_before(counts, cell) + below - counts[cell]
+            add_from(counts, cell, moved)
+            add_from(counts, links[right].cell, -moved)
     cell = links[right].cell
     parent = index.nodes[cell >> 4]
     parent.key[cell & 15], parent.serial[cell & 15] = moving[kept].key, moving[kept].serial
@@ -121,21 +136,25 @@ def _deal(index: RankIndex, left: int, right: int, kept: int) -> None:
 
 @kernel
 def _split(index: RankIndex, node: int, kept: int) -> None:
-    """Split a full node after `kept` entries or, if its parent is full too, halve an ancestor."""
+    """Split a full node after `kept` entries or, if its parent is full too, split an ancestor."""
     nodes, links = index.nodes, index.links
     while links[node].cell and lanes_equal(nodes[links[node].cell >> 4].child, 0) == 0:
-        node, kept = links[node].cell >> 4, WIDE // 2
+        lane, node = links[node].cell & 15, links[node].cell >> 4
+        kept = MIN_FILL if lane < 2 else WIDE - MIN_FILL if lane >= WIDE - 2 else WIDE // 2
     if node == index.root:
+        total = index.counts[node * WIDE + WIDE - 1] if index.height else WIDE
         index.root = _new_node(index, node < 0)
         index.height += 1
         root = nodes[index.root]
         root.child[0], root.key[0] = node, math.inf
         links[node].cell = index.root * WIDE
+        for lane in range(WIDE):
+            index.counts[index.root * WIDE + lane] = total
     sibling = _new_node(index, node >= index.first_leaf)
     first_cell, after = links[node].cell & -WIDE, links[node].cell & 15
     parent = nodes[first_cell >> 4]
     lane, gap = _place(parent, after, 0.0, 0.0, sibling)
-    insert_lane(part(index.counts, first_cell, WIDE), lane, gap, 0)
+    insert_lane(part(index.counts, first_cell, WIDE), lane, gap, index.counts[first_cell + after])
     for moved in range(min(lane, gap), max(lane, gap) + 1):
         links[parent.child[moved]].cell = first_cell + moved
     _deal(index, node, sibling, kept)
@@ -177,7 +196,6 @@ def _rebalance(index: RankIndex, leaf: int) -> None:
             leaf = left if node == leaf else leaf
             if above == index.root and count_bits(lanes_above(children, 0)) == 1:
                 children[links[left].cell & 15] = 0
-                index.counts[links[left].cell] = 0
                 _free_node(index, above)
                 index.root, links[left].cell = left, 0
                 index.height -= 1
@@ -200,23 +218,24 @@ def _remove(index: RankIndex, slots: Span, count: int) -> None:
         _prefetch_node(index, leaves[i], 1)
     for i in range(count):
         prefetch(address_of(index.counts) + 4 * links[leaves[i]].cell)
-    sparse = 0
+    sparse, sparse_leaves, removed = 0, index.pending, 0
     for i in range(count):
         leaf = leaves[i]
         children = nodes[leaf].child
         lane = lanes_equal(children, slots[i] + 1)
         if lane:  # Not if the slot was never here, or is named twice.
-            leaves[sparse] = leaf
+            sparse_leaves[sparse], leaves[removed] = leaf, leaf
+            removed += 1
             sparse += count_bits(lanes_above(children, 0)) == MIN_FILL
             children[lowest_bit(lane)] = 0
             leaf_of[slots[i]] = 0
-            _count_up(index, leaf, -1)
+    _count_up(index, leaves, removed, -1)
     for i in range(sparse if index.height else 0):
-        left, right = _neighbours(index, leaves[i])
+        left, right = _neighbours(index, sparse_leaves[i])
         _prefetch_node(index, left, 5)
         _prefetch_node(index, right, 5)
     for i in range(sparse):
-        _rebalance(index, leaves[i])
+        _rebalance(index, sparse_leaves[i])
 
 
 @kernel
@@ -229,8 +248,10 @@ def _descend(index: RankIndex, first: int, count: int) -> None:
         for i in range(first, first + count):
             node = nodes[path[i]]
             path[i] = node.child[highest_bit(_preceding(node, keys[i], serials[i]))]
-            if height <= 2:
-                _prefetch_node(index, path[i], 5 if height == 1 else 3)
+            if height == 1:
+                prefetch(address_of(index.links[path[i]]))
+            elif height <= 3:
+                _prefetch_node(index, path[i], 3)
 
 
 @kernel
@@ -247,10 +268,13 @@ def _insert(index: RankIndex, slots: Span, count: int) -> None:
     nodes, links, path, leaf_of = index.nodes, index.links, index.path, index.leaf_of
     index.batch = index.batch % (2**31 - 1) + 1
     _descend(index, 0, count)
+    for i in range(min(count, _AHEAD)):
+        _prefetch_node(index, path[i], 5)
+    leaf, uncounted, waiting = 0, index.pending, 0
     for i in range(count):
+        if i + _AHEAD < count:
+            _prefetch_node(index, path[i + _AHEAD], 5)
         prefetch(address_of(index.counts) + 4 * links[path[i]].cell)
-    leaf = 0
-    for i in range(count):
         key, serial = index.keys[i], index.serials[i]
         if leaf_of[slots[i]]:  # The batch names this slot twice.
             continue
@@ -265,13 +289,16 @@ def _insert(index: RankIndex, slots: Span, count: int) -> None:
             # The side that sorted keys leave behind is left as full as it can be.
             before = count_bits(_preceding(nodes[leaf], key, serial))
             kept = MIN_FILL if before == 0 else WIDE - MIN_FILL if before == WIDE else WIDE // 2
+            _count_up(index, uncounted, waiting, 1)
+            waiting = 0
             _split(index, leaf, kept)
             if _starts_by(index, links[leaf].next, key, serial):
                 leaf = links[leaf].next + 0
         node = nodes[leaf]
         _place(node, highest_bit(_preceding(node, key, serial)), key, serial, slots[i] + 1)
-        leaf_of[slots[i]] = leaf
-        _count_up(index, leaf, 1)
+        leaf_of[slots[i]], uncounted[waiting] = leaf, leaf
+        waiting += 1
+    _count_up(index, uncounted, waiting, 1)
 
 
 @kernel
@@ -318,11 +345,13 @@ def select(index_address: int, address: int, count: int) -> int:
         path[i] = index.root
     for height in range(index.height, 0, -1):
         for i in range(count):
-            lane, ranks[i] = pick_by_count(counts, path[i] * WIDE, ranks[i])
-            path[i] = nodes[path[i]].child[lane]
-            prefetch(address_of(nodes[path[i]]))
+            node, rank = path[i], ranks[i]
+            lane = lowest_bit(lanes_above(part(counts, node * WIDE, WIDE), rank))
+            child = nodes[node].child[lane]
+            path[i], ranks[i] = child, rank - _count_before(counts, node * WIDE + lane)
+            prefetch(address_of(nodes[child]))
             if height > 1:
-                prefetch(address_of(counts) + path[i] * LINE)
+                prefetch(address_of(counts) + child * LINE)
     for i in range(count):
         children = nodes[path[i]].child
         ranks[i] = children[nth_bit(lanes_above(children, 0), ranks[i])] - 1
@@ -340,7 +369,7 @@ def rank_of(index_address: int, address: int, count: int) -> int:
             rank = count_bits(lanes_above(children, 0) & (lanes_equal(children, slots[i] + 1) - 1))
             for _ in range(index.height):
                 cell = index.links[node].cell
-                rank += count_before(index.counts, cell & -WIDE, cell & 15)
+                rank += _count_before(index.counts, cell)
                 node = cell >> 4
         slots[i] = rank
     return 0

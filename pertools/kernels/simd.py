@@ -197,27 +197,16 @@ def descend_eight(emit: Emitter, level: Any, nodes: Any, targets: Any, start: An
     target.store(targets, start)
 
 
-@instruction(types.UniTuple(types.int64, 2))
-def pick_by_count(emit: Emitter, counts: Any, start: Any, nth: Any) -> Any:
-    """The child that holds the `nth` entry below a rank node, and its place in that child."""
-    own, builder = Vector.load(emit, counts, start, I32, WIDE), emit.builder
-    # Shifting in zeros that LLVM can see gives vpexpand, which on AMD waits for its destination.
-    running, zeros = own, own.like(builder.ashr(nth, I64(63)))
-    for step in (1, 2, 4, 8):
-        running += zeros.shuffle([WIDE + lane - step for lane in range(WIDE)], running)
-    child = builder.and_(_lowest(emit, running.compare(">", nth).bits()), I64(WIDE - 1))
-    return child, builder.sub(nth, builder.sext((running - own).lane(child), I64))
-
-
 def _lane_numbers(emit: Emitter) -> Vector:
     return Vector(emit, ir.VectorType(I32, WIDE)([*range(WIDE)]))
 
 
-@instruction(types.int64)
-def count_before(emit: Emitter, counts: Any, start: Any, lane: Any) -> Any:
-    earlier = _lane_numbers(emit).compare("<", lane)
-    total = Vector.load(emit, counts, start, I32, WIDE).where(earlier, 0).fold(Vector.__add__)
-    return emit.builder.sext(total, I64)
+@instruction(types.none)
+def add_from(emit: Emitter, counts: Any, cell: Any, change: Any) -> None:
+    """Add to one running count of a rank node, and to those after it."""
+    start, lane = emit.builder.and_(cell, I64(-WIDE)), emit.builder.and_(cell, I64(WIDE - 1))
+    old = Vector.load(emit, counts, start, I32, WIDE)
+    (old + change).where(_lane_numbers(emit).compare(">=", lane), old).store(counts, start)
 
 
 def _lanes_that_are(relation: str) -> Any:

@@ -86,6 +86,7 @@ class RankIndex(Structure):
         ("leaf_of", SmallInts),
         ("moving", Entry * (2 * WIDE + 1)),
         ("path", c_int64 * CHUNK),
+        ("pending", c_int64 * CHUNK),
         ("keys", c_double * CHUNK),
         ("serials", c_double * CHUNK),
     )
