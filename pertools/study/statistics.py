@@ -19,6 +19,7 @@ from pertools.plots.estimates import (
     iqm,
     percentile_interval,
 )
+from pertools.plots.text import level
 
 __all__ = ["ENOUGH_SEEDS", "factor_effects", "improvement", "summary"]
 
@@ -201,16 +202,17 @@ def _design(arms: pd.DataFrame, factors: list[str]) -> tuple[list[tuple[str, str
     everyone = np.zeros(len(arms), np.int64)
     family = _codes(arms, ["name"]) if "name" in arms else everyone
     for factor in factors:
-        codes = _codes(arms, [factor])
+        numeric = pd.api.types.is_numeric_dtype(arms[factor])
+        codes = pd.factorize(arms[factor], sort=numeric, use_na_sentinel=False)[0]
         varies_in_family = (pd.Series(codes).groupby(family).nunique() > 1).any()
-        within = family if varies_in_family else everyone
+        # A setting that only follows the name cannot be told apart from it.
+        beside_name = "name" in factors and factor != "name"
+        within = family if varies_in_family or beside_name else everyone
         for members in _groups(codes):
             indicator = (codes == codes[members[0]]).astype(float)
             indicator -= (np.bincount(within, indicator) / np.bincount(within))[within]
             if indicator.any():
-                level = arms[factor].iloc[members[0]]
-                text = f"{level:g}" if isinstance(level, float) else str(level)
-                levels.append((factor, "none" if pd.isna(level) else text))
+                levels.append((factor, level(arms[factor].iloc[members[0]])))
                 indicators.append(indicator)
     return levels, np.array(indicators).T
 

@@ -106,6 +106,12 @@ def test_factor_effects_recover_an_additive_model_beside_an_arm_outside_the_grid
     assert (table.high - table.low).max() < 1e-9
 
 
+def test_a_setting_that_follows_the_name_takes_none_of_its_effect():
+    runs = grid(lambda r: 10.0 * (r.name == "per")).assign(eps=lambda r: r.name.map(len))
+    table = statistics.factor_effects(runs, ["name", "eps"])
+    assert table.effect.tolist() == pytest.approx([5, -5])
+
+
 def test_factor_effects_as_ratios_and_with_noise():
     table = statistics.factor_effects(grid(lambda r: 9.0**r.beta), "beta", ratio=True)
     assert table.effect.tolist() == pytest.approx([1 / 3, 3])

@@ -26,6 +26,8 @@ def add_comparison(draft: Draft) -> None:
         "weight_mean": "mean weight",
     }  # fmt: skip
     printed = draft.ranked.reindex(columns=list(headings)).rename(columns=headings)
+    unrecorded = [name for name in ("ESS / N", "mean weight") if printed[name].isna().all()]
+    printed = printed.drop(columns=unrecorded)
     draft.export("summary", draft.ranked, printed)
     page.table(printed)
     failures = runs[runs["status"] == "failed"]
