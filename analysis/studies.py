@@ -4,9 +4,9 @@ python -m analysis.studies
 """
 
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pertools import plots, study
@@ -30,9 +30,9 @@ def show(title: str, table: pd.DataFrame | pd.Series) -> None:
     print(f"\n{title}\n{table.to_string(float_format='{:.4g}'.format)}")
 
 
-def panels(width: float, height: float, **options: object) -> tuple[Figure, list[Axes]]:
+def panels(width: float, height: float, **options: Any) -> tuple[Figure, list[Any]]:
     figure = Figure(figsize=(width, height), layout="constrained")
-    return figure, list(figure.subplots(1, 2, **options))  # type: ignore[call-overload]
+    return figure, list(figure.subplots(1, 2, **options))
 
 
 def save(figure: Figure, name: str) -> None:
@@ -71,14 +71,14 @@ def cliffwalk() -> None:
     print("unconverged or failed:", summary.unconverged.sum() + summary.failed.sum())
 
 
-def _mark_gap(ax: Axes, x: float, low: float, high: float) -> None:
+def _mark_gap(ax: Any, x: float, low: float, high: float) -> None:
     arrow = {"arrowstyle": "<->", "color": "0.3", "shrinkA": 0, "shrinkB": 0}
     ax.annotate("", (x + 0.55, low), (x + 0.55, high), arrowprops=arrow)
     ax.text(x + 0.75, (low * high) ** 0.5, f"{high / low:.0f}×", va="center", fontweight="bold")
     ax.set_xlim(right=x + 2)
 
 
-def _legend_inside(ax: Axes, where: str) -> None:
+def _legend_inside(ax: Any, where: str) -> None:
     legend = ax.get_legend()
     labels = [text.get_text() for text in legend.get_texts()]
     ax.legend(legend.legend_handles, labels, loc=where, frameon=False, handlelength=2.8)

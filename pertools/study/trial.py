@@ -14,7 +14,6 @@ from pertools.study.settings import BufferSettings, RecorderSettings
 
 TrueErrors = Callable[[Any], Any]
 MAX_CURVE_POINTS = 2000
-REFRESH_CHUNK = 4096
 
 
 @dataclass
@@ -26,8 +25,12 @@ class Clock:
     watching: float = 0.0
 
 
+# What a copy of a run's buffer, such as a loaded checkpoint, counts its time on.
+_UNREAD = Clock()
+
+
 class _TimedRecorder(Recorder):
-    clock: Clock
+    clock = _UNREAD
 
     def observe(self) -> None:
         start = perf_counter()
@@ -38,12 +41,25 @@ class _TimedRecorder(Recorder):
         self.clock.buffer -= spent
 
 
+def _nothing() -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class _Oracle:
+    every: int
+    true_errors: TrueErrors
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Like a recorder's, a copy holds no code: it is None.
+        return _nothing, ()
+
+
 class _StudyBuffer(ReplayBuffer):
     """A buffer that times its calls and, in an oracle arm, refreshes every priority."""
 
-    clock: Clock
-    refresh_every = 0
-    true_errors: TrueErrors
+    clock = _UNREAD
+    oracle: _Oracle | None = None
 
     def add(self, *args: Any, **kwargs: Any) -> Any:
         start = perf_counter()
@@ -58,8 +74,8 @@ class _StudyBuffer(ReplayBuffer):
         return added
 
     def sample(self, *args: Any, **kwargs: Any) -> Batch:
-        if self.refresh_every and self.sampler.steps % self.refresh_every == 0:
-            self._refresh_all()
+        if self.oracle and self.sampler.steps % self.oracle.every == 0:
+            self._refresh_all(self.oracle.true_errors)
         start = perf_counter()
         batch = ReplayBuffer.sample(self, *args, **kwargs)
         self.clock.buffer += perf_counter() - start
@@ -70,12 +86,9 @@ class _StudyBuffer(ReplayBuffer):
         ReplayBuffer.update(self, *args, **kwargs)
         self.clock.buffer += perf_counter() - start
 
-    def _refresh_all(self) -> None:
+    def _refresh_all(self, true_errors: TrueErrors) -> None:
         start = perf_counter()
-        ids = self.ids()
-        for first in range(0, len(ids), REFRESH_CHUNK):
-            chunk = ids[first : first + REFRESH_CHUNK]
-            ReplayBuffer.update(self, chunk, self.true_errors(self.get(chunk)))
+        self.recompute(true_errors)
         self.clock.watching += perf_counter() - start
 
 
@@ -148,8 +161,8 @@ class Trial:
             **options,
         )
         buffer.clock = self.clock
-        if true_errors is not None:
-            buffer.refresh_every, buffer.true_errors = settings.refresh_every, true_errors
+        if settings.refresh_every and true_errors is not None:
+            buffer.oracle = _Oracle(settings.refresh_every, true_errors)
         self._has_buffer = True
         return buffer
 

@@ -1,4 +1,5 @@
 import json
+import pickle
 import random
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import pertools as pt
 from pertools.study import Arm, Cliffwalk, Custom, Study, Trace, dry_run, load, read
 from pertools.study.folder import claim
-from tests.study.helpers import QUIET, assert_same_tables, run, stored, tiny, write
+from tests.study.helpers import QUIET, assert_same_tables, one_run, run, stored, tiny, write
 
 
 def states(study, out):
@@ -227,3 +228,15 @@ def test_tables_longer_than_one_write_keep_each_rows_arm(tmp_path):
 def test_a_dry_run_writes_nothing(tmp_path):
     assert states(read(seeds=1), tmp_path / "out") == ["new"] * 5
     assert not (tmp_path / "out").exists()
+
+
+def test_a_training_function_can_checkpoint_its_buffer(tmp_path):
+    def train(trial):
+        buffer = trial.buffer(8, true_errors=lambda data: data["x"], every=1, min_size=2)
+        buffer.extend({"x": np.arange(5.0)})
+        buffer.save(tmp_path / "checkpoint")
+        copies = pt.ReplayBuffer.load(tmp_path / "checkpoint"), pickle.loads(pickle.dumps(buffer))
+        wanted = buffer.sample(20).ids
+        return sum(np.array_equal(copy.sample(20).ids, wanted) for copy in copies)
+
+    assert one_run(train, pt.Uniform(), tmp_path / "out", buffer={"refresh_every": 2}).score == 2

@@ -5,7 +5,6 @@ from math import nan
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.optimize import brentq
 
 from pertools.buffer import ReplayBuffer
 from pertools.checks import real_number
@@ -36,6 +35,9 @@ def ess_fraction(errors: ArrayLike, scheme: Scheme) -> float:
 
 def alpha_for_ess(errors: ArrayLike, scheme: Scheme, target: float) -> float:
     """The α at which `ess_fraction` is `target`; NaN if none from 0 to 16 gives it."""
+    # Half a second to import, which every worker would pay.
+    from scipy.optimize import brentq
+
     target = real_number("target", target, high=1, above=True)
     if "alpha" not in keywords(scheme):
         return nan
