@@ -1,0 +1,165 @@
+"""The last few steps of each environment, which are not yet part of any item."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pertools.arrays import to_numpy
+from pertools.checks import fits_in_memory, suggestion
+from pertools.storage.fields import Field
+from pertools.storage.structure import Structure
+
+Indices = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+Leaves = list[NDArray[Any]]
+END_FIELDS = ("terminated", "truncated", "done")
+
+
+class Window:
+    """One ring a field. Step t of an episode lies in cell `env * span + t % span`.
+
+    At most `span - 1` steps of an environment are pending, so writing the next one overwrites
+    nothing that is needed, even if the call goes on to fail.
+    """
+
+    def __init__(self, structure: Structure, fields: list[Field], envs: int, span: int) -> None:
+        self.structure, self.fields, self.envs, self.span = structure, fields, envs, span
+        fits_in_memory(
+            f"holding {span:,} steps of {envs:,} environments",
+            envs * span * sum(field.size for field in fields),
+            "use shorter sequences or a smaller n",
+        )
+        self.rings = [np.zeros((envs * span, *field.shape), field.dtype) for field in fields]
+        self.errors = np.full(envs * span, np.nan)
+        self.origins = np.arange(envs) * span
+        # The top-level key of each leaf: `next_obs` for `next_obs.image`.
+        self.owners = [
+            key
+            for key, child in zip(structure.keys, structure.children, strict=True)
+            for _ in child.names()
+        ]
+        self._shapes = [(envs, *field.shape) for field in fields]
+        self._flags = {name: self.leaf(name) for name in END_FIELDS if name in self.owners}
+        if not self._flags:
+            raise ValueError(
+                "a step needs a 'terminated' (or 'done') field to tell where episodes end, but "
+                f"this one has {list(structure.keys)}"
+            )
+        for name, leaf in self._flags.items():
+            if fields[leaf].shape not in ((), (1,)) or fields[leaf].dtype.hasobject:
+                raise ValueError(
+                    f"field {name!r} must be one flag for each environment, not an array of shape "
+                    f"{fields[leaf].shape}; for a vector environment, give the writer num_envs"
+                )
+
+    @classmethod
+    def like(
+        cls,
+        rows: Mapping[str, Any],
+        count: int | None,
+        envs: int,
+        span: int,
+        opaque: frozenset[str],
+    ) -> "Window":
+        """An empty window for steps such as these `count`; None is one without a leading axis.
+
+        The `opaque` fields are objects, whatever they look like.
+        """
+        structure, fields = Structure.of(rows, opaque), []
+        for name, value in zip(structure.names(), structure.flatten(rows), strict=True):
+            array = _rows(name, value, count, name in opaque)
+            if array.dtype.hasobject:
+                fields.append(Field(name, array.dtype, ()))
+            else:
+                fields.append(Field.like(name, array, batched=True, declared=False))
+        return cls(structure, fields, envs, span)
+
+    def leaf(self, key: str) -> int:
+        """The place of a top-level field that is one array."""
+        if self.owners.count(key) != 1:
+            self.leaves([key])
+            raise ValueError(f"field {key!r} must be one array, not a nest of them")
+        return self.owners.index(key)
+
+    def leaves(self, keys: Iterable[str]) -> list[int]:
+        """The places of all arrays under these top-level fields."""
+        for key in keys:
+            if key not in self.owners:
+                known = map(str, self.structure.keys)
+                raise ValueError(f"the step has no field {key!r}: {suggestion(key, known)}")
+        return [leaf for leaf, owner in enumerate(self.owners) if owner in keys]
+
+    def read(self, step: Mapping[str, Any], num_envs: int | None) -> tuple["Window", Leaves]:
+        """A step's checked leaves, and a window that can hold them: this one or a wider copy."""
+        window, leaves = self, self.structure.flatten(step)
+        for leaf, field in enumerate(self.fields):
+            rows = leaves[leaf] = _rows(field.name, leaves[leaf], num_envs, field.dtype.hasobject)
+            if rows.shape != self._shapes[leaf]:
+                skip = num_envs is None
+                raise ValueError(
+                    f"field {field.name!r} must have shape {self._shapes[leaf][skip:]}, not "
+                    f"{rows.shape[skip:]}"
+                )
+            if rows.dtype != field.dtype:
+                rows = field.shaped(rows, self.envs)
+                wider = field.widened(rows, self.rings[leaf])
+                leaves[leaf] = wider.converted(rows)
+                if wider is not field:
+                    window = window._with_field(leaf, wider)
+        return window, leaves
+
+    def _with_field(self, leaf: int, field: Field) -> "Window":
+        fields = [*self.fields[:leaf], field, *self.fields[leaf + 1 :]]
+        wider = Window(self.structure, fields, self.envs, self.span)
+        wider.put(np.arange(len(self.errors)), self.rings, self.errors)
+        return wider
+
+    def put(self, cells: Indices, leaves: Leaves, errors: NDArray[np.float64] | float) -> None:
+        for ring, rows in zip(self.rings, leaves, strict=True):
+            ring[cells] = rows
+        self.errors[cells] = errors
+
+    def take(self, cells: Indices) -> Leaves:
+        return [ring.take(cells, 0) for ring in self.rings]
+
+    def ended(self, leaves: Leaves) -> Flags:
+        """Which steps are the last of their episode."""
+        flags = [leaves[leaf].reshape(-1) for leaf in self._flags.values()]
+        ended = np.logical_or(flags[0], flags[-1])
+        return np.logical_or(ended, flags[1]) if len(flags) == 3 else ended
+
+    def terminal(self, leaves: Leaves) -> Flags:
+        """After which steps there is nothing to bootstrap from."""
+        flags = {name: leaves[leaf].reshape(-1).astype(bool) for name, leaf in self._flags.items()}
+        if "terminated" in flags:
+            return flags["terminated"]
+        cut: Any = flags.get("truncated", np.False_)
+        return flags.get("done", cut) & ~cut
+
+
+def _rows(name: str, value: Any, num_envs: int | None, objects: bool = False) -> NDArray[Any]:
+    """One leaf of a step, with a row for each environment."""
+    array = None if objects else to_numpy(value, f"field {name!r}")
+    if array is None or array.dtype.kind not in "fiubc":
+        values = [value] if num_envs is None else value
+        several = isinstance(values, list | tuple) or np.ndim(values) > 0
+        array = np.fromiter(copy.deepcopy(values), object) if several else np.array(None)
+    elif num_envs is None:
+        return array[None]
+    if num_envs is not None and array.shape[:1] != (num_envs,):
+        raise ValueError(
+            f"field {name!r} needs a leading axis with one row for each of the {num_envs} "
+            f"environments, but has shape {array.shape}"
+        )
+    return array
+
+
+def field_names(setting: str, names: Any) -> tuple[str, ...]:
+    """One name or several, as a tuple."""
+    listed = (names,) if isinstance(names, str) else names
+    if not isinstance(listed, tuple | list) or not all(isinstance(name, str) for name in listed):
+        raise TypeError(f"{setting} must be names of fields, such as ('hidden',), not {names!r}")
+    return tuple(listed)

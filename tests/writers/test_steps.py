@@ -1,0 +1,295 @@
+import copy
+from collections import namedtuple
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import pertools as pt
+from tests.writers.naive import Episodes, assert_holds, items_of, random_steps
+
+N_STEPS = st.none() | st.builds(pt.NStep, st.integers(1, 6), st.sampled_from([0, 0.5, 0.99, 1]))
+SEQUENCES = st.none() | st.integers(1, 7).flatmap(
+    lambda length: st.builds(
+        pt.Sequences,
+        st.just(length),
+        st.integers(0, length - 1),
+        first_only=st.sampled_from([(), "hidden"]),
+    )
+)
+
+
+def step(t, **fields):
+    return {"obs": t, "reward": 1.0, "next_obs": t + 1, "terminated": False} | fields
+
+
+def stored(buffer):
+    return buffer.get(buffer.ids())
+
+
+@settings(max_examples=150)
+@given(N_STEPS, SEQUENCES, st.integers(1, 4), st.booleans(), st.integers(0, 99))
+def test_items_equal_those_cut_from_whole_episodes(n_step, sequences, num_envs, uneven, seed):
+    buffer, episodes, rng = pt.ReplayBuffer(999), Episodes(num_envs), np.random.default_rng(seed)
+    writer, ids = pt.StepWriter(buffer, n_step, sequences, num_envs=num_envs), []
+    for rows in random_steps(num_envs, 40, seed):
+        mask = rng.random(num_envs) < 0.7 if uneven else None
+        episodes.add(rows, mask)
+        ids += writer.add(rows, mask=mask).tolist()
+        for array in rows.values():
+            array[...] = 0  # The writer must have made its own copy.
+        if uneven and (cut := rng.random(num_envs) < 0.05).any():
+            ids += writer.end_episode(cut).tolist()
+            episodes.cut(cut.nonzero()[0])
+    ids += writer.end_episode().tolist()
+    assert ids == buffer.ids().tolist()
+    assert_holds(buffer, items_of(episodes.cut(), n_step, sequences))
+
+
+@pytest.mark.parametrize(
+    ("flags", "discounts"),
+    [
+        ({"terminated": True, "truncated": False}, [0.125, 0, 0, 0]),
+        ({"terminated": False, "truncated": True}, [0.125, 0.125, 0.25, 0.5]),
+        ({"terminated": True, "truncated": True}, [0.125, 0, 0, 0]),
+        ({"done": 1.0}, [0.125, 0, 0, 0]),
+        ({"done": True, "truncated": True}, [0.125, 0.125, 0.25, 0.5]),
+        ({"done": True, "terminated": False, "truncated": False}, [0.125, 0.125, 0.25, 0.5]),
+    ],
+)
+def test_termination_stops_the_bootstrap_and_truncation_does_not(flags, discounts):
+    buffer = pt.ReplayBuffer(9)
+    writer, sizes = pt.StepWriter(buffer, pt.NStep(3, 0.5)), []
+    for t, reward in enumerate([8, 4, 2, 1]):
+        ends = {key: value if t == 3 else type(value)(0) for key, value in flags.items()}
+        sizes.append(len(writer.add({"obs": t, "reward": reward, "next_obs": t + 1} | ends)))
+    assert sizes == [0, 0, 1, 3]
+    assert stored(buffer)["reward"].tolist() == [10.5, 5.25, 2.5, 1]
+    assert stored(buffer)["next_obs"].tolist() == [3, 4, 4, 4]
+    assert stored(buffer)["discount"].tolist() == discounts
+
+
+def test_fields_may_have_other_names_and_a_reward_several_parts():
+    Step = namedtuple("Step", "obs rew obs_next done")
+    buffer = pt.ReplayBuffer(9)
+    writer = pt.StepWriter(buffer, pt.NStep(2, 0.5, reward="rew", from_last="obs_next"))
+    for t in range(2):
+        writer.add(Step({"x": t}, np.float32([2, 4 * t]), {"x": t + 1}, [False]))
+    items = stored(buffer)
+    assert (items["rew"].tolist(), items["obs_next"]["x"].tolist()) == ([[3, 2]], [2])
+    assert items["rew"].dtype == items["discount"].dtype == np.float32
+
+
+def test_a_first_reward_of_0_does_not_fix_its_type():
+    buffer = pt.ReplayBuffer(9)
+    writer = pt.StepWriter(buffer, pt.NStep(2, 0.5))
+    for t, reward in enumerate([0, 1, 0.5, 3]):
+        writer.add(step(t, reward=reward))
+    assert stored(buffer)["reward"].tolist() == [0.5, 1.25, 2]
+
+
+def test_a_nan_reward_spoils_no_other_episode():
+    buffer = pt.ReplayBuffer(9)
+    writer = pt.StepWriter(buffer, pt.NStep(3, 0.5))
+    for t, reward in enumerate([1, np.nan, 1, 1]):
+        writer.add(step(t, reward=reward, terminated=t >= 2))
+    np.testing.assert_equal(stored(buffer)["reward"], [np.nan, np.nan, 1, 1])
+
+
+def test_text_and_objects_are_copied_and_carried():
+    buffer, note = pt.ReplayBuffer(9), {1}
+    writer = pt.StepWriter(buffer, pt.NStep(2, 0.5))
+    for t in range(3):
+        writer.add(step(t, mission=f"go {t}", next_mission=f"go {t + 1}", note=note))
+        note.add(t + 2)
+    items = stored(buffer)
+    assert items["mission"].tolist() == ["go 0", "go 1"]
+    assert items["next_mission"].tolist() == ["go 2", "go 3"]
+    assert items["note"].tolist() == [{1}, {1, 2}]
+
+
+def test_fields_that_the_buffer_keeps_as_objects_may_change_shape():
+    buffer = pt.ReplayBuffer(9, storage=pt.Objects("info", "path"))
+    writer = pt.StepWriter(buffer, pt.NStep(2, 0.5), pt.Sequences(2))
+    for t in range(3):
+        writer = copy.deepcopy(writer)
+        writer.add(step(t, info={t: t}, path=[0] * t, mission=f"go {t}", terminated=t == 2))
+    items = stored(writer.buffer)
+    assert [list(steps) for steps in items["info"]] == [[{0: 0}, {1: 1}], [{2: 2}, None]]
+    assert [list(steps) for steps in items["path"]] == [[[], [0]], [[0, 0], None]]
+    assert [list(steps) for steps in items["mission"]] == [["go 0", "go 1"], ["go 2", ""]]
+
+
+def test_tensors_are_taken():
+    torch = pytest.importorskip("torch", reason="needs the torch extra")
+    buffer = pt.ReplayBuffer(9)
+    writer = pt.StepWriter(buffer, pt.NStep(2, 0.5), num_envs=2)
+    obs = torch.ones(2, 3, dtype=torch.bfloat16, requires_grad=True)
+    for t in range(2):
+        rows = step(obs * t, reward=torch.tensor([2.0, 4.0]), terminated=torch.zeros(2).bool())
+        writer.add(rows, errors=obs[:, 0] * 5)
+    assert stored(buffer)["next_obs"].tolist() == [[2, 2, 2]] * 2
+    assert stored(buffer)["reward"].tolist() == [3, 6]
+    assert buffer.sampler.columns()["error"].tolist() == [5, 5]
+
+
+def test_a_sequence_starts_with_r2d2s_mix_of_its_steps_errors():
+    buffer = pt.ReplayBuffer(9, pt.Proportional(eps=0))
+    writer = pt.StepWriter(buffer, sequences=pt.Sequences(3, 1))
+    for t, error in enumerate([1, -4, 1, 2]):
+        writer.add(step(t, terminated=t == 3), error)
+    writer.add(step(0, terminated=True))
+    columns = buffer.sampler.columns()
+    np.testing.assert_allclose(columns["error"], [0.9 * 4 + 0.1 * 2, 0.9 * 2 + 0.1 * 1.5, np.nan])
+
+
+def test_sequence_errors_look_at_real_steps_alone():
+    errors = np.array([[1, -3, np.nan], [0.5, 0.5, -2], [7, 7, 7]])
+    mask = np.array([[1, 1, 0], [1, 1, 1], [0, 0, 0]])
+    np.testing.assert_allclose(pt.sequence_errors(errors, mask), [2.9, 1.9, 0])
+    np.testing.assert_allclose(pt.sequence_errors(errors[1:, :, None], eta=0), [1, 7])
+    with pytest.raises(ValueError, match="step 2 of sequence 0 holds nan"):
+        pt.sequence_errors(errors)
+    with pytest.raises(ValueError, match=r"shape \(sequences, steps\)"):
+        pt.sequence_errors(errors[0])
+    with pytest.raises(ValueError, match="mask must have the errors' shape"):
+        pt.sequence_errors(errors, mask[0])
+
+
+SCHEMES = [
+    getattr(pt, name)()
+    for name in pt.schemes.spec.BUILT_IN
+    if issubclass(getattr(pt, name), pt.Scheme)
+]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=lambda scheme: type(scheme).__name__)
+def test_every_scheme_draws_whole_sequences_after_the_wrap(scheme):
+    parts = pt.NStep(2, 0.9), pt.Sequences(4, overlap=2 * (scheme.evict == "oldest"))
+    buffer, episodes, drawn = pt.ReplayBuffer(7, scheme, seed=0), Episodes(3), []
+    writer = pt.StepWriter(buffer, *parts, num_envs=3)
+    for rows in random_steps(3, 60):
+        writer.add(rows)
+        episodes.add(rows)
+        if len(buffer):
+            batch = buffer.sample(3)
+            buffer.update(batch.ids, pt.sequence_errors(batch.data["reward"], batch.data["mask"]))
+            drawn.append(batch.data)
+    expected = {item["obs"][0]: item for item in items_of(episodes.cut(), *parts)}
+    for data in drawn:
+        for key, column in data.items():
+            np.testing.assert_allclose(column, [expected[obs[0]][key] for obs in data["obs"]])
+
+
+@pytest.mark.parametrize("n_step", [None, pt.NStep(4, 0.9)])
+def test_pser_spreads_along_each_environments_own_episode(n_step):
+    buffer, episodes = pt.ReplayBuffer(999, pt.PSER(eps=0, eta=0, rho=0.5, initial=0)), Episodes(3)
+    writer = pt.StepWriter(buffer, n_step, num_envs=3)
+    for rows in random_steps(3, 30):
+        writer.add(rows)
+        episodes.add(rows)
+    writer.end_episode()
+    id_of = dict(zip(stored(buffer)["obs"].tolist(), buffer.ids(), strict=True))
+    for episode in episodes.cut():
+        ids = [id_of[step["obs"]] for step in episode]
+        for t in range(len(ids)):
+            buffer.update(ids[t : t + 1], [1.0])
+            columns = buffer.sampler.columns()
+            lifted = {i: p for i, p in zip(columns["id"], columns["priority"], strict=True) if p}
+            assert lifted == {ids[t - back]: 0.5**back for back in range(min(t, 5) + 1)}
+            buffer.sampler.set_priorities(ids, np.zeros(len(ids)))
+
+
+@pytest.mark.parametrize(
+    ("change", "keywords", "message"),
+    [
+        ({"hidden": np.zeros((2, 3))}, {}, r"'hidden' must have shape \(2, 2\)"),
+        ({"reward": 1.0}, {}, "'reward' needs a leading axis"),
+        ({"reward": [1.0, 2.0, 3.0]}, {}, "each of the 2 environments"),
+        ({"reward": ["a", "b"]}, {}, "'reward' must be numbers"),
+        ({"hidden": np.full((2, 2), 1e300)}, {}, "float32, which cannot hold"),
+        ({"goal": [1, 2]}, {}, "extra field 'goal'"),
+        ({"obs": [0.5, 1.5]}, {"errors": [1, np.nan]}, "position 1 holds NaN"),
+        ({}, {"errors": 1.0}, "one number for each environment"),
+        ({}, {"mask": [0, 1]}, "2 booleans"),
+    ],
+)
+def test_bad_input_changes_nothing(change, keywords, message):
+    writers = [pt.StepWriter(pt.ReplayBuffer(99), pt.NStep(3, 0.9), num_envs=2) for _ in range(2)]
+    for t, rows in enumerate(random_steps(2, 12)):
+        if t:
+            with pytest.raises((ValueError, TypeError), match=message):
+                writers[0].add(rows | change, **keywords)
+        for writer in writers:
+            writer.add(rows)
+    np.testing.assert_equal(*(writer.pending() for writer in writers))
+    np.testing.assert_equal(*(stored(writer.buffer) for writer in writers))
+    assert stored(writers[0].buffer)["obs"].dtype == np.int64
+
+
+@pytest.mark.parametrize(
+    ("keywords", "change", "message"),
+    [
+        ({"storage": pt.Finite()}, {"reward": np.nan}, "reward"),
+        ({"example": step(0, obs=np.uint8(0), discount=0.0)}, {"obs": 300}, "cannot hold 300"),
+    ],
+)
+def test_what_the_buffer_would_refuse_later_is_refused_at_once(keywords, change, message):
+    buffer = pt.ReplayBuffer(9, **keywords)
+    writer = pt.StepWriter(buffer, pt.NStep(3, 1))
+    for t in range(4):
+        with pytest.raises(ValueError, match=message):
+            writer.add(step(t) | change)
+        writer.add(step(t))
+    assert stored(buffer)["obs"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("parts", "first", "message"),
+    [
+        ((), {"obs": 0}, "needs a 'terminated'"),
+        ((), step(0, terminated=[False, False]), "give the writer num_envs"),
+        ((), (0, 1.0, False), "a step is a dict"),
+        ((pt.NStep(2, 1),), {"rew": 1, "next_obs": 1, "done": 0}, "no field 'reward' to add up"),
+        ((pt.NStep(2, 1),), {"reward": 1, "obs2": 1, "done": 0}, "from_last"),
+        ((pt.NStep(2, 1),), step(0, discount=1), "adds the field 'discount'"),
+        ((None, pt.Sequences(2)), step(0, mask=1), "adds the field 'mask'"),
+        ((None, pt.Sequences(2, first_only="ob")), step(0), "did you mean 'obs'"),
+    ],
+)
+def test_a_first_step_that_cannot_work_is_refused(parts, first, message):
+    writer = pt.StepWriter(pt.ReplayBuffer(9), *parts)
+    with pytest.raises((ValueError, TypeError), match=message):
+        writer.add(first)
+    assert writer.steps == 0
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: pt.NStep(0, 0.9), "n must be at least 1"),
+        (lambda: pt.NStep(3, 1.5), "gamma must be at most 1"),
+        (lambda: pt.Sequences(4, overlap=4), "less than the length"),
+        (lambda: pt.Sequences(4, first_only=3), "names of fields"),
+        (lambda: pt.StepWriter(pt.ReplayBuffer(9), 3), r"n_step=NStep\(n, gamma\)"),
+        (lambda: pt.StepWriter(pt.ReplayBuffer(9), num_envs=0), "num_envs must be at least 1"),
+        (lambda: pt.StepWriter(pt.Sampler(9)), "writes to a ReplayBuffer"),
+        (
+            lambda: pt.StepWriter(pt.ReplayBuffer(9, pt.DictPriority()), None, pt.Sequences(4, 1)),
+            "overlapping sequences need evict='oldest'",
+        ),
+    ],
+)
+def test_bad_settings_are_refused(make, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        make()
+
+
+def test_clearing_the_buffer_drops_the_pending_steps():
+    buffer = pt.ReplayBuffer(9)
+    writer = pt.StepWriter(buffer, pt.NStep(3, 1))
+    writer.add(step(0))
+    buffer.clear()
+    writer.add(step(1, terminated=True))
+    assert stored(buffer)["obs"].tolist() == [1]
