@@ -1,0 +1,1 @@
+"""Other libraries' interfaces. Each module needs that library, so none is imported here."""

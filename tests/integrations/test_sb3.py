@@ -1,0 +1,248 @@
+"""PrioritizedDQN against the real Stable-Baselines3."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import pertools as pt
+
+sb3 = pytest.importorskip("stable_baselines3", reason="needs the sb3 extra")
+
+import gymnasium as gym  # noqa: E402
+import torch  # noqa: E402
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize  # noqa: E402
+
+from pertools.integrations.sb3 import PrioritizedDQN  # noqa: E402
+
+SMALL = {"policy_kwargs": {"net_arch": [8]}, "buffer_size": 500, "seed": 0, "device": "cpu"}
+
+
+def cartpole():
+    env = gym.make("CartPole-v1", max_episode_steps=14)
+    # Rewards that vary enough for VecNormalize to clip some.
+    return gym.wrappers.TransformReward(env, lambda _: 99 * env.unwrapped.state[2])
+
+
+def in_a_dict():
+    env = cartpole()
+    space = gym.spaces.Dict(state=env.observation_space, side=gym.spaces.Discrete(2))
+    return gym.wrappers.TransformObservation(
+        env, lambda s: {"state": s, "side": int(s[0] > 0)}, space
+    )
+
+
+def collected(kind=PrioritizedDQN, make=cartpole, n_envs=2, normalized=False, **keywords):
+    """A model that has taken 120 random steps and has not trained."""
+    envs = DummyVecEnv([make] * n_envs)
+    if normalized:
+        envs = VecNormalize(
+            envs, clip_reward=0.3, norm_obs_keys=["state"] if make is in_a_dict else None
+        )
+    policy = "MultiInputPolicy" if make is in_a_dict else "MlpPolicy"
+    return kind(policy, envs, learning_starts=120, **SMALL | keywords).learn(120)
+
+
+def parameters(model):
+    return torch.nn.utils.parameters_to_vector(model.q_net.parameters()).detach().numpy()
+
+
+def their_samples(theirs, data):
+    """The same transitions, as the library's own buffer gives them."""
+    buffer = theirs.replay_buffer
+    stored, wanted = (
+        o["state"] if isinstance(o, dict) else o for o in (buffer.observations, data["obs"])
+    )
+    _, rows, envs = (wanted[:, None, None] == stored).all(-1).nonzero()
+    with mock.patch("numpy.random.randint", return_value=envs):
+        return buffer._get_samples(rows, theirs.get_vec_normalize_env())
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {},
+        {"n_envs": 1},
+        {"n_steps": 3},
+        {"normalized": True},
+        {"normalized": True, "n_steps": 4, "gamma": 0.8},
+        {"make": in_a_dict, "normalized": True},
+        {"replay_buffer_kwargs": {"handle_timeout_termination": False}},
+    ],
+    ids=lambda keywords: "-".join(keywords) or "plain",
+)
+def test_with_uniform_its_gradient_step_is_the_librarys_own(keywords):
+    # Plain SGD, since Adam's first step keeps little more than each gradient's sign.
+    sgd = {"net_arch": [8], "optimizer_class": torch.optim.SGD}
+    keywords = keywords | {"policy_kwargs": sgd, "learning_rate": 0.1}
+    ours, theirs = collected(scheme=pt.Uniform(), **keywords), collected(sb3.DQN, **keywords)
+    before, batch = parameters(ours), ours.buffer.sample(600)
+    assert batch.data["terminated"].any()
+    assert batch.data["truncated"].any() != ("replay_buffer_kwargs" in keywords)
+    samples = their_samples(theirs, batch.data)
+    mine = ours.replay_buffer.samples_of(batch.data, ours.get_vec_normalize_env())
+    torch.testing.assert_close(mine[:5], samples[:5])
+    with mock.patch.object(pt.ReplayBuffer, "sample", return_value=batch):
+        ours.train(2, 600)
+    with mock.patch.object(theirs.replay_buffer, "sample", return_value=samples):
+        theirs.train(2, 600)
+    assert np.abs(parameters(ours) - before).max() > 1e-3
+    np.testing.assert_allclose(parameters(ours), parameters(theirs), atol=1e-6)
+
+
+def by_hand(model, data, network):
+    """TD errors of one-step items."""
+    with torch.no_grad():
+        values = network(torch.as_tensor(data["obs"])).numpy()
+        best = model.q_net_target(torch.as_tensor(data["next_obs"])).numpy().max(1)
+    targets = data["reward"] + model.gamma * best * ~data["terminated"]
+    return targets - values[np.arange(len(values)), data["action"][:, 0]]
+
+
+def huber(errors, bend=1.0):
+    return np.where(np.abs(errors) < bend, errors**2 / 2, bend * (np.abs(errors) - bend / 2))
+
+
+@pytest.mark.parametrize(
+    "scheme", [pt.Proportional(beta=1), pt.LAP(kappa=0.3), pt.ReLo()], ids=["per", "lap", "relo"]
+)
+def test_weights_scale_each_loss_and_priorities_come_from_unweighted_errors(scheme):
+    model = collected(scheme=scheme, learning_rate=0.01)
+    model.train(5, 64)
+    batch = model.buffer.sample(32)
+    errors = by_hand(model, batch.data, model.q_net)
+    losses = huber(errors, getattr(scheme, "kappa", 1))
+    if isinstance(scheme, pt.ReLo):
+        errors = losses - huber(by_hand(model, batch.data, model.q_net_target))
+    np.testing.assert_allclose(model.td_errors(batch.data), errors, atol=1e-5)
+    with mock.patch.object(pt.ReplayBuffer, "sample", return_value=batch):
+        model.train(1, 32)
+    assert scheme.beta == 0 or batch.weights.min() < 0.7
+    loss = model.logger.name_to_value["train/loss"]
+    assert loss == pytest.approx(np.mean(batch.weights * losses), rel=1e-5)
+    np.testing.assert_allclose(model.buffer.sampler.columns(batch.ids)["error"], errors, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        *({"scheme": kind()} for kind in (pt.RankBased, pt.DictPriority, pt.PSER, pt.ERE, pt.CER)),
+        {"scheme": pt.CuriousReplay(draw="without_replacement")},
+        {"laber": 4},
+        {"storage": pt.Frames("obs.state", "next_obs.state")},
+    ],
+    ids=lambda keywords: repr(*keywords.values()).split("(")[0],
+)
+def test_it_trains_from_the_first_step_on_dicts_with_n_steps(keywords):
+    settings = SMALL | {"learning_starts": 0, "train_freq": 1, "n_steps": 3, "buffer_size": 50}
+    model = PrioritizedDQN("MultiInputPolicy", in_a_dict(), **settings, **keywords)
+    before = parameters(model)
+    model.learn(60)
+    assert model.buffer.sampler.steps == model._n_updates > 20
+    assert model.replay_buffer.size() == 50
+    assert np.isfinite(parameters(model)).all()
+    assert (parameters(model) != before).any()
+
+
+@pytest.mark.parametrize("name", ["FrozenLake-v1", "images"])
+def test_discrete_observations_and_images(name):
+    if name == "images":
+        env, space = cartpole(), gym.spaces.Box(0, 255, (36, 36, 2), np.uint8)
+        env = gym.wrappers.TransformObservation(env, lambda _: space.sample(), space)
+        model = PrioritizedDQN("CnnPolicy", env, learning_starts=9, storage=pt.Frames(), **SMALL)
+    else:
+        model = PrioritizedDQN("MlpPolicy", name, learning_starts=9, **SMALL)
+    samples = model.learn(20).replay_buffer.sample(5)
+    assert samples.observations.shape == ((5, 2, 36, 36) if name == "images" else (5, 1))
+    assert model._n_updates == 3
+
+
+def test_the_microscope_watches_without_changing_the_run():
+    recorder, results = pt.Recorder(every=4), []
+    for watching in (None, recorder):
+        model = collected(recorder=watching)
+        if watching:
+            recorder.connect(true_errors=model.td_errors)
+        results.append(parameters(model.learn(160, reset_num_timesteps=False)))
+    np.testing.assert_array_equal(*results)
+    assert len(recorder.batches()) == 20
+    assert len(recorder.staleness()) >= 5
+
+
+def test_a_new_call_of_learn_joins_no_episodes():
+    model = collected(n_steps=3, make=lambda: gym.make("CartPole-v1"), gamma=1.0)
+    model.set_env(DummyVecEnv([lambda: gym.make("CartPole-v1")] * 2))
+    items = model.learn(40).buffer.get(model.buffer.ids())
+    steps = model.replay_buffer.samples_of(items).rewards[:, 0].numpy()
+    # Each push changes the cart's speed by about 0.195, so the parity gives away a reset.
+    pushes = (items["next_obs"][:, 1] - items["obs"][:, 1]) / 0.195
+    np.testing.assert_allclose((pushes - steps + 1) % 2, 1, atol=0.06)
+    assert ((steps < 3) & ~items["terminated"]).sum() >= 2
+
+
+def test_a_saved_model_and_buffer_go_on_as_the_original(tmp_path):
+    scheme = pt.RankBased(beta=pt.Linear(0.4, 1, 20))
+    model = collected(scheme=scheme, n_steps=3, recorder=pt.Recorder())
+    model.train(4, 16)
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "buffer")
+    loaded = PrioritizedDQN.load(tmp_path / "model", DummyVecEnv([cartpole] * 2), device="cpu")
+    assert (loaded.buffer.scheme, loaded.n_steps, len(loaded.buffer)) == (scheme, 3, 0)
+    loaded.load_replay_buffer(tmp_path / "buffer", truncate_last_traj=False)
+    loaded.set_logger(model.logger)
+    for each in (model, loaded):
+        each.train(5, 16)
+    np.testing.assert_array_equal(parameters(loaded), parameters(model))
+    assert loaded.recorder.batches().equals(model.recorder.batches())
+
+
+def test_a_buffer_loads_into_another_scheme_and_number_of_environments(tmp_path):
+    model = collected(n_steps=3)
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "buffer")
+    envs = DummyVecEnv([cartpole] * 3)
+    loaded = PrioritizedDQN.load(tmp_path / "model", envs, scheme=pt.LAP(), recorder=pt.Recorder())
+    with pytest.warns(UserWarning, match="recorder stays with the buffer"):
+        loaded.load_replay_buffer(tmp_path / "buffer")
+    assert (loaded.buffer.scheme, len(loaded.buffer)) == (pt.LAP(), 120)
+    loaded.learn(36, reset_num_timesteps=False).replay_buffer.writer.end_episode()
+    assert len(loaded.buffer) == 156
+
+
+def test_the_library_alone_can_play_a_saved_model(tmp_path):
+    model, obs = collected(), np.random.default_rng(0).normal(size=(50, 4))
+    model.save(tmp_path / "model")
+    actions = sb3.DQN.load(tmp_path / "model").predict(obs, deterministic=True)[0]
+    np.testing.assert_array_equal(actions, model.predict(obs, deterministic=True)[0])
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"kind": sb3.DQN}, "not the buffer of a PrioritizedDQN"),
+        ({"n_steps": 2}, "same n_steps and gamma"),
+        ({"make": in_a_dict}, "Observation spaces do not match"),
+    ],
+)
+def test_a_buffer_that_does_not_fit_is_refused(keywords, message, tmp_path):
+    collected(**keywords).save_replay_buffer(tmp_path / "buffer")
+    model = collected()
+    own = model.buffer
+    with pytest.raises((ValueError, TypeError), match=message):
+        model.load_replay_buffer(tmp_path / "buffer")
+    assert model.buffer is own
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"scheme": pt.RankBased}, "with brackets"),
+        ({"scheme": pt.RankBased(), "laber": 4}, "first batch is uniform"),
+        ({"optimize_memory_usage": True}, "Frames"),
+        ({"replay_buffer_class": sb3.HerReplayBuffer}, "its own buffer"),
+        ({"replay_buffer_kwargs": {"alpha": 0.6}}, "alpha"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(keywords, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        PrioritizedDQN("MlpPolicy", "CartPole-v1", **keywords)
