@@ -1,0 +1,49 @@
+"""Times contestants in turns, so that whatever else slows the machine slows them all."""
+
+import gc
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+TURN_SECONDS = 0.04
+
+
+class Task(NamedTuple):
+    """`step` is timed once for each of `inputs(count)`, which are made off the clock."""
+
+    step: Callable[[Any], object]
+    inputs: Callable[[int], Sequence[Any]] = range
+    wait: Callable[[], object] = lambda: None  # for a library that returns before it is done
+
+
+def _seconds_a_step(task: Task, steps: int) -> float:
+    warm_up = steps // 4 + 1  # The last contestant's data is still in the caches.
+    inputs, step = task.inputs(warm_up + steps), task.step
+    timed = inputs[warm_up:]
+    for value in inputs[:warm_up]:
+        step(value)
+    task.wait()
+    start = time.perf_counter()
+    for value in timed:
+        step(value)
+    task.wait()
+    return (time.perf_counter() - start) / steps
+
+
+def race(tasks: Mapping[str, Task], rounds: int) -> Iterator[tuple[str, list[float]]]:
+    """Each contestant's microseconds a step, one figure a round."""
+    steps = {}
+    for name, task in tasks.items():
+        _seconds_a_step(task, 2)  # compiles
+        steps[name] = max(3, int(TURN_SECONDS / _seconds_a_step(task, 20)))
+    times: dict[str, list[float]] = {name: [] for name in tasks}
+    order = np.random.default_rng(0)
+    gc.collect()
+    gc.freeze()  # Otherwise a collection walks all of torch and JAX in somebody's turn.
+    for _ in range(rounds):
+        for name in order.permutation(list(tasks)):
+            times[name].append(1e6 * _seconds_a_step(tasks[name], steps[name]))
+    gc.unfreeze()
+    yield from times.items()
