@@ -12,7 +12,7 @@ _HOMES = {
         "Items", "Linear", "Proportional", "RankBased", "ReLo", "Schedule", "Scheme",
         "ShareOfTotal", "Uniform", "UniformMixing", "UntilFull",
     ),
-    "sampling": ("Draw", "Sampler", "SumTree"),
+    "sampling": ("Draw", "Placement", "Sampler", "SumTree"),
     "buffer": ("Batch", "ReplayBuffer"),
     "storage.parts": ("Disk", "Finite", "Frames", "Objects"),
     "checkpoint.members": ("CheckpointError",),
@@ -31,7 +31,39 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from pertools import plots, study
+    from pertools.auditing import AuditReport, assert_sampler, audit
+    from pertools.buffer import Batch, ReplayBuffer
+    from pertools.checkpoint.members import CheckpointError
+    from pertools.laber import LaBER
+    from pertools.record import Recorder
+    from pertools.sampling import Draw, Placement, Sampler, SumTree
+    from pertools.schemes import (
+        CER,
+        ERE,
+        LAP,
+        PSER,
+        BatchPlan,
+        CuriousReplay,
+        DequePriority,
+        DictPriority,
+        Items,
+        Linear,
+        Proportional,
+        RankBased,
+        ReLo,
+        Schedule,
+        Scheme,
+        ShareOfTotal,
+        Uniform,
+        UniformMixing,
+        UntilFull,
+        presets,
+    )
+    from pertools.storage.parts import Disk, Finite, Frames, Objects
+    from pertools.writers import EnvWriter, NStep, Sequences, StepWriter, sequence_errors
+else:
 
     def __getattr__(name: str) -> Any:
         if name in _MODULES:

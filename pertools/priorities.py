@@ -36,8 +36,9 @@ class Priorities(Mapping[int, Any]):
         return iter(self._sampler.ids().tolist())
 
     def __contains__(self, key: object) -> bool:
-        is_id = isinstance(key, int | np.integer) and not isinstance(key, bool) and 0 <= key < 2**63
-        return is_id and bool(self._sampler.contains(key)[0])  # type: ignore[arg-type]
+        if isinstance(key, bool) or not isinstance(key, int | np.integer):
+            return False
+        return 0 <= int(key) < 2**63 and bool(self._sampler.contains(key)[0])
 
     def __getitem__(self, ids: Any) -> Any:
         checked = integers(ids, "ids")

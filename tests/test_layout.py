@@ -10,11 +10,30 @@ import pytest
 import pertools as pt
 
 PACKAGE = Path(pt.__file__).parent
-LAYERS = (
-    "checks arrays kernels schemes sampling storage checkpoint tensors batch episode_ends "
-    "priority_table priorities buffer writers laber plots record auditing study integrations cli "
-    "__main__"
-).split()
+LAYERS = [
+    "checks",
+    "arrays",
+    "kernels",
+    "schemes",
+    "sampling",
+    "storage",
+    "checkpoint",
+    "tensors",
+    "batch",
+    "episode_ends",
+    "priority_table",
+    "priorities",
+    "buffer",
+    "writers",
+    "laber",
+    "plots",
+    "record",
+    "auditing",
+    "study",
+    "integrations",
+    "cli",
+    "__main__",
+]
 # These layers are kept from knowing what lies directly above them, too.
 MAY_IMPORT = {
     "kernels": set(),

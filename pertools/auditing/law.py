@@ -11,6 +11,7 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
 _RACE_CELLS = 1 << 20
+_LONGEST_RACE = 5000
 _REDRAW_ROUNDS = 8
 
 
@@ -62,7 +63,7 @@ class Law:
         chances = self.free_chances
         if self.draw != "without_replacement":
             return _independent(rng, chances.cumsum(), (batches, n))
-        if len(chances) > 16 * n * _REDRAW_ROUNDS:
+        if len(chances) > max(16 * n, _LONGEST_RACE):
             running = chances.cumsum()
             return np.array([_redraw(rng, chances, running, n) for _ in range(batches)])
         step = max(1, _RACE_CELLS // len(chances))
@@ -78,7 +79,7 @@ def _race(rng: np.random.Generator, chances: Floats, batches: int, n: int) -> In
     """The first n of exponential clocks that run at the rates `chances`."""
     with np.errstate(divide="ignore", over="ignore"):
         times = rng.standard_exponential((batches, len(chances))) / chances
-    return times.argpartition(n - 1, axis=1)[:, :n]
+    return times.argpartition(n - 1, axis=1)[:, :n].copy()
 
 
 def _redraw(rng: np.random.Generator, chances: Floats, running: Floats, n: int) -> Ints:

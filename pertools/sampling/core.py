@@ -5,6 +5,7 @@ Changing the scheme or α builds a new core and swaps it in, so a failure change
 
 import ctypes
 import sys
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,7 @@ from pertools.arrays import check_range
 from pertools.checks import real_number, whole_number
 from pertools.kernels import cpython, plans, ranks, spread, upkeep
 from pertools.kernels import state as layout
-from pertools.kernels.state import DRAWABLE, FLAG_BITS, MAX, MAX_MASS, MIN, STORED, SUM
+from pertools.kernels.state import DRAWABLE, FLAG_BITS, HAS_ERROR, MAX, MAX_MASS, MIN, STORED, SUM
 from pertools.sampling.allocation import Arena, padded
 from pertools.sampling.history import COUNTERS, RECORD, History
 from pertools.schemes import (
@@ -277,3 +278,17 @@ class Core:
         elif state.drawable:
             out = (self.records["tag"][slots] & DRAWABLE != 0) / state.drawable
         return out
+
+    def columns(self, slots: Ids) -> dict[str, NDArray[Any]]:
+        records = self.records.take(slots)
+        return {
+            "id": self.ids_in(slots),
+            "slot": slots,
+            "age": self.counters.added - self.serials.take(slots).astype(np.int64),
+            "error": np.where(records["tag"] & HAS_ERROR, records["error"], np.nan),
+            "priority": records["priority"].copy(),
+            "probability": self.probabilities(slots),
+            "replays": records["replays"].astype(np.int64),
+            "since_update": (self.counters.steps - records["updated"].astype(np.int64)) % 2**32,
+            "drawable": records["tag"] & DRAWABLE != 0,
+        }

@@ -24,6 +24,7 @@ _OF_ITEM_ALONE = ("error", "priority", "replays")
 _BEFORE_RANKING = ("error", "priority", "age", "replays")
 NO_IDS = np.zeros(0, np.int64)
 _SPOT_CHECK_EVERY = 256
+_MOST_UNSETTLED = 1024  # Bounds the list through a long warm-up with no draws.
 
 
 class _Column:
@@ -204,6 +205,6 @@ def unsettle(core: Core, ids: Ids | None, change: Callable[[], Any]) -> Any:
     result = change()
     if earlier is not None and ids is not None:
         core.unsettled = np.concatenate([earlier, ids[core.stored(ids)]])
-        if len(core.unsettled) > core.state.capacity:
-            core.unsettled = None
+        if len(core.unsettled) > _MOST_UNSETTLED:
+            settle(core)
     return result

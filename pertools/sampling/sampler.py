@@ -1,31 +1,24 @@
 """The buffer without storage."""
 
-import ctypes
-import math
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pertools.arrays import integers, reals
-from pertools.checks import fits_in_memory, real_number, whole_number
+from pertools.arrays import integers
+from pertools.checks import fits_in_memory, whole_number
 from pertools.kernels import calls, upkeep
-from pertools.kernels.state import DRAWABLE, HAS_ERROR, MAX_CAPACITY, STORED, UNREADABLE, Rows
+from pertools.kernels.state import MAX_CAPACITY, STORED, WATCHED
 from pertools.sampling import changes, methods, succession
-from pertools.sampling.core import Core, Ids
+from pertools.sampling.core import Ids
+from pertools.sampling.engine import BYTES_PER_SLOT, NO_ROWS, Engine
 from pertools.sampling.history import History
 from pertools.sampling.tap import Observer, Tap
 from pertools.schemes import Proportional, Scheme
-from pertools.schemes.base import MAX_EXPONENT
 
 DEFAULT_SCHEME = Proportional()
 STATE_VERSION = 1
-_NO_FIELDS = Rows()
-NO_ROWS = ctypes.addressof(_NO_FIELDS)
-_SMALL_BATCH = 65536  # Above this, a batch's size is held against the machine's memory.
-_BYTES_PER_SLOT = 64
 
 
 class Placement(NamedTuple):
@@ -44,7 +37,7 @@ class Draw(NamedTuple):
     probabilities: NDArray[np.float64]
 
 
-class Sampler:
+class Sampler(Engine):
     """Says which slot of your own arrays to write and which to read.
 
     >>> sampler, rewards = Sampler(4, seed=0), np.zeros(4)
@@ -66,17 +59,6 @@ class Sampler:
         history = History.blank(_stream_start(seed), succession.first_max_seen(scheme))
         self._start(succession.build(*_sizes(capacity, min_size), scheme, history), None)
         self.attach(recorder)
-
-    def _start(self, core: Core, tap: Tap | None) -> None:
-        self.lock = threading.RLock()
-        self._recorder: Observer | None = None
-        self._tap = tap
-        self._adopt(core)
-
-    def _adopt(self, core: Core) -> None:
-        if self._tap is not None:
-            self._tap.connect(core)
-        self._core = core
 
     @property
     def capacity(self) -> int:
@@ -228,7 +210,8 @@ class Sampler:
     def set_scheme(self, scheme: Scheme) -> None:
         """Follow another scheme from now on, from the stored errors. O(N)."""
         with self.lock:
-            self._adopt(succession.under_scheme(self._core, succession.checked_scheme(scheme)))
+            successor = succession.under_scheme(self._core, succession.checked_scheme(scheme))
+            self._adopt(successor, self._tap)
 
     def contains(self, ids: ArrayLike) -> NDArray[np.bool_]:
         """Whether each id is that of a stored item."""
@@ -272,18 +255,7 @@ class Sampler:
                 slots = core.slots_by_age()
             else:
                 slots = core.scattered_slots(int(at_most))
-            records = core.records.take(slots)
-            return {
-                "id": core.ids_in(slots),
-                "slot": slots,
-                "age": core.counters.added - core.serials.take(slots).astype(np.int64),
-                "error": np.where(records["tag"] & HAS_ERROR, records["error"], np.nan),
-                "priority": records["priority"].copy(),
-                "probability": core.probabilities(slots),
-                "replays": records["replays"].astype(np.int64),
-                "since_update": (core.counters.steps - records["updated"].astype(np.int64)) % 2**32,
-                "drawable": records["tag"] & DRAWABLE != 0,
-            }
+            return core.columns(slots)
 
     def snapshot(self) -> Any:
         """A DataFrame with one row for each stored item, oldest first."""
@@ -307,8 +279,8 @@ class Sampler:
         """Start the counters that a recorder reads. They follow items added from now on."""
         with self.lock:
             if self._tap is None:
-                self._tap = Tap(items)
-                self._tap.connect(self._core)
+                self._adopt(self._core, Tap(items))
+            assert self._tap is not None
             return self._tap
 
     def state(self) -> dict[str, Any]:
@@ -337,7 +309,10 @@ class Sampler:
         sizes, (alpha, beta) = _sizes(state["capacity"], state["min_size"]), state["origins"]
         history = History.from_data(state["history"], sizes[0])
         core = succession.build(*sizes, succession.checked_scheme(scheme), history, (alpha, beta))
-        self._start(core, None if state["tap"] is None else Tap.from_data(state["tap"]))
+        tap = None if state["tap"] is None else Tap.from_data(state["tap"])
+        if not np.array_equal(core.slots_with(WATCHED), [] if tap is None else tap.slots()):
+            raise ValueError("the saved sampler is damaged: it follows items that it lacks")
+        self._start(core, tap)
 
     def __getstate__(self) -> dict[str, Any]:
         with self.lock:
@@ -347,106 +322,10 @@ class Sampler:
         self._load(saved["state"], saved["scheme"])
         self.attach(saved["recorder"])
 
-    # ReplayBuffer calls the next three with its rows, so that items move in the same kernel call.
-
-    def _add(self, rows: int, item: Any, error: Any, drawable: bool) -> int:
-        """The new id, or UNREADABLE if `item` needs converting first."""
-        with self.lock:
-            core = self._core
-            if drawable is True and not core.own_mass:
-                if error is None:
-                    return calls.add.run(core.address, rows, item, math.nan, None)
-                if not core.own_priority:
-                    if not isinstance(error, float | np.float32):
-                        error = reals(error, "error", 1, "item")[0]
-                    if abs(float(error)) <= core.max_error:
-                        return calls.add.run(core.address, rows, item, error, None)
-            ids = changes.add(core, rows, item, None, error, drawable, None, None)
-            return UNREADABLE if ids is None else int(ids[0])
-
-    def _extend(
-        self, rows: int, items: Any, n: int, errors: Any, drawable: bool, ends: Any, follows: Any
-    ) -> Ids | None:
-        with self.lock:
-            return changes.add(self._core, rows, items, n, errors, drawable, ends, follows)
-
-    def _sample(self, rows: int, n: int, beta: float | None) -> tuple[Any, ...]:
-        """(data, ids, weights, probabilities)"""
-        with self.lock:
-            core = self._core
-            if type(n) is not int or not 0 < n <= _SMALL_BATCH:
-                n = whole_number("the batch size", n, 1)
-                size = n * (Rows.from_address(rows).stride + _BYTES_PER_SLOT)
-                fits_in_memory(f"a batch of {n:,}", size, "draw a smaller one")
-            if beta is None:
-                beta = core.fixed_beta
-                if beta is None:
-                    beta = core.scheduled_beta()
-            elif type(beta) is not float or not 0 <= beta <= MAX_EXPONENT:
-                beta = real_number("beta", beta, high=MAX_EXPONENT)
-            if core.plain_draw:
-                batch = calls.sample.run(core.address, rows, n, beta)
-            else:
-                batch = self._sample_with_help(rows, n, beta)
-            if type(batch) is int:
-                raise self._too_few(n)
-            recorder = self._recorder
-            if recorder is not None and core.counters.steps >= recorder.due:
-                recorder.observe()
-            return batch
-
-    def _sample_with_help(self, rows: int, n: int, beta: float) -> Any:
-        core = self._ready()
-        if core.active.draw == "without_replacement":
-            if n > core.state.drawable:
-                return 0
-            core.reserve(n)
-        if core.reads_replays:
-            core.unsettled = None
-            batch = calls.sample.run(core.address, rows, n, beta)
-            core.unsettled = methods.NO_IDS if type(batch) is int else batch[1].copy()
-        else:
-            batch = calls.sample.run(core.address, rows, n, beta)
-        if core.moving_alpha:
-            self._follow_alpha()
-        return batch
-
-    def _follow_alpha(self) -> None:
-        if self._core.scheduled_alpha() != self._core.active.alpha:
-            self._adopt(succession.rebuilt(self._core))
-
-    def _ready(self) -> Core:
-        """The core, with everything that Python owes the next draw done."""
-        if self._core.moving_alpha:
-            self._follow_alpha()
-        core = self._core
-        if core.has_plan and (size := core.state.drawable):
-            plan = core.plan(size)
-            if not core.has_recency and (plan.newest or plan.window is not None):
-                self._adopt(core := succession.rebuilt(core, needs_recency=True))
-            core.follow(plan)
-        if core.own_mass and not (core.tree_mass and core.unsettled is methods.NO_IDS):
-            methods.settle(core)
-        return core
-
-    def _too_few(self, n: int) -> ValueError:
-        if len(self) == 0:
-            return ValueError("cannot sample from an empty buffer: add items first")
-        if self.drawable < self.min_size:
-            return ValueError(
-                f"cannot sample yet: {self.drawable:,} of {len(self):,} stored items can be drawn, "
-                f"and min_size is {self.min_size:,}; add more first"
-            )
-        possible = np.count_nonzero(self.columns()["probability"])
-        return ValueError(
-            f"cannot draw {n:,} distinct items without replacement: only {possible:,} can be "
-            "drawn; ask for fewer, or use draw='iid'"
-        )
-
 
 def _sizes(capacity: int, min_size: int) -> tuple[int, int]:
     capacity = whole_number("capacity", capacity, 1, MAX_CAPACITY)
-    size = capacity * _BYTES_PER_SLOT
+    size = capacity * BYTES_PER_SLOT
     fits_in_memory(f"a capacity of {capacity:,}, even without items,", size, "lower the capacity")
     return capacity, whole_number("min_size (at most the capacity)", min_size, 1, capacity)
 

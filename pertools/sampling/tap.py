@@ -7,9 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.checks import whole_number
-from pertools.kernels import plans
 from pertools.kernels import tap as native
-from pertools.kernels.state import WATCHED
 from pertools.sampling.allocation import Arena
 from pertools.sampling.core import Core
 
@@ -45,11 +43,12 @@ class Tap:
     """A row for each batch, two histograms, and the lives of an even sample of the items."""
 
     ROWS = 4096
+    core: Core  # the one that counts into it
 
     def __init__(self, items: int) -> None:
         items = whole_number("the number of items to follow", items, 1, 2**20)
         self._native, self._arena, self._taken = native.Tap(), Arena(), 0
-        self._counters = self._native.count
+        self._counters, self.address = self._native.count, ctypes.addressof(self._native)
         self._counters.every, self._counters.share = 1, 1.0
         self._arrays = {
             name: self._arena.array(getattr(self._native, name), count, dtype)
@@ -64,16 +63,9 @@ class Tap:
             )
         }
 
-    def connect(self, core: Core) -> None:
-        """Count for this core from now on."""
-        flagged = core.slots_with(WATCHED)
-        if not np.array_equal(flagged, np.sort(self._arrays["slots"][: self._counters.watched])):
-            raise ValueError("the saved sampler is damaged: it follows items that it lacks")
-        core.state.hooks.chances, core.state.hooks.tap = (
-            plans.chances.address,
-            native.notify.address,
-        )
-        self._core, core.state.tap = core, ctypes.addressof(self._native)
+    def slots(self) -> NDArray[np.int64]:
+        """Those of the stored items that are followed, in order."""
+        return np.sort(self._arrays["slots"][: self._counters.watched])
 
     @property
     def every(self) -> int:
@@ -111,8 +103,8 @@ class Tap:
         departed = ring[np.arange(max(gone - len(ring), 0), gone) % len(ring)]
         stored = self._arrays["lives"][:watched].copy()
         stored["expected"] = self._arrays["expected"][:watched]
-        stored["observed"] = self._core.records["replays"][self._arrays["slots"][:watched]]
-        stored["lifetime"] = self._core.counters.steps - stored["born"]
+        stored["observed"] = self.core.records["replays"][self._arrays["slots"][:watched]]
+        stored["lifetime"] = self.core.counters.steps - stored["born"]
         lives = np.concatenate([departed, stored[np.argsort(stored["id"])]])
         items = np.empty(len(lives), _ITEM)
         for name in ("id", "expected", "observed", "lifetime", "first_replay"):

@@ -24,7 +24,9 @@ def tuple_class(name: str, fields: tuple[str, ...]) -> type:
     is_tuple = isinstance(found, type) and issubclass(found, tuple)
     if is_tuple and getattr(found, "_fields", None) == fields:
         return found
-    if (found := _NAMED.get((name, fields))) is None:
-        found = namedtuple(path.rpartition(".")[2], fields, rename=True, module=module)  # type: ignore[misc]
-        found.__qualname__, _NAMED[name, fields] = path, found
-    return found
+    if (known := _NAMED.get((name, fields))) is not None:
+        return known
+    make: Any = namedtuple
+    alike = make(path.rpartition(".")[2], fields, rename=True, module=module)
+    alike.__qualname__, _NAMED[name, fields] = path, alike
+    return alike

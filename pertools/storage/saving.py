@@ -24,7 +24,8 @@ _CHUNK_BYTES = 2**22
 
 def store_to_data(store: Store, slots: Slots, *, in_place: bool) -> dict[str, Any]:
     """The streams read the store lazily, so it must not change until they are used up."""
-    fields, pools, numbering = [], [], {}
+    fields, numbering = [], {}
+    pools: list[dict[str, Any]] = []
     for pool in store.pools:
         leaf = _first_leaf(store, pool)
         if in_place:

@@ -37,7 +37,7 @@ def test_the_pooled_fit_has_uniform_p_values():
     assert stats.kstest(values, "uniform").pvalue > 0.001
 
 
-@pytest.mark.parametrize("dust", [0, 600], ids=["race", "redraw"])
+@pytest.mark.parametrize("dust", [0, 6000], ids=["race", "redraw"])
 def test_simulated_distinct_draws_have_the_exact_law(dust):
     masses = np.array([0.8, 0.1, 0.06, 0.04])
     scheme = pt.Proportional(draw="without_replacement")
