@@ -4,7 +4,7 @@ import json
 import os
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,19 +20,18 @@ from pertools.storage.streams import ArrayStream, ValueStream
 FORMAT, VERSION, MANIFEST = "pertools checkpoint", 1, "checkpoint.json"
 
 
+class _Draft(zipfile.ZipFile):
+    def __del__(self) -> None:
+        """After a failure the file is thrown away, and closing could only add a second error."""
+
+
 def write(path: str | os.PathLike[str], tree: Any) -> None:
     def fill(file: BinaryIO) -> None:
-        archive = zipfile.ZipFile(file, "w")
-        try:
-            manifest = {"format": FORMAT, "version": VERSION, "written_by": __version__}
-            manifest["buffer"] = _encoded(tree, archive)
-            archive.writestr(zipfile.ZipInfo(MANIFEST), json.dumps(manifest, indent=1))
-            archive.close()
-        except BaseException:
-            # The file is thrown away. Closing the archive could only hide the first error.
-            with suppress(AttributeError):
-                archive.fp = None
-            raise
+        archive = _Draft(file, "w")
+        manifest = {"format": FORMAT, "version": VERSION, "written_by": __version__}
+        manifest["buffer"] = _encoded(tree, archive)
+        archive.writestr(zipfile.ZipInfo(MANIFEST), json.dumps(manifest, indent=1))
+        archive.close()
 
     replace_file(path, fill)
 

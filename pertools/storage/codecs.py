@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.storage import cell_kernels
+from pertools.kernels.cells import separate
 from pertools.storage.fields import Field
 from pertools.storage.heaps import DiskHeap, MemoryHeap, from_bytes, to_bytes
 from pertools.storage.layout import Leaf
@@ -42,7 +42,7 @@ class ArrayCodec:
         shape = self.handles.shape if count is None else (count, *self.handles.shape)
         if self._lanes > 1:
             mixed, array = array, np.empty_like(array)
-            cell_kernels.separate.run(mixed, array, math.prod(shape), pool.size, self._lanes)
+            separate.run(mixed, array, math.prod(shape), pool.size, self._lanes)
         elif not self._in_order:
             array = np.ascontiguousarray(np.moveaxis(array, self._axes, self._front))
         return pool.put(array, shape)

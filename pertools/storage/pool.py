@@ -11,9 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.checks import TooLargeError, fits_in_memory
+from pertools.kernels.cells import FREE, WAYS, put_cells, take_cells
 from pertools.kernels.memory import zeros
-from pertools.storage import cell_kernels
-from pertools.storage.cell_kernels import FREE, WAYS
 from pertools.storage.folder import Folder
 
 HANDLE = np.dtype(np.int32)
@@ -90,7 +89,7 @@ class Pool:
         handles, done = np.empty(shape, HANDLE), 0
         count = handles.size
         while True:
-            done = cell_kernels.put.run(
+            done = put_cells.run(
                 self._space[1], *self._book, self._index, cells, handles, done, count, self.size
             )
             if done == count:
@@ -98,7 +97,7 @@ class Pool:
             self.grow(self.slack(self.limit))
 
     def take(self, handles: NDArray[np.int32], out: NDArray[Any], lanes: int = 1) -> NDArray[Any]:
-        cell_kernels.take.run(self._space[1], handles, out, handles.size, self.size, lanes)
+        take_cells.run(self._space[1], handles, out, handles.size, self.size, lanes)
         return out
 
     def marked(self, live: Iterable[NDArray[Any]]) -> NDArray[np.uint8]:

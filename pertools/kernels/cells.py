@@ -57,7 +57,7 @@ def _equal(first: int, second: int, size: int) -> bool:
 
 
 @entry(INT, OBJECT, OBJECT, OBJECT, OBJECT, OBJECT, OBJECT, INT, INT, INT)
-def put(
+def put_cells(
     block_array: object,
     used_array: object,
     count_array: object,
@@ -121,7 +121,7 @@ def _interleave(blocks: Span, handles: Span, first: int, out: Span, size: int, l
 
 
 @entry(INT, OBJECT, OBJECT, OBJECT, INT, INT, INT)
-def take(
+def take_cells(
     block_array: object, handle_array: object, target: object, count: int, size: int, lanes: int
 ) -> int:
     """Copy out `count` cells. The bytes of each `lanes` cells in turn are interleaved."""
