@@ -20,11 +20,10 @@ from pertools.kernels.cpython import (
     tuple_set,
     vector_length,
 )
-from pertools.kernels.draws import draw_batch
+from pertools.kernels.gather import SHARED_BYTES
 from pertools.kernels.ledger import (
     admit,
     all_issued,
-    choose_victims,
     initial_priority,
     next_slot,
     refresh,
@@ -47,6 +46,7 @@ from pertools.kernels.state import (
     DRAWABLE,
     HAS_ERROR,
     MAX_MASS,
+    NO_CREW,
     TOO_FEW,
     UNREADABLE,
     NumPy,
@@ -115,7 +115,10 @@ def add(state_address: int, rows_address: int, item: object, error: float, many:
             # Chosen beforehand, so that items of one call never evict each other.
             first_victim = i + state.capacity - state.size
             if first_victim < n:
-                choose_victims(state, part(ids, first_victim, n - first_victim), n - first_victim)
+                victims = part(ids, first_victim, n - first_victim)
+                call_hook(
+                    state.hooks.choose_victims, state_address, address_of(victims), len(victims)
+                )
         if len(errors):
             error = errors[i]
         if len(priorities):
@@ -141,11 +144,13 @@ def add(state_address: int, rows_address: int, item: object, error: float, many:
 
 @entry(OBJECT, INT, INT, INT, FLOAT)
 def sample(state_address: int, rows_address: int, n: int, beta: float) -> object:
-    """(data, ids, weights, probabilities), or TOO_FEW."""
+    """(data, ids, weights, probabilities), or else TOO_FEW or NO_CREW."""
     state, rows = state_at(state_address), rows_at(rows_address)
     numpy, shape = state.numpy, state.work
     if state.drawable < state.min_size:
         return as_object(int_object(TOO_FEW))
+    if rows.crew.size == 0 and n * rows.stride >= SHARED_BYTES:
+        return as_object(int_object(NO_CREW))
     batch = tuple_new(4)
     for place in range(4 if batch else 0):
         if place == 0:
@@ -168,7 +173,7 @@ def sample(state_address: int, rows_address: int, n: int, beta: float) -> object
     if batch:
         state.beta = beta
         thread = release_gil(n, rows.stride)
-        status = draw_batch(state, rows)
+        status = call_hook(state.hooks.draw_batch, state_address, rows_address, 0)
         take_gil(thread)
         if status:
             release(batch)

@@ -1,5 +1,6 @@
 """The three kinds of compiled function, and their cache on disk."""
 
+import gc
 import hashlib
 from collections.abc import Callable
 from functools import cache, cached_property
@@ -44,10 +45,15 @@ def _compile(decorator: Any, signature: Any, function: Any) -> Any:
     # Numba names a cache file after the function and watches only that function's own source
     # file. With this name, an edit to any kernel that it calls is a miss too.
     function.__qualname__ = f"{function.__name__}_{_fingerprint()}"
+    collecting = gc.isenabled()
     try:
+        gc.disable()  # Compiling makes millions of objects, and each collection would walk them.
         return decorator(signature, cache=True, error_model="numpy")(function)
     except (RuntimeError, OSError):  # No folder is writable, or the disk is full.
         return decorator(signature, error_model="numpy")(function)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 class Entry:
@@ -73,7 +79,8 @@ def entry(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Entry]
 class Hook:
     """A function of three integers that kernels call by address.
 
-    A scheme that does not need it leaves the address 0 and never pays for compiling it.
+    It is compiled once, not again within each caller. A scheme that does not need it leaves the
+    address 0 and never pays for that.
     """
 
     def __init__(self, function: Callable[[int, int, int], int]) -> None:

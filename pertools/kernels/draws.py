@@ -4,8 +4,10 @@ from typing import Any
 
 from numba import types
 
-from pertools.kernels.compile import kernel
+from pertools.kernels.compile import Hook, kernel
+from pertools.kernels.gather import gather
 from pertools.kernels.memory import (
+    AHEAD,
     F64,
     I64,
     Emitter,
@@ -19,7 +21,6 @@ from pertools.kernels.memory import (
     prefetch,
 )
 from pertools.kernels.power import TINY, raise_to
-from pertools.kernels.rows import gather, prefetch_row
 from pertools.kernels.simd import nth_bit
 from pertools.kernels.state import (
     BY_BATCH,
@@ -31,13 +32,13 @@ from pertools.kernels.state import (
     SAMPLED,
     STRATIFIED,
     TOO_FEW,
-    Rows,
     State,
+    rows_at,
+    state_at,
 )
 from pertools.kernels.trees import find
 
 _FLOAT32_MAX = 3.4028234663852886e38
-_STRIDE = 64  # draws whose rows are on their way from memory at one time
 
 
 @instruction(types.float64)
@@ -126,21 +127,24 @@ def write_weights(state: State) -> None:
 
 
 @kernel
-def _collect(state: State, rows: Rows, first: int, count: int) -> None:
-    """Copy the drawn items, count the replays, and turn the slots in `state.ids` into ids."""
+def _count_replays(state: State) -> None:
+    """It also turns the slots in `state.ids` into ids."""
     ids, records, shift = state.ids, state.records, state.slot_bits
-    gather(rows, ids, first, count)
-    for i in range(first, first + count):
-        record = records[ids[i]]
-        record.replays += record.replays < MAX_REPLAYS
-        ids[i] |= ((record.tag >> FLAG_BITS) - 1) << shift
+    for ahead in range(len(ids) + AHEAD):
+        if ahead < len(ids):
+            prefetch(address_of(records) + ids[ahead] * 32)
+        if ahead >= AHEAD:
+            i = ahead - AHEAD
+            record = records[ids[i]]
+            record.replays += record.replays < MAX_REPLAYS
+            ids[i] |= ((record.tag >> FLAG_BITS) - 1) << shift
 
 
-@kernel
-def draw_batch(state: State, rows: Rows) -> int:
-    """Fill the arrays that `state` and `rows` point at."""
-    ids, records = state.ids, address_of(state.records)
-    n, planned = len(ids), state.hooks.draw_planned
+@Hook
+def draw_batch(state_address: int, rows_address: int, _: int) -> int:
+    """Fill the arrays that the state and the rows point at."""
+    state, rows = state_at(state_address), rows_at(rows_address)
+    ids, n, planned = state.ids, len(state.ids), state.hooks.draw_planned
     if planned:
         if call_hook(planned, address_of(state), 0, 0) == TOO_FEW:
             return TOO_FEW
@@ -148,21 +152,17 @@ def draw_batch(state: State, rows: Rows) -> int:
         state.least_probability = state.least_mass.top / state.mass.top
     else:
         state.least_probability = 1 / state.drawable
-    # Each stride's rows are copied only after the next stride is drawn, when they have arrived.
-    first = waiting = 0
+    first = n if planned else 0
     while first < n:
-        count = n - first if n - first < _STRIDE else _STRIDE
-        slots = part(ids, first, count)
-        if not planned:
-            quantiles(state, first, count, n)
-            slots_by_mass(state, slots, part(state.probabilities, first, count), count)
-        for i in range(count):
-            prefetch(records + slots[i] * 32)
-            prefetch_row(rows, slots[i])
-        _collect(state, rows, first - waiting, waiting)
-        first, waiting = first + count, count
+        count = n - first if n - first < CHUNK else CHUNK
+        quantiles(state, first, count, n)
+        chances = part(state.probabilities, first, count)
+        slots_by_mass(state, part(ids, first, count), chances, count)
+        first += count
     write_weights(state)
-    _collect(state, rows, first - waiting, waiting)
+    if rows.stride:
+        gather(rows, ids)
+    _count_replays(state)
     if state.tap:
         call_hook(state.hooks.tap, address_of(state), SAMPLED, 0)
     state.count.steps += 1

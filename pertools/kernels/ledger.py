@@ -2,10 +2,10 @@
 
 import math
 
-from pertools.kernels.compile import kernel
-from pertools.kernels.memory import Span, address_of, call_hook, part, prefetch
+from pertools.kernels.compile import Hook, kernel
+from pertools.kernels.memory import AHEAD, Span, address_of, call_hook, ints_at, part, prefetch
 from pertools.kernels.power import TINY, raise_to
-from pertools.kernels.simd import count_bits
+from pertools.kernels.simd import FAN, count_bits, node_max, node_min
 from pertools.kernels.state import (
     ADDED,
     DRAWABLE,
@@ -23,8 +23,9 @@ from pertools.kernels.state import (
     UNTIL_FULL,
     WATCHED,
     State,
+    state_at,
 )
-from pertools.kernels.trees import find_lowest, repair, repair_extreme
+from pertools.kernels.trees import find_lowest, repair
 
 # An id is the slot in its low bits, and above them how many items held that slot before.
 
@@ -41,21 +42,40 @@ def set_masses(state: State, leaves: Span, masses: Span, count: int) -> None:
         repair(state.least_mass, leaves, count, state.work)
 
 
-@kernel
-def refresh(state: State, count: int) -> None:
-    """Follow the records of the slots in `state.changed`. Given masses are in `state.values`."""
-    records, changed, values, keys = state.records, state.changed, state.values, state.keys
-    if len(keys):
-        lows, highs = (
-            address_of(state.lowest_key.levels[1]),
-            address_of(state.highest_key.levels[1]),
-        )
-        for i in range(count):
-            prefetch(address_of(keys) + 8 * changed[i])
-            prefetch(lows + changed[i] if lows else highs)
-            prefetch(highs + changed[i] if highs else lows)
+@Hook
+def follow_keys(state_address: int, count: int, _: int) -> int:
+    """The part of `refresh` for the trees of the lowest, highest and mean priority."""
+    state = state_at(state_address)
+    records, changed, keys = state.records, state.changed, state.keys
+    lows, highs, new_lows, new_highs = state.lowered, state.raised, 0, 0
+    for ahead in range(count + AHEAD):
+        if ahead < count:
+            prefetch(address_of(keys) + 8 * changed[ahead])
+        if ahead >= AHEAD:
+            slot = changed[ahead - AHEAD]
+            record, old = records[slot], keys[slot]
+            # A tree reads 0 as an empty slot, so a priority of 0 stands as the next best thing.
+            key = record.priority if record.priority > TINY else TINY
+            key = key if record.tag & STORED else 0.0
+            # Most writes leave their node's extremes as they were, and need no climb.
+            low, high = node_min(keys, slot & -FAN), node_max(keys, slot & -FAN)
+            keys[slot] = key
+            lows[new_lows] = highs[new_highs] = slot
+            new_lows += (old == low) | (key < low)
+            new_highs += (old == high) | (key > high)
+    repair(state.lowest_key, lows, new_lows, state.work)
+    repair(state.highest_key, highs, new_highs, state.work)
+    repair(state.key_sum, changed, count, state.work)
+    return 0
+
+
+@Hook
+def follow_records(state_address: int, count: int, _: int) -> int:
+    """See `refresh`."""
+    state = state_at(state_address)
+    records, changed, values = state.records, state.changed, state.values
     if state.law == RANK_POWER:
-        call_hook(state.hooks.reindex, address_of(state), address_of(state.ranks), count)
+        call_hook(state.hooks.reindex, state_address, address_of(state.ranks), count)
     elif state.law != NO_MASS:
         from_priority, masses = state.law == PRIORITY_POWER, address_of(state.mass.levels[0])
         for i in range(count):
@@ -66,16 +86,15 @@ def refresh(state: State, count: int) -> None:
         if from_priority:
             raise_to(values, count, state.alpha)
         set_masses(state, changed, values, count)
-    if len(keys):  # Last, when their lines have arrived.
-        for i in range(count):
-            record = records[changed[i]]
-            # A tree reads 0 as an empty slot, so a priority of 0 stands as the next best thing.
-            key = record.priority if record.priority > TINY else TINY
-            state.old_keys[i] = keys[changed[i]]
-            keys[changed[i]] = key if record.tag & STORED else 0.0
-        repair_extreme(state.lowest_key, changed, state.old_keys, count, state.work)
-        repair_extreme(state.highest_key, changed, state.old_keys, count, state.work)
-        repair(state.key_sum, changed, count, state.work)
+    if len(state.keys):
+        call_hook(state.hooks.follow_keys, state_address, count, 0)
+    return 0
+
+
+@kernel
+def refresh(state: State, count: int) -> None:
+    """Follow the records of the slots in `state.changed`. Given masses are in `state.values`."""
+    call_hook(state.hooks.follow_records, address_of(state), count, 0)
 
 
 @kernel
@@ -119,9 +138,10 @@ def initial_priority(state: State) -> float:
     return priority if priority > TINY else 0.0
 
 
-@kernel
-def choose_victims(state: State, slots: Span, count: int) -> None:
+@Hook
+def choose_victims(state_address: int, slots_address: int, count: int) -> int:
     """The slots of the lowest priorities, lowest first. Nothing has changed afterwards."""
+    state, slots = state_at(state_address), ints_at(slots_address, count)
     keys, lowest = state.keys, state.lowest_key
     for i in range(count):
         slots[i] = find_lowest(lowest)
@@ -131,6 +151,7 @@ def choose_victims(state: State, slots: Span, count: int) -> None:
         priority = state.records[slots[i]].priority
         keys[slots[i]] = priority if priority > TINY else TINY
         repair(lowest, part(slots, i, 1), 1, state.work)
+    return 0
 
 
 @kernel

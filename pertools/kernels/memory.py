@@ -32,6 +32,8 @@ from numpy.typing import DTypeLike, NDArray
 I8, I32, I64, F64 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.DoubleType()
 BYTES = I8.as_pointer()
 LINE = 64
+# Lines to have on their way from memory. Some processors drop the prefetches of a longer burst.
+AHEAD = 24
 _HUGE_PAGE = 2 << 20
 
 Span = Any  # In annotations: a span as kernels see it, with len() and [index].
@@ -283,7 +285,8 @@ def prefetch(emit: Emitter, address: Any) -> None:
 
 @instruction(types.int64)
 def call_hook(emit: Emitter, address: Any, *arguments: Any) -> Any:
-    function = emit.builder.inttoptr(address, ir.FunctionType(I64, [I64] * 3).as_pointer())
+    kind = ir.FunctionType(I64, [I64] * len(arguments))
+    function = emit.builder.inttoptr(address, kind.as_pointer())
     return emit.builder.call(function, arguments)
 
 

@@ -15,7 +15,6 @@ from pertools.kernels.simd import (
     add_from,
     count_bits,
     highest_bit,
-    insert_lane,
     lanes_above,
     lanes_at_least,
     lanes_equal,
@@ -50,11 +49,21 @@ def _count_before(counts: Span, cell: int) -> int:
 def _count_up(index: RankIndex, leaves: Span, count: int, change: int) -> None:
     """Tell the ancestors of these leaves that each gained or lost a slot. Spends `leaves`."""
     links, counts = index.links, index.counts
-    for _ in range(index.height):
+    for height in range(index.height):
+        # Near the root many leaves share a node, which then passes their changes on as one.
+        gathered, gathers, kept = height >= 3, 2 <= height < index.height - 1, 0
         for i in range(count):
-            cell = links[leaves[i]].cell
-            add_from(counts, cell, change)
-            leaves[i] = cell >> 4
+            link, amount = links[leaves[i]], change
+            if gathered:
+                amount, link.owed = link.owed + 0, 0
+            add_from(counts, link.cell, amount)
+            leaves[kept] = link.cell >> 4
+            if gathers:
+                parent = links[leaves[kept]]
+                kept -= parent.owed != 0
+                parent.owed += amount
+            kept += 1
+        count = kept
 
 
 @kernel
@@ -64,9 +73,12 @@ def _place(node: Node, after: int, key: float, serial: float, child: int) -> tup
     later = gaps >> (after + 1) << (after + 1)
     lane = after + 1 if later else after
     gap = lowest_bit(later) if later else highest_bit(gaps)
-    insert_lane(node.child, lane, gap, child)
-    insert_lane(node.key, lane, gap, key)
-    insert_lane(node.serial, lane, gap, serial)
+    hole, step = gap, -1 if later else 1
+    while hole != lane:
+        node.key[hole], node.serial[hole] = node.key[hole + step], node.serial[hole + step]
+        node.child[hole] = node.child[hole + step]
+        hole += step
+    node.key[lane], node.serial[lane], node.child[lane] = key, serial, child
     return lane, gap
 
 
@@ -154,7 +166,12 @@ def _split(index: RankIndex, node: int, kept: int) -> None:
     first_cell, after = links[node].cell & -WIDE, links[node].cell & 15
     parent = nodes[first_cell >> 4]
     lane, gap = _place(parent, after, 0.0, 0.0, sibling)
-    insert_lane(part(index.counts, first_cell, WIDE), lane, gap, index.counts[first_cell + after])
+    counts = part(index.counts, first_cell, WIDE)
+    total, hole, step = counts[after] + 0, gap, -1 if gap > lane else 1
+    while hole != lane:
+        counts[hole] = counts[hole + step]
+        hole += step
+    counts[lane] = total
     for moved in range(min(lane, gap), max(lane, gap) + 1):
         links[parent.child[moved]].cell = first_cell + moved
     _deal(index, node, sibling, kept)
@@ -215,12 +232,14 @@ def _remove(index: RankIndex, slots: Span, count: int) -> None:
     nodes, links, leaf_of, leaves = index.nodes, index.links, index.leaf_of, index.path
     for i in range(count):
         leaves[i] = leaf_of[slots[i]]
-        _prefetch_node(index, leaves[i], 1)
-    for i in range(count):
-        prefetch(address_of(index.counts) + 4 * links[leaves[i]].cell)
     sparse, sparse_leaves, removed = 0, index.pending, 0
-    for i in range(count):
+    for i in range(-_AHEAD, count):
+        if i + _AHEAD < count:
+            _prefetch_node(index, leaves[i + _AHEAD], 1)
+        if i < 0:
+            continue
         leaf = leaves[i]
+        prefetch(address_of(index.counts) + 4 * links[leaf].cell)
         children = nodes[leaf].child
         lane = lanes_equal(children, slots[i] + 1)
         if lane:  # Not if the slot was never here, or is named twice.
@@ -245,13 +264,14 @@ def _descend(index: RankIndex, first: int, count: int) -> None:
     for i in range(first, first + count):
         path[i] = index.root
     for height in range(index.height, 0, -1):
-        for i in range(first, first + count):
-            node = nodes[path[i]]
-            path[i] = node.child[highest_bit(_preceding(node, keys[i], serials[i]))]
-            if height == 1:
-                prefetch(address_of(index.links[path[i]]))
-            elif height <= 3:
-                _prefetch_node(index, path[i], 3)
+        lead = _AHEAD if height <= 2 else 0  # The levels above those are in the cache.
+        for i in range(first - lead, first + count):
+            if lead and i + lead < first + count:
+                for line in range(3):
+                    prefetch(address_of(nodes[path[i + lead]]) + line * LINE)
+            if i >= first:
+                node = nodes[path[i]]
+                path[i] = node.child[highest_bit(_preceding(node, keys[i], serials[i]))]
 
 
 @kernel
@@ -322,12 +342,11 @@ def reindex(state_address: int, index_address: int, count: int) -> int:
     state, index = state_at(state_address), index_at(index_address)
     changed, staying, kept = state.changed, state.work, 0
     for i in range(count):
-        prefetch(address_of(index.leaf_of) + 4 * changed[i])
-        prefetch(address_of(state.serials) + 8 * changed[i])
+        index.serials[i] = state.serials[changed[i]]
     _remove(index, changed, count)
     for i in range(count):
         record = state.records[changed[i]]
-        staying[kept], index.serials[kept] = changed[i], state.serials[changed[i]]
+        staying[kept], index.serials[kept] = changed[i], index.serials[i]
         index.keys[kept] = record.priority if index.by_priority else 0.0
         kept += record.tag & DRAWABLE != 0
     _insert(index, staying, kept)
@@ -343,16 +362,23 @@ def select(index_address: int, address: int, count: int) -> int:
     nodes, counts, path = index.nodes, index.counts, index.path
     for i in range(count):
         path[i] = index.root
-    for height in range(index.height, 0, -1):
+    for _ in range(index.height):
+        for i in range(min(count, _AHEAD)):
+            prefetch(address_of(nodes[path[i]]))
+            prefetch(address_of(counts) + path[i] * LINE)
         for i in range(count):
+            if i + _AHEAD < count:
+                prefetch(address_of(nodes[path[i + _AHEAD]]))
+                prefetch(address_of(counts) + path[i + _AHEAD] * LINE)
             node, rank = path[i], ranks[i]
             lane = lowest_bit(lanes_above(part(counts, node * WIDE, WIDE), rank))
             child = nodes[node].child[lane]
             path[i], ranks[i] = child, rank - _count_before(counts, node * WIDE + lane)
-            prefetch(address_of(nodes[child]))
-            if height > 1:
-                prefetch(address_of(counts) + child * LINE)
+    for i in range(min(count, 2 * _AHEAD)):
+        prefetch(address_of(nodes[path[i]]))
     for i in range(count):
+        if i + 2 * _AHEAD < count:
+            prefetch(address_of(nodes[path[i + 2 * _AHEAD]]))
         children = nodes[path[i]].child
         ranks[i] = children[nth_bit(lanes_above(children, 0), ranks[i])] - 1
     return 0

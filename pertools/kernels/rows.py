@@ -1,4 +1,4 @@
-"""Items to rows of bytes, and rows of bytes to a batch's arrays."""
+"""Items to rows of bytes, and the empty arrays of a batch."""
 
 from pertools.kernels.compile import kernel
 from pertools.kernels.cpython import (
@@ -26,13 +26,11 @@ from pertools.kernels.memory import (
     copy_bytes,
     floats_at,
     ints_at,
-    prefetch,
     singles_at,
 )
 from pertools.kernels.state import BOOL, FLOAT32, FLOAT64, INT64, Field, NumPy, Rows
 
 _FLOAT32_MAX = 3.4028234663852886e38
-_PREFETCHED_BYTES = 512  # The hardware follows a longer row on its own.
 
 
 @kernel
@@ -144,24 +142,3 @@ def new_batch_data(numpy: NumPy, rows: Rows, count: int, size: Span) -> int:
         offset += count * field.size
     release(block)
     return data
-
-
-@kernel
-def prefetch_row(rows: Rows, slot: int) -> None:
-    start = address_of(rows.bytes) + slot * rows.stride
-    reach = rows.stride if rows.stride < _PREFETCHED_BYTES else _PREFETCHED_BYTES
-    for line in range((reach + LINE - 1) >> 6):
-        prefetch(start + line * LINE)
-    prefetch(start + reach - 1)
-
-
-@kernel
-def gather(rows: Rows, slots: Span, first: int, count: int) -> None:
-    """Copy the rows of slots[first : first + count] to those places of the new batch's arrays."""
-    source, stride = rows.bytes, rows.stride
-    for f in range(len(rows.fields)):
-        field = rows.fields[f]
-        size, offset = field.size, field.offset
-        target = bytes_at(field.target, len(slots) * size)
-        for i in range(first, first + count):
-            copy_bytes(target, i * size, source, slots[i] * stride + offset, size)

@@ -52,9 +52,6 @@ class Vector:
         mask = ir.VectorType(I32, len(order))(order)
         return self.new(self.builder.shuffle_vector(self.value, (other or self).value, mask))
 
-    def rotated(self, by: int) -> "Vector":
-        return self.shuffle([(lane - by) % self.lanes for lane in range(self.lanes)])
-
     def apply(self, name: str, other: Any) -> "Vector":
         return self.new(getattr(self.builder, name)(self.value, self.like(other).value))
 
@@ -157,13 +154,38 @@ def first_equal(emit: Emitter, level: Any, start: Any, value: Any) -> Any:
 
 
 def _transposed(rows: list[Vector]) -> list[Vector]:
-    for step in (1, 2, 4):
-        low = [lane + FAN - step if lane & step else lane for lane in range(FAN)]
-        high = [lane + FAN if lane & step else lane + step for lane in range(FAN)]
+    lanes = len(rows)
+    for step in (4, 2, 1)[FAN // lanes - 1 :]:
+        low = [lane + lanes - step if lane & step else lane for lane in range(lanes)]
+        high = [lane + lanes if lane & step else lane + step for lane in range(lanes)]
         rows = [
-            rows[i & ~step].shuffle(high if i & step else low, rows[i | step]) for i in range(FAN)
+            rows[i & ~step].shuffle(high if i & step else low, rows[i | step]) for i in range(lanes)
         ]
     return rows
+
+
+def _descend(emit: Emitter, level: Any, nodes: Any, targets: Any, start: Any, lanes: int) -> None:
+    builder, firsts, children = emit.builder, [], []
+    for lane in range(lanes):
+        node = builder.load(Vector.pointer(emit, nodes, builder.add(start, I64(lane)), I64, 1))
+        firsts.append(builder.mul(builder.extract_element(node, I32(0)), I64(FAN)))
+    for child in range(0, FAN, lanes):
+        starts = (builder.add(first, I64(child)) for first in firsts)
+        children += _transposed([Vector.load(emit, level, at, F64, lanes) for at in starts])
+    sums = [children]  # of single children, of pairs and of fours
+    while len(sums[-1]) > 2:
+        sums.append([a + b for a, b in zip(sums[-1][::2], sums[-1][1::2], strict=True)])
+    node = Vector.load(emit, nodes, start, I64, lanes)
+    target = Vector.load(emit, targets, start, F64, lanes)
+    while sums:
+        left, right = sums.pop()
+        turn = target.compare(">=", left) & right.compare(">", 0.0)
+        target = target - left.where(turn, 0.0)
+        node = node + node + node.like(1).where(turn, 0)
+        halves = [(part[: len(part) // 2], part[len(part) // 2 :]) for part in sums]
+        sums = [[b.where(turn, a) for a, b in zip(*pair, strict=True)] for pair in halves]
+    node.store(nodes, start)
+    target.store(targets, start)
 
 
 @instruction(types.none)
@@ -173,28 +195,10 @@ def descend_eight(emit: Emitter, level: Any, nodes: Any, targets: Any, start: An
     Each lane is one search. It halves its node three times, and turns right only where there is
     mass, so no rounding can lead it into a child of zero mass.
     """
-    builder = emit.builder
-    rows = []
-    for lane in range(FAN):
-        node = builder.load(Vector.pointer(emit, nodes, builder.add(start, I64(lane)), I64, 1))
-        first_child = builder.mul(builder.extract_element(node, I32(0)), I64(FAN))
-        rows.append(Vector.load(emit, level, first_child, F64, FAN))
-    sums = [_transposed(rows)]  # of single children, of pairs and of fours
-    while len(sums[-1]) > 2:
-        sums.append([a + b for a, b in zip(sums[-1][::2], sums[-1][1::2], strict=True)])
-    node = Vector.load(emit, nodes, start, I64, FAN)
-    target = Vector.load(emit, targets, start, F64, FAN)
-    while sums:
-        left, right = sums.pop()
-        turn = target.compare(">=", left) & right.compare(">", 0.0)
-        target, node = (
-            (target - left).where(turn, target),
-            (node + node + 1).where(turn, node + node),
-        )
-        halves = [(part[: len(part) // 2], part[len(part) // 2 :]) for part in sums]
-        sums = [[b.where(turn, a) for a, b in zip(*pair, strict=True)] for pair in halves]
-    node.store(nodes, start)
-    target.store(targets, start)
+    # Eight lanes at once would not fit in narrower registers. The result is the same.
+    lanes = FAN if "+avx512f" in emit.context.codegen().magic_tuple()[2] else FAN // 2
+    for first in range(0, FAN, lanes):
+        _descend(emit, level, nodes, targets, emit.builder.add(start, I64(first)), lanes)
 
 
 def _lane_numbers(emit: Emitter) -> Vector:
@@ -219,13 +223,3 @@ def _lanes_that_are(relation: str) -> Any:
 
 # Each takes a rank node's 16 floats and a float, or its 16 int32 and an integer.
 lanes_equal, lanes_above, lanes_at_least = map(_lanes_that_are, ("==", ">", ">="))
-
-
-@instruction(types.none)
-def insert_lane(emit: Emitter, lanes: Any, target: Any, hole: Any, value: Any) -> None:
-    """Write `value` to lane `target`, and move the lanes between it and `hole` toward the hole."""
-    old = Vector.load(emit, lanes, I64(0), F64 if value.type == F64 else I32, WIDE)
-    number = _lane_numbers(emit)
-    new = old.rotated(1).where(number.compare(">", target) & number.compare("<=", hole), old)
-    new = old.rotated(-1).where(number.compare("<", target) & number.compare(">=", hole), new)
-    old.like(value).where(number.compare("==", target), new).store(lanes, I64(0))

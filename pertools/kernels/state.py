@@ -8,6 +8,7 @@ from pertools.kernels.simd import WIDE
 CHUNK = 256  # Long inputs pass through scratch arrays of this length, which stay in cache.
 MAX_CAPACITY = 2**30
 MAX_DEPTH = 10
+MAX_HELPERS = 3  # threads beside the caller's; a copy soon meets the memory's own limit
 MAX_MASS = 1e290  # MAX_CAPACITY of these still add up to a finite number.
 MAX_REPLAYS = 2**32 - 1
 
@@ -23,7 +24,7 @@ STORED, DRAWABLE, HAS_ERROR, WATCHED, REPLAYED, TAKEN = (1 << bit for bit in ran
 FLAG_BITS = 8
 
 # What a call returns in place of its result. Nothing has changed.
-UNREADABLE, BAD_VALUE, TOO_FEW = -1, -2, -3
+UNREADABLE, BAD_VALUE, TOO_FEW, NO_CREW = -1, -2, -3, -4
 ADDED, LEFT, SAMPLED = range(3)  # what the tap is told
 
 Ints, Floats, SmallInts = span_of(c_int64), span_of(c_double), span_of(c_int32)
@@ -65,7 +66,7 @@ class NodeLink(Structure):
         ("cell", c_int32),  # parent · WIDE + lane; 0 for the root
         ("split_in", c_int32),  # the batch of insertions that last split it; -1 while it is free
         ("next", c_int32),  # the leaf to its right
-        ("padding", c_int32),
+        ("owed", c_int32),  # a change of its count that its parent has yet to hear of
     )
 
 
@@ -93,7 +94,10 @@ class RankIndex(Structure):
 
 
 class Hooks(Structure):
-    _fields_ = ints("reindex select rank_of draw_planned chances spread tap")
+    _fields_ = (
+        *ints("follow_records follow_keys choose_victims draw_batch draw_planned chances"),
+        *ints("reindex select rank_of spread tap"),
+    )
 
 
 class NumPy(Structure):
@@ -119,7 +123,8 @@ class State(Structure):
         ("changed", c_int64 * CHUNK),
         ("values", c_double * CHUNK),
         ("work", c_int64 * CHUNK),
-        ("old_keys", c_double * CHUNK),
+        ("lowered", c_int64 * CHUNK),
+        ("raised", c_int64 * CHUNK),
         ("count", Counters),
         *ints("capacity slot_bits min_size size drawable positive ranked"),
         *ints("law initial draw normalize evict_lowest plain_masses"),
@@ -163,10 +168,26 @@ class Field(Structure):
     )
 
 
+class Crew(Structure):
+    """The threads that share a large batch's copies. `size` is 0 until that is first needed."""
+
+    _fields_ = (
+        *ints("size create join share routine"),
+        ("handles", c_int64 * MAX_HELPERS),
+        ("taken", c_int64 * 1),
+    )
+
+
 class Rows(Structure):
     """Items as rows of bytes. `template` is a dict with the fields' keys, if items are one."""
 
-    _fields_ = (("bytes", span_of(c_uint8)), ("fields", span_of(Field)), *ints("stride template"))
+    _fields_ = (
+        ("bytes", span_of(c_uint8)),
+        ("fields", span_of(Field)),
+        *ints("stride template"),
+        ("slots", Ints),  # of the batch being copied
+        ("crew", Crew),
+    )
 
 
 state_at, rows_at = struct_at(State), struct_at(Rows)

@@ -4,7 +4,7 @@ A parent is always computed afresh from its children, so sums cannot drift.
 """
 
 from pertools.kernels.compile import kernel
-from pertools.kernels.memory import LINE, Span, address_of, prefetch
+from pertools.kernels.memory import AHEAD, LINE, Span, address_of, prefetch
 from pertools.kernels.simd import FAN, descend_eight, first_equal, node_max, node_min, node_sum
 from pertools.kernels.state import MIN, SUM, Tree
 
@@ -47,36 +47,23 @@ def repair(tree: Tree, leaves: Span, count: int, work: Span) -> None:
 
 
 @kernel
-def repair_extreme(tree: Tree, leaves: Span, old: Span, count: int, work: Span) -> None:
-    """`repair` for a min or max tree, given what the leaves held. Most need no look at all."""
-    if tree.depth < 2:
-        repair(tree, leaves, count, work)
-        return
-    values, parents, is_min, kept = tree.levels[0], tree.levels[1], tree.kind == MIN, 0
-    for i in range(count):
-        leaf = leaves[i]
-        extreme, value = parents[leaf >> 3], values[leaf]
-        work[kept] = leaf
-        kept += (old[i] == extreme) | (value < extreme if is_min else value > extreme)
-    repair(tree, work, kept, work)
-
-
-@kernel
 def find(tree: Tree, targets: Span, found: Span, count: int, work: Span) -> None:
     """The leaf at each prefix sum in `targets`, which end as the offsets within those leaves.
 
     All descend together, a level at a time, so that their cache misses overlap. `targets` and
     `work` are padded to a multiple of eight.
     """
-    lines = (count + FAN - 1) >> 3
-    for i in range(lines * FAN):
+    padded = (count + FAN - 1) & -FAN
+    for i in range(padded):
         work[i] = 0
     for height in range(tree.depth - 1, -1, -1):
         level = tree.levels[height]
-        if len(level) > _CACHED_LEVEL:
-            for i in range(count):
-                prefetch(address_of(level) + work[i] * LINE)
-        for line in range(lines):
+        asked = 0 if len(level) > _CACHED_LEVEL else padded
+        for line in range(padded >> 3):
+            while asked < padded and asked <= line * FAN + AHEAD:
+                for lane in range(FAN):
+                    prefetch(address_of(level) + work[asked + lane] * LINE)
+                asked += FAN
             descend_eight(level, work, targets, line * FAN)
     for i in range(count):
         found[i] = work[i]

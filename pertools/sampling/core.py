@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pertools.arrays import check_range
 from pertools.checks import real_number, whole_number
-from pertools.kernels import cpython, plans, ranks, spread, upkeep
+from pertools.kernels import cpython, draws, ledger, plans, ranks, spread, upkeep
 from pertools.kernels import state as layout
 from pertools.kernels.state import DRAWABLE, FLAG_BITS, HAS_ERROR, MAX, MAX_MASS, MIN, STORED, SUM
 from pertools.sampling.allocation import Arena, padded
@@ -149,6 +149,10 @@ class Core:
             self.state.capacity,
             self.state.hooks,
         )
+        hooks.follow_records = ledger.follow_records.address
+        hooks.draw_batch = draws.draw_batch.address
+        if state.evict_lowest:
+            hooks.choose_victims = ledger.choose_victims.address
         words = -(-capacity // 64)
         arena.array(state.drawable_bits, words, np.int64)
         arena.tree_with_leaves(state.drawable_count, SUM, words)
@@ -166,6 +170,7 @@ class Core:
             if needed:
                 if not state.keys.length:
                     arena.array(state.keys, padded(capacity), np.float64)
+                    hooks.follow_keys = ledger.follow_keys.address
                 arena.tree(tree, kind, state.keys)
         if state.law == layout.RANK_POWER:
             arena.rank_index(state.ranks, capacity, by_priority=True)

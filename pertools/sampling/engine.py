@@ -1,4 +1,4 @@
-"""The calls that a training step makes: the shortest way to the kernels, under one lock."""
+"""The calls that a training step makes: the shortest way to the kernels."""
 
 import ctypes
 import math
@@ -9,8 +9,8 @@ import numpy as np
 
 from pertools.arrays import reals
 from pertools.checks import fits_in_memory, real_number, whole_number
-from pertools.kernels import calls, plans
-from pertools.kernels.state import UNREADABLE, Rows
+from pertools.kernels import calls, gather, plans
+from pertools.kernels.state import NO_CREW, UNREADABLE, Rows
 from pertools.kernels.tap import notify
 from pertools.sampling import changes, methods, succession
 from pertools.sampling.core import Core, Ids
@@ -24,7 +24,10 @@ BYTES_PER_SLOT = 64
 
 
 class Engine:
-    """The base of `Sampler`. A buffer passes its `rows`, so that items move in the same call."""
+    """The base of `Sampler`. A buffer passes its `rows`, so that items move in the same call.
+
+    Callers hold `lock`.
+    """
 
     _tap: Tap | None
 
@@ -43,49 +46,49 @@ class Engine:
 
     def _add(self, rows: int, item: Any, error: Any, drawable: bool) -> int:
         """The new id, or UNREADABLE if `item` needs converting first."""
-        with self.lock:
-            core = self._core
-            if drawable is True and not core.own_mass:
-                if error is None:
-                    return calls.add.run(core.address, rows, item, math.nan, None)
-                if not core.own_priority:
-                    if not isinstance(error, float | np.float32):
-                        error = reals(error, "error", 1, "item")[0]
-                    if abs(float(error)) <= core.max_error:
-                        return calls.add.run(core.address, rows, item, error, None)
-            ids = changes.add(core, rows, item, None, error, drawable, None, None)
-            return UNREADABLE if ids is None else int(ids[0])
+        core = self._core
+        if drawable is True and not core.own_mass:
+            if error is None:
+                return calls.add.run(core.address, rows, item, math.nan, None)
+            if not core.own_priority:
+                if not isinstance(error, float | np.float32):
+                    error = reals(error, "error", 1, "item")[0]
+                if abs(float(error)) <= core.max_error:
+                    return calls.add.run(core.address, rows, item, error, None)
+        ids = changes.add(core, rows, item, None, error, drawable, None, None)
+        return UNREADABLE if ids is None else int(ids[0])
 
     def _extend(
         self, rows: int, items: Any, n: int, errors: Any, drawable: bool, ends: Any, follows: Any
     ) -> Ids | None:
-        with self.lock:
-            return changes.add(self._core, rows, items, n, errors, drawable, ends, follows)
+        return changes.add(self._core, rows, items, n, errors, drawable, ends, follows)
 
     def _sample(self, rows: int, n: int, beta: float | None) -> tuple[Any, ...]:
         """(data, ids, weights, probabilities)"""
-        with self.lock:
-            core = self._core
-            if type(n) is not int or not 0 < n <= _SMALL_BATCH:
-                n = whole_number("the batch size", n, 1)
-                size = n * (Rows.from_address(rows).stride + BYTES_PER_SLOT)
-                fits_in_memory(f"a batch of {n:,}", size, "draw a smaller one")
+        core = self._core
+        if type(n) is not int or not 0 < n <= _SMALL_BATCH:
+            n = whole_number("the batch size", n, 1)
+            size = n * (Rows.from_address(rows).stride + BYTES_PER_SLOT)
+            fits_in_memory(f"a batch of {n:,}", size, "draw a smaller one")
+        if beta is None:
+            beta = core.fixed_beta
             if beta is None:
-                beta = core.fixed_beta
-                if beta is None:
-                    beta = core.scheduled_beta()
-            elif type(beta) is not float or not 0 <= beta <= MAX_EXPONENT:
-                beta = real_number("beta", beta, high=MAX_EXPONENT)
-            if core.plain_draw:
-                batch = calls.sample.run(core.address, rows, n, beta)
-            else:
-                batch = self._sample_with_help(rows, n, beta)
-            if type(batch) is int:
+                beta = core.scheduled_beta()
+        elif type(beta) is not float or not 0 <= beta <= MAX_EXPONENT:
+            beta = real_number("beta", beta, high=MAX_EXPONENT)
+        if core.plain_draw:
+            batch = calls.sample.run(core.address, rows, n, beta)
+        else:
+            batch = self._sample_with_help(rows, n, beta)
+        if type(batch) is int:
+            if batch != NO_CREW:
                 raise self._too_few(n)
-            recorder = self._recorder
-            if recorder is not None and core.counters.steps >= recorder.due:
-                recorder.observe()
-            return batch
+            gather.hire(Rows.from_address(rows))
+            return self._sample(rows, n, beta)
+        recorder = self._recorder
+        if recorder is not None and core.counters.steps >= recorder.due:
+            recorder.observe()
+        return batch
 
     def _sample_with_help(self, rows: int, n: int, beta: float) -> Any:
         core = self._ready()

@@ -123,7 +123,8 @@ class Sampler(Engine):
 
     def add(self, error: Any = None, *, drawable: bool = True) -> Placement:
         """Make room for one item. Without an error it gets the scheme's `initial` priority."""
-        new_id = self._add(NO_ROWS, [], error, drawable)
+        with self.lock:
+            new_id = self._add(NO_ROWS, [], error, drawable)
         return Placement(new_id & self._core.slot_mask, new_id)
 
     def extend(
@@ -142,13 +143,15 @@ class Sampler(Engine):
         """
         n = whole_number("n", n)
         fits_in_memory(f"adding {n:,} items at once", 16 * n, "add them in parts")
-        ids = self._extend(NO_ROWS, [], n, errors, drawable, ends, follows)
+        with self.lock:
+            ids = self._extend(NO_ROWS, [], n, errors, drawable, ends, follows)
         assert ids is not None
         return Placement(ids & self._core.slot_mask, ids)
 
     def sample(self, n: int, *, beta: float | None = None) -> Draw:
         """Draw n slots. `beta` replaces the scheme's for this call."""
-        _, ids, weights, probabilities = self._sample(NO_ROWS, n, beta)
+        with self.lock:
+            _, ids, weights, probabilities = self._sample(NO_ROWS, n, beta)
         return Draw(ids & self._core.slot_mask, ids, weights, probabilities)
 
     def update(self, ids: ArrayLike, errors: ArrayLike, *, reduce: str | None = None) -> None:

@@ -1,0 +1,40 @@
+import os
+
+import numba
+import numpy as np
+import pytest
+
+import pertools as pt
+from pertools.kernels.gather import SHARED_BYTES
+
+
+def filled(width, scheme):
+    rows = np.random.default_rng(0).integers(256, size=(50, width), dtype=np.uint8)
+    buffer = pt.ReplayBuffer(50, scheme, seed=0)
+    buffer.extend({"key": np.arange(50), "row": rows}, np.arange(50.0))
+    return buffer, rows
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 7, 8, 17, 56, 64, 65, 128, 129, 600])
+@pytest.mark.parametrize("n", [1, 5, 300])
+def test_rows_of_any_width_are_copied_whole(width, n):
+    buffer, rows = filled(width, pt.Proportional())
+    data = buffer.sample(n).data
+    assert np.array_equal(data["row"], rows[data["key"]])
+
+
+@pytest.mark.parametrize("scheme", [pt.Proportional(), pt.CuriousReplay(), pt.CER()])
+@pytest.mark.parametrize("width", [100, 100_000])
+def test_threads_change_no_batch(scheme, width, monkeypatch):
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 4)
+    n, batches = 3 * SHARED_BYTES // width + 1, []
+    for threads in (1, 4):
+        monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
+        buffer, rows = filled(width, scheme)
+        batches.append([buffer.sample(n) for _ in range(2)][1])
+        assert buffer._rows._rows.crew.size == (threads if os.name == "posix" else 1)
+        assert buffer.sampler.steps == 2
+        assert np.array_equal(batches[-1].data["row"], rows[batches[-1].data["key"]])
+    alone, shared = batches
+    assert all(map(np.array_equal, alone[1:], shared[1:]))
+    assert np.array_equal(alone.data["key"], shared.data["key"])
