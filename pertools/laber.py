@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 from pertools.arrays import check_range, reals
 from pertools.buffer import Batch, ReplayBuffer
 from pertools.checks import whole_number
+from pertools.kernels.resample import resample
+from pertools.kernels.state import MAX_MASS
 from pertools.schemes import Uniform
-from pertools.schemes.initial import MAX_PRIORITY
 
 
 class LaBER:
@@ -54,16 +55,12 @@ class LaBER:
         count = self.multiple * n
         large = self.buffer.sample(count)
         errors = reals(self.errors_of(large.data), "what errors_of returns", count, "item")
-        sizes = np.abs(errors)
-        largest = sizes[sizes.argmax()]
-        if not largest <= MAX_PRIORITY:
-            check_range(errors, "the errors from errors_of", -MAX_PRIORITY, MAX_PRIORITY)
-        sizes = sizes / largest if largest else np.ones(count)
-        running = sizes.cumsum()
-        places = running.searchsorted(self._uniforms(large.ids, n) * running[-1], "right")
-        probabilities = sizes[places] / running[-1]
+        places, probabilities = np.empty(n, np.int64), np.empty(n)
+        if resample.run(errors, self._position(large.ids), np.empty(count), places, probabilities):
+            check_range(errors, "the errors from errors_of", -MAX_MASS, MAX_MASS)
+            raise ValueError("the errors from errors_of changed while they were being read")
         weights = (1 / count / probabilities).astype(np.float32)
-        return Batch(_rows(large.data, places), large.ids[places], weights, probabilities)
+        return Batch(_rows(large.data, places), large.ids.take(places), weights, probabilities)
 
     def _check_scheme(self) -> None:
         if not isinstance(self.buffer.scheme, Uniform):
@@ -72,15 +69,15 @@ class LaBER:
                 "build it with Uniform(), or call set_scheme(Uniform())"
             )
 
-    def _uniforms(self, ids: NDArray[np.int64], n: int) -> NDArray[np.float64]:
-        """From [0, 1). A hash of the buffer's progress leaves no state for a checkpoint to miss."""
-        key = f"{self.seed} {self.buffer.sampler.steps} {ids[:4].tolist()}".encode()
-        return (np.frombuffer(hashlib.shake_128(key).digest(8 * n), "<u8") >> 11) * 2.0**-53
+    def _position(self, ids: NDArray[np.int64]) -> int:
+        """Where to draw in the random stream: a hash of the buffer's progress needs no state."""
+        key = f"{self.seed} {self.buffer.sampler.steps}".encode() + ids[:4].tobytes()
+        return int.from_bytes(hashlib.blake2b(key, digest_size=7).digest())
 
 
 def _rows(data: Any, places: NDArray[np.int64]) -> Any:
+    if isinstance(data, np.ndarray):
+        return data.take(places, 0)
     if isinstance(data, dict):
         return {key: _rows(part, places) for key, part in data.items()}
-    if isinstance(data, tuple):
-        return tuple.__new__(type(data), [_rows(part, places) for part in data])
-    return data.take(places, 0)
+    return tuple.__new__(type(data), [_rows(part, places) for part in data])

@@ -6,6 +6,7 @@ import numpy as np
 
 from pertools.arrays import check_range, integers, reals, to_numpy
 from pertools.kernels import calls, upkeep
+from pertools.kernels.columns import for_update
 from pertools.kernels.state import BAD_VALUE, UNREADABLE
 from pertools.sampling import methods
 from pertools.sampling.core import Core, Ids
@@ -48,15 +49,12 @@ def check_errors(core: Core, errors: Floats) -> None:
     check_range(errors, "errors", -limit, limit)
 
 
-def _derive(core: Core, ids: Ids | None, errors: Floats) -> tuple[Floats | None, Floats | None]:
+def _derive(core: Core, ids: Ids | None, columns: tuple[Floats, ...]) -> tuple[Any, Any]:
     """The priorities and masses that the kernel cannot work out by itself."""
-    if core.plain_update:
-        return None, None
     try:
-        priorities = methods.priorities_for(core, ids, errors)
-        return priorities, methods.masses_for(core, ids, errors, priorities)
+        return methods.derive(core, ids, *columns)
     except Exception:
-        check_errors(core, errors)  # Bad input is not the scheme's fault.
+        check_errors(core, columns[0])  # Bad input is not the scheme's fault.
         raise
 
 
@@ -76,8 +74,9 @@ def add(
     priorities = masses = None
     if errors is not None:
         errors = as_errors(errors, n, "item")
-        if n:
-            priorities, masses = _derive(core, None, errors)
+        if n and not core.plain_update:
+            known = np.zeros(n) if core.own_priority else core.active.bounded(np.abs(errors))
+            priorities, masses = _derive(core, None, (errors, known, np.zeros(n)))
     elif n and core.tree_mass:
         first = np.array([upkeep.initial_priority.run(core.address)])
         masses = methods.masses_for(core, None, first, first)
@@ -105,11 +104,19 @@ def add(
 
 
 def update(core: Core, ids: Any, errors: Any, reduce: str | None) -> None:
-    ids = as_ids(ids)
-    errors = as_errors(errors, len(ids), "id", reduce)
-    if not len(ids):
-        return
-    priorities, masses = _derive(core, ids, errors)
+    columns: tuple[Floats, ...] = ()
+    if not core.plain_update and reduce is None:
+        columns = for_update.run(core.address, ids, errors, core.own_priority)
+    if not columns:
+        ids = as_ids(ids)
+        errors = as_errors(errors, len(ids), "id", reduce)
+        if not len(ids):
+            return
+        if not core.plain_update:
+            columns = for_update.run(core.address, ids, errors, core.own_priority)
+    priorities = masses = None
+    if columns:
+        errors, (priorities, masses) = columns[0], _derive(core, ids, columns)
     if masses is not None and core.spreads:
         status = methods.unsettle(
             core,

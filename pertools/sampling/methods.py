@@ -37,9 +37,10 @@ class _Column:
         name, readable = self.name, items._readable
         if name not in readable:
             raise ValueError(items._refusal(name))
-        column = items._known.get(name)
-        column = items._fetch(name) if column is None else column.view()
-        column.setflags(write=False)
+        column = items._known[name] if name in items._known else items._fetch(name)
+        if column.flags.writeable:
+            column = column.view()
+            column.setflags(write=False)
         items.__dict__[name] = column
         return column
 
@@ -118,11 +119,21 @@ def priorities_from(scheme: Scheme, errors: Floats, fetch: Callable[[str], Float
     return _result(scheme, "priority", scheme.priority(items), len(errors))
 
 
-def priorities_for(core: Core, ids: Ids | None, errors: Floats) -> Floats:
-    """The priorities that new errors give to stored items or, if `ids` is None, to new ones."""
-    if not core.own_priority:
-        return core.active.bounded(np.abs(errors))
-    return priorities_from(core.active, errors, partial(_column, core, ids, len(errors)))
+def derive(
+    core: Core, ids: Ids | None, errors: Floats, priorities: Floats, replays: Floats
+) -> tuple[Floats, Floats | None]:
+    """The priorities and masses that new errors give to stored items or, for None, to new ones.
+
+    `priorities` are the old ones if the scheme has its own rule, and otherwise the new ones.
+    """
+    if core.own_priority:
+        scheme, count = core.active, len(errors)
+        known = {"error": errors, "priority": priorities, "replays": replays}
+        items = Columns(scheme, _BEFORE_RANKING, count, known, partial(_column, core, ids, count))
+        priorities = _result(scheme, "priority", scheme.priority(items), count)
+    return priorities, masses_for(
+        core, ids, errors, priorities, replays
+    ) if core.tree_mass else None
 
 
 def _mass(
@@ -170,16 +181,19 @@ def check_declaration(scheme: Scheme) -> None:
             _check_alone(scheme, masses, made_up, row)
 
 
-def masses_for(core: Core, ids: Ids | None, errors: Floats, priorities: Floats) -> Floats | None:
+def masses_for(
+    core: Core, ids: Ids | None, errors: Floats, priorities: Floats, replays: Floats | None = None
+) -> Floats | None:
     """The masses that items will have with these errors and priorities, if that can be told."""
     if not core.tree_mass:
         return None
-    scheme, count, known = core.active, len(errors), {"error": errors, "priority": priorities}
-    masses = _mass(scheme, count, known, partial(_column, core, ids, count))
+    scheme, count = core.active, len(errors)
+    replays = _column(core, ids, count, "replays") if replays is None else replays
+    known = {"error": errors, "priority": priorities, "replays": replays}
+    masses = _mass(scheme, count, known, known.__getitem__)
     # A mass may depend on other items only for values that the made-up ones lack.
     steps = core.counters.steps
     if (steps < 8 or steps % _SPOT_CHECK_EVERY == 0) and count > 1:
-        known["replays"] = _column(core, ids, count, "replays")
         _check_alone(scheme, masses, known, steps % count)
     return masses
 
