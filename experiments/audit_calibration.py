@@ -11,14 +11,13 @@ import pandas as pd
 
 from experiments.audit_sampler import PlainSampler
 from pertools.auditing import audit
-from pertools.schemes import Proportional, RankBased
+from pertools.schemes import Proportional
 
 FALSE_ALARM = 0.05
 CASES = {
     "Proportional, stratified": Proportional(),
     "Proportional, iid, β = 1, unnormalised": Proportional(draw="iid", beta=1, normalize="none"),
     "Proportional, without replacement": Proportional(draw="without_replacement"),
-    "RankBased, iid, lowest evicted": RankBased(draw="iid", evict="lowest"),
 }
 
 

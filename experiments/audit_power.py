@@ -36,7 +36,7 @@ def measure(seeds: int) -> pd.DataFrame:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=30)
+    parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--out", default=Path(__file__).parent / "results/audit_power.csv")
     options = parser.parse_args()
     table = measure(options.seeds)
