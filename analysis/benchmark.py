@@ -100,7 +100,7 @@ def times_table(table: pd.DataFrame) -> str:
         "agent step": ("peers", "agent step", 32),
         "frames 32": ("frames", "cycle", 32),
     }
-    cells = {
+    cells: dict[tuple[Any, ...], str] = {
         (row.case, row.measure, row.batch, row.contestant): _with_spread(row)
         for row in table.dropna(subset="batch").itertuples()
     }

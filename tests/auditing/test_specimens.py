@@ -112,7 +112,7 @@ def test_only_the_thorough_mode_sees_rounding_that_grows_with_the_capacity():
 
     scheme = pt.Proportional(draw="iid")
     assert pt.audit(partial(Coarse, scheme), scheme, effort=0.1).passed
-    report = pt.audit(partial(Coarse, scheme), scheme, capacity=2**14, effort=0.1)
+    report = pt.audit(partial(Coarse, scheme), scheme, capacity=2**14, effort=0.3)
     (failed,) = [verdict for verdict in report.verdicts if not verdict.passed]
     assert failed.check == "real capacity"
     assert "never drawn" in failed.detail

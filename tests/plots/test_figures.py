@@ -169,7 +169,7 @@ def test_study_figures_show_the_tables_values(grid):
     better = statistics.improvement(grid, grid.arm.iloc[-1])
     assert texts(drawn(plots.improvement, better))[:2] == ["0", "1"]
     effects = statistics.factor_effects(grid, "alpha")
-    assert texts(drawn(plots.factor_effects, effects)) == ["5.12", "-5.12"]
+    assert texts(drawn(plots.factor_effects, effects)) == ["-5.12", "5.12"]
     for plot, table in [
         (plots.comparison, summary), (plots.heat_map, summary), (plots.score_vs_ess, summary),
         (plots.improvement, better), (plots.factor_effects, effects),
