@@ -24,7 +24,15 @@ _HOMES = {
 _MODULES = {"plots": "plots", "presets": "schemes.presets", "study": "study"}
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 
-__all__ = sorted([*_HOME_OF, *_MODULES])
+# Spelt out, since type checkers evaluate nothing.
+__all__ = [
+    "CER", "ERE", "LAP", "PSER", "AuditReport", "Batch", "BatchPlan", "CheckpointError",
+    "CuriousReplay", "DequePriority", "DictPriority", "Disk", "Draw", "EnvWriter", "Finite",
+    "Frames", "Items", "LaBER", "Linear", "NStep", "Objects", "Placement", "Proportional",
+    "RankBased", "ReLo", "Recorder", "ReplayBuffer", "Sampler", "Schedule", "Scheme", "Sequences",
+    "ShareOfTotal", "StepWriter", "SumTree", "Uniform", "UniformMixing", "UntilFull",
+    "assert_sampler", "audit", "plots", "presets", "sequence_errors", "study",
+]  # fmt: skip
 
 
 def __dir__() -> list[str]:

@@ -86,6 +86,7 @@ def test_every_public_name_is_typed_and_in_the_reference():
     for_type_checkers = {
         name.rpartition(".")[2] for name in imported_names(PACKAGE / "__init__.py")
     }
+    assert set(pt.__all__) == {*pt._HOME_OF, *pt._MODULES}
     for name in pt.__all__:
         assert getattr(pt, name).__doc__, name
         assert name in for_type_checkers
