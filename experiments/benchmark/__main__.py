@@ -11,6 +11,7 @@ import pandas as pd
 
 from experiments.benchmark.cases import CASES
 from experiments.benchmark.peers import PEERS, absent
+from experiments.benchmark.timing import apart
 
 
 def machine() -> str:
@@ -32,7 +33,7 @@ def main() -> None:
     for name in absent():
         print(f"{name} is absent: it is not installed")
     for case in options.cases:
-        for row in CASES[case](options.rounds):
+        for row in apart(CASES[case], options.rounds):
             rows.append({"case": case, **row})
             size = f"{row.get('capacity', ''):>9} {row.get('batch', ''):>5}"
             label = f"{case:9} {row['measure']:17} {size} {row['contestant']:24}"

@@ -9,7 +9,7 @@ import pertools as pt
 from experiments.benchmark import footprint
 from experiments.benchmark.contestants import BareGather, Contestant, NumPyUniform, OurLaBER, Ours
 from experiments.benchmark.peers import PEERS, absent
-from experiments.benchmark.timing import Task, race
+from experiments.benchmark.timing import Task, apart, race
 from experiments.benchmark.work import Rising, Work, mostly_equal
 
 Rows = Iterator[dict[str, Any]]
@@ -77,23 +77,26 @@ def recorder(rounds: int) -> Rows:
         yield _row("cycle", name, means, "µs", capacity=STANDARD.capacity, batch=256)
 
 
+def _all_at(work: Work, rounds: int) -> Rows:
+    tasks = {name: contestant.cycle(256) for name, contestant in _field(work).items()}
+    return _timed("cycle", work, 256, tasks, rounds)
+
+
+def _duel(rival: str, work: Work, rounds: int) -> Iterator[tuple[str, list[float]]]:
+    return race({OURS: Ours(work).cycle(256), rival: _others()[rival](work).cycle(256)}, rounds)
+
+
 def capacity(rounds: int) -> Rows:
-    for work in (Work(2**power) for power in range(10, 25, 2)):
-        ours = Ours(work)
-        if work.capacity < 2**24:
-            field = {OURS: ours, **{name: make(work) for name, make in _others().items()}}
-            yield from _timed(
-                "cycle", work, 256, {k: c.cycle(256) for k, c in field.items()}, rounds
-            )
-            del field
-            continue
-        # All of them at once would take 25 GB, so each meets pertools alone.
-        times: dict[str, list[float]] = {}
-        for name, make in _others().items():
-            for raced, more in race({OURS: ours.cycle(256), name: make(work).cycle(256)}, rounds):
-                times.setdefault(raced, []).extend(more)
-        for name, values in times.items():
-            yield _row("cycle", name, values, "µs", capacity=work.capacity, batch=256)
+    for power in range(10, 23, 2):
+        yield from apart(_all_at, Work(2**power), rounds)
+    # All of them at once would take 25 GB, so each meets pertools alone.
+    largest = Work(2**24)
+    times: dict[str, list[float]] = {}
+    for rival in _others():
+        for name, more in apart(_duel, rival, largest, rounds):
+            times.setdefault(name, []).extend(more)
+    for name, values in times.items():
+        yield _row("cycle", name, values, "µs", capacity=largest.capacity, batch=256)
 
 
 def growth(rounds: int) -> Rows:

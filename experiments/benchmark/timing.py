@@ -1,8 +1,10 @@
 """Times contestants in turns, so that whatever else slows the machine slows them all."""
 
 import gc
+import multiprocessing
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,3 +49,13 @@ def race(tasks: Mapping[str, Task], rounds: int) -> Iterator[tuple[str, list[flo
             times[name].append(1e6 * _seconds_a_step(tasks[name], steps[name]))
     gc.unfreeze()
     yield from times.items()
+
+
+def apart(measure: Callable[..., Iterable[Any]], *arguments: Any) -> list[Any]:
+    """All that `measure` yields, from a process of its own, whose end gives its memory back."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(_listed, measure, *arguments).result()
+
+
+def _listed(measure: Callable[..., Iterable[Any]], *arguments: Any) -> list[Any]:
+    return list(measure(*arguments))
