@@ -25,12 +25,14 @@ def resample(
     for i in range(len(values)):  # Scaled, so that a uniform below 1 gives a target below total.
         total += abs(values[i]) / largest if largest else 1.0
         running[i] = total
+    targets, width = probabilities, len(values)
     for i in range(len(places)):
-        target, place, width = uniform(position + i) * total, 0, len(values)
-        while width > 1:
-            half = width >> 1
-            place += half * (running[place + half - 1] <= target)
-            width -= half
-        places[i] = place
-        probabilities[i] = (abs(values[place]) / largest if largest else 1.0) / total
+        targets[i], places[i] = uniform(position + i) * total, 0
+    while width > 1:  # A step of every search at a time, so that none waits for its own loads.
+        half = width >> 1
+        for i in range(len(places)):
+            places[i] += half * (running[places[i] + half - 1] <= targets[i])
+        width -= half
+    for i in range(len(places)):
+        probabilities[i] = (abs(values[places[i]]) / largest if largest else 1.0) / total
     return 0
