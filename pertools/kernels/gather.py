@@ -25,6 +25,7 @@ from pertools.kernels.state import MAX_HELPERS, Rows, rows_at
 
 SHARED_BYTES = 2**21  # A smaller batch gains less than it costs to start a thread.
 _TURN_BYTES = 2**16  # what a thread takes at a time
+REST = 64  # batches copied alone after one for which no other core was free
 _PREFETCHED_BYTES = 512  # The hardware follows a longer row on its own.
 
 
@@ -57,14 +58,16 @@ def _fetch_and_add(emit: Emitter, counter: Any, amount: Any) -> Any:
 
 @Hook
 def _take_turns(rows_address: int, _: int, __: int) -> int:
-    """Copy rows until none is left. Threads start here, so only one argument is real."""
+    """Copy rows until none is left; how many. Threads start here, so only one argument is real."""
     rows = rows_at(rows_address)
-    n, turn = len(rows.slots), _TURN_BYTES // rows.stride + 1
+    n, turn, copied = len(rows.slots), _TURN_BYTES // rows.stride + 1, 0
     while True:
         first = _fetch_and_add(rows.crew.taken, turn)
         if first >= n:
-            return 0
-        _copy_rows(rows, first, first + turn if first + turn < n else n)
+            return copied
+        stop = first + turn if first + turn < n else n
+        _copy_rows(rows, first, stop)
+        copied += stop - first
 
 
 @Hook
@@ -77,7 +80,9 @@ def _share(rows_address: int, _: int, __: int) -> int:
         handle = address_of(crew.handles) + 8 * started
         failure = call_hook(crew.create, handle, 0, crew.routine, rows_address) & 0xFFFFFFFF
         started += failure == 0
-    call_hook(crew.routine, rows_address, 0, 0)
+    copied = call_hook(crew.routine, rows_address, 0, 0)
+    # If one side did all the work the cores are busy, and waiting for a thread costs a time slice.
+    crew.resting = REST if copied == 0 or copied == len(rows.slots) else 0
     for helper in range(started):
         call_hook(crew.join, crew.handles[helper], 0)
     return 0
@@ -87,9 +92,11 @@ def _share(rows_address: int, _: int, __: int) -> int:
 def gather(rows: Rows, slots: Span) -> None:
     """Copy the rows in these slots to the new batch's arrays."""
     rows.slots = slots
-    if rows.crew.size > 1 and len(slots) * rows.stride >= SHARED_BYTES:
+    large = rows.crew.size > 1 and len(slots) * rows.stride >= SHARED_BYTES
+    if large and rows.crew.resting == 0:
         call_hook(rows.crew.share, address_of(rows), 0, 0)
     else:
+        rows.crew.resting -= large
         _copy_rows(rows, 0, len(slots))
 
 

@@ -172,7 +172,7 @@ class Crew(Structure):
     """The threads that share a large batch's copies. `size` is 0 until that is first needed."""
 
     _fields_ = (
-        *ints("size create join share routine"),
+        *ints("size create join share routine resting"),
         ("handles", c_int64 * MAX_HELPERS),
         ("taken", c_int64 * 1),
     )

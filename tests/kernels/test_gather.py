@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import pertools as pt
-from pertools.kernels.gather import SHARED_BYTES
+from pertools.kernels.gather import REST, SHARED_BYTES
 
 
 def filled(width, scheme):
@@ -38,3 +38,17 @@ def test_threads_change_no_batch(scheme, width, monkeypatch):
     alone, shared = batches
     assert all(map(np.array_equal, alone[1:], shared[1:]))
     assert np.array_equal(alone.data["key"], shared.data["key"])
+
+
+@pytest.mark.skipif(os.name != "posix", reason="only POSIX has the threads")
+def test_threads_rest_after_a_batch_that_they_could_not_share(monkeypatch):
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 2)
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    row = np.random.default_rng(0).integers(256, size=SHARED_BYTES, dtype=np.uint8)
+    buffer = pt.ReplayBuffer(1, seed=0)
+    buffer.add({"row": row})
+    resting = []
+    for _ in range(REST + 2):  # One row is one turn, so one side does all the work.
+        assert np.array_equal(buffer.sample(1).data["row"][0], row)
+        resting.append(buffer._rows._rows.crew.resting)
+    assert resting == [*range(REST, -1, -1), REST]
