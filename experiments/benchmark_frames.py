@@ -78,11 +78,14 @@ def filled(name: str, capacity: int, count: int) -> tuple[Any, Iterator[Step]]:
     return contestant, stream
 
 
-def process_gigabytes(name: str, capacity: int) -> float:
-    """All that the process holds once the buffer has wrapped, interpreter included."""
+def gigabytes(name: str, capacity: int) -> tuple[float, float]:
+    """Once the buffer has wrapped: what it added to the process, and all that the process holds."""
+    filled(name, BATCH, BATCH)[0].cycle(np.ones(BATCH))  # loads the code
+    before = psutil.Process().memory_info().rss
     contestant, _ = filled(name, capacity, capacity + capacity // 10)
     contestant.cycle(np.ones(BATCH))
-    return psutil.Process().memory_info().rss / 1e9
+    after = psutil.Process().memory_info().rss
+    return (after - before) / 1e9, after / 1e9
 
 
 def times(rounds: int) -> Iterator[tuple[str, str, float]]:
@@ -105,7 +108,8 @@ def main() -> None:
     table = pd.DataFrame(index=pd.Index(CONTESTANTS, name="contestant"))
     for name in list(CONTESTANTS)[1:]:
         with ProcessPoolExecutor(1) as fresh:
-            table.loc[name, "gb"] = fresh.submit(process_gigabytes, name, options.capacity).result()
+            sizes = fresh.submit(gigabytes, name, options.capacity).result()
+        table.loc[name, ["buffer_gb", "process_gb"]] = sizes
     for name, measure, median in times(options.rounds):
         table.loc[name, measure] = median
     options.out.parent.mkdir(parents=True, exist_ok=True)
