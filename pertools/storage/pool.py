@@ -48,7 +48,7 @@ class Pool:
     def slack(self, cells: int) -> int:
         """The free cells that a sweep leaves. On disk a sweep costs a flush, so there are more."""
         least = max(min(1024, 2**23 // self.size), 2 * self.per_item)
-        return max(cells // (64 if self._folder is None else 16), least)
+        return max(cells // (128 if self._folder is None else 16), least)
 
     def crowded(self, items: int) -> bool:
         used, counts = self._book
