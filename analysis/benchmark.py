@@ -113,6 +113,16 @@ def times_table(table: pd.DataFrame) -> str:
     return "\n".join(lines)
 
 
+def profile_table(table: pd.DataFrame) -> str:
+    rows = table[table.case == "profile"]
+    times = rows.pivot_table("median", "contestant", ["capacity", "measure"], sort=False)
+    heads = [f"{measure}, 2^{int(size).bit_length() - 1}" for size, measure in times.columns]
+    lines = [f"| µs, batch 256 | {' | '.join(heads)} |", "|---" * (len(heads) + 1) + "|"]
+    for name, row in times.iterrows():
+        lines.append(f"| {name} | {' | '.join('' if pd.isna(t) else f'{t:.1f}' for t in row)} |")
+    return "\n".join(lines)
+
+
 def _with_spread(row: Any) -> str:
     digits = 2 if row.median < 1 else 1 if row.median < 100 else 0
     return f"{row.median:.{digits}f} ({row.q25:.{digits}f}–{row.q75:.{digits}f})"
@@ -151,6 +161,8 @@ def main() -> None:
     table = pd.read_csv(options.table)
     print(*table[table.case == "machine"].contestant, times_table(table), sep="\n\n")
     print(f"\n{targets_table(table)}")
+    if "profile" in set(table.case):
+        print(f"\n{profile_table(table)}")
     if {"peers", "capacity"} & set(table.case):
         options.figure.parent.mkdir(parents=True, exist_ok=True)
         draw(table).savefig(options.figure, dpi=110)

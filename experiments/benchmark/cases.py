@@ -69,6 +69,20 @@ def schemes(rounds: int) -> Rows:
         yield from _timed("agent step", STANDARD, n, steps, rounds)
 
 
+def profile(rounds: int) -> Rows:
+    """Where a cycle's time goes. At 2^14 all is in the caches, so the rest waits for memory."""
+    tasks: dict[str, Task] = {}
+    for size in (2**14, STANDARD.capacity):
+        tasks[f"{size} sample {FLOOR}"] = BareGather(Work(size)).cycle(256)
+        for name in ("Proportional", "DictPriority", "RankBased"):
+            ours = Ours(Work(size), getattr(pt, name)())
+            tasks[f"{size} sample {name}"] = ours.sample(256)
+            tasks[f"{size} cycle {name}"] = ours.cycle(256)
+    for label, times in race(tasks, rounds):
+        slots, measure, name = label.split(" ", 2)
+        yield _row(measure, name, times, "µs", capacity=int(slots), batch=256)
+
+
 def recorder(rounds: int) -> Rows:
     field = {"Proportional": Ours(STANDARD), "Recorder": Ours(STANDARD, recorder=pt.Recorder())}
     # Many rounds and their mean, since a median would miss the rare looks at the whole buffer.
@@ -128,5 +142,5 @@ def startup(rounds: int) -> Rows:
 
 CASES = {
     case.__name__: case
-    for case in (peers, schemes, recorder, capacity, growth, frames, memory, startup)
+    for case in (peers, schemes, profile, recorder, capacity, growth, frames, memory, startup)
 }
