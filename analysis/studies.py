@@ -67,7 +67,7 @@ def cliffwalk() -> None:
     figure.suptitle(title, x=0.01, ha="left", fontweight="bold")
     save(figure, "cliffwalk")
     largest = summary[summary.states == summary.states.max()]
-    show("The longest Cliffwalk", largest[["arm", *ESTIMATE, "seeds"]].round(-2))
+    show("The longest Cliffwalk", largest.set_index("arm")[ESTIMATE].round(-2).astype(int))
     print("unconverged or failed:", summary.unconverged.sum() + summary.failed.sum())
 
 
