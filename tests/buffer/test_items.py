@@ -144,7 +144,7 @@ def test_a_buffer_that_cannot_fit_says_how_much_it_needs():
     example = {"obs": np.zeros((4, 1000, 1000), np.uint8)}
     with pytest.raises(ValueError, match=r"needs 40,000.0 GB.*Disk"):
         pt.ReplayBuffer(10**7, example=example)
-    with pytest.raises(ValueError, match=r"needs 10,156.\d GB.*Disk"):
+    with pytest.raises(ValueError, match=r"needs 10,078.\d GB.*Disk"):  # 1/128 is spare.
         pt.ReplayBuffer(10**7, storage=pt.Frames()).add(example)
 
 
