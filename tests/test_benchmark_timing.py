@@ -1,3 +1,5 @@
+from itertools import count
+from statistics import median
 from types import SimpleNamespace
 
 import pytest
@@ -5,20 +7,18 @@ import pytest
 from experiments.benchmark import timing
 
 
-@pytest.mark.parametrize("stall_at", range(0, 80, 5))
-def test_a_stall_while_a_turn_is_sized_does_not_shorten_the_turns(monkeypatch, stall_at):
-    clock, turns = [0.0], []
+@pytest.mark.parametrize("slow", [range(0), range(10, 11), range(90)], ids=["none", "one", "all"])
+def test_slow_first_steps_do_not_shorten_the_later_turns(monkeypatch, slow):
+    clock, turns, calls, usual = [0.0], [], count(), timing.TURN_SECONDS / 100
 
     def step(_):
-        clock[0] += 0.5 if next(calls) == stall_at else timing.TURN_SECONDS / 100
+        clock[0] += 0.5 if next(calls) in slow else usual
 
-    def inputs(count):
-        turns.append(count)
-        return range(count)
+    def inputs(steps):
+        turns.append(steps)
+        return range(steps)
 
-    calls = iter(range(10**6))
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
-    monkeypatch.setattr(timing.gc, "collect", lambda: 0)
-    times = dict(timing.race({"only": timing.Task(step, inputs)}, rounds=2))
-    assert turns[-1] >= 100
-    assert times["only"][-1] == pytest.approx(1e6 * timing.TURN_SECONDS / 100)
+    times = dict(timing.race({"only": timing.Task(step, inputs)}, rounds=41))
+    assert 100 <= turns[-1] <= 130  # with the warm-up
+    assert median(times["only"]) == pytest.approx(1e6 * usual)

@@ -34,23 +34,21 @@ def _seconds_a_step(task: Task, steps: int) -> float:
     return (time.perf_counter() - start) / steps
 
 
-def _steps_a_turn(task: Task) -> int:
-    """From the best of three tries: after a stall, a turn would be too short to warm the caches."""
-    return max(3, int(TURN_SECONDS / min(_seconds_a_step(task, 20) for _ in range(3))))
-
-
 def race(tasks: Mapping[str, Task], rounds: int) -> Iterator[tuple[str, list[float]]]:
     """Each contestant's microseconds a step, one figure a round."""
     for task in tasks.values():
         _seconds_a_step(task, 2)  # compiles
     gc.collect()
     gc.freeze()  # Otherwise a collection walks all of torch and JAX in somebody's turn.
-    steps = {name: _steps_a_turn(task) for name, task in tasks.items()}
+    best = {name: _seconds_a_step(task, 20) for name, task in tasks.items()}
     times: dict[str, list[float]] = {name: [] for name in tasks}
     order = np.random.default_rng(0)
     for _ in range(rounds):
         for name in order.permutation(list(tasks)):
-            times[name].append(1e6 * _seconds_a_step(tasks[name], steps[name]))
+            # Sized by a slow moment, a turn would stay too short to warm the caches.
+            seconds = _seconds_a_step(tasks[name], max(3, int(TURN_SECONDS / best[name])))
+            best[name] = min(best[name], seconds)
+            times[name].append(1e6 * seconds)
     gc.unfreeze()
     yield from times.items()
 
