@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pertools.arrays import integers
 from pertools.batch import Batch
 from pertools.checkpoint.persistent import Persistent
-from pertools.checks import fits_in_memory, whole_number
 from pertools.episode_ends import ends_episode, episode_ends
 from pertools.priorities import Priorities, recompute
 from pertools.sampling.sampler import DEFAULT_SCHEME, NO_ROWS, Draw, Sampler
@@ -21,6 +19,8 @@ from pertools.storage.folder import Folder
 from pertools.storage.layout import count_items, describe, structure_of
 from pertools.storage.parts import Storage, check_eviction, split_parts
 from pertools.storage.store import Store, check_items
+from pertools.support.arrays import integers
+from pertools.support.checks import fits_in_memory, whole_number
 
 __all__ = ["Batch", "ReplayBuffer"]
 

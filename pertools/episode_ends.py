@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.arrays import to_numpy
+from pertools.support.arrays import to_numpy
 
 FIELDS = ("done", "terminated", "truncated")
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pertools.arrays import check_range, reals
 from pertools.buffer import Batch, ReplayBuffer
-from pertools.checks import whole_number
 from pertools.kernels.resample import resample
 from pertools.kernels.state import MAX_MASS
 from pertools.schemes import Uniform
+from pertools.support.arrays import check_range, reals
+from pertools.support.checks import whole_number
 
 
 class LaBER:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from pertools import priority_table
-from pertools.arrays import integers
-from pertools.checks import whole_number
 from pertools.sampling import Sampler
 from pertools.sampling.changes import as_errors
+from pertools.support.arrays import integers
+from pertools.support.checks import whole_number
 
 
 class NotStoredError(KeyError, ValueError):

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 
-from pertools.checkpoint.atomic import file_path, replace_file
-from pertools.checks import one_of
 from pertools.sampling import Sampler
+from pertools.support.checks import one_of
+from pertools.support.files import file_path, replace_file
 
 _KEYS = ("id", "position")
 _KEY_NAMES = (*_KEYS, "index", "idx", "key")

@@ -11,8 +11,7 @@ import pertools as pt
 
 PACKAGE = Path(pt.__file__).parent
 LAYERS = [
-    "checks",
-    "arrays",
+    "support",
     "kernels",
     "schemes",
     "sampling",
@@ -37,9 +36,9 @@ LAYERS = [
 # These layers are kept from knowing what lies directly above them, too.
 MAY_IMPORT = {
     "kernels": set(),
-    "schemes": {"checks"},
-    "storage": {"checks", "arrays", "kernels"},
-    "plots": {"checks"},
+    "schemes": {"support"},
+    "storage": {"support", "kernels"},
+    "plots": {"support"},
 }
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from pertools.auditing.report import AuditReport
 from pertools.auditing.runner import audit
 from pertools.auditing.subjects import PEERS, library, pertools_subject
-from pertools.checks import suggestion
 from pertools.schemes import Proportional, Scheme, presets, spec
+from pertools.support.checks import suggestion
 
 _OPT_IN = ("late_updates", "seeded", "bad_input")
 _EXAMPLE = '"Proportional(alpha=0.5, beta=Linear(0.4, 1, steps=1000))"'

@@ -14,8 +14,8 @@ from pertools.auditing.report import AuditReport, Verdict
 from pertools.auditing.scenarios import scenarios
 from pertools.auditing.trial import Setup, Trial, error_range
 from pertools.auditing.watchdog import Watchdog
-from pertools.checks import fits_in_memory, real_number, whole_number
 from pertools.schemes import Scheme
+from pertools.support.checks import fits_in_memory, real_number, whole_number
 
 MAX_CAPACITY = 1 << 25
 # A subject may compile code in these.

@@ -12,10 +12,10 @@ import numpy as np
 
 from pertools import __version__
 from pertools.checkpoint import members
-from pertools.checkpoint.atomic import replace_file
 from pertools.checkpoint.members import CheckpointError, reading
 from pertools.storage.named_tuples import tuple_class, tuple_name
 from pertools.storage.streams import ArrayStream, ValueStream
+from pertools.support.files import replace_file
 
 FORMAT, VERSION, MANIFEST = "pertools checkpoint", 1, "checkpoint.json"
 

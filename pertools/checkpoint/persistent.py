@@ -12,8 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.checkpoint import contents
-from pertools.checkpoint.atomic import file_path
-from pertools.checks import fits_in_memory
 from pertools.kernels.state import STORED
 from pertools.sampling import Sampler
 from pertools.sampling.succession import checked_scheme
@@ -23,6 +21,8 @@ from pertools.storage.packed import PackedRows
 from pertools.storage.parts import Disk
 from pertools.storage.store import Store
 from pertools.storage.streams import drained
+from pertools.support.checks import fits_in_memory
+from pertools.support.files import file_path
 
 _OWN_STATE = ("_sampler", "lock", "writers", "_parts", "_store", "_rows", "_folder")
 _on_disk: "weakref.WeakSet[Persistent]" = weakref.WeakSet()

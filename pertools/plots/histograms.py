@@ -7,10 +7,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm, to_rgb
 
-from pertools.checks import one_of
 from pertools.plots import style
 from pertools.plots.curves import STEP_LABEL
 from pertools.plots.estimates import Floats
+from pertools.support.checks import one_of
 
 _LABELS = {"priority": "priority", "weight": "importance weight", "age": "age (items added since)"}
 

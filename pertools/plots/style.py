@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from pertools.checks import suggestion
 from pertools.plots.text import distinct, plain, tick
+from pertools.support.checks import suggestion
 
 # From the colour-blind-safe palettes of Okabe and Ito, and of Paul Tol.
 _COLORS = {

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from pertools.checks import whole_number
 from pertools.record import distribution, looks, microscope, tables
 from pertools.record.history import History, Look
 from pertools.record.stream import Stream
 from pertools.record.tables import LAYOUTS, MICROSCOPE_TABLES, Rows
+from pertools.support.checks import whole_number
 
 if TYPE_CHECKING:
     from pandas import DataFrame

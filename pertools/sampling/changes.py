@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from pertools.arrays import check_range, integers, reals, to_numpy
 from pertools.kernels import calls, upkeep
 from pertools.kernels.columns import for_update
 from pertools.kernels.state import BAD_VALUE, UNREADABLE
 from pertools.sampling import methods
 from pertools.sampling.core import Core, Ids
 from pertools.schemes.base import Floats
+from pertools.support.arrays import check_range, integers, reals, to_numpy
 
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 

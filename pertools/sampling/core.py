@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.arrays import check_range
-from pertools.checks import real_number, whole_number
 from pertools.kernels import cpython, draws, ledger, plans, ranks, spread, upkeep
 from pertools.kernels import state as layout
 from pertools.kernels.state import DRAWABLE, FLAG_BITS, HAS_ERROR, MAX, MAX_MASS, MIN, STORED, SUM
@@ -35,6 +33,8 @@ from pertools.schemes.base import (
     replaces,
     with_alpha,
 )
+from pertools.support.arrays import check_range
+from pertools.support.checks import real_number, whole_number
 
 Ids = NDArray[np.int64]
 NO_VALUES = np.zeros(0)

@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from pertools.arrays import reals
-from pertools.checks import fits_in_memory, real_number, whole_number
 from pertools.kernels import calls, gather, plans
 from pertools.kernels.state import NO_CREW, UNREADABLE, Rows
 from pertools.kernels.tap import notify
@@ -16,6 +14,8 @@ from pertools.sampling import changes, methods, succession
 from pertools.sampling.core import Core, Ids
 from pertools.sampling.tap import Observer, Tap
 from pertools.schemes.base import MAX_EXPONENT
+from pertools.support.arrays import reals
+from pertools.support.checks import fits_in_memory, real_number, whole_number
 
 _NO_FIELDS = Rows()
 NO_ROWS = ctypes.addressof(_NO_FIELDS)

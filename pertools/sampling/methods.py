@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from pertools.arrays import check_range, reals
-from pertools.checks import suggestion
 from pertools.kernels import upkeep
 from pertools.kernels.state import DRAWABLE, MAX_MASS
 from pertools.sampling.core import Core, Ids
 from pertools.schemes.base import COLUMNS, Floats, Scheme
+from pertools.support.arrays import check_range, reals
+from pertools.support.checks import suggestion
 
 _FLOAT64 = np.dtype(np.float64)
 _STORED = {

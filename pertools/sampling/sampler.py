@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pertools.arrays import integers
-from pertools.checks import fits_in_memory, whole_number
 from pertools.kernels import calls, upkeep
 from pertools.kernels.state import MAX_CAPACITY, STORED, WATCHED
 from pertools.sampling import changes, methods, succession
@@ -16,6 +14,8 @@ from pertools.sampling.engine import BYTES_PER_SLOT, NO_ROWS, Engine
 from pertools.sampling.history import History
 from pertools.sampling.tap import Observer, Tap
 from pertools.schemes import Proportional, Scheme
+from pertools.support.arrays import integers
+from pertools.support.checks import fits_in_memory, whole_number
 
 DEFAULT_SCHEME = Proportional()
 STATE_VERSION = 1

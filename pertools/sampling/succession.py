@@ -4,13 +4,13 @@ import dataclasses
 
 import numpy as np
 
-from pertools.arrays import check_range
 from pertools.kernels.state import HAS_ERROR, STORED
 from pertools.sampling import methods
 from pertools.sampling.core import Core
 from pertools.sampling.history import History
 from pertools.schemes.base import Scheme, check_keywords, extremes, replaces, with_alpha
 from pertools.schemes.spec import keywords
+from pertools.support.arrays import check_range
 
 # Keywords that have no say in how an error becomes a priority.
 _OTHER_KEYWORDS = ("alpha", "beta", "draw", "initial", "normalize", "evict")

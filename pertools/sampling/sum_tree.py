@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pertools.arrays import check_range, integers, reals, to_numpy
-from pertools.checks import fits_in_memory, whole_number
 from pertools.kernels import sum_tree
 from pertools.kernels.state import MAX, MAX_CAPACITY, MAX_MASS, MIN, SUM
 from pertools.sampling.allocation import Arena
+from pertools.support.arrays import check_range, integers, reals, to_numpy
+from pertools.support.checks import fits_in_memory, whole_number
 
 
 class SumTree:

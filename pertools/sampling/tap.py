@@ -6,10 +6,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.checks import whole_number
 from pertools.kernels import tap as native
 from pertools.sampling.allocation import Arena
 from pertools.sampling.core import Core
+from pertools.support.checks import whole_number
 
 _edge_bits = np.arange(native.WEIGHT_BINS + 1, dtype=np.uint32) << native.WEIGHT_SHIFT
 _FINITE_BINS = int(np.isfinite(_edge_bits[:-1].view(np.float32)).sum())

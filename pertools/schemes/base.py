@@ -7,9 +7,9 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.checks import one_of, real_number
 from pertools.schemes.initial import MAX_PRIORITY, ShareOfTotal, UntilFull
 from pertools.schemes.schedules import Linear, Schedule
+from pertools.support.checks import one_of, real_number
 
 Floats = NDArray[np.float64]
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pertools.checks import real_number, whole_number
+from pertools.support.checks import real_number, whole_number
 
 # Leaves room to add up the masses of the largest buffer without overflow.
 MAX_PRIORITY = 1e290

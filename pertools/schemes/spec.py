@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from pertools import schemes
-from pertools.checks import suggestion
 from pertools.schemes import Schedule, Scheme, ShareOfTotal, UntilFull
+from pertools.support.checks import suggestion
 
 _BASES = (Scheme, Schedule, UntilFull, ShareOfTotal)
 BUILT_IN: dict[str, type] = {

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.arrays import plain, to_numpy
+from pertools.support.arrays import plain, to_numpy
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.checks import TooLargeError
 from pertools.storage.parts import Disk
+from pertools.support.checks import TooLargeError
 
 INDEX, _LOCK, _DATABASE = "pertools-index.zip", "pertools.lock", "pertools-objects.sqlite"
 _OURS = re.compile(r"pertools-(cells-\d+-\d+\.bin|objects\.sqlite(-\w+)?|index\.zip(\..+)?)")

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from pertools.arrays import to_numpy
-from pertools.checks import suggestion
 from pertools.storage.fields import Field, numbers
 from pertools.storage.parts import Finite, Frames, Objects
 from pertools.storage.structure import Structure
+from pertools.support.arrays import to_numpy
+from pertools.support.checks import suggestion
 
 FRAME_FIELDS = ("obs", "next_obs")
 

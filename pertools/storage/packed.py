@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.checks import fits_in_memory
 from pertools.kernels import state as native
 from pertools.kernels.memory import zeros
 from pertools.storage.fields import Field
 from pertools.storage.structure import Structure
+from pertools.support.checks import fits_in_memory
 
 _SCALAR_KINDS = {
     np.dtype(np.float32): native.FLOAT32,

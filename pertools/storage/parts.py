@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pertools.checks import real_number, whole_number
+from pertools.support.checks import real_number, whole_number
 
 
 def _names(part: str, fields: tuple[Any, ...]) -> tuple[str, ...]:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.checks import TooLargeError, fits_in_memory
 from pertools.kernels.cells import FREE, WAYS, put_cells, take_cells
 from pertools.kernels.memory import zeros
 from pertools.storage.folder import Folder
+from pertools.support.checks import TooLargeError, fits_in_memory
 
 HANDLE = np.dtype(np.int32)
 _MAX_CELLS = 2**31 - 2

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.checks import fits_in_memory
 from pertools.storage.codecs import ArrayCodec, ObjectCodec, cell_shape, stack_shape
 from pertools.storage.folder import Folder
 from pertools.storage.heaps import DiskHeap, MemoryHeap
@@ -21,6 +20,7 @@ from pertools.storage.layout import Leaf, count_items
 from pertools.storage.packed import PackedRows
 from pertools.storage.pool import Pool
 from pertools.storage.structure import Structure
+from pertools.support.checks import fits_in_memory
 
 Slots = NDArray[np.int64]
 _KEPT_IN_ROWS = 16  # bytes; a smaller field is hardly larger than its handle

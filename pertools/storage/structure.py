@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
 
-from pertools.checks import suggestion
 from pertools.storage.named_tuples import tuple_class, tuple_name
+from pertools.support.checks import suggestion
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from pertools.checks import suggestion, whole_number
 from pertools.schemes import DequePriority, DictPriority, Proportional, RankBased, Uniform
 from pertools.study.grid import Arm, Point, expand, read_grid
 from pertools.study.limits import MAX_ARMS, MAX_RUNS
 from pertools.study.settings import BufferSettings, Labels, RecorderSettings, build, table, text
 from pertools.study.workloads import BUILT_IN, Custom, Workload
+from pertools.support.checks import suggestion, whole_number
 
 BASE_SCHEMES = (Uniform, Proportional, RankBased, DequePriority, DictPriority)
 MAX_SEED = 2**32 - 1

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from pertools.checks import suggestion
 from pertools.schemes import Scheme, presets
 from pertools.schemes.spec import find_type, from_spec, keywords
 from pertools.study.limits import MAX_ARMS
 from pertools.study.settings import BufferSettings, check_keys, field_names, table, text
 from pertools.study.usercode import import_object
 from pertools.study.workloads import Workload
+from pertools.support.checks import suggestion
 
 OWNERS = ("scheme", "buffer", "workload")
 # Whose setting, and its name.

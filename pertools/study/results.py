@@ -8,9 +8,9 @@ from typing import Any
 import pandas as pd
 import pyarrow.parquet as pq
 
-from pertools.checks import suggestion
 from pertools.study.assemble import assemble
 from pertools.study.folder import claim, read_meta, write_meta, written_times
+from pertools.support.checks import suggestion
 
 
 class Results:

@@ -10,7 +10,6 @@ from typing import Any
 from joblib import cpu_count
 from tqdm import tqdm
 
-from pertools.checks import whole_number
 from pertools.study import backends
 from pertools.study.assemble import assemble
 from pertools.study.definition import Study
@@ -29,6 +28,7 @@ from pertools.study.results import Results
 from pertools.study.run_file import unpack
 from pertools.study.settings import text
 from pertools.study.study_file import read
+from pertools.support.checks import whole_number
 
 PathLike = str | os.PathLike[str]
 

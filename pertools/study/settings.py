@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from pertools.checks import suggestion, whole_number
+from pertools.support.checks import suggestion, whole_number
 
 T = TypeVar("T")
 

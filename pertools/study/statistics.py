@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pertools.checks import real_number, suggestion, whole_number
 from pertools.plots.estimates import (
     CONFIDENCE,
     RESAMPLES,
@@ -20,6 +19,7 @@ from pertools.plots.estimates import (
     percentile_interval,
 )
 from pertools.plots.text import level
+from pertools.support.checks import real_number, suggestion, whole_number
 
 __all__ = ["ENOUGH_SEEDS", "factor_effects", "improvement", "summary"]
 

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pertools.checks import suggestion, whole_number
 from pertools.study.definition import Study
 from pertools.study.grid import Arm
 from pertools.study.settings import build, check_keys, field_names, table, text
 from pertools.study.text import read_text
 from pertools.study.workloads import BUILT_IN, Custom, Trace, Workload
+from pertools.support.checks import suggestion, whole_number
 
 FILE_VERSION = 1
 BUILT_IN_STUDY = Path(__file__).with_name("built_in.toml")

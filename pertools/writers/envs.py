@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pertools.arrays import to_numpy
 from pertools.buffer import ReplayBuffer
-from pertools.checks import one_of
 from pertools.storage.fields import Field, numbers
 from pertools.storage.structure import Structure
+from pertools.support.arrays import to_numpy
+from pertools.support.checks import one_of
 from pertools.writers.episodes import EpisodeWriter
 from pertools.writers.nstep import NStep
 from pertools.writers.sequences import Sequences

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pertools.arrays import check_range, reals, to_numpy
 from pertools.buffer import ReplayBuffer
-from pertools.checks import whole_number
 from pertools.storage.parts import Objects
 from pertools.storage.structure import Structure
+from pertools.support.arrays import check_range, reals, to_numpy
+from pertools.support.checks import whole_number
 from pertools.writers.base import Writer
 from pertools.writers.cutting import Cut, Cutter, Due
 from pertools.writers.window import Flags, Indices, Leaves, Window

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.checks import real_number, whole_number
+from pertools.support.checks import real_number, whole_number
 from pertools.writers.window import END_FIELDS, Indices, Leaves, Window, field_names
 
 MAX_STEPS = 100_000

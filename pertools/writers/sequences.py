@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pertools.arrays import to_numpy
-from pertools.checks import real_number, whole_number
+from pertools.support.arrays import to_numpy
+from pertools.support.checks import real_number, whole_number
 from pertools.writers.nstep import MAX_STEPS
 from pertools.writers.window import Flags, field_names
 

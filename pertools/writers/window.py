@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.arrays import to_numpy
-from pertools.checks import fits_in_memory, suggestion
 from pertools.storage.fields import Field
 from pertools.storage.structure import Structure
+from pertools.support.arrays import to_numpy
+from pertools.support.checks import fits_in_memory, suggestion
 
 Indices = NDArray[np.int64]
 Flags = NDArray[np.bool_]

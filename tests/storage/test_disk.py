@@ -159,7 +159,7 @@ def test_a_buffer_too_large_for_the_disk_says_so_at_once(tmp_path):
 
 
 def test_a_buffer_larger_than_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr("pertools.checks.memory_limit", lambda: 10**6)
+    monkeypatch.setattr("pertools.support.checks.memory_limit", lambda: 10**6)
     images = np.random.default_rng(0).integers(0, 256, (300, 100, 100), np.uint8)
     with pytest.raises(ValueError, match="Disk"):
         pt.ReplayBuffer(300).extend(images)

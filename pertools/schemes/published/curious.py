@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pertools.checks import real_number
 from pertools.schemes.base import Floats, Items, Scheme
 from pertools.schemes.initial import ShareOfTotal, UntilFull
 from pertools.schemes.schedules import Schedule
+from pertools.support.checks import real_number
 
 
 @dataclass(frozen=True, kw_only=True)

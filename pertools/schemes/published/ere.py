@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from pertools.checks import real_number, whole_number
 from pertools.schemes.base import BatchPlan
 from pertools.schemes.standard import Uniform
+from pertools.support.checks import real_number, whole_number
 
 
 @dataclass(frozen=True, kw_only=True)

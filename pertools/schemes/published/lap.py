@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from pertools.checks import real_number
 from pertools.schemes.base import Floats, Items, Scheme
 from pertools.schemes.schedules import Schedule
+from pertools.support.checks import real_number
 
 
 @dataclass(frozen=True, kw_only=True)

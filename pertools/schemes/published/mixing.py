@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from pertools.checks import real_number
 from pertools.schemes.base import BatchPlan, Scheme
+from pertools.support.checks import real_number
 
 
 @dataclass(frozen=True, kw_only=True)

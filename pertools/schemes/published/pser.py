@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pertools.checks import real_number, whole_number
 from pertools.schemes.base import Floats, Items, Scheme
+from pertools.support.checks import real_number, whole_number
 
 
 @dataclass(frozen=True, kw_only=True)

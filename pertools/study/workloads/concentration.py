@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pertools.buffer import ReplayBuffer
-from pertools.checks import real_number
 from pertools.schemes import Scheme
 from pertools.schemes.spec import keywords
+from pertools.support.checks import real_number
 
 MAX_ALPHA = 16.0
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from pertools.checks import real_number, whole_number
 from pertools.schemes import ReLo, Scheme
 from pertools.study.limits import check_fits
 from pertools.study.settings import BufferSettings, Labels, store, table, text
 from pertools.study.trial import Trial
 from pertools.study.workloads.base import Workload, check_sizes, enough_items
+from pertools.support.checks import real_number, whole_number
 
 CURVE_POINTS = 50
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.checks import one_of, real_number, whole_number
 from pertools.schemes import Scheme
 from pertools.study.limits import check_fits
 from pertools.study.settings import BufferSettings, Labels, store
 from pertools.study.trial import Trial
 from pertools.study.workloads.base import Workload, check_sizes, enough_items
+from pertools.support.checks import one_of, real_number, whole_number
 
 CURVE_POINTS = 100
 ITEM_BYTES = 24

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.checks import real_number, whole_number
 from pertools.schemes import Scheme
 from pertools.schemes.spec import keywords
 from pertools.study.settings import BufferSettings, Labels, flag, store, text
@@ -18,6 +17,7 @@ from pertools.study.trial import Trial
 from pertools.study.workloads.base import Workload, check_sizes, enough_items
 from pertools.study.workloads.concentration import alpha_for_ess, ess_fraction, stored_ess_fraction
 from pertools.study.workloads.trace_file import Column, read_errors
+from pertools.support.checks import real_number, whole_number
 
 CURVE_POINTS = 50
 

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from pertools.checks import suggestion
 from pertools.study.text import read_text
+from pertools.support.checks import suggestion
 
 Column = str | int | None
 ERROR_NAMES = ("tderror", "tderrors", "td", "error", "errors", "delta", "δ", "abstderror")

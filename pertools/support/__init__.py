@@ -1,0 +1,1 @@
+"""Plumbing that every layer shares. There is one of each thing here."""
