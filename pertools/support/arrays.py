@@ -1,34 +1,82 @@
 """Whatever people pass as numbers (lists, tensors, odd arrays) as plain NumPy arrays."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+_TAKEN_AS_THEY_ARE = frozenset(
+    {np.ndarray, bool, int, float, complex, str, bytes, *np.sctypeDict.values()}
+)
+_ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__")
+_MAX_AXES = 64  # NumPy's limit, which also ends the walk through a list that holds itself
+
 
 def to_numpy(value: Any, name: str) -> NDArray[Any]:
-    """`value` as an array, copied only if it must be. bfloat16 and its kin become float32."""
+    """`value` as an array, copied only if it must be. bfloat16 and its kin become float32.
+
+    Numbers, arrays of any library and sequences of those become numbers. Anything else is one
+    element of dtype object, even if it has a length and can be indexed, as a graph can.
+    """
     if type(value) is np.ndarray and value.dtype.kind != "V":
         return value
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise ValueError(f"{name} has masked values; fill them or leave them out")
-    torch = sys.modules.get("torch")  # If it was never imported, this is no tensor.
-    if torch is not None and isinstance(value, torch.Tensor):
-        if value.is_floating_point() and value.element_size() < 4 and value.dtype != torch.half:
-            value = value.float()
-        return value.numpy(force=True)
-    if torch is not None and isinstance(value, list | tuple) and _holds(value, torch.Tensor):
-        value = [to_numpy(part, name) for part in value]
+    readable = value if type(value) in _TAKEN_AS_THEY_ARE else _readable(value, name, 0)
     try:
-        array = np.asarray(value)
+        array = np.asarray(readable)
     except ValueError as error:
         raise ValueError(f"{name} is ragged: its parts must all have one shape") from error
+    if array.dtype.hasobject and readable is not value:
+        parts = (part.value if type(part) is _Opaque else part for part in array.flat)
+        return np.fromiter(parts, object, array.size).reshape(array.shape)
     return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
 
 
-def _holds(values: Any, kind: type) -> bool:
-    return any(isinstance(value, kind) for value in values)
+class _Opaque:
+    """Hides a value from NumPy, which would iterate over it."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _readable(value: Any, name: str, depth: int) -> Any:
+    """`value`, with each part that `np.asarray` would misread replaced or refused."""
+    if type(value) is not list:
+        if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+            raise ValueError(f"{name} has masked values; fill them or leave them out")
+        if is_tensor(value):
+            narrow = value.is_floating_point() and value.element_size() < 4
+            if narrow and value.dtype != sys.modules["torch"].half:
+                value = value.float()
+            return value.numpy(force=True)
+        if isinstance(value, int | float | complex | str | bytes) or _is_array(value):
+            return value
+        if not isinstance(value, Sequence):
+            return _Opaque(value)
+    if _TAKEN_AS_THEY_ARE.issuperset(map(type, value)):
+        return value
+    if depth == _MAX_AXES:
+        raise ValueError(f"{name} is ragged: it is nested more than {_MAX_AXES} deep")
+    return [_readable(part, name, depth + 1) for part in value]
+
+
+def _is_array(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return hasattr(value, "__array__")
+    if any(hasattr(value, protocol) for protocol in _ARRAY_PROTOCOLS):
+        return True
+    try:
+        memoryview(value).release()
+    except TypeError:
+        return False
+    return True
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether this is a torch tensor. It is none if torch was never imported."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def plain(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
