@@ -2,12 +2,16 @@
 
 import gc
 import hashlib
+import pickle
 from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import llvmlite
 import numba
+from numba.core.caching import FunctionCache
+from numba.core.registry import cpu_target
 from numba import types
 from numba.extending import NativeValue, box, models, register_jitable, register_model, unbox
 
@@ -33,7 +37,9 @@ def kernel(function: Function) -> Function:
 
 @cache
 def _fingerprint() -> str:
-    digest = hashlib.sha256(repr(numba.config.BOUNDSCHECK).encode())
+    processor = cpu_target.target_context.codegen().magic_tuple()
+    settings = numba.config.BOUNDSCHECK, numba.__version__, llvmlite.__version__, processor
+    digest = hashlib.sha256(repr(settings).encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:12]
@@ -43,12 +49,17 @@ def _compile(decorator: Any, signature: Any, function: Any) -> Any:
     if numba.config.DISABLE_JIT:
         raise RuntimeError("pertools' kernels exist only compiled: unset NUMBA_DISABLE_JIT")
     # Numba names a cache file after the function and watches only that function's own source
-    # file. With this name, an edit to any kernel that it calls is a miss too.
+    # file. With this name, an edit to any kernel that it calls is a miss too, and machines
+    # that share a folder never share a file.
     function.__qualname__ = f"{function.__name__}_{_fingerprint()}"
     collecting = gc.isenabled()
     try:
         gc.disable()  # Compiling makes millions of objects, and each collection would walk them.
-        return decorator(signature, cache=True, error_model="numpy")(function)
+        try:
+            return decorator(signature, cache=True, error_model="numpy")(function)
+        except (EOFError, pickle.UnpicklingError):  # A crash left a cache file half written.
+            FunctionCache(function).flush()
+            return decorator(signature, cache=True, error_model="numpy")(function)
     except (RuntimeError, OSError):  # No folder is writable, or the disk is full.
         return decorator(signature, error_model="numpy")(function)
     finally:

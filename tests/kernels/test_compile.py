@@ -68,3 +68,19 @@ def test_a_processor_without_wide_vectors_draws_the_same(run):
     draw = sampler.sample(50)
     portable = run(draws, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
     assert [float(word) for word in portable] == pytest.approx([*draw.ids, *draw.weights])
+
+
+def test_a_half_written_cache_file_is_compiled_again(run, tmp_path):
+    assert run(TOTAL) == ["3.0"]
+    for pattern, share in (("*.nbi", 0), ("*.nbc", 0.5)):
+        for file in tmp_path.rglob(pattern):
+            file.write_bytes(file.read_bytes()[: int(share * file.stat().st_size)])
+        assert run(TOTAL + HITS) == ["3.0", "0"]
+    assert run(TOTAL + HITS) == ["3.0", "1"]
+
+
+def test_processors_that_share_a_folder_share_no_file(run, tmp_path):
+    assert run(TOTAL) == ["3.0"]
+    files = len(list(tmp_path.rglob("*.nbi")))
+    assert run(TOTAL, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="") == ["3.0"]
+    assert len(list(tmp_path.rglob("*.nbi"))) == 2 * files
