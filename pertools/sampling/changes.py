@@ -75,8 +75,12 @@ def add(
     if errors is not None:
         errors = as_errors(errors, n, "item")
         if n and not core.plain_update:
-            known = np.zeros(n) if core.own_priority else core.active.bounded(np.abs(errors))
-            priorities, masses = _derive(core, None, (errors, known, np.zeros(n)))
+            known = (
+                np.zeros(n, np.float64)
+                if core.own_priority
+                else core.active.bounded(np.abs(errors))
+            )
+            priorities, masses = _derive(core, None, (errors, known, np.zeros(n, np.float64)))
     elif n and core.tree_mass:
         first = np.array([upkeep.initial_priority.run(core.address)])
         masses = methods.masses_for(core, None, first, first)

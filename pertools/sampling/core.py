@@ -37,7 +37,7 @@ from pertools.support.arrays import check_range
 from pertools.support.checks import real_number, whole_number
 
 Ids = NDArray[np.int64]
-NO_VALUES = np.zeros(0)
+NO_VALUES = np.zeros(0, np.float64)
 _LAWS = {
     Scheme.mass: layout.PRIORITY_POWER,
     RankBased.mass: layout.RANK_POWER,
@@ -274,7 +274,7 @@ class Core:
         return slots[self.records["tag"][slots] & STORED != 0] if self.counters.free else slots
 
     def probabilities(self, slots: Ids) -> NDArray[np.float64]:
-        state, out = self.state, np.zeros(len(slots))
+        state, out = self.state, np.zeros(len(slots), np.float64)
         if state.drawable and not state.plain_masses:
             state.hooks.chances = plans.chances.address
             upkeep.probabilities.run(self.address, slots, out)

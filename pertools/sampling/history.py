@@ -26,7 +26,9 @@ class History:
         counters: dict[str, Any] = dict.fromkeys(COUNTERS, 0)
         # Until a batch is drawn, its size counts as endless: no place in it weighs anything.
         counters.update(random=random, max_seen=max_seen, in_ring=1, last_id=-1, batch_size=2**53)
-        return cls(counters, np.zeros(0, RECORD), np.zeros(0), np.zeros(0, np.int32), None)
+        return cls(
+            counters, np.zeros(0, RECORD), np.zeros(0, np.float64), np.zeros(0, np.int32), None
+        )
 
     def with_counters(self, **changes: Any) -> "History":
         return replace(self, counters={**self.counters, **changes})

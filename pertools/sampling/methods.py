@@ -77,8 +77,8 @@ class Columns:
 def _column(core: Core, ids: Ids | None, count: int, name: str) -> Floats:
     """Of the items with these ids or, for None, of new items."""
     if ids is None:
-        return np.zeros(count)
-    out = np.empty(count)
+        return np.zeros(count, np.float64)
+    out = np.empty(count, np.float64)
     if name == "rank":
         age, priority = (_column(core, ids, count, other) for other in ("age", "priority"))
         out[np.lexsort((age, -priority))] = np.arange(1, count + 1)

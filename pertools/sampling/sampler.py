@@ -10,7 +10,7 @@ from pertools.kernels import calls, upkeep
 from pertools.kernels.state import MAX_CAPACITY, STORED, WATCHED
 from pertools.sampling import changes, methods, succession
 from pertools.sampling.core import Ids
-from pertools.sampling.engine import BYTES_PER_SLOT, NO_ROWS, Engine
+from pertools.sampling.engine import BYTES_PER_SLOT, NO_ROWS, Engine, StorageGuard, stream_start
 from pertools.sampling.history import History
 from pertools.sampling.tap import Observer, Tap
 from pertools.schemes import Proportional, Scheme
@@ -56,7 +56,7 @@ class Sampler(Engine):
         min_size: int = 1,
     ) -> None:
         scheme = succession.checked_scheme(scheme)
-        history = History.blank(_stream_start(seed), succession.first_max_seen(scheme))
+        history = History.blank(stream_start(seed), succession.first_max_seen(scheme))
         self._start(succession.build(*_sizes(capacity, min_size), scheme, history), None)
         self.attach(recorder)
 
@@ -123,6 +123,7 @@ class Sampler(Engine):
 
     def add(self, error: Any = None, *, drawable: bool = True) -> Placement:
         """Make room for one item. Without an error it gets the scheme's `initial` priority."""
+        self._check_no_storage()
         with self.lock:
             new_id = self._add(NO_ROWS, [], error, drawable)
         return Placement(new_id & self._core.slot_mask, new_id)
@@ -143,15 +144,17 @@ class Sampler(Engine):
         """
         n = whole_number("n", n)
         fits_in_memory(f"adding {n:,} items at once", 16 * n, "add them in parts")
+        if n:
+            self._check_no_storage()
         with self.lock:
-            ids = self._extend(NO_ROWS, [], n, errors, drawable, ends, follows)
+            ids = self.extend_rows(NO_ROWS, [], n, errors, drawable, ends, follows)
         assert ids is not None
         return Placement(ids & self._core.slot_mask, ids)
 
     def sample(self, n: int, *, beta: float | None = None) -> Draw:
         """Draw n slots. `beta` replaces the scheme's for this call."""
         with self.lock:
-            _, ids, weights, probabilities = self._sample(NO_ROWS, n, beta)
+            _, ids, weights, probabilities = self.sample_rows(NO_ROWS, n, beta)
         return Draw(ids & self._core.slot_mask, ids, weights, probabilities)
 
     def update(self, ids: ArrayLike, errors: ArrayLike, *, reduce: str | None = None) -> None:
@@ -160,6 +163,8 @@ class Sampler(Engine):
         With `reduce="mean"`, an item may have several errors, and gets the mean of their sizes.
         """
         with self.lock:
+            if self._checks_changes:
+                self._check_change()
             core = self._core
             if (
                 not core.plain_update
@@ -171,6 +176,7 @@ class Sampler(Engine):
     def set_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
         """Write priorities as they are, without `eps` or `clip`. The items' errors are dropped."""
         with self.lock:
+            self._check_change()
             changes.set_priorities(self._core, ids, priorities)
 
     def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
@@ -180,6 +186,7 @@ class Sampler(Engine):
     def set_drawable(self, ids: ArrayLike, drawable: bool = True) -> None:
         """Hold stored items back from every draw, or let them be drawn."""
         with self.lock:
+            self._check_change()
             core, action = self._core, upkeep.RELEASE if drawable else upkeep.HOLD
             checked = changes.issued_ids(core, ids)
             methods.unsettle(core, checked, lambda: core.edit(action, checked))
@@ -187,21 +194,25 @@ class Sampler(Engine):
     def remove(self, ids: ArrayLike) -> None:
         """Free these items' slots. An item that has already left is passed over."""
         with self.lock:
+            self._check_change()
             self._core.edit(upkeep.REMOVE, changes.issued_ids(self._core, ids))
 
     def clear(self) -> None:
         """Remove every item. The schedules, the random stream and `max_seen` go on."""
         with self.lock:
+            self._check_change()
             self._core.edit(upkeep.REMOVE, self._core.ids_in(self._core.slots_with(STORED)))
 
     def end_episode(self) -> None:
         """The next item does not follow the last. Only schemes that spread priorities care."""
         with self.lock:
+            self._check_change()
             self._core.counters.last_id = -1
 
     def link(self, ids: ArrayLike, previous: ArrayLike) -> None:
         """Say afterwards which step each item follows: an id, or -1 for none."""
         with self.lock:
+            self._check_change()
             core, earlier = self._core, integers(previous, "previous")
             checked = changes.issued_ids(core, ids)
             if len(earlier) != len(checked):
@@ -213,8 +224,39 @@ class Sampler(Engine):
     def set_scheme(self, scheme: Scheme) -> None:
         """Follow another scheme from now on, from the stored errors. O(N)."""
         with self.lock:
+            self._check_change()
+            if self._guard is not None:
+                self._guard.check_scheme(succession.checked_scheme(scheme))
             successor = succession.under_scheme(self._core, succession.checked_scheme(scheme))
             self._adopt(successor, self._tap)
+
+    def reseed(self, seed: Any) -> None:
+        """Start the random stream that a new sampler with this `seed` has."""
+        with self.lock:
+            if self._guard is not None and self._guard.can_close:
+                self._guard.check_open()
+            self._core.counters.random, self._shares_stream = stream_start(seed), False
+
+    def serve_storage(self, guard: StorageGuard) -> None:
+        """Belong to a buffer from now on, whose storage is asked before each change."""
+        self._guard = guard
+        self._checks_changes |= guard.can_close
+
+    def _check_no_storage(self) -> None:
+        if self._guard is not None:
+            raise ValueError(
+                "this sampler belongs to a buffer, where a slot needs an item: call the buffer's "
+                "own add or extend"
+            )
+
+    def stored_slots(self) -> Ids:
+        """The slots that hold an item, in rising order."""
+        return self._core.slots_with(STORED)
+
+    def __del__(self) -> None:
+        detach = getattr(getattr(self, "_recorder", None), "detach", None)
+        if detach is not None:
+            detach(self)
 
     def contains(self, ids: ArrayLike) -> NDArray[np.bool_]:
         """Whether each id is that of a stored item."""
@@ -331,13 +373,3 @@ def _sizes(capacity: int, min_size: int) -> tuple[int, int]:
     size = capacity * BYTES_PER_SLOT
     fits_in_memory(f"a capacity of {capacity:,}, even without items,", size, "lower the capacity")
     return capacity, whole_number("min_size (at most the capacity)", min_size, 1, capacity)
-
-
-def _stream_start(seed: Any) -> int:
-    """A position in the kernels' random stream, from anything that seeds NumPy."""
-    try:
-        if isinstance(seed, bool):
-            raise TypeError
-        return int(np.random.default_rng(seed).integers(-(2**63), 2**63))
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"seed must be None or an integer from 0 up, not {seed!r}") from None

@@ -79,7 +79,7 @@ def _with_new_priorities(core: Core, scheme: Scheme, history: History) -> Histor
         known = {
             "age": core.counters.added - history.serials[slots],
             "replays": records["replays"][slots].astype(np.float64),
-            "priority": np.zeros(len(slots)),
+            "priority": np.zeros(len(slots), np.float64),
         }
         active = with_alpha(scheme, extremes(scheme.alpha)[0])
         priorities = methods.priorities_from(active, records["error"][slots], known.__getitem__)

@@ -1,7 +1,6 @@
 """The sum tree on its own."""
 
 import ctypes
-import threading
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from pertools.kernels.state import MAX, MAX_CAPACITY, MAX_MASS, MIN, SUM
 from pertools.sampling.allocation import Arena
 from pertools.support.arrays import check_range, integers, reals, to_numpy
 from pertools.support.checks import fits_in_memory, whole_number
+from pertools.support.processes import fork_safe_lock
 
 
 class SumTree:
@@ -26,7 +26,7 @@ class SumTree:
     def __init__(self, capacity: int) -> None:
         self._capacity = whole_number("capacity", capacity, 1, MAX_CAPACITY)
         fits_in_memory(f"a tree of {self._capacity:,}", 12 * self._capacity, "lower the capacity")
-        self._forest, self._arena, self._lock = sum_tree.Forest(), Arena(), threading.RLock()
+        self._forest, self._arena, self._lock = sum_tree.Forest(), Arena(), fork_safe_lock()
         forest = self._forest
         self._leaves = self._arena.tree_with_leaves(forest.sum, SUM, self._capacity)
         self._arena.tree(forest.min, MIN, forest.sum.levels[0])

@@ -72,3 +72,19 @@ def test_a_large_call_lets_other_threads_run():
         sys.setswitchinterval(interval)
         other.join()
     assert ran
+
+
+@pytest.mark.parametrize("scheme", [pt.RankBased(), pt.CuriousReplay(), pt.PSER()], ids=repr)
+def test_no_scheme_leaks_references_to_a_dtype(scheme):
+    """NumPy 2.4 leaks one in each `np.empty` or `np.zeros` that names no dtype."""
+
+    def references_after(lives):
+        for _ in range(lives):
+            sampler = pt.Sampler(4, scheme, seed=0)
+            sampler.add(), sampler.extend(2, [1.0, 2.0])
+            sampler.update(sampler.sample(2).ids, [1.0, 2.0])
+            sampler.columns()
+        gc.collect()
+        return sys.getrefcount(np.dtype(np.float64))
+
+    assert references_after(1) == references_after(20)
