@@ -10,9 +10,9 @@ from typing import Any, TypeVar, cast
 
 import llvmlite
 import numba
+from numba import types
 from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
-from numba import types
 from numba.extending import NativeValue, box, models, register_jitable, register_model, unbox
 
 Function = TypeVar("Function", bound=Callable[..., Any])
