@@ -6,6 +6,7 @@ from pertools.record import distribution, histograms, tables
 from pertools.record.history import Floats, History, Look
 from pertools.record.tables import Columns, Rows
 from pertools.sampling import Sampler
+from pertools.schemes.base import replaces
 
 EXACT_ITEMS = 2**17  # looks during a run see every item up to this many ...
 SAMPLED_ITEMS = 2**14  # ... and this many of more
@@ -24,8 +25,23 @@ def drawable_items(sampler: Sampler, *, exact: bool) -> Columns:
     return {name: column[items["drawable"]] for name, column in items.items()}
 
 
+def without_newest(sampler: Sampler, items: Columns, count: int) -> Columns:
+    """The items as they were before the latest `count` adds, where the others keep their odds."""
+    scheme, older = sampler.active_scheme, items["age"] >= count
+    if not count or not older.any() or scheme.plan(sampler.steps, sampler.drawable).newest:
+        return items
+    if replaces(scheme, "mass") and "rank" in (scheme.depends_on or ("rank",)):
+        return items
+    return {name: column[older] for name, column in items.items()}
+
+
 def describe(
-    sampler: Sampler, items: Columns, drawn: dict[str, Floats], history: History, batches: Rows
+    sampler: Sampler,
+    items: Columns,
+    compared: Columns,
+    drawn: dict[str, Floats],
+    history: History,
+    batches: Rows,
 ) -> Look:
     """`drawn` has the running histograms of all draws, and `batches` those not yet in `history`."""
     step, size, drawable = sampler.steps, len(sampler), sampler.drawable
@@ -33,7 +49,7 @@ def describe(
     totals = {**drawn, "age_uniform": history.uniform_ages(batches, age_shares)}
     bins = [histograms.of_priorities(step, items["priority"]), *histograms.of_totals(step, totals)]
     rows = {
-        "distribution": distribution.summary(items, step, size, len(items["id"]) / drawable),
+        "distribution": distribution.summary(compared, step, size, len(items["id"]) / drawable),
         "histograms": tables.join("histograms", bins),
     }
     return Look(step, rows, totals, age_shares)

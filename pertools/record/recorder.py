@@ -75,6 +75,11 @@ class Recorder:
         }
         self._history = History(**self._limits, every=self._every or 1)
         self.due = 0  # the sampler calls `observe` once it has made this many sample calls
+        self.waiting = False  # a look is due, and waits for the update that follows its draw
+        self.wants_batches = False
+        self._updates = False  # whether the loop calls `update` between looks
+        self._added_at_update: int | None = None
+        self._most_between_updates = 0  # adds
         self._next_look = 0
         self._start: int | None = None
         self._observed = 0
@@ -188,11 +193,16 @@ class Recorder:
             self._plan(sampler.steps + 1 if self._every is None else None)
 
     def observe(self) -> None:
-        """Called by the sampler after the sample call that reaches `due`."""
+        """Called by the sampler after the draw that reaches `due`, and before one if `waiting`."""
         step, size = self._sampler.steps, len(self._sampler)
+        wanted = step >= self._next_look
+        if wanted and self._updates and not self.waiting:
+            self.waiting = True
+            return
+        if self.waiting:  # No update came.
+            self.waiting = self._updates = False
         # A look after the very first call shows where the run began, if it is a cheap one.
         costly_start = self._every is None and step - 1 == self._start and size > looks.EXACT_ITEMS
-        wanted = step >= self._next_look
         self._plan(None if wanted else self._next_look)
         self._take()
         look = self._look(exact=self._exact) if wanted and not costly_start else None
@@ -205,6 +215,27 @@ class Recorder:
                 self._history.keep(look)
         if look and self._callback is not None:
             self._callback(step, looks.scalars_of(look, batches))
+
+    def observe_update(self, added: int) -> None:
+        """Called by the sampler after each update, with the number of items added so far."""
+        before, self._added_at_update = self._added_at_update, added
+        if before is not None and added - before > self._most_between_updates:
+            self._most_between_updates = added - before
+        try:
+            if self.waiting:
+                self.observe()
+        finally:
+            self._updates = True
+
+    def _next_rounds_items(self) -> int:
+        """How many of the newest items belong to a round of the loop that has had no update yet.
+
+        Looks are taken after an update, so a last row that counted these would not compare.
+        """
+        if not self._updates or self._added_at_update is None:
+            return 0
+        since = self._sampler.added - self._added_at_update
+        return since if since <= self._most_between_updates else 0
 
     def _plan(self, next_look: int | None) -> None:
         step = self._sampler.steps
@@ -234,11 +265,12 @@ class Recorder:
         if not len(items["id"]):
             return None
         drawn = {name: now - self._before[name] for name, now in self._counts_of_tap().items()}
-        look = looks.describe(self._sampler, items, drawn, self._history, self._taken)
+        compared = looks.without_newest(self._sampler, items, self._next_rounds_items())
+        look = looks.describe(self._sampler, items, compared, drawn, self._history, self._taken)
         if exact or self._stream:
             look.rows["lorenz"] = distribution.lorenz(items)
         if examine and self._true_errors is not None:
-            items = microscope.even_sample(items, self._microscope_items)
+            items = microscope.even_sample(compared, self._microscope_items)
             errors = microscope.measure_errors(self._true_errors, self._fetch, items["id"])
             if errors is not None:
                 look.rows.update(microscope.examine(self._sampler, items, errors, self._batch_size))
@@ -303,7 +335,8 @@ class Recorder:
             )
         recorder = cls(**state["settings"])
         for name in _PROGRESS:
-            setattr(recorder, name, state["progress"][name.lstrip("_")])
+            if name.lstrip("_") in state["progress"]:  # Version 0.1 saved fewer.
+                setattr(recorder, name, state["progress"][name.lstrip("_")])
         recorder._before = {name: np.array(counts) for name, counts in state["before"].items()}
         recorder._taken = tables.make("batches", state["taken"])
         recorder._history.restore(state["history"])
@@ -316,6 +349,10 @@ class Recorder:
             parting = self._look(exact=True, examine=False), self._followed(), self._scheme()
             return {**vars(self), **dict.fromkeys(_LINKS), "_parting": parting}
 
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        vars(self).update(vars(Recorder()), **saved)  # Version 0.1 had fewer attributes.
+
 
 _LINKS = ("_sampler", "_tap", "_fetch", "_true_errors", "_callback", "_stream")
 _PROGRESS = ("due", "_next_look", "_start", "_observed", "_batch_size", "_identity")
+_PROGRESS += ("waiting", "_updates", "_added_at_update", "_most_between_updates")
