@@ -1,0 +1,80 @@
+"""A program that was written against version 0.1 finds every name, argument and flag."""
+
+import json
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+
+from pertools.cli import main
+from tests.compatibility.names import parameters
+
+RELEASED = json.loads((Path(__file__).parent / "release_0.1/names.json").read_text())
+# The released default was right for one α only.
+CORRECTED_DEFAULTS = {("pertools:CuriousReplay", "initial")}
+POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+FLAGS = {
+    "": "--version run report audit",
+    "run": "STUDY.toml --out --jobs --ray --seeds --dry-run --no-report",
+    "report": "DIR",
+    "audit": "MODULE:FACTORY --expect --seed --capacity --late-updates --figure",
+}
+
+
+def breaks(path, released, present):
+    """The ways in which a call that suited the released parameters could now go wrong."""
+    now = {name: (place, kind, default) for place, (name, kind, default) in enumerate(present)}
+    for place, (name, kind, default) in enumerate(released):
+        if kind.startswith("VAR_"):
+            if kind not in [kind for _, kind, _ in present]:
+                yield f"no longer takes any {name}"
+        elif name not in now:
+            yield f"has lost {name}"
+        else:
+            new_place, new_kind, new_default = now.pop(name)
+            if kind in POSITIONAL and (new_place != place or new_kind not in POSITIONAL):
+                yield f"has moved {name}"
+            if kind != "POSITIONAL_ONLY" == new_kind:
+                yield f"no longer takes {name} by name"
+            kept = new_default is not None if default == "..." else new_default == default
+            if default is not None and not kept and (path, name) not in CORRECTED_DEFAULTS:
+                yield f"has changed the default of {name} from {default} to {new_default}"
+    for name, (_, kind, default) in now.items():
+        if default is None and not kind.startswith("VAR_"):
+            yield f"now requires {name}"
+
+
+@pytest.mark.parametrize("module", sorted({path.partition(":")[0] for path in RELEASED}))
+def test_every_name_takes_the_calls_that_it_took(module):
+    if module.endswith("sb3"):
+        pytest.importorskip("stable_baselines3")
+    found = []
+    for path, released in RELEASED.items():
+        if path.startswith(f"{module}:"):
+            value = pkgutil.resolve_name(path)
+            if released is not None:
+                found += [f"{path} {how}" for how in breaks(path, released, parameters(value))]
+    assert found == []
+
+
+@pytest.mark.parametrize(
+    ("present", "expected"),
+    [
+        (lambda a, b=1, new=2, *, c=None: 0, []),
+        (lambda a, new=2, b=1, *, c=None: 0, ["has moved b"]),
+        (lambda a, b=1: 0, ["has lost c"]),
+        (lambda a, b=1, *, c=None, new: 0, ["now requires new"]),
+        (lambda a, b=2, c=None: 0, ["has changed the default of b from 1 to 2"]),
+    ],
+)
+def test_the_comparison_tells_a_break_from_an_addition(present, expected):
+    released = parameters(lambda a, b=1, *, c=None: 0)
+    assert list(breaks("", released, parameters(present))) == expected
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_the_command_keeps_its_flags(command, capsys):
+    with pytest.raises(SystemExit):
+        main([*command.split(), "--help"])
+    assert set(FLAGS[command].split()) <= set(re.findall(r"[\w.:-]+", capsys.readouterr().out))
