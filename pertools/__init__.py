@@ -3,7 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from pertools import _moved
+
+__version__ = "0.2.0"
+
+_moved.register()
 
 # Names load on first use, so that importing the package costs neither Numba nor pandas.
 _HOMES = {

@@ -11,6 +11,7 @@ import pertools as pt
 
 PACKAGE = Path(pt.__file__).parent
 LAYERS = [
+    "_moved",
     "support",
     "kernels",
     "schemes",
