@@ -1,6 +1,6 @@
 """One sampler joined to one storage."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from pertools.batch import Batch
 from pertools.checkpoint.persistent import Persistent
-from pertools.episode_ends import ends_episode, episode_ends
+from pertools.episode_ends import EndFlags
 from pertools.priorities import Priorities, recompute
 from pertools.sampling.sampler import DEFAULT_SCHEME, NO_ROWS, Draw, Sampler
 from pertools.sampling.succession import checked_scheme
@@ -41,6 +41,8 @@ class ReplayBuffer(Persistent):
         min_size: `sample` refuses until this many items can be drawn.
         example: An item that fixes the fields, shapes and dtypes. By default the first one does.
         storage: `Frames`, `Disk`, `Objects` or `Finite`, or a list of them.
+        end_flags: Fields that end an episode, besides those with a usual name, each with its
+            meaning: "terminated", "truncated" or "done" (either). `None` makes a field no flag.
     """
 
     def __init__(
@@ -53,9 +55,11 @@ class ReplayBuffer(Persistent):
         min_size: int = 1,
         example: Any = None,
         storage: Storage = None,
+        end_flags: Mapping[str, str | None] | None = None,
     ) -> None:
         parts, disk = split_parts(storage)
         self._start(Sampler(capacity, scheme, seed=seed, min_size=min_size), parts)
+        self.end_flags = EndFlags(end_flags)
         check_eviction(parts, scheme.evict)
         layout = None if example is None else describe(example, parts, batched=False, declared=True)
         folder = None if disk is None else Folder.create(disk)
@@ -111,7 +115,7 @@ class ReplayBuffer(Persistent):
         """Store a copy of one item and return its id."""
         with self.lock:
             rows, sampler = self._rows, self._sampler
-            if sampler._core.follows is not None and ends_episode(item):
+            if sampler._core.follows is not None and self.end_flags.ends(item):
                 return int(
                     self._write(sampler._extend, item, None, None, error, drawable, 1, None)[0]
                 )
@@ -142,7 +146,8 @@ class ReplayBuffer(Persistent):
             n = count_items(structure, leaves)
             if n == 0 and store is None:
                 return sampler.extend(0, errors).id
-            ends = episode_ends(items, n) if follows is None and sampler.tracks_episodes else None
+            linked = follows is None and sampler.tracks_episodes
+            ends = self.end_flags.ends_of(items, n) if linked else None
             if rows is not None:
                 ids = sampler._extend(rows.address, leaves, n, errors, drawable, ends, follows)
                 if ids is not None:

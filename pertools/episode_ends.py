@@ -1,44 +1,152 @@
-"""Reads episode ends from items, for schemes that spread priorities to earlier steps."""
+"""Which fields of a step tell that its episode has ended, and how."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pertools.storage.fields import Field
 from pertools.support.arrays import to_numpy
+from pertools.support.checks import one_of, suggestion
 
-FIELDS = ("done", "terminated", "truncated")
+Flags = NDArray[np.bool_]
 
-
-def ends_episode(item: Any) -> bool:
-    """Whether any value in the item's `done`, `terminated` or `truncated` field is true."""
-    for flag in _flags(item):
-        if type(flag) in (bool, np.bool_, int, float):
-            if flag:
-                return True
-        elif (array := _numbers(flag)) is not None and array.any():
-            return True
-    return False
-
-
-def episode_ends(items: Any, count: int) -> NDArray[np.bool_]:
-    """`ends_episode` for each of `count` items."""
-    whole = isinstance(items, list) or (isinstance(items, np.ndarray) and items.dtype.hasobject)
-    if whole and len(items) == count:
-        return np.fromiter(map(ends_episode, items), bool, count)
-    ends = np.zeros(count, bool)
-    for flags in _flags(items):
-        array = _numbers(flags)
-        if array is not None and array.shape[:1] == (count,):
-            ends |= array.any(axis=tuple(range(1, array.ndim)))
-    return ends
+# Nothing follows "terminated". "truncated" cuts an episode short. "done" is either of the two.
+MEANINGS = ("terminated", "truncated", "done")
+# What D4RL, Minari, RLDS, Dreamer, Dopamine, RLlib, Stable-Baselines3, Brax, Isaac Lab, TorchRL and
+# LeRobot call them. These words have other uses too, so such a field is a flag only if it holds
+# one value a step, and only 1 or True raises it.
+OTHER_NAMES = {
+    "terminated": (
+        "terminal", "terminals", "is_terminal", "termination", "terminations", "terminateds",
+        "next.terminated",
+    ),
+    "truncated": (
+        "timeout", "timeouts", "time_outs", "truncation", "truncations", "truncateds",
+        "TimeLimit.truncated", "next.truncated",
+    ),
+    "done": ("dones", "is_last", "episode_end", "next.done"),
+}  # fmt: skip
 
 
-def _flags(item: Any) -> list[Any]:
-    if type(item) is dict or isinstance(item, Mapping):
-        return [item[name] for name in FIELDS if name in item]
-    return [getattr(item, name) for name in FIELDS if hasattr(item, name)]
+class EndFlags:
+    """The fields that end an episode: the usual ones, and those that a user has named.
+
+    Args:
+        named: Further fields, each with its meaning, as in `{"game_over": "terminated"}`. The
+            meaning `None` says that a field with a usual name is no flag.
+    """
+
+    def __init__(self, named: Mapping[str, str | None] | None = None) -> None:
+        named = {} if named is None else named
+        if not isinstance(named, Mapping) or not all(isinstance(name, str) for name in named):
+            raise TypeError(
+                "end_flags must give each field its meaning, as in {'game_over': 'terminated'}, "
+                f"not {named!r:.80}"
+            )
+        self.named = dict(named)
+        for name, meaning in named.items():
+            if meaning is not None:
+                one_of(f"the meaning of {name!r}", meaning, MEANINGS)
+        usual = {name: meaning for meaning in MEANINGS for name in (meaning, *OTHER_NAMES[meaning])}
+        self._meanings = {
+            name: meaning for name, meaning in (usual | self.named).items() if meaning
+        }
+        self._certain = {*MEANINGS, *named}
+        self._keys = {key for name in self._meanings for key in (name, *name.split("."))}
+
+    def ends(self, item: Any) -> bool:
+        """Whether this item is the last of its episode."""
+        for name, value in self._values(item):
+            if value is not False and value is not np.False_:
+                flags = _numbers(value)
+                if flags is not None and self._raised(name, flags[None])[0]:
+                    return True
+        return False
+
+    def ends_of(self, items: Any, count: int) -> Flags:
+        """`ends` for each of `count` items, given with a leading axis or as a list."""
+        whole = isinstance(items, list) or (isinstance(items, np.ndarray) and items.dtype.hasobject)
+        if whole and len(items) == count:
+            return np.fromiter(map(self.ends, items), bool, count)
+        ends = np.zeros(count, bool)
+        for name, value in self._values(items):
+            flags = _numbers(value)
+            if flags is not None and flags.shape[:1] == (count,):
+                ends |= self._raised(name, flags)
+        return ends
+
+    def among(self, fields: Sequence[Field], *, guess: bool = True) -> "FlagFields":
+        """The flags among a step's fields. Without `guess`, the `OTHER_NAMES` are left out."""
+        names = [field.name for field in fields]
+        for name, meaning in self.named.items():
+            if meaning and name not in names:
+                raise ValueError(
+                    f"end_flags names the field {name!r}, which the step lacks: "
+                    f"{suggestion(name, names)}"
+                )
+        found = []
+        for leaf, field in enumerate(fields):
+            name, certain = field.name, field.name in self._certain
+            if name not in self._meanings:
+                continue
+            if not _is_flag(name, field.dtype, field.shape, certain):
+                if certain:
+                    raise ValueError(
+                        f"field {name!r} must be one flag for each environment, not {field.dtype} "
+                        f"of shape {field.shape}; for several, give the writer num_envs"
+                    )
+            elif certain or guess:
+                found.append((leaf, self._meanings[name], certain))
+        return FlagFields(found)
+
+    def _values(self, item: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+        if type(item) is not dict and not isinstance(item, Mapping):
+            item = {key: getattr(item, key) for key in self._keys if hasattr(item, key)}
+        for key in self._keys.intersection(item):
+            if path + key in self._meanings:
+                yield path + key, item[key]
+            elif isinstance(item[key], Mapping):
+                yield from self._values(item[key], f"{path}{key}.")
+
+    def _raised(self, name: str, flags: NDArray[Any]) -> Any:
+        if name in self._certain:
+            return flags.any(axis=tuple(range(1, flags.ndim)))
+        usable = _is_flag(name, flags.dtype, flags.shape[1:], False)
+        return flags.reshape(-1) == 1 if usable else np.zeros(len(flags), bool)
+
+
+class FlagFields:
+    """Reads the end flags from steps that are given as a list of leaves with a leading axis."""
+
+    def __init__(self, found: list[tuple[int, str, bool]]) -> None:
+        self._found = found
+        self.leaves = [leaf for leaf, _, _ in found]
+
+    def ended(self, leaves: Any, meanings: tuple[str, ...] = MEANINGS) -> Any:
+        """Which steps raise a flag of one of these meanings. None if there is no such flag."""
+        ended = None
+        for leaf, meaning, certain in self._found:
+            if meaning in meanings:
+                flags = leaves[leaf].reshape(-1)
+                if flags.dtype != bool:
+                    flags = flags != 0 if certain else flags == 1
+                ended = flags if ended is None else ended | flags
+        return ended
+
+    def terminal(self, leaves: Any) -> Any:
+        """After which steps there is nothing to bootstrap from. None if no flag can tell."""
+        terminated = self.ended(leaves, ("terminated",))
+        if terminated is not None:
+            return terminated
+        done, truncated = self.ended(leaves, ("done",)), self.ended(leaves, ("truncated",))
+        return done if done is None or truncated is None else done & ~truncated
+
+
+def _is_flag(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], certain: bool) -> bool:
+    kinds = "b" if name == "timeout" and not certain else "biuf"  # A number there is a duration.
+    return shape in ((), (1,)) and dtype.kind in kinds
 
 
 def _numbers(value: Any) -> NDArray[Any] | None:

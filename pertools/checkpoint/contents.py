@@ -10,6 +10,7 @@ from typing import Any
 
 from pertools.checkpoint import archive
 from pertools.checkpoint.members import CheckpointError, reading
+from pertools.episode_ends import EndFlags
 from pertools.sampling import Sampler
 from pertools.schemes import Scheme
 from pertools.schemes.spec import from_spec, to_spec
@@ -26,6 +27,7 @@ def capture(buffer: Any, *, in_place: bool = False) -> dict[str, Any]:
     return {
         "sampler": buffer.sampler.state(),
         "storage": [part_to_data(part) for part in buffer._parts],
+        "end_flags": buffer.end_flags.named,
         "folder": {"flush_every": buffer._folder.flush_every} if in_place else None,
         "items": None if store is None else store_to_data(store, slots, in_place=in_place),
         "writers": [_with_class(writer, writer.state()) for writer in buffer.writers.values()],
@@ -38,6 +40,7 @@ def restore(
     """Pickles name this function, so it keeps its name and its arguments."""
     buffer, sampler = cls.__new__(cls), Sampler.from_state(state["sampler"], scheme)
     buffer._start(sampler, tuple(map(part_from_data, state["storage"])))
+    buffer.end_flags = EndFlags(state.get("end_flags"))
     if state["items"] is not None:
         place = sampler.capacity, buffer._stored_slots(), folder
         buffer._use(store_from_data(state["items"], *place, in_place=state["folder"] is not None))

@@ -21,10 +21,11 @@ from pertools.storage.packed import PackedRows
 from pertools.storage.parts import Disk
 from pertools.storage.store import Store
 from pertools.storage.streams import drained
+from pertools.support.attached import Attached
 from pertools.support.checks import fits_in_memory
 from pertools.support.files import file_path
 
-_OWN_STATE = ("_sampler", "lock", "writers", "_parts", "_store", "_rows", "_folder")
+_OWN_STATE = ("_sampler", "lock", "end_flags", "_writers", "_parts", "_store", "_rows", "_folder")
 _on_disk: "weakref.WeakSet[Persistent]" = weakref.WeakSet()
 
 
@@ -34,10 +35,15 @@ class Persistent:
     def _start(self, sampler: Sampler, parts: tuple[Any, ...]) -> None:
         self._sampler, self._parts = sampler, parts
         self.lock = sampler.lock  # Hold it to make several calls as one.
-        self.writers: dict[str, Any] = {}
+        self._writers: dict[str, Any] = {}
         self._store: Store | None = None
         self._rows: PackedRows | None = None  # the store's rows, if they are all there is to it
         self._folder: Folder | None = None
+
+    @property
+    def writers(self) -> Attached:
+        """The writers in front of this buffer, by name."""
+        return Attached(self, self._writers)
 
     def _use(self, store: Store | None) -> None:
         self._rows = None  # An interrupt here leaves the slower way, which is always right.

@@ -19,6 +19,8 @@ class Writer:
     `-2`, `-3` and so on. Built on a loaded buffer, it takes over the steps saved under its name.
     """
 
+    __slots__ = ("__dict__", "__weakref__", "buffer")  # `Attached` says why.
+
     _restored: Any = None  # what a checkpoint gave this writer, until another takes it over
 
     def __init__(self, buffer: "ReplayBuffer", name: str | None = None) -> None:
