@@ -3,7 +3,7 @@
 import difflib
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -55,23 +55,40 @@ def one_of(name: str, value: object, known: Iterable[str]) -> str:
 
 
 class TooLargeError(MemoryError, ValueError):
-    """A size that this machine cannot hold."""
+    """A size that the memory or the disk cannot hold."""
 
 
 @cache
 def memory_limit() -> int:
-    """The bytes of this machine's memory, or of its container's if that is less."""
+    """The bytes that this process may use: the machine's, or its container's or job's if less."""
     import psutil
 
-    limit = psutil.virtual_memory().total
-    with suppress(OSError, ValueError):
-        limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return limit
+    return min([psutil.virtual_memory().total, *cgroup_limits(Path("/"))])
 
 
-def fits_in_memory(what: str, size: int, fix: str) -> None:
-    if size > memory_limit():
+def cgroup_limits(root: Path) -> Iterator[int]:
+    """The memory limits of this process's control group (v1 or v2) and of each group above it."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers:
+                mount, name = "sys/fs/cgroup", "memory.max"
+            elif "memory" in controllers.split(","):
+                mount, name = "sys/fs/cgroup/memory", "memory.limit_in_bytes"
+            else:
+                continue
+            own = Path(group.lstrip("/"))
+            # A container may see its own group at the top, and none of the path that leads to it.
+            for folder in (own, *own.parents):
+                with suppress(OSError, ValueError):  # "max" stands for no limit
+                    yield int((root / mount / folder / name).read_text())
+
+
+def fits_in_memory(what: str, size: int, fix: str, *, limit: int | None = None) -> None:
+    """Refuse `size` bytes if they exceed `limit`, which is by default this process's."""
+    limit = memory_limit() if limit is None else limit
+    if size > limit:
         raise TooLargeError(
-            f"{what} needs {size / 1e9:,.1f} GB of memory and this machine has "
-            f"{memory_limit() / 1e9:,.1f} GB; {fix}"
+            f"{what} needs {size / 1e9:,.1f} GB of memory and the limit is {limit / 1e9:,.1f} GB "
+            f"({limit / 2**30:,.1f} GiB); {fix}"
         )

@@ -1,4 +1,4 @@
-"""Replaces a file in one step, so that no reader and no crash ever sees half of it."""
+"""Writes that are all or nothing, and folders that belong to someone else."""
 
 import os
 import re
@@ -6,10 +6,17 @@ import secrets
 import shutil
 import socket
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
+
+# What a file system, a file manager or git leaves in a folder that its user calls empty.
+_LITTER = ("lost+found", ".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep")
+
+
+class ForeignFolderError(FileExistsError, NotADirectoryError, ValueError):
+    """A path that holds something else, and is therefore left alone."""
 
 
 def file_path(path: Any) -> Path:
@@ -18,41 +25,70 @@ def file_path(path: Any) -> Path:
     return Path(path).expanduser()
 
 
-def replace_file(path: str | os.PathLike[str], write: Callable[[BinaryIO], object]) -> None:
-    """Have `write` fill a file beside `path`, and rename it once it is safely on the disk."""
+def check_free_folder(folder: Path, kind: str, *, ours: str = "") -> None:
+    """Refuse `folder` unless it is absent, empty, or holds only names that match `ours`.
+
+    `kind` names the use in the message, as in "a pertools results folder".
+    """
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise ForeignFolderError(f"{folder} is a file, and a pertools {kind} folder is needed")
+    names = (name for name in os.listdir(folder) if name not in _LITTER)
+    if foreign := sorted(name for name in names if not re.fullmatch(ours, name)):
+        raise ForeignFolderError(
+            f"{folder} is not an empty folder and not a pertools {kind} folder: it holds other "
+            f"files, such as {foreign[0]!r}. Name a new or empty one"
+        )
+
+
+@contextmanager
+def atomic_write(path: str | os.PathLike[str], *, durable: bool = True) -> Iterator[BinaryIO]:
+    """A new file beside `path` that is closed and takes its place if the block ends well.
+
+    With `durable=False` it does not wait for the disk, and the caller must be the only writer of
+    `path`: the new file is `.NAME.partial`, and overwrites one that a killed process left.
+    """
     target = file_path(path).resolve()
     if target.exists() and not target.is_file():
         what = "a folder" if target.is_dir() else "no ordinary file"
         raise ValueError(f"{target} is {what}: name a file to write")
     target.parent.mkdir(parents=True, exist_ok=True)
-    prefix = f"{target.name[:48]}.{zlib.crc32(socket.gethostname().encode()):08x}-"
-    _remove_abandoned(target.parent, prefix)
-    partial = target.with_name(f"{prefix}{os.getpid()}-{secrets.token_hex(4)}.partial")
+    partial = _private_name(target) if durable else target.with_name(f".{target.name}.partial")
     try:
-        with partial.open("xb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
+        with partial.open("xb" if durable else "wb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         with suppress(OSError):
             shutil.copymode(target, partial)
         os.replace(partial, target)
     except BaseException:
         partial.unlink(missing_ok=True)
         raise
-    with suppress(OSError):  # Windows cannot sync a folder.
-        descriptor = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    if durable:
+        with suppress(OSError):  # Windows cannot sync a folder.
+            descriptor = os.open(target.parent, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
-def _remove_abandoned(folder: Path, prefix: str) -> None:
-    """Delete what killed processes on this machine left half written."""
+def replace_file(path: str | os.PathLike[str], write: Callable[[BinaryIO], object]) -> None:
+    with atomic_write(path) as file:
+        write(file)
+
+
+def _private_name(target: Path) -> Path:
+    """A name that no other writer takes. Deletes those of this machine's killed processes."""
     import psutil
 
+    prefix = f"{target.name[:48]}.{zlib.crc32(socket.gethostname().encode()):08x}-"
     pattern = re.compile(re.escape(prefix) + r"(\d{1,9})-[0-9a-f]{8}\.partial")
-    for name in os.listdir(folder):
+    for name in os.listdir(target.parent):
         if (found := pattern.fullmatch(name)) and not psutil.pid_exists(int(found[1])):
             with suppress(OSError):
-                (folder / name).unlink()
+                target.with_name(name).unlink()
+    return target.with_name(f"{prefix}{os.getpid()}-{secrets.token_hex(4)}.partial")
