@@ -10,7 +10,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy.stats import binomtest
 
-from experiments.audit_sampler import PlainSampler
+from experiments.audits.plain_sampler import PlainSampler
 from pertools.auditing import audit
 from pertools.schemes import Proportional
 

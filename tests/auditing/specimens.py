@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 import pertools as pt
-from experiments.audit_sampler import PlainSampler
+from experiments.audits.plain_sampler import PlainSampler
 
 STRATIFIED = pt.Proportional()
 IID = pt.Proportional(draw="iid")

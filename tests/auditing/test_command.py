@@ -9,7 +9,7 @@ from pertools.cli import main
 MODULE = """
 from functools import partial
 import pertools as pt
-from experiments.audit_sampler import PlainSampler
+from experiments.audits.plain_sampler import PlainSampler
 
 def make(capacity, seed):
     return PlainSampler(pt.Proportional(alpha=0.5), capacity, seed)

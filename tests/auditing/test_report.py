@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pertools as pt
-from experiments.audit_sampler import PlainSampler
+from experiments.audits.plain_sampler import PlainSampler
 from tests.auditing.specimens import SPECIMENS
 
 CLAIM = pt.Proportional()

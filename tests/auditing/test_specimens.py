@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pertools as pt
-from experiments.audit_sampler import PlainSampler
+from experiments.audits.plain_sampler import PlainSampler
 from tests.auditing.specimens import SPECIMENS
 
 # A quarter of the default draws catches all the others.

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import pertools as pt
-from experiments.soak import soak
+from experiments.audits.soak import soak
 
 CAPACITIES = [1, 2, 7, 8, 9, 63, 64, 65, 513, 5000]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pertools as pt
-from experiments.audit_peers import mean_weight, trace
+from experiments.audits.peers import mean_weight, trace
 from pertools.auditing.subjects import PEERS, Cpprb, pertools_subject
 
 

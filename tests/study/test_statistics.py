@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from experiments.compare_rliable import RESULT, by_pertools
+from experiments.audits.compare_rliable import RESULT, by_pertools
 from pertools.study import statistics
 
 RLIABLE = json.loads(Path(RESULT).read_text())["cases"]

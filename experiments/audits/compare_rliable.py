@@ -3,7 +3,7 @@
 rliable pins older packages than the rest of this project, so give it an environment of its own:
 
     python -m venv ../rliable && ../rliable/bin/pip install . rliable "pandas<3"
-    ../rliable/bin/python experiments/compare_rliable.py
+    ../rliable/bin/python experiments/audits/compare_rliable.py
 
 This rewrites experiments/results/rliable.json, which tests/study/test_statistics.py reads.
 """
@@ -18,7 +18,7 @@ import pandas as pd
 
 from pertools.study import statistics
 
-RESULT = Path(__file__).parent / "results" / "rliable.json"
+RESULT = Path(__file__).parents[1] / "results" / "rliable.json"
 RESAMPLES = 20_000
 
 

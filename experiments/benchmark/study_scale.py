@@ -1,6 +1,6 @@
 """How a study's time and memory grow with its number of runs, report included.
 
-python -m experiments.study_scale
+python -m experiments.benchmark.study_scale
 """
 
 import resource

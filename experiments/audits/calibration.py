@@ -1,6 +1,6 @@
 """How often the audit fails a correct sampler when it is allowed 5%.
 
-python -m experiments.audit_calibration
+python -m experiments.audits.calibration
 """
 
 import argparse
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from experiments.audit_sampler import PlainSampler
+from experiments.audits.plain_sampler import PlainSampler
 from pertools.auditing import audit
 from pertools.schemes import Proportional
 
@@ -35,7 +35,9 @@ def measure(seeds: int) -> pd.DataFrame:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=200)
-    parser.add_argument("--out", default=Path(__file__).parent / "results/audit_calibration.csv")
+    parser.add_argument(
+        "--out", default=Path(__file__).parents[1] / "results/audit_calibration.csv"
+    )
     options = parser.parse_args()
     table = measure(options.seeds)
     table.to_csv(options.out, index=False, float_format="%.4g")

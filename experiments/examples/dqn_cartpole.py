@@ -1,6 +1,6 @@
 """A double DQN that learns CartPole through a prioritized buffer, with `add`, `sample`, `update`.
 
-Run it with `python -m experiments.dqn_cartpole`. It needs the torch and gym extras.
+Run it with `python -m experiments.examples.dqn_cartpole`. It needs the torch and gym extras.
 """
 
 import argparse

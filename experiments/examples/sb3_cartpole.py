@@ -1,13 +1,13 @@
 """Stable-Baselines3's DQN learns CartPole with prioritized replay, on four environments.
 
-Run it with `python -m experiments.sb3_cartpole`. It needs the sb3 extra.
+Run it with `python -m experiments.examples.sb3_cartpole`. It needs the sb3 extra.
 """
 
 import torch
 from stable_baselines3.common.env_util import make_vec_env
 
 import pertools as pt
-from experiments.dqn_cartpole import LEARNING_STARTS, arguments, report
+from experiments.examples.dqn_cartpole import LEARNING_STARTS, arguments, report
 from pertools.integrations.sb3 import PrioritizedDQN
 
 

@@ -1,12 +1,12 @@
 """The CartPole DQN on eight environments at once, with 3-step returns.
 
-Run it with `python -m experiments.dqn_vector`. It needs the torch and gym extras.
+Run it with `python -m experiments.examples.dqn_vector`. It needs the torch and gym extras.
 """
 
 import gymnasium as gym
 
 import pertools as pt
-from experiments.dqn_cartpole import GAMMA, LEARNING_STARTS, Agent, arguments, report
+from experiments.examples.dqn_cartpole import GAMMA, LEARNING_STARTS, Agent, arguments, report
 
 NUM_ENVS = 8
 

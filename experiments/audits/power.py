@@ -1,6 +1,6 @@
 """How often the audit catches an α that is slightly off, against the number of draws.
 
-python -m experiments.audit_power
+python -m experiments.audits.power
 
 β is 0, so that only the draws can tell: wrong weights are caught in the first batch.
 """
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from experiments.audit_sampler import PlainSampler
+from experiments.audits.plain_sampler import PlainSampler
 from pertools.auditing import audit
 from pertools.schemes import Proportional
 
@@ -37,7 +37,7 @@ def measure(seeds: int) -> pd.DataFrame:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=20)
-    parser.add_argument("--out", default=Path(__file__).parent / "results/audit_power.csv")
+    parser.add_argument("--out", default=Path(__file__).parents[1] / "results/audit_power.csv")
     options = parser.parse_args()
     table = measure(options.seeds)
     table.to_csv(options.out, index=False)

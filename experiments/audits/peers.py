@@ -1,6 +1,6 @@
 """Audits cpprb, Tianshou and TorchRL, and compares their weights with their presets'.
 
-python -m experiments.audit_peers [LIBRARY ...] [--capacity N]
+python -m experiments.audits.peers [LIBRARY ...] [--capacity N]
 """
 
 import argparse
@@ -14,11 +14,11 @@ from pertools.auditing import audit
 from pertools.auditing.probe import Make, as_array
 from pertools.auditing.subjects import PEERS, pertools_subject
 
-HERE = Path(__file__).parent
+EXPERIMENTS = Path(__file__).parents[1]
 
 
 def trace() -> np.ndarray:
-    return pd.read_csv(HERE / "data/cartpole_td.csv").iloc[:, -1].to_numpy()
+    return pd.read_csv(EXPERIMENTS / "data/cartpole_td.csv").iloc[:, -1].to_numpy()
 
 
 def mean_weight(make: Make, errors: np.ndarray, batch_size: int = 64, batches: int = 2000) -> float:
@@ -50,7 +50,7 @@ def main() -> None:
         }
         print(name, version(name), weights, report, sep="\n", flush=True)
         table = report.table.assign(version=version(name), capacity=options.capacity, **weights)
-        table.to_csv(HERE / f"results/audit_{name}.csv", index=False, float_format="%.4g")
+        table.to_csv(EXPERIMENTS / f"results/audit_{name}.csv", index=False, float_format="%.4g")
 
 
 if __name__ == "__main__":
