@@ -13,7 +13,7 @@ _moved.register()
 _HOMES = {
     "schemes": (
         "CER", "ERE", "LAP", "PSER", "BatchPlan", "CuriousReplay", "DequePriority", "DictPriority",
-        "Items", "Linear", "Proportional", "RankBased", "ReLo", "Schedule", "Scheme",
+        "Items", "LearnerLoss", "Linear", "Proportional", "RankBased", "ReLo", "Schedule", "Scheme",
         "ShareOfTotal", "Uniform", "UniformMixing", "UntilFull",
     ),
     "sampling": ("Draw", "Placement", "Sampler", "SumTree"),
@@ -32,7 +32,8 @@ _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 __all__ = [
     "CER", "ERE", "LAP", "PSER", "AuditReport", "Batch", "BatchPlan", "CheckpointError",
     "CuriousReplay", "DequePriority", "DictPriority", "Disk", "Draw", "EnvWriter", "Finite",
-    "Frames", "Items", "LaBER", "Linear", "NStep", "Objects", "Placement", "Proportional",
+    "Frames", "Items", "LaBER", "LearnerLoss", "Linear", "NStep", "Objects", "Placement",
+    "Proportional",
     "RankBased", "ReLo", "Recorder", "ReplayBuffer", "Sampler", "Schedule", "Scheme", "Sequences",
     "ShareOfTotal", "StepWriter", "SumTree", "Uniform", "UniformMixing", "UntilFull",
     "assert_sampler", "audit", "plots", "presets", "sequence_errors", "study",
@@ -61,6 +62,7 @@ if TYPE_CHECKING:
         DequePriority,
         DictPriority,
         Items,
+        LearnerLoss,
         Linear,
         Proportional,
         RankBased,

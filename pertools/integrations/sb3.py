@@ -17,7 +17,7 @@ except ImportError as error:
 from pertools.buffer import ReplayBuffer
 from pertools.integrations.sb3_buffer import SB3Buffer
 from pertools.laber import LaBER
-from pertools.schemes import LAP, Proportional, ReLo, Scheme, Uniform
+from pertools.schemes import LearnerLoss, Proportional, Scheme, Uniform
 from pertools.writers import NStep
 
 __all__ = ["PrioritizedDQN"]
@@ -173,7 +173,7 @@ class PrioritizedDQN(DQN):
         return None if self.n_steps == 1 else NStep(self.n_steps, self.gamma)
 
     def _source(self) -> ReplayBuffer | LaBER:
-        return self.buffer if self.laber is None else LaBER(self.buffer, self.td_errors, self.laber)
+        return self.buffer if self.laber is None else LaBER(self.buffer, self._slopes, self.laber)
 
     def _values(self, network: Any, samples: Any) -> Any:
         return network(samples.observations).gather(1, samples.actions.long())[:, 0]
@@ -186,14 +186,19 @@ class PrioritizedDQN(DQN):
 
     def _losses(self, values: Any, targets: Any) -> Any:
         """One Huber loss an item. LAP's floor and the loss's bend belong at the same error."""
-        scheme = self.buffer.scheme
-        bend = scheme.kappa if isinstance(scheme, LAP) and scheme.kappa else 1.0
-        return torch.nn.functional.huber_loss(values, targets, reduction="none", delta=float(bend))
+        return torch.nn.functional.huber_loss(values, targets, reduction="none", delta=self._bend())
+
+    def _bend(self) -> float:
+        return LearnerLoss.of(self.buffer.scheme).kappa or 1.0
+
+    def _slopes(self, data: dict[str, Any]) -> NDArray[np.float32]:
+        """LaBER draws by the size of each item's gradient, and the Huber loss caps that."""
+        return self.td_errors(data).clip(-self._bend(), self._bend())
 
     def _errors(self, samples: Any, values: Any, targets: Any) -> Any:
         """What the scheme wants to hear: the TD errors or, for ReLo, the reducible losses."""
         with torch.no_grad():
-            if not isinstance(self.buffer.scheme, ReLo):
+            if not LearnerLoss.of(self.buffer.scheme).reducible:
                 return targets - values
             lagging = self._values(self.q_net_target, samples)
             return self._losses(values, targets) - self._losses(lagging, targets)

@@ -1,6 +1,6 @@
 """Frozen values that say what law to follow. They hold no state and run no kernel."""
 
-from pertools.schemes.base import BatchPlan, Items, Scheme
+from pertools.schemes.base import BatchPlan, Items, LearnerLoss, Scheme
 from pertools.schemes.initial import ShareOfTotal, UntilFull
 from pertools.schemes.published.cer import CER
 from pertools.schemes.published.curious import CuriousReplay
@@ -22,6 +22,7 @@ __all__ = [
     "DequePriority",
     "DictPriority",
     "Items",
+    "LearnerLoss",
     "Linear",
     "Proportional",
     "RankBased",

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.schemes.initial import MAX_PRIORITY, ShareOfTotal, UntilFull
+from pertools.schemes.initial import MAX_PRIORITY, DefaultPriority, ShareOfTotal, UntilFull
 from pertools.schemes.schedules import Linear, Schedule
 from pertools.support.checks import one_of, real_number
 
@@ -57,6 +57,35 @@ class BatchPlan(NamedTuple):
     """Draw uniformly from this many newest items; masses play no part."""
     newest: bool = False
     """The last place of the batch goes to the newest item."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnerLoss:
+    """What a scheme asks of the learner's loss. A scheme states it as its `learner_loss`.
+
+    >>> from pertools import LAP
+    >>> LearnerLoss.of(LAP(kappa=0.01))
+    LearnerLoss(kappa=0.01, reducible=False)
+
+    Args:
+        kappa: Use a Huber loss that bends at this error. None, the default, leaves the learner
+            its own loss.
+        reducible: As an item's error, pass its loss under the online network minus its loss
+            under the target network. By default the error is the TD error.
+    """
+
+    kappa: float | None = None
+    reducible: bool = False
+
+    def __post_init__(self) -> None:
+        if self.kappa is not None:
+            object.__setattr__(self, "kappa", real_number("kappa", self.kappa, above=True))
+
+    @classmethod
+    def of(cls, scheme: "Scheme") -> "LearnerLoss":
+        """What `scheme` asks: nothing, unless its `learner_loss` holds a `LearnerLoss`."""
+        asked = getattr(scheme, "learner_loss", None)
+        return asked if isinstance(asked, cls) else cls()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,7 +172,7 @@ def check_keywords(scheme: Scheme) -> None:
                 "initial=ShareOfTotal(...) needs a mass that is a power of the priority with "
                 f"alpha above 0; give {type(scheme).__name__} another initial"
             )
-    elif not isinstance(scheme.initial, UntilFull):
+    elif not isinstance(scheme.initial, UntilFull | DefaultPriority):
         checked["initial"] = real_number("initial", scheme.initial, high=MAX_PRIORITY)
     for name, value in checked.items():
         object.__setattr__(scheme, name, value)

@@ -8,6 +8,13 @@ from pertools.support.checks import real_number, whole_number
 MAX_PRIORITY = 1e290
 
 
+class DefaultPriority(float):
+    """An `initial` that nobody gave, so a copy with other settings works it out again."""
+
+    def __reduce__(self) -> tuple[type, tuple[float]]:
+        return float, (float(self),)
+
+
 @dataclass(frozen=True)
 class UntilFull:
     """New items get `priority` while there is room, and the largest stored one after that."""

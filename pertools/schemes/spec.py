@@ -17,8 +17,8 @@ BUILT_IN: dict[str, type] = {
     name: kind
     for name in schemes.__all__
     if (kind := getattr(schemes, name)) not in (Scheme, Schedule)
-    and dataclasses.is_dataclass(kind)
     and isinstance(kind, type)
+    and issubclass(kind, _BASES)
 }
 
 

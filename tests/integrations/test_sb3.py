@@ -144,6 +144,25 @@ def test_it_trains_from_the_first_step_on_dicts_with_n_steps(keywords):
     assert (parameters(model) != before).any()
 
 
+def test_laber_draws_by_the_size_of_the_huber_gradient():
+    model = collected(laber=4)
+    large, drawn, sample = model.buffer.sample(64), [], pt.LaBER.sample
+    errors = np.abs(by_hand(model, large.data, model.q_net))
+    assert errors.min() < 1 < 2 < errors.max()
+    chances = dict(zip(large.ids, errors.clip(0, 1) / errors.clip(0, 1).sum(), strict=True))
+
+    def spy(laber, n):
+        drawn.append(sample(laber, n))
+        return drawn[-1]
+
+    with (
+        mock.patch.object(pt.ReplayBuffer, "sample", return_value=large),
+        mock.patch.object(pt.LaBER, "sample", spy),
+    ):
+        model.train(1, 16)
+    np.testing.assert_allclose(drawn[0].probabilities, [chances[i] for i in drawn[0].ids], 1e-4)
+
+
 @pytest.mark.parametrize("name", ["FrozenLake-v1", "images"])
 def test_discrete_observations_and_images(name):
     if name == "images":

@@ -1,6 +1,7 @@
 """Each published scheme against its formula, in a buffer that wraps, loses and holds items."""
 
 import copy
+import dataclasses
 import pickle
 from dataclasses import replace
 
@@ -212,12 +213,51 @@ def test_pser_decays_backward_within_an_episode_and_forgets_slowly():
     np.testing.assert_allclose(sampler.priorities(ids), [*lifted[:9], 700])
 
 
-def test_curious_replay_gives_a_new_item_a_mass_of_1e5():
-    sampler = pt.Sampler(2, pt.CuriousReplay())
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        *(pt.CuriousReplay(alpha=alpha) for alpha in (0.7, 1, 0.02, 100)),
+        pt.CuriousReplay(novelty=0),
+        dataclasses.replace(pt.CuriousReplay(), alpha=1, novelty=5),
+    ],
+)
+def test_curious_replay_gives_a_new_item_a_mass_of_1e5(scheme):
+    sampler = pt.Sampler(2, scheme)
     sampler.add(0.99)
     sampler.add()
     old, new = sampler.columns()["probability"]
-    assert new / old == pytest.approx(1e5 / (1e4 + 1))
+    assert new / old == pytest.approx(1e5 / (scheme.novelty + 1))
+
+
+@pytest.mark.parametrize("alpha", [0, 0.01, pt.Linear(0.7, 1, 10)])
+def test_curious_replay_needs_initial_where_no_priority_gives_that_mass(alpha):
+    with pytest.raises(ValueError, match="give initial"):
+        pt.CuriousReplay(alpha=alpha)
+    assert pt.CuriousReplay(alpha=alpha, initial=3).initial == 3
+
+
+def test_curious_replay_keeps_an_initial_that_was_given_or_stored(tmp_path):
+    scheme = pt.CuriousReplay(alpha=1, initial=9e4 ** (1 / 0.7))
+    pt.ReplayBuffer(2, scheme).save(tmp_path / "saved")
+    loaded = pt.ReplayBuffer.load(tmp_path / "saved").scheme
+    assert dataclasses.replace(loaded, alpha=0.5).initial == 9e4 ** (1 / 0.7)
+
+
+def test_a_grid_over_curious_replay_works_out_each_initial():
+    study = pt.study.Study(pt.study.Cliffwalk(), [pt.CuriousReplay()], grid={"alpha": [0.5, 1]})
+    assert [point.scheme.initial for point in study.points] == [9e4**2, 9e4]
+
+
+def test_a_scheme_says_what_it_asks_of_the_loss():
+    @dataclasses.dataclass(frozen=True)
+    class Own(pt.Scheme):
+        learner_loss: str
+        kappa: float = 5.0
+
+    assert pt.LearnerLoss.of(pt.LAP(kappa=0.01)) == pt.LearnerLoss(kappa=0.01)
+    assert pt.LearnerLoss.of(pt.ReLo()) == pt.LearnerLoss(reducible=True)
+    for scheme in (pt.Proportional(), pt.LAP(kappa=0), Own("mse")):
+        assert pt.LearnerLoss.of(scheme) == pt.LearnerLoss(kappa=None, reducible=False)
 
 
 def test_ere_narrows_through_each_round():

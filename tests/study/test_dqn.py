@@ -1,4 +1,5 @@
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,9 +16,9 @@ from pertools.study.workloads.double_dqn import DoubleDQN, QNetwork  # noqa: E40
 SHORT = {"steps": 200, "learning_starts": 50, "batch_size": 8, "hidden": [16], "train_every": 5}
 
 
-def agent_and_batch(reducible=False):
+def agent_and_batch(**asked):
     space, rng = gym.spaces.Box(-9, 9, (3,)), np.random.default_rng(0)
-    settings = {"hidden": (8,), "step_size": 0.01, "discount": 0.9, "reducible": reducible}
+    settings = {"hidden": (8,), "step_size": 0.01, "discount": 0.9, "loss": pt.LearnerLoss(**asked)}
     agent = DoubleDQN(space, 4, seed=0, **settings)
     agent.target = DoubleDQN(space, 4, seed=1, **settings).target
     return agent, {
@@ -49,6 +50,18 @@ def test_a_step_has_the_gradient_of_the_weighted_double_dqn_loss():
         torch.testing.assert_close(ours.grad, theirs.grad)
     agent.sync_target()
     torch.testing.assert_close(agent.target(data["obs"]), agent.online(data["obs"]))
+
+
+def test_the_loss_bends_where_the_scheme_says(tmp_path):
+    gradients, backward = [], torch.Tensor.backward
+
+    def spy(q, gradient):
+        gradients.append(gradient.abs().max().item() * len(q))
+        backward(q, gradient)
+
+    with mock.patch.object(torch.Tensor, "backward", spy):
+        one_run(DQN(**SHORT), pt.LAP(kappa=0.01), tmp_path)
+    assert max(gradients) == pytest.approx(0.01)
 
 
 def test_relo_is_given_the_online_loss_minus_the_targets():

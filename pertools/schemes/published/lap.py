@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pertools.schemes.base import Floats, Items, Scheme
+from pertools.schemes.base import Floats, Items, LearnerLoss, Scheme
 from pertools.schemes.schedules import Schedule
 from pertools.support.checks import real_number
 
@@ -22,6 +22,10 @@ class LAP(Scheme):
     def __post_init__(self) -> None:
         super().__post_init__()
         real_number("kappa", self.kappa)
+
+    @property
+    def learner_loss(self) -> LearnerLoss:
+        return LearnerLoss(kappa=self.kappa or None)
 
     def priority(self, items: Items) -> Floats:
         return self.bounded(np.maximum(np.abs(items.error), self.kappa))

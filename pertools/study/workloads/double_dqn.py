@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from torch import nn
 from torch.nn.functional import huber_loss
 
+from pertools.schemes import LearnerLoss
+
 # From this side up, an image gets the strided layers of Mnih et al. (2015).
 LARGE_IMAGE = 36
 ERROR_CHUNK = 512
@@ -65,7 +67,7 @@ class QNetwork(nn.Module):
 
 
 class DoubleDQN:
-    """Huber loss, Adam and a target network. With `reducible`, errors are those that ReLo takes."""
+    """Huber loss, Adam and a target network. `loss` is what the scheme asks for."""
 
     def __init__(
         self,
@@ -75,7 +77,7 @@ class DoubleDQN:
         hidden: tuple[int, ...],
         step_size: float,
         discount: float,
-        reducible: bool,
+        loss: LearnerLoss,
         seed: int,
     ) -> None:
         with torch.random.fork_rng(devices=[]):
@@ -84,7 +86,7 @@ class DoubleDQN:
         self.target = copy.deepcopy(self.online).requires_grad_(False)
         self.optimizer = torch.optim.Adam(self.online.parameters(), lr=step_size, fused=True)
         self.discount = discount
-        self.reducible = reducible
+        self.kappa, self.reducible = loss.kappa or 1.0, loss.reducible
 
     def act(self, observation: NDArray[Any]) -> int:
         with torch.no_grad():
@@ -98,7 +100,8 @@ class DoubleDQN:
         errors = self._priority_errors(data, targets, td_errors)
         # The gradient of mean(weight · Huber(δ)) at the output, which spares autograd four nodes.
         gradient = np.zeros(q.shape, dtype=np.float32)
-        gradient[np.arange(len(q)), data["action"]] = -weights * td_errors.clip(-1, 1) / len(q)
+        slopes = td_errors.clip(-self.kappa, self.kappa)
+        gradient[np.arange(len(q)), data["action"]] = -weights * slopes / len(q)
         self.optimizer.zero_grad()
         q.backward(torch.from_numpy(gradient))
         self.optimizer.step()
@@ -133,8 +136,8 @@ class DoubleDQN:
             return td_errors
         lagging = targets - _taken(self.target.forward(data["obs"]), data["action"])
         both = torch.from_numpy(np.stack([td_errors, lagging]))
-        online_loss, target_loss = huber_loss(both, torch.zeros_like(both), reduction="none")
-        return (online_loss - target_loss).numpy()
+        losses = huber_loss(both, torch.zeros_like(both), reduction="none", delta=self.kappa)
+        return (losses[0] - losses[1]).numpy()
 
 
 def _taken(q: torch.Tensor, actions: NDArray[Any]) -> NDArray[np.float32]:

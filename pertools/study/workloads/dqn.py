@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pertools.schemes import ReLo, Scheme
+from pertools.schemes import LearnerLoss, Scheme
 from pertools.study.limits import check_fits
 from pertools.study.settings import BufferSettings, Labels, store, table, text
 from pertools.study.trial import Trial
@@ -129,7 +129,7 @@ class DQN(Workload):
                 hidden=self.hidden,
                 step_size=self.step_size,
                 discount=self.discount,
-                reducible=isinstance(trial.scheme, ReLo),
+                loss=LearnerLoss.of(trial.scheme),
                 seed=int(trial.rng.integers(2**62)),
             )
             # Importing PyTorch is no part of the run.
