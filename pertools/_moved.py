@@ -10,7 +10,19 @@ from types import ModuleType
 from typing import Any
 
 # "old.module:name": "new.module:name"
-MOVED: dict[str, str] = {}
+MOVED: dict[str, str] = {
+    "pertools.schemes.initial:ShareOfTotal": "pertools.schemes:ShareOfTotal",
+    "pertools.schemes.initial:UntilFull": "pertools.schemes:UntilFull",
+    "pertools.schemes.schedules:Linear": "pertools.schemes:Linear",
+    "pertools.schemes.schedules:Schedule": "pertools.schemes:Schedule",
+    "pertools.schemes.published.cer:CER": "pertools.schemes:CER",
+    "pertools.schemes.published.curious:CuriousReplay": "pertools.schemes:CuriousReplay",
+    "pertools.schemes.published.ere:ERE": "pertools.schemes:ERE",
+    "pertools.schemes.published.lap:LAP": "pertools.schemes:LAP",
+    "pertools.schemes.published.mixing:UniformMixing": "pertools.schemes:UniformMixing",
+    "pertools.schemes.published.pser:PSER": "pertools.schemes:PSER",
+    "pertools.schemes.published.relo:ReLo": "pertools.schemes:ReLo",
+}
 
 
 class GoneModule(ModuleType):

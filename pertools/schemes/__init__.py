@@ -1,15 +1,8 @@
 """Frozen values that say what law to follow. They hold no state and run no kernel."""
 
 from pertools.schemes.base import BatchPlan, Items, LearnerLoss, Scheme
-from pertools.schemes.initial import ShareOfTotal, UntilFull
-from pertools.schemes.published.cer import CER
-from pertools.schemes.published.curious import CuriousReplay
-from pertools.schemes.published.ere import ERE
-from pertools.schemes.published.lap import LAP
-from pertools.schemes.published.mixing import UniformMixing
-from pertools.schemes.published.pser import PSER
-from pertools.schemes.published.relo import ReLo
-from pertools.schemes.schedules import Linear, Schedule
+from pertools.schemes.keywords import Linear, Schedule, ShareOfTotal, UntilFull
+from pertools.schemes.published import CER, ERE, LAP, PSER, CuriousReplay, ReLo, UniformMixing
 from pertools.schemes.standard import DequePriority, DictPriority, Proportional, RankBased, Uniform
 
 __all__ = [

@@ -7,8 +7,16 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.schemes.initial import MAX_PRIORITY, DefaultPriority, ShareOfTotal, UntilFull
-from pertools.schemes.schedules import Linear, Schedule
+from pertools.schemes.keywords import (
+    MAX_PRIORITY,
+    DefaultPriority,
+    Initial,
+    Linear,
+    Schedule,
+    ShareOfTotal,
+    UntilFull,
+    with_keyword_help,
+)
 from pertools.support.checks import one_of, real_number
 
 Floats = NDArray[np.float64]
@@ -88,6 +96,7 @@ class LearnerLoss:
         return asked if isinstance(asked, cls) else cls()
 
 
+@with_keyword_help
 @dataclass(frozen=True, kw_only=True)
 class Scheme:
     """Base of all schemes. A new one is a frozen dataclass that replaces one method or more.
@@ -106,7 +115,7 @@ class Scheme:
     eps: float = 1e-6
     clip: float | None = None
     draw: str = "stratified"
-    initial: str | float | UntilFull | ShareOfTotal = "max_seen"
+    initial: Initial = "max_seen"
     normalize: str = "batch"
     evict: str = "oldest"
 

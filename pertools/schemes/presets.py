@@ -10,27 +10,39 @@ from typing import Any
 
 import numpy as np
 
-from pertools.schemes.published.mixing import UniformMixing
+from pertools.schemes.published import UniformMixing
 from pertools.schemes.standard import Proportional
 
 __all__ = ["cpprb", "dqn_zoo", "tianshou", "torchrl"]
 
 
 def cpprb(**overrides: Any) -> Proportional:
-    """cpprb 11: stratified draws, eps 1e-4, weights over the largest possible in the buffer."""
+    """cpprb 11: stratified draws, eps 1e-4, weights over the largest possible in the buffer.
+
+    Args:
+        overrides: Any keywords of `Proportional`.
+    """
     chosen: dict[str, Any] = {"eps": 1e-4, "draw": "stratified", "normalize": "buffer"}
     return Proportional(**chosen | overrides)
 
 
 def tianshou(**overrides: Any) -> Proportional:
-    """Tianshou 2: independent draws, float32's epsilon, weights over the largest in the batch."""
+    """Tianshou 2: independent draws, float32's epsilon, weights over the largest in the batch.
+
+    Args:
+        overrides: Any keywords of `Proportional`.
+    """
     eps = float(np.finfo(np.float32).eps)
     chosen: dict[str, Any] = {"eps": eps, "draw": "iid", "normalize": "batch"}
     return Proportional(**chosen | overrides)
 
 
 def torchrl(**overrides: Any) -> Proportional:
-    """TorchRL 0.15: independent draws, eps 1e-8, weights over the largest in the buffer."""
+    """TorchRL 0.15: independent draws, eps 1e-8, weights over the largest in the buffer.
+
+    Args:
+        overrides: Any keywords of `Proportional`.
+    """
     chosen: dict[str, Any] = {"eps": 1e-8, "draw": "iid", "normalize": "buffer"}
     return Proportional(**chosen | overrides)
 
@@ -39,6 +51,9 @@ def dqn_zoo(**overrides: Any) -> UniformMixing:
     """dqn_zoo's prioritized DQN: no eps, but one draw in 1,000 is uniform.
 
     Its β rises from 0.4 to 1 over the run; pass `beta=Linear(0.4, 1, steps)` for yours.
+
+    Args:
+        overrides: Any keywords of `UniformMixing`.
     """
     chosen: dict[str, Any] = {"share": 1e-3, "eps": 0.0, "draw": "iid", "normalize": "batch"}
     return UniformMixing(**chosen | overrides)

@@ -1,0 +1,143 @@
+"""The keywords that every scheme has: the rules and schedules that they take, and their help."""
+
+import dataclasses
+import inspect
+import textwrap
+from dataclasses import dataclass
+from typing import TypeVar
+
+from pertools.support.checks import real_number, whole_number
+
+Kind = TypeVar("Kind", bound=type)
+
+# Leaves room to add up the masses of the largest buffer without overflow.
+MAX_PRIORITY = 1e290
+
+
+class DefaultPriority(float):
+    """An `initial` that nobody gave, so a copy with other settings works it out again."""
+
+    def __reduce__(self) -> tuple[type, tuple[float]]:
+        return float, (float(self),)
+
+
+@dataclass(frozen=True)
+class UntilFull:
+    """New items get `priority` while there is room, and the largest stored one after that.
+
+    Args:
+        priority: A priority from 0 up, taken as it is: `eps` and `clip` apply to errors only.
+    """
+
+    priority: float
+
+    def __post_init__(self) -> None:
+        checked = real_number("UntilFull's priority", self.priority, high=MAX_PRIORITY)
+        object.__setattr__(self, "priority", checked)
+
+
+@dataclass(frozen=True)
+class ShareOfTotal:
+    """New items get a mass of total / `batch_size`, so the next batch is likely to hold them.
+
+    Each add multiplies the total by 1 + 1 / `batch_size`, so the priority stops at `cap`. The
+    scheme's mass must be a power of the priority, with α above 0.
+
+    Args:
+        batch_size: The size of the batches that you draw.
+        cap: The largest priority that a new item gets.
+    """
+
+    batch_size: int
+    cap: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size, 1))
+        object.__setattr__(self, "cap", real_number("cap", self.cap, high=MAX_PRIORITY, above=True))
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Base of schedules: a frozen dataclass that is called with the count of earlier samples.
+
+    A change of α rebuilds the tree in O(N), so a schedule for α should hold each value for long.
+
+    >>> @dataclass(frozen=True)
+    ... class Approach(Schedule):
+    ...     half_life: float
+    ...
+    ...     def __call__(self, step):
+    ...         return 1 - 0.6 * 0.5 ** (step / self.half_life)
+    >>> Approach(1000)(1000)
+    0.7
+    """
+
+    def __call__(self, step: int) -> float:
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(step)")
+
+
+@dataclass(frozen=True)
+class Linear(Schedule):
+    """`start` on the first `sample`, `end` after `steps` of them, and `end` from then on.
+
+    >>> beta = Linear(0.5, 1.0, steps=100)
+    >>> beta(0), beta(50), beta(500)
+    (0.5, 0.75, 1.0)
+
+    Args:
+        start: The first value.
+        end: The last value.
+        steps: How many `sample` calls lie between them.
+        jumps: Move in this many equal jumps. By default β moves once a call, and α in 20 jumps.
+    """
+
+    start: float
+    end: float
+    steps: int
+    jumps: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "start", real_number("start", self.start))
+        object.__setattr__(self, "end", real_number("end", self.end))
+        object.__setattr__(self, "steps", whole_number("steps", self.steps, 1))
+        if self.jumps is not None:
+            object.__setattr__(self, "jumps", whole_number("jumps", self.jumps, 1))
+
+    def __call__(self, step: int) -> float:
+        if step >= self.steps:
+            return self.end
+        if self.jumps is None:
+            return self.start + (self.end - self.start) * (step / self.steps)
+        return self.start + (self.end - self.start) * (step * self.jumps // self.steps / self.jumps)
+
+
+Initial = str | float | UntilFull | ShareOfTotal
+
+KEYWORD_HELP = {
+    "alpha": "How strongly priorities count: a number from 0 (not at all) to 100, or a `Schedule`.",
+    "beta": "How far the weights (N·P)^-β undo the priorities: from 0 (all are 1) through 1 "
+    "(fully) to 100, or a `Schedule`.",
+    "eps": "Added to the size of each error, so that an error of 0 can be drawn again.",
+    "clip": "The largest priority that an error can give, or None for no limit.",
+    "draw": "'stratified' draws once from each of n equal slices of the mass, 'iid' draws "
+    "independently, and 'without_replacement' gives distinct items, whose weights correct only "
+    "roughly.",
+    "initial": "The priority of an item added without an error: 'max_seen' (the largest so far), "
+    "'max_stored', 'mean' (of those stored), a number, `UntilFull(...)` or `ShareOfTotal(...)`.",
+    "normalize": "Weights are divided by the largest in the 'batch', by the largest possible in "
+    "the 'buffer', or by 'none'.",
+    "evict": "What a full buffer gives up: its 'oldest' item, or its 'lowest' priority.",
+}
+
+
+def with_keyword_help(scheme: Kind) -> Kind:
+    """Add the shared keywords, with this class's defaults, to the `Args:` that end its help."""
+    text = inspect.cleandoc(scheme.__doc__ or "")
+    lines = [text if "\nArgs:" in text else f"{text}\n\nArgs:"]
+    for field in dataclasses.fields(scheme):
+        if field.init and field.name in KEYWORD_HELP and f"\n    {field.name}:" not in text:
+            entry = f"{field.name}: {KEYWORD_HELP[field.name]}"
+            lines += textwrap.wrap(entry, 96, initial_indent=" " * 4, subsequent_indent=" " * 8)
+            lines.append(f"        Default: {field.default!r}.")
+    scheme.__doc__ = "\n".join(lines)
+    return scheme
