@@ -1,1 +1,1 @@
-"""Buffers to files and back. docs/checkpoints.md describes the format."""
+"""Buffers to files and back. docs/storage.md describes the format."""
