@@ -1,18 +1,18 @@
-"""Turns the benchmark's table into the documented tables and figure."""
+"""Prints the benchmark's table as docs/performance.md shows it, or writes it into that page."""
 
 import argparse
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-PEERS = ["cpprb", "Tianshou", "TorchRL", "Flashbax"]
-OURS, NUMPY, FLOOR = "pertools", "NumPy uniform", "bare gather"
-PUBLISHED = ["LAP", "PSER", "ERE", "CER", "ReLo", "CuriousReplay", "UniformMixing"]
-RANKED = ["RankBased", "RankBased, mostly equal", "RankBased, sorted"]
-BATCHES = (32, 256, 4096)
+from experiments.benchmark.cases import targets_of
+from experiments.benchmark.peers import FLOOR, NUMPY
+from experiments.benchmark.table import OURS, STORED, targets_table
+from experiments.benchmark.work import BATCHES
+
+PAGE = Path(__file__).parents[1] / "docs/performance.md"
 STYLES: dict[str, dict[str, Any]] = {
     OURS: {"color": "#0072B2", "marker": "o", "linewidth": 2.6},
     "cpprb": {"color": "#E69F00", "marker": "s"},
@@ -22,76 +22,6 @@ STYLES: dict[str, dict[str, Any]] = {
     NUMPY: {"color": "#555555", "linestyle": "--"},
     FLOOR: {"color": "#999999", "linestyle": ":"},
 }
-Target = tuple[str, str, float, list[float]]  # measure, "≥" or "≤", bound, what was measured
-
-
-def medians(table: pd.DataFrame, case: str, measure: str, batch: int | None = None) -> pd.Series:
-    rows = table[(table.case == case) & (table.measure == measure)]
-    return (rows if batch is None else rows[rows.batch == batch]).set_index("contestant")["median"]
-
-
-def targets(table: pd.DataFrame) -> Iterator[Target]:
-    def lead(measure: str, batch: int, rivals: list[str]) -> float:
-        times = medians(table, "peers", measure, batch)
-        return times.reindex(rivals).min() / times[OURS]
-
-    def cost(
-        case: str, name: str, base: str, batches: Any = BATCHES, measure: str = "cycle"
-    ) -> Any:
-        return [(t := medians(table, case, measure, n))[name] / t[base] for n in batches]
-
-    cases, sizes = set(table.case), "32 / 256 / 4096"
-    if "peers" in cases:
-        leads = [lead("cycle", n, PEERS) for n in BATCHES]
-        yield "fastest peer ÷ pertools, cycle of 32 / 256", "≥", 10, leads[:2]
-        yield "fastest peer ÷ pertools, cycle of 4096", "≥", 3, leads[2:]
-        yield "cpprb ÷ pertools, cycle of 4096", "≥", 10, [lead("cycle", 4096, ["cpprb"])]
-        over_numpy = [lead("cycle", n, [NUMPY]) for n in BATCHES]
-        yield f"NumPy uniform sampling ÷ pertools, cycle of {sizes}", "≥", 1, over_numpy
-        yield "fastest peer ÷ pertools, `add`", "≥", 15, [lead("add", 1, PEERS)]
-        yield "fastest peer ÷ pertools, agent step", "≥", 10, [lead("agent step", 32, PEERS)]
-    if "schemes" in cases:
-        for name in ("DequePriority", "DictPriority", *RANKED, *PUBLISHED):
-            bound = 1.5 if name.endswith("Priority") else 3
-            yield (
-                f"{name} ÷ Proportional, {sizes}",
-                "≤",
-                bound,
-                cost("schemes", name, "Proportional"),
-            )
-        evicting = cost("schemes", "DictPriority", "Proportional", BATCHES[:2], "agent step")
-        yield "DictPriority ÷ Proportional, add + cycle of 32 / 256", "≤", 1.5, evicting
-        whole, first = (
-            cost("schemes", n, "Proportional") for n in ("LaBER", "LaBER's first batch")
-        )
-        rest = [a - b for a, b in zip(whole, first, strict=True)]
-        yield f"LaBER less its first batch ÷ Proportional, {sizes}", "≤", 3, rest
-    if "growth" in cases:
-        yield f"capacity 2^24 ÷ 2^20, {sizes}", "≤", 2.5, cost("growth", "2^24", "2^20")
-    if "frames" in cases:
-        yield "frames ÷ bare gather, 32", "≤", 1.3, cost("frames", OURS, FLOOR, [32])
-    if "recorder" in cases:
-        recorded = cost("recorder", "Recorder", "Proportional", [256])
-        yield "with a Recorder ÷ without, 256", "≤", 1.25, recorded
-    if "memory" in cases:
-        memory = medians(table, "memory", "beside the items")
-        plain = memory.drop("RankBased")
-        yield f"bytes a slot, {' / '.join(plain.index)}", "≤", 64, plain.tolist()
-        yield "bytes a slot, RankBased", "≤", 128, [memory["RankBased"]]
-    if "startup" in cases:
-        for measure, bound in (("warm cache", 1.5), ("first compile", 10)):
-            seconds = medians(table, "startup", measure).tolist()
-            yield f"seconds from import to first update, {measure}", "≤", bound, seconds
-
-
-def targets_table(table: pd.DataFrame) -> str:
-    lines = ["| measure | target | measured | met |", "|---|---|---|---|"]
-    for measure, relation, bound, values in targets(table):
-        met = all(value >= bound if relation == "≥" else value <= bound for value in values)
-        verdict = "absent" if pd.isna(values).any() else "yes" if met else "**no**"
-        shown = " / ".join(f"{value:.{1 if value >= 10 else 2}f}" for value in values)
-        lines.append(f"| {measure} | {relation} {bound:g} | {shown} | {verdict} |")
-    return "\n".join(lines)
 
 
 def times_table(table: pd.DataFrame) -> str:
@@ -104,11 +34,9 @@ def times_table(table: pd.DataFrame) -> str:
         (row.case, row.measure, row.batch, row.contestant): _with_spread(row)
         for row in table.dropna(subset="batch").itertuples()
     }
-    absent = set(table[table.case == "absent"].contestant)
     lines = [f"| µs | {' | '.join(columns)} |", "|---" * (len(columns) + 1) + "|"]
     for name in STYLES:
-        blank = "absent" if name in absent else ""
-        row = [cells.get((*column, name), blank) for column in columns.values()]
+        row = [cells.get((*column, name), "") for column in columns.values()]
         lines.append(f"| {name} | {' | '.join(row)} |")
     return "\n".join(lines)
 
@@ -153,19 +81,39 @@ def draw(table: pd.DataFrame) -> Figure:
     return figure
 
 
+def machine_line(table: pd.DataFrame) -> str:
+    """The machine of each case, and the commit that this checkout was held against."""
+    machines = table[table.measure == "machine"].groupby("contestant").case.agg(", ".join)
+    lines = [f"{text}{f' ({names})' * (len(machines) > 1)}." for text, names in machines.items()]
+    commits = table[table.measure == "commit"].contestant
+    return " ".join([*lines, *(f"The other checkout is commit {commit}." for commit in commits)])
+
+
+def parts(table: pd.DataFrame) -> dict[str, str]:
+    """The text that the page holds between `<!-- NAME -->` and `<!-- end -->`."""
+    return {
+        "machine": machine_line(table),
+        "times": times_table(table),
+        "targets": targets_table(targets_of(table)),
+        "profile": profile_table(table),
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", nargs="?", default="experiments/results/benchmark.csv")
-    parser.add_argument("--figure", type=Path, default=Path("docs/figures/benchmark.png"))
+    parser.add_argument("table", nargs="?", default=STORED, help="default: the stored one")
+    parser.add_argument("--write", action="store_true", help="rewrite the page and its figure")
     options = parser.parse_args()
     table = pd.read_csv(options.table)
-    print(*table[table.case == "machine"].contestant, times_table(table), sep="\n\n")
-    print(f"\n{targets_table(table)}")
-    if "profile" in set(table.case):
-        print(f"\n{profile_table(table)}")
-    if {"peers", "capacity"} & set(table.case):
-        options.figure.parent.mkdir(parents=True, exist_ok=True)
-        draw(table).savefig(options.figure, dpi=110)
+    texts = parts(table)
+    print(*texts.values(), sep="\n\n")
+    if options.write:
+        page = PAGE.read_text(encoding="utf-8")
+        for name, text in texts.items():
+            before, mark, rest = page.partition(f"<!-- {name} -->")
+            page = f"{before}{mark}\n\n{text}\n\n{rest[rest.index('<!-- end -->') :]}"
+        PAGE.write_text(page, encoding="utf-8")
+        draw(table).savefig(PAGE.parent / "figures/benchmark.png", dpi=110)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,15 @@
-"""Memory and start-up time, each measured in a process of its own."""
+"""Memory and start-up time, each measured in a new process."""
 
 import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
+
+import psutil
+
+import pertools as pt
+from experiments.benchmark.work import Work, lognormal
 
 _FIRST_BATCH = """
 import time
@@ -16,33 +22,20 @@ print(time.perf_counter() - start)
 """
 
 
-def _in_new_process(*arguments: str, **environment: str) -> float:
-    command = [sys.executable, *arguments]
-    return float(subprocess.check_output(command, env={**os.environ, **environment}))
-
-
-def seconds_to_first_batch(*, warm: bool) -> float:
-    if warm:
-        return _in_new_process("-c", _FIRST_BATCH)
+def seconds_to_first_batch(checkout: Path, *, warm: bool) -> float:
+    """Of the pertools in that folder, with its own cache of kernels or with an empty one."""
     with tempfile.TemporaryDirectory() as empty:
-        return _in_new_process("-c", _FIRST_BATCH, NUMBA_CACHE_DIR=empty)
+        environment = {**os.environ, **({} if warm else {"NUMBA_CACHE_DIR": empty})}
+        command = [sys.executable, "-c", _FIRST_BATCH]  # This looks in `cwd` first.
+        return float(subprocess.check_output(command, cwd=checkout, env=environment))
 
 
-def resident_bytes(scheme: str, capacity: int, items: int) -> float:
-    """What a buffer holds beside its items' own bytes, after it has been in use."""
-    return _in_new_process("-m", __name__, scheme, str(capacity), str(items))
-
-
-def _measure(name: str, capacity: int, items: int) -> int:
-    import psutil
-
-    import pertools as pt
-    from experiments.benchmark.work import Work, lognormal
-
+def resident_bytes(scheme: str, capacity: int, items: int) -> int:
+    """What a buffer holds beside its items' own bytes, after use. Call it in a new process."""
     part = Work(capacity).items(256)
 
     def used(slots: int, count: int) -> pt.ReplayBuffer:
-        buffer = pt.ReplayBuffer(slots, getattr(pt, name)())
+        buffer = pt.ReplayBuffer(slots, getattr(pt, scheme)())
         for _ in range(count // 256):
             buffer.extend(part, lognormal(1, 256)[0])
         for _ in range(count // 128):  # Every priority is replaced about twice.
@@ -54,7 +47,3 @@ def _measure(name: str, capacity: int, items: int) -> int:
     buffer = used(capacity, items)
     item_bytes = sum(values[0].nbytes for values in part.values())
     return psutil.Process().memory_info().rss - before - len(buffer) * item_bytes
-
-
-if __name__ == "__main__":
-    print(_measure(sys.argv[1], int(sys.argv[2]), int(sys.argv[3])))

@@ -1,13 +1,13 @@
 """Other libraries, each through its public interface and in the fastest way that it documents."""
 
-import importlib.util
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
-from experiments.benchmark.contestants import Contestant
+from experiments.benchmark.contestants import BareGather, Contestant, NumPyUniform
 from experiments.benchmark.work import ALPHA, BETA, Work, lognormal
 
 
@@ -143,7 +143,10 @@ PEERS: dict[str, Callable[[Work], Contestant]] = {
     "TorchRL": TorchRL,
     "Flashbax": Flashbax,
 }
+NUMPY, FLOOR = "NumPy uniform", "bare gather"
 
 
-def absent() -> list[str]:
-    return [name for name in PEERS if importlib.util.find_spec(name.lower()) is None]
+def rivals() -> dict[str, Callable[[Work], Contestant]]:
+    """The peers that are installed, and the two that only sample."""
+    present = {name: make for name, make in PEERS.items() if find_spec(name.lower())}
+    return {**present, NUMPY: NumPyUniform, FLOOR: BareGather}

@@ -20,7 +20,13 @@ class Task(NamedTuple):
     wait: Callable[[], object] = lambda: None  # for a library that returns before it is done
 
 
-def _seconds_a_step(task: Task, steps: int) -> float:
+# A task, or a function that takes a turn of so many steps elsewhere and returns seconds a step.
+Contender = Task | Callable[[int], float]
+
+
+def seconds_a_step(task: Contender, steps: int) -> float:
+    if not isinstance(task, Task):
+        return task(steps)
     warm_up = steps // 4 + 1  # The last contestant's data is still in the caches.
     inputs, step = task.inputs(warm_up + steps), task.step
     timed = inputs[warm_up:]
@@ -34,19 +40,19 @@ def _seconds_a_step(task: Task, steps: int) -> float:
     return (time.perf_counter() - start) / steps
 
 
-def race(tasks: Mapping[str, Task], rounds: int) -> Iterator[tuple[str, list[float]]]:
+def race(tasks: Mapping[str, Contender], rounds: int) -> Iterator[tuple[str, list[float]]]:
     """Each contestant's microseconds a step, one figure a round."""
     for task in tasks.values():
-        _seconds_a_step(task, 2)  # compiles
+        seconds_a_step(task, 2)  # compiles
     gc.collect()
     gc.freeze()  # Otherwise a collection walks all of torch and JAX in somebody's turn.
-    best = {name: _seconds_a_step(task, 20) for name, task in tasks.items()}
+    best = {name: seconds_a_step(task, 20) for name, task in tasks.items()}
     times: dict[str, list[float]] = {name: [] for name in tasks}
     order = np.random.default_rng(0)
     for _ in range(rounds):
         for name in order.permutation(list(tasks)):
             # Sized by a slow moment, a turn would stay too short to warm the caches.
-            seconds = _seconds_a_step(tasks[name], max(3, int(TURN_SECONDS / best[name])))
+            seconds = seconds_a_step(tasks[name], max(3, int(TURN_SECONDS / best[name])))
             best[name] = min(best[name], seconds)
             times[name].append(1e6 * seconds)
     gc.unfreeze()

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 ALPHA, BETA = 0.6, 0.4
+BATCHES, SIZES = (32, 256, 4096), "32 / 256 / 4096"
 Items = dict[str, NDArray[Any]]
 Errors = Callable[[int, int], NDArray[np.float64]]  # (steps, batch size) -> one row a step
 
@@ -41,6 +42,9 @@ class Work:
         part = self.items(min(self.capacity, 2**9 if self.frames else 2**16))
         for _ in range(self.capacity // len(part["done"])):
             yield part
+
+
+STANDARD = Work(2**20)
 
 
 def lognormal(steps: int, n: int) -> NDArray[np.float64]:

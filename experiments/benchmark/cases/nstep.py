@@ -1,21 +1,16 @@
-"""Times the writing of n-step items beside cpprb's, in turns. Nothing else should be running.
+"""The writing of one step of all environments as n-step items, beside cpprb's."""
 
-Run it with `python -m experiments.benchmark_nstep`. It needs the peers extra.
-"""
-
-import argparse
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import cpprb
 import numpy as np
-import pandas as pd
-from cpprb.PyReplayBuffer import NstepBuffer
 
 import pertools as pt
-from experiments.benchmark.timing import Task, race
+from experiments.benchmark.table import OURS, Medians, Rows, Target, timed
+from experiments.benchmark.timing import Task
 
+NEEDS = ("cpprb",)
+SHAPES = [(1, 3), (1, 10), (8, 3), (64, 3)]  # environments, n
 CAPACITY, GAMMA, OBS, EPISODE = 2**17, 0.99, 17, 200
 Step = dict[str, Any]
 
@@ -52,6 +47,9 @@ def ours(num_envs: int, n: int) -> Task:
 
 def theirs(num_envs: int, n: int) -> Task:
     """cpprb's n-step has no environment axis, so each environment gets a `NstepBuffer`."""
+    import cpprb
+    from cpprb.PyReplayBuffer import NstepBuffer
+
     fields = {"obs": {"shape": OBS}, "action": {"dtype": np.int64}, "reward": {}, "done": {}}
     fields["next_obs"] = {"shape": OBS}
     n_step = {"size": n, "gamma": GAMMA, "rew": "reward", "next": "next_obs"}
@@ -78,24 +76,15 @@ def theirs(num_envs: int, n: int) -> Task:
     return task(write_each, steps)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=21, help="turns for each contestant")
-    parser.add_argument("--out", type=Path, default=Path("results/benchmark_nstep.csv"))
-    options, rows = parser.parse_args(), []
-    for num_envs, n in [(1, 3), (1, 10), (8, 3), (64, 3)]:
-        tasks = {"pertools": ours(num_envs, n), "cpprb": theirs(num_envs, n)}
-        times = dict(race(tasks, options.rounds))
-        ratios = np.quantile(np.divide(times["cpprb"], times["pertools"]), [0.25, 0.5, 0.75])
-        medians = {f"{name}_us": np.median(rounds) for name, rounds in times.items()}
-        quartiles = dict(zip(("ratio_q1", "ratio", "ratio_q3"), ratios, strict=True))
-        rows.append({"envs": num_envs, "n": n, **medians, **quartiles})
-    table = pd.DataFrame(rows).round(2)
-    options.out.parent.mkdir(parents=True, exist_ok=True)
-    table.to_csv(options.out, index=False)
-    print("Microseconds for one step of all environments; a ratio is cpprb's time over ours.")
-    print(table.to_string(index=False))
+def measure(rounds: int) -> Rows:
+    for num_envs, n in SHAPES:
+        tasks = {OURS: ours(num_envs, n), "cpprb": theirs(num_envs, n)}
+        yield from timed(f"{n}-step", tasks, rounds, capacity=CAPACITY, batch=num_envs)
 
 
-if __name__ == "__main__":
-    main()
+def targets(median: Medians) -> Iterator[Target]:
+    yield Target(
+        "cpprb ÷ pertools, 3-step items from 1 / 8 / 64 environments",
+        median.ratios("3-step", "cpprb", OURS, 1, 8, 64),
+    )
+    yield Target("cpprb ÷ pertools, 10-step items from 1", median.ratios("10-step", "cpprb", OURS))

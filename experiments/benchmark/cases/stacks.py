@@ -1,25 +1,19 @@
-"""Frames stored once, beside cpprb's compression. Nothing else should be running.
+"""Atari-sized stacks whose frames are stored once, beside cpprb's compression."""
 
-Run it with `python -m experiments.benchmark_frames`. It needs the peers extra and 9 GB.
-"""
-
-import argparse
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
-import cpprb
 import numpy as np
-import pandas as pd
 import psutil
 
 import pertools as pt
-from experiments.benchmark.timing import Task, race
+from experiments.benchmark.table import Medians, Rows, Target, row, timed
+from experiments.benchmark.timing import Task
 from experiments.benchmark.work import lognormal
 
-EPISODE, BATCH, TIMED_CAPACITY = 1000, 32, 2**16
+NEEDS = ("cpprb",)
+EPISODE, BATCH, CAPACITY = 1000, 32, 2**16
 Step = dict[str, Any]
 
 
@@ -49,6 +43,8 @@ class Cpprb:
     """It can only compress a stack along its last axis."""
 
     def __init__(self, capacity: int) -> None:
+        import cpprb
+
         fields = {"obs": {"shape": (84, 84, 4), "dtype": np.uint8}, "done": {}}
         self.buffer = cpprb.PrioritizedReplayBuffer(
             capacity, fields, next_of="obs", stack_compress="obs"
@@ -78,44 +74,23 @@ def filled(name: str, capacity: int, count: int) -> tuple[Any, Iterator[Step]]:
     return contestant, stream
 
 
-def gigabytes(name: str, capacity: int) -> tuple[float, float]:
-    """Once the buffer has wrapped: what it added to the process, and all that the process holds."""
-    filled(name, BATCH, BATCH)[0].cycle(np.ones(BATCH))  # loads the code
-    before = psutil.Process().memory_info().rss
-    contestant, _ = filled(name, capacity, capacity + capacity // 10)
-    contestant.cycle(np.ones(BATCH))
-    after = psutil.Process().memory_info().rss
-    return (after - before) / 1e9, after / 1e9
-
-
-def times(rounds: int) -> Iterator[tuple[str, str, float]]:
-    field = {name: filled(name, TIMED_CAPACITY, TIMED_CAPACITY) for name in CONTESTANTS}
+def measure(rounds: int) -> Rows:
     adds, cycles = {}, {}
-    for name, (contestant, stream) in field.items():
+    for name in CONTESTANTS:
+        filled(name, BATCH, BATCH)[0].cycle(np.ones(BATCH))  # Loads the code.
+        before = psutil.Process().memory_info().rss
+        contestant, stream = filled(name, CAPACITY, CAPACITY + CAPACITY // 10)
+        held = psutil.Process().memory_info().rss - before
+        yield row("memory", name, [held / CAPACITY / 1e3], "kB a step", capacity=CAPACITY)
         adds[name] = Task(contestant.add, lambda n, s=stream: list(islice(s, n)))  # type: ignore[misc]
         cycles[name] = Task(contestant.cycle, lambda n: list(lognormal(n, BATCH)))
-    for measure, tasks in (("add_us", adds), ("cycle_us", cycles)):
-        for name, values in race(tasks, rounds):
-            yield name, measure, float(np.median(values))
+    yield from timed("add", adds, rounds, capacity=CAPACITY, batch=1)
+    yield from timed("cycle", cycles, rounds, capacity=CAPACITY, batch=BATCH)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--capacity", type=int, default=10**6, help="for the memory's measure")
-    parser.add_argument("--rounds", type=int, default=21, help="turns for each contestant")
-    parser.add_argument("--out", type=Path, default=Path("results/benchmark_frames.csv"))
-    options = parser.parse_args()
-    table = pd.DataFrame(index=pd.Index(CONTESTANTS, name="contestant"))
-    for name in list(CONTESTANTS)[1:]:
-        with ProcessPoolExecutor(1) as fresh:
-            sizes = fresh.submit(gigabytes, name, options.capacity).result()
-        table.loc[name, ["buffer_gb", "process_gb"]] = sizes
-    for name, measure, median in times(options.rounds):
-        table.loc[name, measure] = median
-    options.out.parent.mkdir(parents=True, exist_ok=True)
-    table.round(2).to_csv(options.out)
-    print(table.round(2).to_string())
-
-
-if __name__ == "__main__":
-    main()
+def targets(median: Medians) -> Iterator[Target]:
+    _, ours, cpprb = CONTESTANTS
+    held = [median("memory", name) for name in (ours, cpprb)]
+    yield Target("kB a step of 84×84×4 stacks, `Frames` / cpprb's `stack_compress`", held)
+    times = [*median.ratios("add", cpprb, ours), *median.ratios("cycle", cpprb, ours)]
+    yield Target("cpprb ÷ `Frames`, `add` / cycle of 32", times)

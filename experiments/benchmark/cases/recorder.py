@@ -1,0 +1,24 @@
+"""What a recorder adds to a cycle."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+import pertools as pt
+from experiments.benchmark.contestants import Ours
+from experiments.benchmark.table import Medians, Rows, Target, row
+from experiments.benchmark.timing import race
+from experiments.benchmark.work import STANDARD
+
+
+def measure(rounds: int) -> Rows:
+    field = {"Proportional": Ours(STANDARD), "Recorder": Ours(STANDARD, recorder=pt.Recorder())}
+    # Many rounds and their mean, since a median would miss the rare looks at the whole buffer.
+    for name, times in race({name: c.cycle(256) for name, c in field.items()}, 4 * rounds):
+        means = np.reshape(times, (4, -1)).mean(axis=1).tolist()
+        yield row("cycle", name, means, "µs", capacity=STANDARD.capacity, batch=256)
+
+
+def targets(median: Medians) -> Iterator[Target]:
+    cost = median.ratios("cycle", "Recorder", "Proportional")
+    yield Target("with a Recorder ÷ without, cycle of 256", cost, at_most=1.25)
