@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pertools.episode_ends import FlagFields
 from pertools.writers.nstep import NStep, Returns
 from pertools.writers.sequences import Sequences, folded, sequence_errors
 from pertools.writers.window import Flags, Indices, Window
@@ -59,13 +60,19 @@ class Cut(NamedTuple):
 class Cutter:
     """A `Cut` at work on one window."""
 
-    def __init__(self, cut: Cut, window: Window) -> None:
-        self.window, self.sequences = window, cut.sequences
+    def __init__(self, cut: Cut, window: Window, flags: FlagFields) -> None:
+        self.window, self.sequences, self.flags = window, cut.sequences, flags
+        if not flags.leaves:
+            raise ValueError(
+                "a step needs a 'terminated' (or 'done') field, with one flag for each "
+                f"environment, to tell where episodes end, but this one has "
+                f"{list(window.structure.keys)}; name yours with ReplayBuffer(..., end_flags=...)"
+            )
         self.picky: bool | None = None  # whether the buffer refuses values that the window holds
         for part, name in ((cut.n_step, "discount"), (cut.sequences, "mask")):
             if part and name in window.structure.keys:
                 raise ValueError(f"{type(part).__name__} adds the field {name!r}; rename yours")
-        self.returns = cut.n_step and Returns(cut.n_step, window)
+        self.returns = cut.n_step and Returns(cut.n_step, window, flags)
         self.first_only = window.leaves(cut.sequences.first_only) if cut.sequences else []
 
     def items(self, due: Due, with_errors: bool) -> tuple[dict[str, Any], NDArray[Any] | None]:

@@ -35,6 +35,8 @@ class Progress(NamedTuple):
 
 
 class EpisodeWriter(Writer):
+    _guesses_flags = True
+
     def __init__(
         self,
         buffer: ReplayBuffer,
@@ -51,6 +53,13 @@ class EpisodeWriter(Writer):
         # A checkpoint, which gives a dict, must load whatever scheme was set before it.
         if isinstance(buffer, ReplayBuffer) and not isinstance(sequences, dict):
             self._check_scheme(buffer)
+        parts = [part for part in getattr(buffer, "_parts", ()) if isinstance(part, Objects)]
+        self._objects = frozenset(name for part in parts for name in part.fields or ("",))
+        if "" in self._objects:
+            raise ValueError(
+                "a writer makes items with fields, but Objects() stores each item whole: name the "
+                "fields that are objects, as in Objects('obs', 'next_obs')"
+            )
         super().__init__(buffer, name)
 
     @property
@@ -93,16 +102,18 @@ class EpisodeWriter(Writer):
             cells = self._live_cells()
             window = self._window_like(saved["fields"], len(cells))
             window.put(cells, window.structure.flatten(saved["fields"]), saved["errors"])
-            self._progress = self._progress._replace(cutter=Cutter(self._cut, window))
+            self._progress = self._progress._replace(cutter=self._cutter(window))
 
     def _blank(self) -> Progress:
         zeros = np.zeros(self._envs, np.int64)
         return Progress(zeros, zeros, zeros - 1)
 
     def _window_like(self, rows: Mapping[str, Any], count: int | None) -> Window:
-        parts = [part for part in self.buffer._parts if isinstance(part, Objects)]
-        opaque = frozenset(name for part in parts for name in part.fields)
-        return Window.like(rows, count, self._envs, self._cut.span, opaque)
+        return Window.like(rows, count, self._envs, self._cut.span, self._objects)
+
+    def _cutter(self, window: Window) -> Cutter:
+        flags = self.buffer.end_flags.among(window.fields, guess=self._guesses_flags)
+        return Cutter(self._cut, window, flags)
 
     def _live_cells(self) -> Indices:
         count, start, span = self._progress.length, self._progress.start, self._cut.span
@@ -133,7 +144,7 @@ class EpisodeWriter(Writer):
         known = cutter.window if cutter else self._window_like(step, self.num_envs)
         window, leaves = known.read(step, self.num_envs)
         if cutter is None or window is not known:
-            cutter = Cutter(self._cut, window)
+            cutter = self._cutter(window)
         return cutter, leaves
 
     def _write(

@@ -1,15 +1,19 @@
 """n-step returns."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pertools.episode_ends import FlagFields
 from pertools.support.checks import real_number, whole_number
-from pertools.writers.window import END_FIELDS, Indices, Leaves, Window, field_names
+from pertools.writers.window import Indices, Leaves, Window, field_names
 
 MAX_STEPS = 100_000
+_OBSERVATION = "(?:o|ob|obs|observations?|s|states?)"
 
 
 @dataclass(frozen=True)
@@ -37,24 +41,44 @@ class NStep:
             raise TypeError(f"reward must be the name of a field, not {self.reward!r}")
 
 
+def next_fields(keys: Iterable[Any], named: tuple[str, ...] = ()) -> list[Any]:
+    """The fields that describe what follows a step, such as `next_obs`, and the `named` ones."""
+    names = {key: re.sub("(?<=[a-z])(?=Next)", "_", str(key)).lower() for key in keys}
+    present, found = set(names.values()), []
+    for key, name in names.items():
+        # `goal_next` needs a `goal` beside it, or `time_to_next` would count.
+        stem = re.sub("[_.](next|tp1)$", "", name)
+        paired = present & {stem, f"{stem}_t"} or re.fullmatch(_OBSERVATION, stem)
+        if name.startswith("next") or (stem != name and paired):
+            found.append(key)
+    next_obs = re.compile(f"^next$|(^|[_.]|next){_OBSERVATION}($|[_.])")
+    if not named and not any(next_obs.search(names[key]) for key in found):
+        # Beside a `next_obs`, an `obs2` would be a second camera.
+        for key, name in names.items():
+            stem = re.sub("^new_|(_?2|_prime|_new|_)$", "", name)
+            if stem != name and stem in present and re.fullmatch(_OBSERVATION, stem):
+                found.append(key)
+    return [*found, *named]
+
+
 class Returns:
     """An `NStep` at work on the fields of one window."""
 
-    def __init__(self, part: NStep, window: Window) -> None:
-        self.window, self.n = window, part.n
+    def __init__(self, part: NStep, window: Window, flags: FlagFields) -> None:
+        self.window, self.n, self.flags = window, part.n, flags
         if part.reward not in window.owners:
             raise ValueError(
                 f"the step has no field {part.reward!r} to add up; name the reward among "
                 f"{list(window.structure.keys)} with NStep(..., reward=...)"
             )
         self.reward = window.leaf(part.reward)
-        later = [key for key in window.owners if str(key).startswith("next")] + [*part.from_last]
+        later = next_fields(window.owners, part.from_last)
         if not later:
             raise ValueError(
                 "no field of the step begins with 'next', so there is nothing to bootstrap from; "
                 f"name one of {list(window.structure.keys)} with NStep(..., from_last=...)"
             )
-        late = window.leaves(later + [name for name in END_FIELDS if name in window.owners])
+        late = window.leaves(later) + flags.leaves
         self.is_late = [leaf in late for leaf in range(len(window.rings))]
         dtype = window.fields[self.reward].dtype
         if dtype.kind not in "fiub":
@@ -84,7 +108,8 @@ class Returns:
         else:
             rewards[reached > last] = 0
             discount = self.discounts[np.minimum(last - times, self.n - 1)]
-            discount[window.terminal(leaves)] = 0
+            if (terminal := self.flags.terminal(leaves)) is not None:
+                discount[terminal] = 0
         total = self.powers.dot(rewards.reshape(self.n, -1))
         leaves[self.reward] = total.astype(self.dtype).reshape(rewards.shape[1:])
         return leaves, discount

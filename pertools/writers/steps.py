@@ -52,7 +52,7 @@ class StepWriter(EpisodeWriter):
                 raise TypeError(f"a step is a dict or a NamedTuple, not a {type(step).__name__}")
         with self.buffer.lock:
             cutter, leaves = self._read(step)
-            ended = cutter.window.ended(leaves)
+            ended = cutter.flags.ended(leaves)
             if mask is None:
                 return self._write(cutter, leaves, errors, ended)
             active = self._chosen(mask)

@@ -1,7 +1,7 @@
 """The last few steps of each environment, which are not yet part of any item."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,6 @@ from pertools.support.checks import fits_in_memory, suggestion
 Indices = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 Leaves = list[NDArray[Any]]
-END_FIELDS = ("terminated", "truncated", "done")
 
 
 class Window:
@@ -42,18 +41,6 @@ class Window:
             for _ in child.names()
         ]
         self._shapes = [(envs, *field.shape) for field in fields]
-        self._flags = {name: self.leaf(name) for name in END_FIELDS if name in self.owners}
-        if not self._flags:
-            raise ValueError(
-                "a step needs a 'terminated' (or 'done') field to tell where episodes end, but "
-                f"this one has {list(structure.keys)}"
-            )
-        for name, leaf in self._flags.items():
-            if fields[leaf].shape not in ((), (1,)) or fields[leaf].dtype.hasobject:
-                raise ValueError(
-                    f"field {name!r} must be one flag for each environment, not an array of shape "
-                    f"{fields[leaf].shape}; for a vector environment, give the writer num_envs"
-                )
 
     @classmethod
     def like(
@@ -101,7 +88,8 @@ class Window:
                 skip = num_envs is None
                 raise ValueError(
                     f"field {field.name!r} must have shape {self._shapes[leaf][skip:]}, not "
-                    f"{rows.shape[skip:]}"
+                    f"{rows.shape[skip:]}; if its shape changes, give the buffer "
+                    f"storage=Objects({field.name!r})"
                 )
             if rows.dtype != field.dtype:
                 rows = field.shaped(rows, self.envs)
@@ -125,28 +113,13 @@ class Window:
     def take(self, cells: Indices) -> Leaves:
         return [ring.take(cells, 0) for ring in self.rings]
 
-    def ended(self, leaves: Leaves) -> Flags:
-        """Which steps are the last of their episode."""
-        flags = [leaves[leaf].reshape(-1) for leaf in self._flags.values()]
-        ended = np.logical_or(flags[0], flags[-1])
-        return np.logical_or(ended, flags[1]) if len(flags) == 3 else ended
-
-    def terminal(self, leaves: Leaves) -> Flags:
-        """After which steps there is nothing to bootstrap from."""
-        flags = {name: leaves[leaf].reshape(-1).astype(bool) for name, leaf in self._flags.items()}
-        if "terminated" in flags:
-            return flags["terminated"]
-        cut: Any = flags.get("truncated", np.False_)
-        return flags.get("done", cut) & ~cut
-
 
 def _rows(name: str, value: Any, num_envs: int | None, objects: bool = False) -> NDArray[Any]:
     """One leaf of a step, with a row for each environment."""
     array = None if objects else to_numpy(value, f"field {name!r}")
     if array is None or array.dtype.kind not in "fiubc":
         values = [value] if num_envs is None else value
-        several = isinstance(values, list | tuple) or np.ndim(values) > 0
-        array = np.fromiter(copy.deepcopy(values), object) if several else np.array(None)
+        array = object_rows(copy.deepcopy(values))
     elif num_envs is None:
         return array[None]
     if num_envs is not None and array.shape[:1] != (num_envs,):
@@ -155,6 +128,12 @@ def _rows(name: str, value: Any, num_envs: int | None, objects: bool = False) ->
             f"environments, but has shape {array.shape}"
         )
     return array
+
+
+def object_rows(values: Any) -> NDArray[Any]:
+    """One object for each row of a list or an array. Anything else has no leading axis."""
+    listed = isinstance(values, Sequence) and not isinstance(values, str | bytes)
+    return np.fromiter(values, object) if listed or getattr(values, "ndim", 0) else np.array(None)
 
 
 def field_names(setting: str, names: Any) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """EnvWriter on real Gymnasium environments, against what each sub-environment itself saw."""
 
 import copy
+import itertools
 import pickle
 from types import SimpleNamespace
 
@@ -266,3 +267,161 @@ def test_a_mode_is_never_guessed():
         pt.EnvWriter(pt.ReplayBuffer(9), silent, autoreset="next")
     with pytest.raises(TypeError, match="env must be an environment"):
         pt.EnvWriter(pt.ReplayBuffer(9), pt.NStep(3, 0.9))
+
+
+def test_a_graph_stays_a_graph(tmp_path):
+    nx = pytest.importorskip("networkx", reason="needs networkx")
+    for storage in (pt.Objects("obs", "next_obs"), None):
+        graph, buffer = nx.path_graph(3), pt.ReplayBuffer(9, storage=storage)
+        writer = pt.EnvWriter(buffer, None, pt.NStep(2, 0.5), autoreset="disabled")
+        writer.reset(graph)
+        for t in range(3):
+            graph.add_edge(0, t + 3)  # in place, as an environment would
+            writer.buffer.save(tmp_path / "buffer")
+            writer = pt.ReplayBuffer.load(tmp_path / "buffer", allow_pickle=True).writers[
+                writer.name
+            ]
+            writer.step(0, graph, 1.0, False, False)
+        items = writer.buffer.at(slice(None))
+        assert [graph.number_of_edges() for graph in items["obs"]] == [2, 3]
+        assert [graph.number_of_edges() for graph in items["next_obs"]] == [4, 5]
+
+
+def test_observations_that_change_length_need_objects():
+    for storage in (pt.Objects("obs", "next_obs"), None):
+        writer = pt.EnvWriter(pt.ReplayBuffer(9, storage=storage), autoreset="disabled")
+        writer.reset(np.ones(3))
+        if storage is None:
+            with pytest.raises(ValueError, match=r"Objects\('obs', 'next_obs'\)"):
+                writer.step(0, np.ones(4), 1.0, False, False)
+        else:
+            writer.step(0, np.ones(4), 1.0, False, False)
+            writer.reset([1, 2])
+            writer.step(0, [], 1.0, False, False)
+            items = writer.buffer.at(slice(None))
+            assert [*map(len, items["obs"]), *map(len, items["next_obs"])] == [3, 2, 4, 0]
+
+
+class Sampled(gym.Env):
+    """Observes and acts in any space, and numbers its steps by the reward."""
+
+    def __init__(self, space, rewards):
+        self.observation_space, self.action_space = copy.deepcopy(space), copy.deepcopy(space)
+        self.rewards = rewards
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(999)))
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        ended = self.np_random.random() < 0.3
+        return self.observation_space.sample(), next(self.rewards), ended, False, {}
+
+
+BOX = spaces.Box(0, 1, (3,))
+CHANGING = {
+    "graph": spaces.Graph(BOX, spaces.Discrete(3)),
+    "sequence": spaces.Sequence(BOX),
+    "stack": spaces.Sequence(BOX, stack=True),
+    "one_of": spaces.OneOf([BOX, spaces.Discrete(3)]),
+    "dict": spaces.Dict(fixed=BOX, cards=spaces.Sequence(spaces.Discrete(9))),
+    "tuple": spaces.Tuple([BOX, spaces.Sequence(BOX), BOX]),  # as many parts as environments
+}
+
+
+@pytest.mark.parametrize("mode", [None, *gym.vector.AutoresetMode], ids=str)
+@pytest.mark.parametrize("space", CHANGING.values(), ids=CHANGING)
+def test_spaces_of_changing_shape_are_stored_as_objects(space, mode):
+    rewards = itertools.count()
+
+    def make():
+        return Diary(Sampled(space, rewards))
+
+    envs = vector(mode, make) if mode else make()
+    buffer = pt.ReplayBuffer(99, storage=pt.Objects("obs", "action", "next_obs"))
+    writer = pt.EnvWriter(buffer, envs)
+    play(start(envs, writer), writer, 6)
+    writer = copy.deepcopy(writer)
+    play(envs, writer, 6)
+    steps = items_of(episodes_of(envs) if mode else envs.episodes)
+    items = writer.buffer.at(slice(None))
+    assert items["reward"].tolist() == list(range(len(steps)))
+    for step in steps:
+        for key in ("obs", "action", "next_obs"):
+            np.testing.assert_equal(items[key][step["reward"]], step[key])
+
+
+def test_an_extra_flag_cuts_an_item_but_resets_no_environment():
+    buffer = pt.ReplayBuffer(9)
+    writer = pt.EnvWriter(buffer, None, pt.NStep(2, 1), autoreset="next_step")
+    writer.reset(0)
+    for t in range(4):
+        writer.step(0, t + 1, 1.0, False, False, done=t == 0, terminal=True)
+    assert buffer.at(slice(None))["next_obs"].tolist() == [1, 3, 4]
+
+
+class Pool:
+    """Steps a few of its environments at a time, as ale-py and EnvPool do when asynchronous."""
+
+    num_envs, batch_size = 5, 2
+
+    def __init__(self, mode):
+        self.autoreset_mode, self.rng = mode, np.random.default_rng(0)
+        self.diaries = [cartpole() for _ in range(self.num_envs)]
+
+    def reset(self):
+        first = [env.reset(seed=int(self.rng.integers(999)))[0] for env in self.diaries]
+        self.ready = {i: (obs, 0.0, False, False, obs) for i, obs in enumerate(first)}
+        self.sent, self.over = {}, set()
+        return self.receive()[::4]
+
+    def step(self, actions):
+        self.sent |= dict(zip(self.ids.tolist(), actions, strict=True))
+        return self.receive()
+
+    def receive(self):
+        self.ids = self.rng.permutation(self.num_envs)[: self.batch_size]
+        results = [self.ready.pop(i, None) or self.run(i) for i in self.ids.tolist()]
+        *result, final = map(np.array, zip(*results, strict=True))
+        return *result, {"env_id": self.ids, "final_obs": final}
+
+    def run(self, i):
+        if i in self.over:
+            self.over.remove(i)
+            return (obs := self.diaries[i].reset()[0]), 0.0, False, False, obs
+        obs, *rest = self.diaries[i].step(self.sent[i])[:4]
+        if any(rest[1:]) and self.autoreset_mode == "same_step":
+            return self.diaries[i].reset()[0], *rest, obs
+        self.over |= {i} if any(rest[1:]) else set()
+        return obs, *rest, obs
+
+
+@every_cut
+@pytest.mark.parametrize("mode", ["next_step", "same_step"])
+def test_rows_that_are_named_by_env_id_go_to_their_own_environments(mode, parts):
+    pool = Pool(mode)
+    writer = pt.EnvWriter(pt.ReplayBuffer(999), pool, **parts)
+    for steps in (60, 30, 0):
+        obs, info = pool.reset()
+        writer = copy.deepcopy(writer)
+        writer.reset(obs, info=info)
+        for _ in range(steps):
+            action = pool.rng.integers(2, size=2)
+            writer.step(action, *pool.step(action))
+    episodes = [episode for diary in pool.diaries for episode in diary.episodes]
+    assert_holds(writer.buffer, items_of(episodes, **parts))
+
+
+def test_rows_of_unknown_environments_are_refused():
+    pool, buffer, action = Pool("next_step"), pt.ReplayBuffer(9), np.zeros(2, int)
+    with pytest.raises(ValueError, match="num_envs counts all 5"):
+        pt.EnvWriter(buffer, pool, num_envs=2)
+    for writer in (
+        pt.EnvWriter(buffer, pool),
+        pt.EnvWriter(buffer, num_envs=2, autoreset="next_step"),
+    ):
+        writer.reset(pool.reset()[0])
+        with pytest.raises(ValueError, match="env_id"):
+            writer.step(action, *pool.step(action))
+    assert len(buffer) == 0

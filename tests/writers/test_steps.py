@@ -1,4 +1,6 @@
 import copy
+import gc
+import weakref
 from collections import namedtuple
 
 import numpy as np
@@ -293,3 +295,103 @@ def test_clearing_the_buffer_drops_the_pending_steps():
     buffer.clear()
     writer.add(step(1, terminated=True))
     assert stored(buffer)["obs"].tolist() == [1]
+
+
+def two_episodes(flags, **keywords):
+    """Reward and discount of a step with reward 1 and these flags, before one with reward 100."""
+    buffer = pt.ReplayBuffer(9, **keywords)
+    writer = pt.StepWriter(buffer, pt.NStep(2, 0.5))
+    writer.add({"obs": 0, "reward": 1, "next_obs": 1} | flags)
+    writer.add({"obs": 1, "reward": 100, "next_obs": 2} | lowered(flags))
+    return stored(buffer)["reward"][0], stored(buffer)["discount"][0]
+
+
+def lowered(flags):
+    return {k: lowered(v) if isinstance(v, dict) else v * False for k, v in flags.items()}
+
+
+@pytest.mark.parametrize(
+    ("flags", "discount"),
+    [
+        ({"done": False, "timeouts": True}, 0.5),
+        ({"dones": 1.0, "timeouts": 1.0}, 0.5),
+        ({"dones": 1.0, "timeouts": 0.0}, 0),
+        ({"terminals": True, "timeouts": False}, 0),
+        ({"terminations": False, "truncations": True}, 0.5),
+        ({"is_last": True, "is_terminal": False}, 0.5),
+        ({"is_last": True, "is_terminal": True}, 0),
+        ({"terminal": np.uint8(1)}, 0),
+        ({"done": 1.0, "truncation": 1.0}, 0.5),
+        ({"done": False, "next": {"done": True, "terminated": False}}, 0.5),
+        ({"next.done": True}, 0),
+    ],
+)
+def test_the_end_flags_of_datasets_and_libraries_are_known(flags, discount):
+    assert two_episodes(flags) == (1, discount)
+    for bulk in (False, True):
+        buffer = pt.ReplayBuffer(9, pt.PSER(eps=0, eta=0, rho=0.5, initial=0))
+        items = [lowered(flags), flags, lowered(flags), lowered(flags)]
+        if "timeouts" in flags or not bulk:
+            columns = {key: np.array([item[key] for item in items]) for key in flags}
+            buffer.extend(columns) if bulk else [buffer.add(item) for item in items]
+            buffer.update(buffer.ids()[-1:], [1.0])
+            assert buffer.sampler.columns()["priority"].tolist() == [0, 0, 0.5, 1]
+
+
+@pytest.mark.parametrize(
+    "other", [{"timeout": 1.0}, {"timeouts": 3}, {"dones": np.ones(3, bool)}, {"terminal": "tty"}]
+)
+def test_a_field_that_is_only_named_like_a_flag_ends_nothing(other):
+    assert two_episodes({"done": False} | other) == (51, 0.25)
+
+
+def test_other_end_flags_can_be_named(tmp_path):
+    names = {"lost": "terminated", "late": "truncated", "timeouts": None}
+    for lost, late, expected in [(1, 0, (1, 0)), (0, 1, (1, 0.5)), (0, 0, (51, 0.25))]:
+        flags = {"lost": lost, "late": late, "timeouts": True}
+        assert two_episodes(flags, end_flags=names) == expected
+    pt.ReplayBuffer(9, end_flags=names).save(tmp_path / "buffer")
+    assert pt.ReplayBuffer.load(tmp_path / "buffer").end_flags.named == names
+    with pytest.raises(ValueError, match="did you mean 'lost'"):
+        two_episodes({"lost": True}, end_flags={"loss": "terminated"})
+    with pytest.raises(ValueError, match="did you mean 'terminated'"):
+        pt.ReplayBuffer(9, end_flags={"lost": "terminal"})
+    with pytest.raises(TypeError, match="give each field its meaning"):
+        pt.ReplayBuffer(9, end_flags=["lost"])
+
+
+@pytest.mark.parametrize(
+    ("first", "last"),
+    [
+        (["obs"], ["obs_next", "next_action"]),
+        (["goal", "time_to_next"], ["goal_next", "next_obs"]),
+        (["obs_t"], ["obs_tp1", "next_action"]),
+        (["obs"], ["obsNext", "Next_action"]),
+        (["obs"], ["new_obs", "next_action"]),
+        (["obs", "action", "action2"], ["obs2", "next_action"]),
+        (["s"], ["s_prime"]),
+        (["obs", "obs2"], ["next_obs", "next_obs2"]),
+        (["obs", "state", "state2"], ["next"]),
+    ],
+)
+def test_what_follows_a_step_comes_from_the_last(first, last):
+    buffer = pt.ReplayBuffer(9)
+    writer = pt.StepWriter(buffer, pt.NStep(2, 0.5))
+    for t in range(2):
+        writer.add(dict.fromkeys(first + last, t) | {"reward": 1, "done": False})
+    assert {key for key in first + last if stored(buffer)[key][0] == 1} == set(last)
+
+
+def test_a_dropped_buffer_is_freed_at_once_and_a_dropped_writer_is_kept():
+    gc.disable()
+    try:
+        buffer = pt.ReplayBuffer(9)
+        pt.StepWriter(buffer, pt.NStep(2, 0.5)).add(step(0))
+        writer, alive = buffer.writers["StepWriter"], weakref.ref(buffer)
+        del buffer
+        writer.add(step(1))
+        assert stored(alive())["reward"].tolist() == [1.5]
+        del writer
+        assert alive() is None
+    finally:
+        gc.enable()
