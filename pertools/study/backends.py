@@ -1,7 +1,8 @@
 """Three ways to get through a list of runs. Each yields (position, packed outcome) as runs end."""
 
 import os
-from collections import deque
+import warnings
+from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
 from importlib.util import find_spec
 from typing import Any
@@ -14,7 +15,7 @@ import pertools
 from pertools.study.execute import execute, warm_up
 from pertools.study.grid import Point
 from pertools.study.run_file import Outcome, pack
-from pertools.study.settings import RecorderSettings
+from pertools.study.settings import RecorderSettings, Resources
 from pertools.study.usercode import Sources
 from pertools.study.worker import Parcel, one_thread, work, work_for
 
@@ -73,36 +74,60 @@ def check_ray() -> None:
 
 
 def on_ray(
-    tasks: Sequence[Task], sources: tuple[Sources, ...], address: str, jobs: int | None
+    tasks: Sequence[Task],
+    sources: tuple[Sources, ...],
+    address: str,
+    jobs: int | None,
+    resources: Resources,
 ) -> Finished:
-    """Ray repeats a run whose worker or node died. A connection made by the caller is kept."""
+    """A run whose worker or node died is repeated. A connection made by the caller is kept."""
     import ray
 
     connected_here = not ray.is_initialized()
     if connected_here:
         ray.init(address=address, logging_level="warning")
-    remote = ray.remote(num_cpus=1, max_retries=RAY_RETRIES)(work)
     waiting = deque(range(len(tasks)))
     running: dict[Any, int] = {}
+    deaths = Counter[int]()
     try:
+        needs = {"CPU": resources.cpus, "GPU": resources.gpus, "memory": resources.memory or 0}
+        _warn_if_no_node_has(needs, ray.nodes())
+        # Ray's own retries are endless for a task that its memory monitor kills.
+        remote = ray.remote(
+            num_cpus=resources.cpus, num_gpus=resources.gpus, memory=resources.memory, max_retries=0
+        )(work)
         while waiting or running:
             # Enough to keep every core busy and to make an autoscaler grow, and no more.
-            room = jobs or 2 * int(ray.cluster_resources().get("CPU", 0)) + 8
+            room = jobs or 2 * int(ray.cluster_resources().get("CPU", 0) / resources.cpus) + 8
             while waiting and len(running) < room:
                 index = waiting.popleft()
                 running[remote.remote(_parcel(tasks[index], sources))] = index
             for done in ray.wait(list(running), num_returns=1, timeout=5)[0]:
+                index = running.pop(done)
                 try:
                     packed = ray.get(done)
-                except ray.exceptions.WorkerCrashedError:
-                    packed = pack(Outcome.failure(DIED))
                 except ray.exceptions.RayError as error:
-                    cause = str(error).strip().splitlines()[-1]
-                    packed = pack(Outcome.failure(f"{type(error).__name__}: {cause}", str(error)))
-                yield running.pop(done), packed
+                    deaths[index] += 1
+                    if deaths[index] <= RAY_RETRIES:
+                        waiting.appendleft(index)
+                        continue
+                    cause = f"{DIED} ({type(error).__name__}, {deaths[index]} times)"
+                    packed = pack(Outcome.failure(cause, str(error)))
+                yield index, packed
     finally:
         if connected_here:
             ray.shutdown()
         else:
             for unfinished in running:
                 ray.cancel(unfinished, force=True)
+
+
+def _warn_if_no_node_has(needs: dict[str, float], nodes: list[dict[str, Any]]) -> None:
+    offers = [node["Resources"] for node in nodes if node["Alive"]]
+    if not any(all(offer.get(name, 0) >= needs[name] for name in needs) for offer in offers):
+        wanted = ", ".join(f"{name} {amount:g}" for name, amount in needs.items() if amount)
+        warnings.warn(
+            f"no node of the cluster has what a run reserves ({wanted}), so the study waits for "
+            "one to join. If none will, stop it and lower [resources]",
+            stacklevel=2,
+        )

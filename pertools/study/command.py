@@ -28,7 +28,7 @@ def run_study(
         raise ValueError("name a folder for the results: --out DIR")
     defined = read(study, seeds=seeds)
     if dry_run or out is None:
-        _list_runs(defined, out)
+        _list_runs(defined, out, ray)
         return 0
     try:
         results = run(defined, out, jobs=jobs, ray=ray, report=False)
@@ -46,8 +46,8 @@ def redraw(folder: str) -> int:
     return 0
 
 
-def _list_runs(study: Study, out: str | None) -> None:
-    planned = dry_run(study, out)
+def _list_runs(study: Study, out: str | None, ray: str | None) -> None:
+    planned = dry_run(study, out, ray=ray)
     for line in planned:
         print(f"{line.state:<6}  seed {line.seed:<4}  {line.arm}")
     stored = sum(line.state == "stored" for line in planned)

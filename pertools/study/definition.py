@@ -5,13 +5,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pertools.schemes import DequePriority, DictPriority, Proportional, RankBased, Uniform
-from pertools.study.grid import Arm, Point, expand, read_grid
-from pertools.study.limits import MAX_ARMS, MAX_RUNS
-from pertools.study.settings import BufferSettings, Labels, RecorderSettings, build, table, text
+from pertools.study.grid import MAX_ARMS, Arm, Point, expand, read_grid
+from pertools.study.settings import (
+    BufferSettings,
+    Labels,
+    RecorderSettings,
+    Resources,
+    build,
+    table,
+    text,
+)
 from pertools.study.workloads import BUILT_IN, Custom, Workload
 from pertools.support.checks import suggestion, whole_number
 
 BASE_SCHEMES = (Uniform, Proportional, RankBased, DequePriority, DictPriority)
+MAX_RUNS = 1_000_000
 MAX_SEED = 2**32 - 1
 
 
@@ -35,6 +43,7 @@ class Study:
         buffer: Mapping[str, Any] | None = None,
         recorder: Mapping[str, Any] | None = None,
         report: Mapping[str, Any] | None = None,
+        resources: Mapping[str, Any] | None = None,
     ) -> None:
         self.name = text("name", name)
         if isinstance(workload, str) and workload in BUILT_IN:
@@ -42,6 +51,7 @@ class Study:
         self.workload = workload if isinstance(workload, Workload) else Custom(workload)
         self.seeds = _seeds(seeds)
         self.recorder = build(RecorderSettings, "[recorder]", _or_empty(recorder))
+        self.resources = build(Resources, "[resources]", _or_empty(resources))
         labels = {
             **dataclasses.asdict(self.workload.labels),
             **table("[report]", _or_empty(report)),

@@ -1,5 +1,6 @@
 """Running one point with one seed, in whichever process."""
 
+import gc
 import math
 import numbers
 import platform
@@ -20,14 +21,24 @@ from pertools.study.grid import Point
 from pertools.study.run_file import Outcome
 from pertools.study.settings import BufferSettings, RecorderSettings
 from pertools.study.trial import Trial
+from pertools.support.checks import memory_limit
 
 PACKAGES = ("numpy", "numba", "scipy", "pandas", "pyarrow")
 
 
 def execute(point: Point, seed: int, recorder: RecorderSettings) -> Outcome:
-    """Whatever the workload raises becomes a failed run."""
+    """Whatever the workload raises becomes a failed run. Its buffer is freed either way."""
     trial = Trial(point.scheme, seed, point.buffer, recorder)
+    outcome = _outcome(point, trial)
+    buffer = trial.release()
+    if buffer and buffer() is not None:
+        gc.collect()  # An agent that holds the buffer and gives it its errors makes a cycle.
+    return outcome
+
+
+def _outcome(point: Point, trial: Trial) -> Outcome:
     try:
+        point.check_memory(memory_limit())
         returned = point.workload.run(trial)
         clock = trial.clock
         wall = perf_counter() - clock.start

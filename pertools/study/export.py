@@ -36,12 +36,26 @@ _LATEX = str.maketrans(
 
 def to_csv(table: pd.DataFrame, path: str | os.PathLike[str]) -> Path:
     """Write every digit. Text that a spreadsheet would run as a formula gets a leading `'`."""
-    safe = table.rename(columns=_inert)
-    for name in safe:
-        if not pd.api.types.is_numeric_dtype(safe[name]):
-            safe[name] = safe[name].astype(object).map(_inert)
+    safe = _flat(table).rename(columns=_inert)
+    for place, kind in enumerate(safe.dtypes):
+        if not pd.api.types.is_numeric_dtype(kind):
+            safe.isetitem(place, safe.iloc[:, place].astype(object).map(_inert))
     safe.to_csv(path, index=False, encoding="utf-8", lineterminator="\n")
     return Path(path)
+
+
+def _flat(table: pd.DataFrame) -> pd.DataFrame:
+    """One row of headings, and as first columns the row labels that are more than row numbers."""
+    flat = table.reset_index(drop=True)
+    if isinstance(flat.columns, pd.MultiIndex):
+        flat.columns = [" ".join(map(str, parts)).strip() for parts in flat.columns]
+    for depth, name in reversed(list(enumerate(table.index.names))):
+        labels = table.index.get_level_values(depth)
+        row_numbers = name is None and (labels.empty or labels.inferred_type == "integer")
+        repeated = name in flat and pd.Index(flat[name]).equals(labels)
+        if not (row_numbers or repeated):
+            flat.insert(0, "" if name is None else name, labels, allow_duplicates=True)
+    return flat
 
 
 def _inert(value: Any) -> Any:
@@ -55,6 +69,7 @@ def _inert(value: Any) -> Any:
 
 def to_latex(table: pd.DataFrame, path: str | os.PathLike[str]) -> Path:
     r"""Write a `tabular` for `\input`, rounded for reading. It needs `\usepackage{booktabs}`."""
+    table = _flat(table)
     numeric = [pd.api.types.is_numeric_dtype(kind) for kind in table.dtypes]
 
     def line(values: Any) -> str:

@@ -13,12 +13,14 @@ import numpy as np
 
 from pertools.schemes import Scheme, presets
 from pertools.schemes.spec import find_type, from_spec, keywords
-from pertools.study.limits import MAX_ARMS
 from pertools.study.settings import BufferSettings, check_keys, field_names, table, text
-from pertools.study.usercode import import_object
 from pertools.study.workloads import Workload
-from pertools.support.checks import suggestion
+from pertools.support.checks import fits_in_memory, suggestion
+from pertools.support.imports import import_object
 
+MAX_ARMS = 10_000
+# A study may be defined on a laptop and run on a cluster, so at first only more is refused.
+LARGEST_MEMORY = 2**44
 OWNERS = ("scheme", "buffer", "workload")
 # Whose setting, and its name.
 Key = tuple[str, str]
@@ -108,6 +110,10 @@ class Point:
     buffer: BufferSettings
     workload: Workload
     varied: dict[Key, str]
+
+    def check_memory(self, limit: int) -> None:
+        for what, size in self.workload.sizes(self.buffer).items():
+            fits_in_memory(what, size, "make it smaller", limit=limit)
 
 
 def expand(
@@ -208,7 +214,9 @@ class _Plan:
         }
         varied = {(owner, name): _short(resolved[owner][name]) for owner, name in chosen}
         label = " ".join([self.arm.name, *(f"{key[1]}={value}" for key, value in varied.items())])
-        return Point(label, self.arm.name, scheme, buffer, workload, varied)
+        point = Point(label, self.arm.name, scheme, buffer, workload, varied)
+        point.check_memory(LARGEST_MEMORY)
+        return point
 
 
 def _build_scheme(kind: type, given: dict[str, Any]) -> Scheme:

@@ -22,14 +22,14 @@ from pertools.study.folder import (
     write_meta,
     write_whole,
 )
-from pertools.study.limits import MAX_JOBS
 from pertools.study.manifest import CodeIndex, describe
 from pertools.study.results import Results
 from pertools.study.run_file import unpack
 from pertools.study.settings import text
 from pertools.study.study_file import read
-from pertools.support.checks import whole_number
+from pertools.support.checks import TooLargeError, memory_limit, whole_number
 
+MAX_JOBS = 1024
 PathLike = str | os.PathLike[str]
 
 
@@ -42,9 +42,12 @@ class PlannedRun:
     state: str
 
 
-def dry_run(study: Study | PathLike | None, out: PathLike | None = None) -> list[PlannedRun]:
+def dry_run(
+    study: Study | PathLike | None, out: PathLike | None = None, *, ray: str | None = None
+) -> list[PlannedRun]:
     """The study's runs in order, and which of them `out` already has. Writes nothing."""
     study = study if isinstance(study, Study) else read(study)
+    _check_memory(study, ray)
     meta = describe(study, CodeIndex())
     if out is not None:
         check_ours(Path(out))
@@ -53,6 +56,16 @@ def dry_run(study: Study | PathLike | None, out: PathLike | None = None) -> list
         for seed in study.seeds
         for arm, p in zip(meta["arms"], meta["points"], strict=True)
     ]
+
+
+def _check_memory(study: Study, ray: str | None) -> None:
+    """On Ray only what a run reserves is known here; its worker checks the rest."""
+    limit = memory_limit() if ray is None else study.resources.memory
+    for point in study.points if limit else ():
+        try:
+            point.check_memory(limit)
+        except TooLargeError as error:
+            raise TooLargeError(f"arm {point.label!r}: {error}") from None
 
 
 def _state(path: Path) -> str:
@@ -80,6 +93,7 @@ def run(
     if ray is not None:
         text("ray", ray)
         backends.check_ray()
+    _check_memory(study, ray)
     if not os.fspath(out):
         raise ValueError("the results folder has no name")
     # Absolute, since a training function may change the working directory.
@@ -96,7 +110,7 @@ def run(
         else:
             _begin(folder, meta, earlier)
             if tasks:
-                _store(_start(tasks, code, jobs, ray), paths, study, progress)
+                _store(_start(tasks, study, code, jobs, ray), paths, study, progress)
             results = Results(folder, assemble(folder, meta))
     if report:
         results.report()
@@ -132,10 +146,10 @@ def _missing(
 
 
 def _start(
-    tasks: list[backends.Task], code: CodeIndex, jobs: int | None, ray: str | None
+    tasks: list[backends.Task], study: Study, code: CodeIndex, jobs: int | None, ray: str | None
 ) -> backends.Finished:
     if ray is not None:
-        return backends.on_ray(tasks, code.all_sources(), ray, jobs)
+        return backends.on_ray(tasks, code.all_sources(), ray, jobs, study.resources)
     if jobs is not None and jobs > 1:
         # joblib would keep a pool of one in this process, where a crash takes the study with it.
         return backends.on_cores(tasks, code.all_sources(), max(min(jobs, len(tasks)), 2))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from pertools.support.checks import suggestion, whole_number
+from pertools.support.checks import real_number, suggestion, whole_number
 
 T = TypeVar("T")
 
@@ -91,6 +91,22 @@ class RecorderSettings:
             store(self, **{name: whole_number(name, getattr(self, name), 2, 10**6)})
         if self.every is not None:
             store(self, every=whole_number("every", self.every, 1, 2**62))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resources:
+    """`[resources]`: what each run reserves on a Ray cluster. `memory` is in bytes."""
+
+    cpus: float = 1
+    gpus: float = 0
+    memory: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("cpus", "gpus"):
+            if (share := real_number(name, getattr(self, name), above=name == "cpus")) > 1:
+                whole_number(f"{name} above 1", share)
+        if self.memory is not None:
+            store(self, memory=whole_number("memory, in bytes such as 8e9,", self.memory, 2**20))
 
 
 @dataclass(frozen=True, kw_only=True)

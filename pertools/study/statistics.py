@@ -59,7 +59,8 @@ def summary(
         estimate = low = high = mean = median = np.nan
         if parts:
             values = scores[scored]
-            estimate, mean, median = float(iqm(values)), values.mean(), np.median(values)
+            estimate, mean = float(iqm(values)), values.mean()
+            median = np.median([part.mean() for part in parts] if len(parts) > 1 else values)
         finished = len(np.unique(seeds[members[~failed[members]]]))
         if finished > 1 and max(map(len, parts)) > 1:
             random = np.random.default_rng(seed)

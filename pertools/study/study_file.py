@@ -12,15 +12,15 @@ from typing import Any
 from pertools.study.definition import Study
 from pertools.study.grid import Arm
 from pertools.study.settings import build, check_keys, field_names, table, text
-from pertools.study.text import read_text
 from pertools.study.workloads import BUILT_IN, Custom, Trace, Workload
 from pertools.support.checks import suggestion, whole_number
+from pertools.support.text import open_text
 
 FILE_VERSION = 1
 BUILT_IN_STUDY = Path(__file__).with_name("built_in.toml")
 KEYS = (
     "version", "name", "seeds", "baseline", "workload", "arms", "grid", "buffer", "recorder",
-    "report",
+    "report", "resources",
 )  # fmt: skip
 _IMPORT_PATH = re.compile(r"[\w.]+:[\w./-]+")
 
@@ -35,7 +35,8 @@ def read(
     file = BUILT_IN_STUDY if path is None else Path(path)
     if not file.is_file():
         raise FileNotFoundError(f"there is no study file at {file}")
-    source = read_text(file)
+    with open_text(file) as opened:
+        source = opened.read().rstrip("\x1a")
     try:
         settings = tomllib.loads(source)
     except tomllib.TOMLDecodeError as error:

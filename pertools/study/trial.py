@@ -1,5 +1,6 @@
 """What a workload is handed for one run: a seed, a buffer on request, and a place for its curve."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -115,7 +116,7 @@ class Trial:
         self._buffer_seed = int(for_buffer.generate_state(1)[0])
         self._buffer_settings = buffer
         self._recorder_settings = recorder
-        self._has_buffer = False
+        self._buffer: ReplayBuffer | None = None
         self._logged = 0
         self._log_stride = 1
 
@@ -137,7 +138,7 @@ class Trial:
         """
         settings, watching = self._buffer_settings, self._recorder_settings
         capacity = settings.capacity or capacity
-        if self._has_buffer:
+        if self._buffer is not None:
             raise ValueError("a run has one buffer: call trial.buffer() once")
         if capacity is None:
             raise ValueError("no capacity: set it in the study's [buffer], or in trial.buffer()")
@@ -163,8 +164,13 @@ class Trial:
         buffer.clock = self.clock
         if settings.refresh_every and true_errors is not None:
             buffer.oracle = _Oracle(settings.refresh_every, true_errors)
-        self._has_buffer = True
+        self._buffer = buffer
         return buffer
+
+    def release(self) -> Callable[[], object] | None:
+        """Called after the run: let go of its buffer, and return a weak reference to that."""
+        buffer, self._buffer, self.recorder, self.tables = self._buffer, None, None, {}
+        return None if buffer is None else weakref.ref(buffer)
 
     def log(self, step: float, value: float) -> None:
         """Add a point to the learning curve. Past 2,000 points the curve is thinned evenly."""

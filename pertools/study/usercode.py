@@ -11,7 +11,6 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -20,27 +19,6 @@ import numpy as np
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None))
 _HOOKS = ("__call__", "__post_init__", "__init__")
-
-
-def import_object(path: str) -> Any:
-    """What `package.module:name` names. Importing runs the module."""
-    module_name, _, name = path.partition(":")
-    if not (module_name and name) or module_name.endswith(".py") or "/" in module_name:
-        raise ValueError(f"{path!r} is not an import path such as 'my_module:name'")
-    importlib.invalidate_caches()
-    try:
-        module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        raise ValueError(
-            f"cannot import {path!r}: {error}. Modules are looked for beside the study file, "
-            "in the working directory and among installed packages"
-        ) from error
-    except Exception as error:
-        raise ValueError(f"importing {module_name} raised {error!r}") from error
-    try:
-        return reduce(getattr, name.split("."), module)
-    except AttributeError:
-        raise ValueError(f"cannot find {path!r}: {module_name} has no {name!r}") from None
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import re
 import secrets
 import shutil
 import socket
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -63,7 +64,7 @@ def atomic_write(path: str | os.PathLike[str], *, durable: bool = True) -> Itera
                 os.fsync(file.fileno())
         with suppress(OSError):
             shutil.copymode(target, partial)
-        os.replace(partial, target)
+        _rename(partial, target)
     except BaseException:
         partial.unlink(missing_ok=True)
         raise
@@ -79,6 +80,16 @@ def atomic_write(path: str | os.PathLike[str], *, durable: bool = True) -> Itera
 def replace_file(path: str | os.PathLike[str], write: Callable[[BinaryIO], object]) -> None:
     with atomic_write(path) as file:
         write(file)
+
+
+def _rename(partial: Path, target: Path) -> None:
+    # Windows refuses while another process, such as a reader or a virus scanner, has either open.
+    for pause in (0.01, 0.05, 0.25, 1):
+        try:
+            return os.replace(partial, target)
+        except PermissionError:
+            time.sleep(pause)
+    os.replace(partial, target)
 
 
 def _private_name(target: Path) -> Path:

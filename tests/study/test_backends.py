@@ -1,5 +1,6 @@
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -119,8 +120,10 @@ def is_alive(process):
         return False
 
 
-@pytest.fixture
-def local_ray(monkeypatch):
+@pytest.fixture(scope="module")
+def local_ray(request):
+    monkeypatch = pytest.MonkeyPatch()
+    request.addfinalizer(monkeypatch.undo)
     # A single node on the loopback address, which reports to nobody.
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
@@ -134,6 +137,7 @@ def local_ray(monkeypatch):
     ray.init(
         address="local",
         num_cpus=2,
+        num_gpus=1,  # Ray only counts them.
         include_dashboard=False,
         object_store_memory=100 * 2**20,
         _node_ip_address="127.0.0.1",
@@ -169,3 +173,52 @@ def test_on_ray_with_a_worker_killed_and_no_shared_files(
         assert_same_tables(serial[name], run(study, tmp_path / f"ray-{name}", ray=address))
     assert not (tmp_path / "once").exists() and not (tmp_path / "code").exists()
     assert len(workers(tmp_path)) >= 2
+
+
+def test_on_ray_a_run_gets_its_gpu_and_is_given_up_after_four_tries(
+    local_ray, tmp_path, monkeypatch
+):
+    def train(trial):
+        import ray
+
+        with open(tmp_path / f"tries-{trial.seed}", "a") as file:
+            file.write("x")
+        return {"score": 0, **ray.get_runtime_context().get_assigned_resources()}
+
+    # The memory monitor is simulated. Ray repeats what it kills unless max_retries is 0.
+    def remote(*arguments, remote=local_ray.remote, **options):
+        assert options["max_retries"] == 0
+        return remote(*arguments, **options)
+
+    def get(result, get=local_ray.get):
+        packed = get(result)
+        if (tmp_path / "tries-1").exists():
+            raise local_ray.exceptions.OutOfMemoryError("the node is running low on memory")
+        return packed
+
+    monkeypatch.setattr(local_ray, "remote", remote)
+    monkeypatch.setattr(local_ray, "get", get)
+    study = Study(train, ["Uniform"], seeds=2, resources={"gpus": 0.5, "memory": 2**27})
+    address = local_ray.get_runtime_context().gcs_address
+    runs = run(study, tmp_path / "out", ray=address, jobs=1).table("runs")
+    assert runs.loc[0, ["GPU", "memory"]].tolist() == [0.5, 2**27]
+    assert "OutOfMemoryError, 4 times" in runs.error[1]
+    assert (tmp_path / "tries-1").read_text() == "xxxx"
+
+
+def test_on_ray_from_outside_the_cluster(local_ray, study_file, tmp_path):
+    pytest.importorskip("grpc", reason="Ray's client is an extra")
+    from ray.util.client.server.server import serve
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    server = serve("127.0.0.1", port)
+    command = ["run", study_file, "--seeds", "1", "--out", tmp_path / "out", "--no-report"]
+    try:
+        address = f"ray://127.0.0.1:{port}"
+        subprocess.run([sys.executable, "-m", "pertools", *command, "--ray", address], check=True)
+    finally:
+        server.stop(0)
+    assert workers(tmp_path)
+    assert_same_tables(load(tmp_path / "out"), run(read(study_file, seeds=1), tmp_path / "here"))

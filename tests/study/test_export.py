@@ -31,3 +31,18 @@ def test_latex_is_rounded_and_text_stays_text(tmp_path):
         r"\bottomrule",
         r"\end{tabular}",
     ]
+
+
+def test_row_labels_are_written_and_row_numbers_are_not(tmp_path):
+    runs = pd.DataFrame({"arm": ["=a", "b"], "n": [1, 2], "env": "x", "score": [0.5, 2.0]})
+    pivot = runs.pivot_table(["score"], ["arm", "n"], "env")
+    lines = to_latex(pivot, tmp_path / "t.tex").read_text().splitlines()
+    assert lines[2:5:2] == [r"arm & n & score x \\", r"=a & 1 & 0.5 \\"]
+
+    def written(table):
+        return to_csv(table, tmp_path / "t.csv").read_text().splitlines()
+
+    assert written(pivot) == ["arm,n,score x", "'=a,1,0.5", "b,2,2.0"]
+    assert written(runs[["score"]].agg(["max"])) == [",score", "max,2.0"]
+    assert written(runs.iloc[1:]) == ["arm,n,env,score", "b,2,x,2.0"]
+    assert written(runs.set_index("arm", drop=False))[0] == "arm,n,env,score"

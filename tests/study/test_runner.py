@@ -1,14 +1,22 @@
+import gc
 import json
+import os
 import pickle
 import random
+import types
+import weakref
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 
 import pertools as pt
 from pertools.study import Arm, Cliffwalk, Custom, Study, Trace, dry_run, load, read
+from pertools.study.execute import execute
 from pertools.study.folder import claim
+from pertools.support.checks import memory_limit
 from tests.study.helpers import QUIET, assert_same_tables, one_run, run, stored, tiny, write
 
 
@@ -240,3 +248,65 @@ def test_a_training_function_can_checkpoint_its_buffer(tmp_path):
         return sum(np.array_equal(copy.sample(20).ids, wanted) for copy in copies)
 
     assert one_run(train, pt.Uniform(), tmp_path / "out", buffer={"refresh_every": 2}).score == 2
+
+
+@pytest.mark.parametrize("fail", [False, True])
+def test_each_runs_buffer_is_freed_before_the_next_run(tmp_path, fail):
+    earlier, alive = [], []
+
+    class Agent:
+        def errors(self, data):
+            return data["x"]
+
+    def train(trial):
+        alive.append(sum(buffer() is not None for buffer in earlier))
+        agent = Agent()
+        agent.buffer = trial.buffer(4, true_errors=agent.errors)
+        agent.buffer.add({"x": 1.0})
+        earlier.append(weakref.ref(agent.buffer))
+        return 1 / (not fail)
+
+    gc.disable()
+    try:
+        run(Study(train, ["Uniform"], seeds=3), tmp_path)
+    finally:
+        gc.enable()
+    assert alive == [0, 0, 0]
+
+
+def test_sizes_are_held_against_the_memory_of_the_place_that_runs_them(tmp_path, monkeypatch):
+    small = types.SimpleNamespace(total=10**9)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: small)
+    memory_limit.cache_clear()
+    try:
+        study = tiny(buffer={"capacity": 10**7})
+        with pytest.raises(ValueError, match=r"10,000,000 needs 2\.1 GB.*limit is 1\.0 GB"):
+            run(study, tmp_path / "out")
+        assert not (tmp_path / "out").exists()
+        assert len(dry_run(study, ray="auto")) == 4
+        with pytest.raises(ValueError, match=r"limit is 2\.0 GB"):
+            dry_run(tiny(buffer={"capacity": 10**7}, resources={"memory": 2e9}), ray="auto")
+        # What a worker does with a run that it is sent.
+        assert "limit is 1.0 GB" in execute(study.points[0], 0, study.recorder).row["error"]
+    finally:
+        memory_limit.cache_clear()
+
+
+def test_runs_stored_before_the_corrections_of_version_0_2_are_not_reused():
+    folder = Path(__file__).parents[1] / "compatibility" / "format_1"
+    assert states(folder / "study.toml", folder / "results") == ["new"] * 6
+
+
+def test_no_file_is_replaced_or_deleted_while_it_is_open(tmp_path, monkeypatch):
+    def like_windows(call):
+        def checked(*paths, **options):
+            held = {file.path for file in psutil.Process().open_files()}
+            assert not {str(path) for path in paths if not str(path).endswith("lock")} & held
+            return call(*paths, **options)
+
+        return checked
+
+    for name in ("replace", "unlink"):
+        monkeypatch.setattr(os, name, like_windows(getattr(os, name)))
+    run(tiny(seeds=1), tmp_path).table("runs")
+    assert len(run(tiny(), tmp_path).table("runs")) == 4

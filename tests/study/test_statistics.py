@@ -140,3 +140,9 @@ def test_no_runs_give_empty_tables():
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call(runs_of(uniform=[0, 1], per=[2, 3]))
+
+
+def test_the_median_over_strata_is_that_of_their_means():
+    runs = runs_of(a=[0, 0, 9, 1, 1, 1, 0, 0, 30]).assign(env=list("xxxyyyzzz"), one=1)
+    assert statistics.summary(runs, strata="env")["median"].item() == 3
+    assert statistics.summary(runs, strata="one")["median"].item() == 1

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from pertools.schemes import Scheme
-from pertools.study.limits import BYTES_PER_SLOT, check_fits
 from pertools.study.settings import BufferSettings, Labels, field_names
 from pertools.study.trial import Trial
+
+# A slot's record, its share of the trees, and the recorder's working copies.
+BYTES_PER_SLOT = 160
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,16 +47,23 @@ class Workload:
     def check(self, scheme: Scheme, buffer: BufferSettings) -> None:
         """Refuse, before any run, what could not work with this scheme and buffer."""
 
+    def sizes(self, buffer: BufferSettings) -> dict[str, int]:
+        """The bytes that each large part of a run takes, by its name in a message."""
+        return {}
 
-def check_sizes(
-    scheme: Scheme, buffer: BufferSettings, *, items: int, item_bytes: int, batch_size: int
-) -> None:
-    """Refuse a buffer or batch that cannot fit, for a workload that adds `items` items in all."""
-    capacity = buffer.capacity or items
-    check_fits(f"a capacity of {capacity:,}", capacity * (BYTES_PER_SLOT + item_bytes))
-    # A batch is copied a few times on its way through a learner.
-    check_fits(f"a batch_size of {batch_size:,}", batch_size * (BYTES_PER_SLOT + 8 * item_bytes))
-    stored = min(capacity, items)
+
+def buffer_sizes(buffer: BufferSettings, *, item_bytes: int, batch_size: int) -> dict[str, int]:
+    capacity = buffer.capacity or 0
+    return {
+        f"a capacity of {capacity:,}": capacity * (BYTES_PER_SLOT + item_bytes),
+        # A batch is copied a few times on its way through a learner.
+        f"a batch_size of {batch_size:,}": batch_size * (BYTES_PER_SLOT + 8 * item_bytes),
+    }
+
+
+def check_enough(scheme: Scheme, buffer: BufferSettings, *, items: int, batch_size: int) -> None:
+    """Refuse a run that could never draw a batch, for a workload that adds `items` in all."""
+    stored = min(buffer.capacity or items, items)
     if buffer.min_size > stored:
         raise ValueError(f"min_size is {buffer.min_size:,}, but only {stored:,} items get stored")
     if scheme.draw == "without_replacement" and batch_size > stored:

@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.schemes import Scheme
-from pertools.study.limits import BYTES_PER_SLOT, check_fits
 from pertools.study.settings import BufferSettings, Labels, store
 from pertools.study.trial import Trial
-from pertools.study.workloads.base import Workload, check_sizes
+from pertools.study.workloads.base import BYTES_PER_SLOT, Workload, buffer_sizes, check_enough
 from pertools.support.checks import one_of, real_number, whole_number
 
 ITEM_BYTES = 48
@@ -125,18 +124,18 @@ class Cliffwalk(Workload):
         )
         if self.max_updates is not None:
             store(self, max_updates=whole_number("max_updates", self.max_updates, 1))
-        items = self.default_capacity()
-        check_fits(
-            f"a Cliffwalk of {self.states} states ({items:,} transitions)",
-            items * (BYTES_PER_SLOT + 3 * ITEM_BYTES),
-        )
 
     def default_capacity(self) -> int:
         return 2 ** (self.states + 1) - 2
 
     def check(self, scheme: Scheme, buffer: BufferSettings) -> None:
+        check_enough(scheme, buffer, items=self.default_capacity(), batch_size=self.batch_size)
+
+    def sizes(self, buffer: BufferSettings) -> dict[str, int]:
         items = self.default_capacity()
-        check_sizes(scheme, buffer, items=items, item_bytes=ITEM_BYTES, batch_size=self.batch_size)
+        chain = f"a Cliffwalk of {self.states} states ({items:,} transitions)"
+        own = {chain: items * (BYTES_PER_SLOT + 3 * ITEM_BYTES)}
+        return own | buffer_sizes(buffer, item_bytes=ITEM_BYTES, batch_size=self.batch_size)
 
     def run(self, trial: Trial) -> dict[str, Any]:
         items = self.default_capacity()

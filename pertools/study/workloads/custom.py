@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 
 from pertools.schemes import Scheme
-from pertools.study.limits import BYTES_PER_SLOT, check_fits
 from pertools.study.settings import BufferSettings, check_keys, store
 from pertools.study.trial import Trial
-from pertools.study.usercode import import_object
-from pertools.study.workloads.base import Workload
+from pertools.study.workloads.base import Workload, buffer_sizes
+from pertools.support.imports import import_object, import_path
 
 
 @dataclass(frozen=True, init=False)
@@ -45,7 +44,7 @@ class Custom(Workload):
 
     @property
     def name(self) -> str:
-        return f"{self.function.__module__}:{self.function.__qualname__}"
+        return import_path(self.function)
 
     def _parameters(self) -> list[inspect.Parameter]:
         return list(inspect.signature(self.function).parameters.values())[1:]
@@ -74,8 +73,9 @@ class Custom(Workload):
         missing = [name for name in self.settings_known() if name not in self.settings()]
         if missing:
             raise ValueError(f"{self.name} needs a value for {', '.join(missing)}")
-        if buffer.capacity:
-            check_fits(f"a capacity of {buffer.capacity:,}", buffer.capacity * BYTES_PER_SLOT)
+
+    def sizes(self, buffer: BufferSettings) -> dict[str, int]:
+        return buffer_sizes(buffer, item_bytes=0, batch_size=0)
 
     def run(self, trial: Trial) -> Any:
         with _seeded_globals(trial.seed):

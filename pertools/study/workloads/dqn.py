@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from pertools.schemes import LearnerLoss, Scheme
-from pertools.study.limits import check_fits
 from pertools.study.settings import BufferSettings, Labels, store, table, text
 from pertools.study.trial import Trial
-from pertools.study.workloads.base import Workload, check_sizes, enough_items
+from pertools.study.workloads.base import Workload, buffer_sizes, check_enough, enough_items
 from pertools.support.checks import real_number, whole_number
 
 CURVE_POINTS = 50
@@ -107,16 +106,17 @@ class DQN(Workload):
 
     def check(self, scheme: Scheme, buffer: BufferSettings) -> None:
         _require("torch")
+        check_enough(scheme, buffer, items=self.steps, batch_size=self.batch_size)
+
+    def sizes(self, buffer: BufferSettings) -> dict[str, int]:
         values, size = _observation_size(self.env, json.dumps(self.env_options))
-        check_sizes(
-            scheme, buffer, items=self.steps, item_bytes=2 * size + 24, batch_size=self.batch_size
-        )
         widths = (values, *self.hidden)
         parameters = sum(a * b for a, b in itertools.pairwise(widths))
-        check_fits(
-            f"a network with hidden = {list(self.hidden)} on batches of {self.batch_size:,}",
-            20 * parameters + 16 * self.batch_size * sum(widths),
-        )
+        network = f"a network with hidden = {list(self.hidden)} on batches of {self.batch_size:,}"
+        return {
+            **buffer_sizes(buffer, item_bytes=2 * size + 24, batch_size=self.batch_size),
+            network: 20 * parameters + 16 * self.batch_size * sum(widths),
+        }
 
     def run(self, trial: Trial) -> dict[str, Any]:
         _require("torch")

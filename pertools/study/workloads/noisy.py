@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.schemes import Scheme
-from pertools.study.limits import check_fits
 from pertools.study.settings import BufferSettings, Labels, store
 from pertools.study.trial import Trial
-from pertools.study.workloads.base import Workload, check_sizes, enough_items
+from pertools.study.workloads.base import Workload, buffer_sizes, check_enough, enough_items
 from pertools.support.checks import one_of, real_number, whole_number
 
 CURVE_POINTS = 100
@@ -61,14 +60,17 @@ class NoisyChain(Workload):
             batch_size=whole_number("batch_size", self.batch_size, 1, 2**62),
             step_size=real_number("step_size", self.step_size, high=1e6, above=True),
         )
-        check_fits(f"a chain of {self.states:,} states", 64 * self.states)
 
     def default_capacity(self) -> int:
         return 2000
 
     def check(self, scheme: Scheme, buffer: BufferSettings) -> None:
         items = self.updates + max(buffer.min_size, self.batch_size)
-        check_sizes(scheme, buffer, items=items, item_bytes=ITEM_BYTES, batch_size=self.batch_size)
+        check_enough(scheme, buffer, items=items, batch_size=self.batch_size)
+
+    def sizes(self, buffer: BufferSettings) -> dict[str, int]:
+        own = {f"a chain of {self.states:,} states": 64 * self.states}
+        return own | buffer_sizes(buffer, item_bytes=ITEM_BYTES, batch_size=self.batch_size)
 
     def run(self, trial: Trial) -> dict[str, Any]:
         states, size, draw_noise = self.states, self.batch_size, NOISE_SHAPES[self.noise_shape]

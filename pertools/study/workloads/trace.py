@@ -14,7 +14,7 @@ from pertools.schemes import Scheme
 from pertools.schemes.spec import keywords
 from pertools.study.settings import BufferSettings, Labels, flag, store, text
 from pertools.study.trial import Trial
-from pertools.study.workloads.base import Workload, check_sizes, enough_items
+from pertools.study.workloads.base import Workload, buffer_sizes, check_enough, enough_items
 from pertools.study.workloads.concentration import alpha_for_ess, ess_fraction, stored_ess_fraction
 from pertools.study.workloads.trace_file import Column, read_errors
 from pertools.support.checks import real_number, whole_number
@@ -34,7 +34,7 @@ class _Content:
 def _parse(path: Path, column: Column, file_digest: str) -> _Content:
     errors = read_errors(path, column)
     errors.flags.writeable = False
-    return _Content(hashlib.sha256(errors.tobytes()).hexdigest(), errors)
+    return _Content(hashlib.sha256(errors.data).hexdigest(), errors)
 
 
 def _load(path: Path, column: Column) -> _Content:
@@ -105,7 +105,10 @@ class Trace(Workload):
 
     def check(self, scheme: Scheme, buffer: BufferSettings) -> None:
         items = len(self.errors) * self.passes
-        check_sizes(scheme, buffer, items=items, item_bytes=8, batch_size=self.batch_size)
+        check_enough(scheme, buffer, items=items, batch_size=self.batch_size)
+
+    def sizes(self, buffer: BufferSettings) -> dict[str, int]:
+        return buffer_sizes(buffer, item_bytes=8, batch_size=self.batch_size)
 
     def run(self, trial: Trial) -> dict[str, Any]:
         errors, stride = self.errors, self.adds_per_batch
