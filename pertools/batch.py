@@ -16,7 +16,7 @@ class Batch(NamedTuple):
     weights: NDArray[np.float32]
     probabilities: NDArray[np.float64]
 
-    def to_torch(self, device: Any = None, *, dtype: Any = None) -> "Batch":
+    def to_torch(self, device: Any = None, dtype: Any = None) -> "Batch":
         """The same batch as tensors on `device`. On the CPU they share this batch's memory.
 
         `dtype` casts the weights and the floating-point fields. Text and objects stay as they are.

@@ -1,5 +1,6 @@
 """One sampler joined to one storage."""
 
+import sysconfig
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,13 +11,10 @@ from pertools.batch import Batch
 from pertools.checkpoint.persistent import Persistent
 from pertools.episode_ends import EndFlags
 from pertools.priorities import Priorities, recompute
-from pertools.sampling.sampler import DEFAULT_SCHEME, NO_ROWS, Draw, Sampler
-from pertools.sampling.succession import checked_scheme
-from pertools.sampling.tap import Observer
+from pertools.sampling import DEFAULT_SCHEME, NO_ROWS, Draw, Observer, Sampler
 from pertools.schemes import Scheme
-from pertools.schemes.spec import to_spec
 from pertools.storage.folder import Folder
-from pertools.storage.layout import count_items, describe, structure_of
+from pertools.storage.layout import as_columns, count_items, describe, object_fields, structure_of
 from pertools.storage.parts import Storage, check_eviction, split_parts
 from pertools.storage.store import Store, check_items
 from pertools.support.arrays import integers
@@ -26,6 +24,9 @@ __all__ = ["Batch", "ReplayBuffer"]
 
 Ids = NDArray[np.int64]
 _new_tuple = tuple.__new__
+# The kernel reads a dict's arrays without owning them. Only the GIL keeps another thread from
+# freeing one meanwhile, so without it the kernel gets a list of its own.
+_READ_IN_PLACE = None if sysconfig.get_config_var("Py_GIL_DISABLED") else dict
 
 
 class ReplayBuffer(Persistent):
@@ -58,12 +59,13 @@ class ReplayBuffer(Persistent):
         end_flags: Mapping[str, str | None] | None = None,
     ) -> None:
         parts, disk = split_parts(storage)
-        self._start(Sampler(capacity, scheme, seed=seed, min_size=min_size), parts)
+        sampler = Sampler(capacity, scheme, seed=seed, min_size=min_size)
         self.end_flags = EndFlags(end_flags)
         check_eviction(parts, scheme.evict)
         layout = None if example is None else describe(example, parts, batched=False, declared=True)
         folder = None if disk is None else Folder.create(disk)
         try:
+            self._start(sampler, parts, folder)
             if layout is not None:
                 self._use(Store(self.capacity, *layout, folder).reserve())
             self._sampler.attach(recorder, self.get)
@@ -105,6 +107,11 @@ class ReplayBuffer(Persistent):
         """The priorities as a mapping from id to priority, to read and to write."""
         return Priorities(self._sampler)
 
+    @property
+    def object_fields(self) -> frozenset[str]:
+        """The fields that `Objects` names. The whole item is ""."""
+        return object_fields(self._parts)
+
     def __len__(self) -> int:
         return len(self._sampler)
 
@@ -115,16 +122,16 @@ class ReplayBuffer(Persistent):
         """Store a copy of one item and return its id."""
         with self.lock:
             rows, sampler = self._rows, self._sampler
-            if sampler._core.follows is not None and self.end_flags.ends(item):
-                return int(
-                    self._write(sampler._extend, item, None, None, error, drawable, 1, None)[0]
-                )
+            if sampler.tracks_episodes and self.end_flags.ends(item):
+                ids = self._write(sampler.extend_rows, item, None, None, error, drawable, 1, None)
+                return int(ids[0])
             if rows is not None:
-                leaves = item if rows.keyed and type(item) is dict else rows.structure.flatten(item)
-                new_id = sampler._add(rows.address, leaves, error, drawable)
-                if new_id >= 0:
+                in_place = rows.keyed and type(item) is _READ_IN_PLACE
+                leaves = item if in_place else rows.structure.flatten(item)
+                new_id = sampler.add_row(rows.address, leaves, error, drawable)
+                if new_id is not None:
                     return new_id
-            return self._write(sampler._add, item, None, error, drawable)
+            return self._write(sampler.add_row, item, None, error, drawable)
 
     def extend(
         self,
@@ -133,26 +140,32 @@ class ReplayBuffer(Persistent):
         *,
         drawable: bool = True,
         follows: ArrayLike | None = None,
+        rows: bool | None = None,
     ) -> Ids:
-        """Store several items, given with a leading axis, and return their ids.
+        """Store several items, given as a list or with a leading axis, and return their ids.
 
         For a scheme that spreads priorities, `follows` gives each item's previous step as an id,
         or -1. By default that is the item before, unless it ended an episode.
         """
         with self.lock:
-            rows, sampler, store = self._rows, self._sampler, self._store
-            structure = structure_of(items, self._parts) if store is None else store.structure
+            packed, sampler, store = self._rows, self._sampler, self._checked_store()
+            structure = None if store is None else store.structure
+            if rows is not None or type(items) is not dict:
+                items = as_columns(items, rows, self._parts, structure, self._check_columns)
+            structure = structure or structure_of(items, self._parts, batched=True)
             leaves = structure.flatten(items)
             n = count_items(structure, leaves)
             if n == 0 and store is None:
                 return sampler.extend(0, errors).id
             linked = follows is None and sampler.tracks_episodes
             ends = self.end_flags.ends_of(items, n) if linked else None
-            if rows is not None:
-                ids = sampler._extend(rows.address, leaves, n, errors, drawable, ends, follows)
+            if packed is not None:
+                ids = sampler.extend_rows(
+                    packed.address, leaves, n, errors, drawable, ends, follows
+                )
                 if ids is not None:
                     return ids
-            return self._write(sampler._extend, items, n, n, errors, drawable, ends, follows)
+            return self._write(sampler.extend_rows, items, n, n, errors, drawable, ends, follows)
 
     def _write(self, commit: Callable[..., Any], item: Any, n: int | None, *rest: Any) -> Any:
         """Encode and convert what the kernels cannot take as it is, and then `commit` it."""
@@ -165,7 +178,7 @@ class ReplayBuffer(Persistent):
         leaves = store.encode(item, n)
         if store is before and not store.is_plain:
             result = commit(store.rows.address, leaves, *rest)
-            if isinstance(result, np.ndarray) or (result is not None and result >= 0):
+            if result is not None:
                 return result
         added = sampler.added
         store, leaves = store.prepare(leaves, n, min(added, self.capacity))
@@ -186,12 +199,18 @@ class ReplayBuffer(Persistent):
         """Raise what `extend` would for these items' fields and values, and store nothing."""
         with self.lock:
             store = self._checked_store()
-            if store is None:
-                check_items(*describe(items, self._parts, batched=True), items)
-            else:
-                used = min(self._sampler.added, self.capacity)
-                columns = [column[:used] for column in store.rows.columns]
-                check_items(store.structure, store.leaves_now(), items, columns)
+            structure = None if store is None else store.structure
+            self._check_columns(
+                as_columns(items, None, self._parts, structure, self._check_columns)
+            )
+
+    def _check_columns(self, items: Any) -> None:
+        if (store := self._store) is None:
+            check_items(*describe(items, self._parts, batched=True), items)
+        else:
+            used = min(self._sampler.added, self.capacity)
+            columns = [column[:used] for column in store.rows.columns]
+            check_items(store.structure, store.leaves_now(), items, columns)
 
     def sample(self, n: int, *, beta: float | None = None) -> Batch:
         """Draw n items. `beta` replaces the scheme's for this call."""
@@ -199,7 +218,7 @@ class ReplayBuffer(Persistent):
             rows = self._rows
             if rows is None:
                 return self._sample_encoded(n, beta)
-            batch = self._sampler._sample(rows.address, n, beta)
+            batch = self._sampler.sample_rows(rows.address, n, beta)
         if rows.keyed:
             return _new_tuple(Batch, batch)
         return Batch(rows.structure.unflatten(iter(batch[0])), *batch[1:])
@@ -208,12 +227,17 @@ class ReplayBuffer(Persistent):
         store, n = self._checked_store(), whole_number("the batch size", n, 1)
         if store is not None:
             fits_in_memory("this batch", n * store.item_bytes, "draw a smaller one")
-        data, *rest = self._sampler._sample(store.rows.address if store else NO_ROWS, n, beta)
+        data, *rest = self._sampler.sample_rows(store.rows.address if store else NO_ROWS, n, beta)
         return Batch(store.decode(data) if store else data, *rest)
 
     def choose(self, n: int, *, beta: float | None = None) -> Draw:
         """`sample` without fetching the items; `get` fetches them."""
+        self._checked_store()
         return self._sampler.sample(n, beta=beta)
+
+    def reseed(self, seed: Any) -> None:
+        """Start the random stream that a new buffer with this `seed` has."""
+        self._sampler.reseed(seed)
 
     def update(self, ids: ArrayLike, errors: ArrayLike, *, reduce: str | None = None) -> None:
         """Give items new signed errors. Of duplicate ids the last wins; a late one is ignored.
@@ -276,9 +300,6 @@ class ReplayBuffer(Persistent):
 
     def set_scheme(self, scheme: Scheme) -> None:
         """Follow another scheme from now on, from the stored errors. O(N)."""
-        check_eviction(self._parts, checked_scheme(scheme).evict)
-        if self._folder is not None:
-            to_spec(scheme)  # The next flush must be able to write it.
         self._sampler.set_scheme(scheme)
 
     def snapshot(self) -> Any:

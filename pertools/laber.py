@@ -55,8 +55,10 @@ class LaBER:
         count = self.multiple * n
         large = self.buffer.sample(count)
         errors = reals(self.errors_of(large.data), "what errors_of returns", count, "item")
-        places, probabilities = np.empty(n, np.int64), np.empty(n)
-        if resample.run(errors, self._position(large.ids), np.empty(count), places, probabilities):
+        places, probabilities = np.empty(n, np.int64), np.empty(n, np.float64)
+        if resample.run(
+            errors, self._position(large.ids), np.empty(count, np.float64), places, probabilities
+        ):
             check_range(errors, "the errors from errors_of", -MAX_MASS, MAX_MASS)
             raise ValueError("the errors from errors_of changed while they were being read")
         weights = (1 / count / probabilities).astype(np.float32)

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from pertools import priority_table
-from pertools.sampling import Sampler
-from pertools.sampling.changes import as_errors
+from pertools.sampling import Sampler, as_errors
 from pertools.support.arrays import integers
 from pertools.support.checks import whole_number
 
@@ -94,7 +93,7 @@ def recompute(
     if not callable(errors_of):
         raise TypeError(f"errors_of must be a function of items, not {errors_of!r:.60}")
     step, stored = whole_number("chunk_size", chunk_size, 1), sampler.ids()
-    ids, errors = [stored[:0]], [np.zeros(0)]
+    ids, errors = [stored[:0]], [np.zeros(0, np.float64)]
     for start in range(0, len(stored), step):
         chunk = stored[start : start + step]
         with sampler.lock:

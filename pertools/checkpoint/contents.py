@@ -39,7 +39,7 @@ def restore(
 ) -> Any:
     """Pickles name this function, so it keeps its name and its arguments."""
     buffer, sampler = cls.__new__(cls), Sampler.from_state(state["sampler"], scheme)
-    buffer._start(sampler, tuple(map(part_from_data, state["storage"])))
+    buffer._start(sampler, tuple(map(part_from_data, state["storage"])), folder)
     buffer.end_flags = EndFlags(state.get("end_flags"))
     if state["items"] is not None:
         place = sampler.capacity, buffer._stored_slots(), folder

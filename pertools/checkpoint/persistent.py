@@ -12,33 +12,74 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.checkpoint import contents
-from pertools.kernels.state import STORED
-from pertools.sampling import Sampler
-from pertools.sampling.succession import checked_scheme
+from pertools.sampling import Sampler, checked_scheme
 from pertools.schemes import Scheme
+from pertools.schemes.spec import to_spec
 from pertools.storage.folder import Folder
 from pertools.storage.packed import PackedRows
-from pertools.storage.parts import Disk
+from pertools.storage.parts import Disk, check_eviction
 from pertools.storage.store import Store
 from pertools.storage.streams import drained
+from pertools.storage.structure import choices
 from pertools.support.attached import Attached
 from pertools.support.checks import fits_in_memory
 from pertools.support.files import file_path
 
-_OWN_STATE = ("_sampler", "lock", "end_flags", "_writers", "_parts", "_store", "_rows", "_folder")
+_OWN_STATE = (
+    "_sampler",
+    "lock",
+    "end_flags",
+    "_writers",
+    "_parts",
+    "_store",
+    "_rows",
+    "_folder",
+    "_guard",
+)
 _on_disk: "weakref.WeakSet[Persistent]" = weakref.WeakSet()
+
+
+class Guard:
+    """What a sampler and its recorder know of the storage. It does not keep the buffer alive."""
+
+    def __init__(self, parts: tuple[Any, ...], folder: Folder | None) -> None:
+        self.parts, self.folder, self.can_close = parts, folder, folder is not None
+        self.store: Store | None = None
+
+    def check_open(self) -> None:
+        if self.folder is not None:
+            self.folder.check_open()
+
+    def check_scheme(self, scheme: Any) -> None:
+        check_eviction(self.parts, scheme.evict)
+        if self.folder is not None:
+            to_spec(scheme)  # The next flush must be able to write it.
+
+    def fetch(self, slots: NDArray[np.int64], field: str | None = None) -> Any:
+        """The items in these slots, or one of their fields."""
+        self.check_open()
+        if (store := self.store) is None:
+            raise ValueError("the buffer is empty and has no layout yet: add an item first")
+        if field is None:
+            return store.read(slots)
+        if field not in (names := [leaf.field.name for leaf in store.leaves]):
+            raise ValueError(f"the items have no field {field!r}: {choices(field, names)}")
+        values = store.rows.columns[i := names.index(field)][slots]
+        return store.codecs[i].decode(np.ascontiguousarray(values)) if i in store.codecs else values
 
 
 class Persistent:
     """The base class of `ReplayBuffer`."""
 
-    def _start(self, sampler: Sampler, parts: tuple[Any, ...]) -> None:
+    def _start(self, sampler: Sampler, parts: tuple[Any, ...], folder: Folder | None) -> None:
         self._sampler, self._parts = sampler, parts
         self.lock = sampler.lock  # Hold it to make several calls as one.
         self._writers: dict[str, Any] = {}
         self._store: Store | None = None
         self._rows: PackedRows | None = None  # the store's rows, if they are all there is to it
         self._folder: Folder | None = None
+        self._guard = Guard(parts, folder)
+        sampler.serve_storage(self._guard)
 
     @property
     def writers(self) -> Attached:
@@ -47,7 +88,7 @@ class Persistent:
 
     def _use(self, store: Store | None) -> None:
         self._rows = None  # An interrupt here leaves the slower way, which is always right.
-        self._store = store
+        self._store = self._guard.store = store
         self._rows = store.rows if store is not None and store.is_plain else None
 
     def _checked_store(self) -> Store | None:
@@ -103,8 +144,15 @@ class Persistent:
         with self.lock:
             if self._folder is not None and self._folder.is_open:
                 self._tidy()
-                self._folder.close()
+                self._close_folder(self._folder)
                 self._use(None)
+
+    def _close_folder(self, folder: Folder) -> None:
+        try:
+            if hasattr(recorder := self._sampler.recorder, "detach"):
+                recorder.detach(self._sampler)  # Its last look reads items.
+        finally:
+            folder.close()
 
     def _settle_in(self, folder: Folder, *, flush: bool) -> None:
         self._folder = folder
@@ -113,7 +161,7 @@ class Persistent:
         _on_disk.add(self)
 
     def _stored_slots(self) -> NDArray[np.int64]:
-        return self._sampler._core.slots_with(STORED)
+        return self._sampler.stored_slots()
 
     def _tidy(self) -> None:
         """Free what evicted items took. On disk, first write an index that no longer needs it."""
@@ -136,7 +184,7 @@ class Persistent:
             try:
                 _flush_unless_deleted(self)
             finally:
-                folder.close()
+                self._close_folder(folder)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle or a copy holds all of the items, and lives in memory."""

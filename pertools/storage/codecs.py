@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from pertools.kernels.cells import separate
 from pertools.storage.fields import Field
 from pertools.storage.heaps import DiskHeap, MemoryHeap, from_bytes, to_bytes
-from pertools.storage.layout import Leaf
+from pertools.storage.layout import Leaf, is_numbers
 from pertools.storage.pool import HANDLE, Pool
 
 
@@ -62,9 +63,12 @@ class ObjectCodec:
     def __init__(self, leaf: Leaf, heap: MemoryHeap | DiskHeap) -> None:
         self.keeper, self._leaf, self._on_disk = heap, leaf, isinstance(heap, DiskHeap)
         self.handles = Field(leaf.field.name, np.dtype(np.int64), ())
+        self._only_none = leaf.began_as_none
 
     def encode(self, value: Any, count: int | None) -> Any:
         values = self._leaf.objects(value, count)
+        if self._only_none:
+            self._warn_of_numbers(values)
         if self._on_disk:
             handles = self.keeper.put([to_bytes(v, self._leaf.kind) for v in values])
         else:
@@ -78,6 +82,17 @@ class ObjectCodec:
         else:
             values = self._copies(values)
         return np.fromiter(values, object, len(values))
+
+    def _warn_of_numbers(self, values: list[Any]) -> None:
+        name, given = self.handles.name, [value for value in values if value is not None]
+        if given and is_numbers(given[0]):
+            warnings.warn(
+                f"field {name!r} was None when the buffer took its layout, so its numbers are kept "
+                "as Python objects: slowly, and a checkpoint needs allow_pickle. Give the buffer "
+                f"an example= item and use zeros for None, or choose storage=Objects({name!r})",
+                stacklevel=6,
+            )
+        self._only_none = not given
 
     def _copies(self, values: list[Any]) -> list[Any]:
         if self._leaf.kind == "text" or not self._leaf.copy:

@@ -1,21 +1,29 @@
 """One array of an item: its dtype and shape, and which values it can hold unchanged."""
 
 import math
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.support.arrays import plain, to_numpy
+from pertools.storage.structure import difference
+from pertools.support.arrays import as_pandas, plain, to_numpy
+
+_EXACT = 2.0**53  # float64 holds every integer up to this
 
 
 @dataclass(frozen=True)
 class Field:
+    """`labels` name the last axis of a field that came as pandas rows."""
+
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     may_widen: bool = False
+    labels: tuple[Any, ...] = ()
 
     @classmethod
     def like(cls, name: str, value: Any, *, batched: bool, declared: bool) -> "Field":
@@ -23,7 +31,15 @@ class Field:
         array = numbers(name, value)
         dtype, shape = np.dtype(array.dtype.newbyteorder("=").str), array.shape[batched:]
         chosen = declared and type(value) not in (int, bool)
-        return cls(name, dtype, shape, shape == () and dtype.kind in "iub" and not chosen)
+        field = cls(name, dtype, shape, shape == () and dtype.kind in "iub" and not chosen)
+        return field.labelled(value, array.ndim)
+
+    def labelled(self, value: Any, ndim: int) -> "Field":
+        """This field, with the labels of the first pandas row in `value` if it had none."""
+        if self.shape and not self.labels:
+            for _, labels in _pandas_rows(value, ndim):
+                return replace(self, labels=labels) if len(labels) == self.shape[-1] else self
+        return self
 
     @property
     def size(self) -> int:
@@ -33,11 +49,32 @@ class Field:
         """`value` as an array of this shape, behind a leading axis if there is a `count`."""
         array = numbers(self.name, value)
         wanted = self.shape if count is None else (count, *self.shape)
+        if self.shape and type(value) is not np.ndarray:
+            array = self._in_label_order(array, value)
         if array.shape == wanted:
             return array
         if count == 0 and array.shape == (0,):
             return array.reshape(wanted)
         raise ValueError(f"field {self.name!r} must have shape {wanted}, not {array.shape}")
+
+    def _in_label_order(self, array: NDArray[Any], value: Any) -> NDArray[Any]:
+        given, known = array, self.labels
+        for place, labels in _pandas_rows(value, array.ndim):
+            known = known or labels
+            if labels == known:
+                continue
+            order = {label: i for i, label in enumerate(labels)}
+            if order.keys() == set(known) and len(order) == len(labels) == len(known):
+                array = array.copy() if array is given else array
+                array[place] = given[place][..., [order[label] for label in known]]
+            # Other numbers are positions, as in a window that moves along a series.
+            elif not all(type(label) is int for label in (*known, *labels)):
+                problem = difference(known, labels) or "has a label twice, in another order"
+                raise ValueError(
+                    f"the pandas row in {self.name!r} {problem}; labels are matched as a dict's "
+                    "keys are, and .to_numpy() drops them"
+                )
+        return array
 
     def converted(self, array: NDArray[Any]) -> NDArray[Any]:
         changed = first_changed(array, self.dtype)
@@ -62,9 +99,54 @@ class Field:
 
 def numbers(name: str, value: Any) -> NDArray[Any]:
     array = to_numpy(value, f"field {name!r}")
+    if array.dtype.hasobject and array.ndim:  # such as a pandas row of floats and flags
+        value = array.tolist()
+        array = to_numpy(value, f"field {name!r}")
     if array.dtype.kind not in "fiubc":
-        raise TypeError(f"field {name!r} must be numbers of at most 64 bits, not {value!r:.80}")
+        missing = f"; use zeros for None, or storage=Objects({name!r})" * (value is None)
+        raise TypeError(
+            f"field {name!r} must be numbers of at most 64 bits, not {value!r:.80}{missing}"
+        )
+    if array is not value and array.ndim and array.dtype.char in "dD":
+        _check_joined_exactly(name, value, array)
     return array
+
+
+def _check_joined_exactly(name: str, value: Any, array: NDArray[Any]) -> None:
+    """NumPy makes floats of the integers in a list or frame that also holds floats."""
+    if np.count_nonzero(abs(array) >= _EXACT):
+        for part in _parts_of_one_dtype(value):
+            changed = first_changed(to_numpy(part, name), array.dtype)
+            if changed is not None:
+                raise ValueError(
+                    f"field {name!r} mixes {changed!r} with floats, which would round it; give "
+                    "such integers a field of their own"
+                )
+
+
+def _parts_of_one_dtype(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple | deque):
+        for part in value:
+            yield from _parts_of_one_dtype(part)
+    elif (table := as_pandas(value)) is not None and table.ndim == 2:
+        yield from (column for _, column in table.items())
+    else:
+        yield value
+
+
+def _pandas_rows(value: Any, ndim: int, place: Any = ()) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    """Where `value` holds a row or frame whose labels name its last axis, and those labels.
+
+    Times and the like name positions, not fields, so they do not count.
+    """
+    if isinstance(value, (list, tuple, deque)):
+        for i, part in enumerate(value if ndim > 1 else ()):
+            if type(part) is not np.ndarray:
+                yield from _pandas_rows(part, ndim - 1, (*place, i))
+    elif (table := as_pandas(value)) is not None and table.ndim == ndim:
+        labels = tuple(table.axes[-1].tolist())
+        if all(isinstance(label, str | int | tuple) for label in labels):
+            yield place, labels
 
 
 def first_changed(array: NDArray[Any], dtype: np.dtype[Any]) -> Any:

@@ -1,5 +1,6 @@
 """The folder of a buffer on disk: its lock, its files, and the room that they need."""
 
+import ctypes
 import gc
 import mmap
 import os
@@ -11,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pertools.storage.parts import Disk
 from pertools.support.checks import TooLargeError
+from pertools.support.files import check_free_folder
+from pertools.support.processes import call_in_child
 
 INDEX, _LOCK, _DATABASE = "pertools-index.zip", "pertools.lock", "pertools-objects.sqlite"
-_OURS = re.compile(r"pertools-(cells-\d+-\d+\.bin|objects\.sqlite(-\w+)?|index\.zip(\..+)?)")
-_HARMLESS = (_LOCK, "lost+found", ".DS_Store")
+_OURS = r"pertools-(cells-\d+-\d+\.bin|objects\.sqlite(-\w+)?|index\.zip(\..+\.partial)?)"
 # The garbage collector must not finalize a lock or a database before their buffer has flushed.
 _open: set["Folder"] = set()
 
@@ -44,20 +45,19 @@ class Folder:
         self._owner: int | None = os.getpid()
         self.flushed = time.monotonic()
         _open.add(self)
+        call_in_child(self)
+
+    def after_fork(self) -> None:
+        """Leak what the parent has open. Closing it would write to the database, or unlock."""
+        for inherited in (self._database, self._lock):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
     @classmethod
     def create(cls, disk: Disk) -> "Folder":
         path = Path(disk.folder)
-        if path.exists() and not path.is_dir():
-            raise ValueError(f"{path} is a file, and Disk needs a folder")
+        if not (path / INDEX).exists():
+            check_free_folder(path, "buffer", ours=f"{_OURS}|{re.escape(_LOCK)}")
         path.mkdir(parents=True, exist_ok=True)
-        names = os.listdir(path)
-        foreign = sorted(n for n in names if n not in _HARMLESS and not _OURS.fullmatch(n))
-        if foreign and INDEX not in names:
-            raise ValueError(
-                f"the folder {path} holds other files, such as {foreign[0]!r}; give Disk a new or "
-                "empty one"
-            )
         folder = cls(path, disk.flush_every)
         if folder.index.exists() and not disk.overwrite:
             folder.close()
@@ -99,8 +99,10 @@ class Folder:
                 f"{free / 1e9:,.2f} GB free; lower the capacity, or choose another disk"
             )
 
-    def new_cells(self, pool: int, block: int, size: int) -> NDArray[np.uint8]:
+    def new_cells(self, pool: int, block: int, size: int) -> int:
         self.check_room("a further file of frames or items", size)
+        if (unused := self._maps.pop(self._cells(pool, block), None)) is not None:
+            unused.close()  # An interrupt left it.
         with self._cells(pool, block).open("wb") as file:
             # Without real blocks behind it, a write to the map on a full disk kills the process.
             if hasattr(os, "posix_fallocate"):
@@ -109,7 +111,8 @@ class Folder:
                 file.truncate(size)
         return self.old_cells(pool, block, size)
 
-    def old_cells(self, pool: int, block: int, size: int) -> NDArray[np.uint8]:
+    def old_cells(self, pool: int, block: int, size: int) -> int:
+        """Map a file and return its address, which holds until `close` or `erase`."""
         path = self._cells(pool, block)
         if not path.is_file() or path.stat().st_size != size:
             raise ValueError(f"the buffer's folder is damaged: {path} is missing or cut short")
@@ -117,7 +120,7 @@ class Folder:
             self._maps[path] = pages = mmap.mmap(file.fileno(), size)
         if hasattr(mmap, "MADV_RANDOM"):
             pages.madvise(mmap.MADV_RANDOM)  # Reading ahead of a random draw only wastes memory.
-        return np.frombuffer(pages, np.uint8)
+        return np.frombuffer(pages, np.uint8).ctypes.data
 
     def _cells(self, pool: int, block: int) -> Path:
         return self.path / f"pertools-cells-{pool}-{block}.bin"
@@ -128,9 +131,9 @@ class Folder:
             if self._database is None:
                 file = self.path / _DATABASE
                 database = sqlite3.connect(file, isolation_level=None, check_same_thread=False)
+                self._database = database
                 for setting in ("locking_mode=EXCLUSIVE", "journal_mode=WAL", "synchronous=NORMAL"):
                     database.execute(f"PRAGMA {setting}").fetchall()
-                self._database = database
             cursor = self._database.execute(statement, values)
             return cursor.fetchall(), cursor.lastrowid
         except sqlite3.Error as error:
@@ -149,7 +152,7 @@ class Folder:
         if not keep_index:
             self.index.unlink(missing_ok=True)  # First, so that it never outlives its cells.
         for name in os.listdir(self.path):
-            if _OURS.fullmatch(name) and name != INDEX:
+            if re.fullmatch(_OURS, name) and name != INDEX:
                 (self.path / name).unlink()
 
     def close(self) -> None:
@@ -159,6 +162,9 @@ class Folder:
         _open.discard(self)
 
     def _let_go(self) -> None:
-        database, self._database, self._maps = self._database, None, {}
+        """Windows neither deletes nor replaces a file that is open or mapped."""
+        while self._maps:
+            self._maps.popitem()[1].close()
+        database, self._database = self._database, None
         if database is not None:
             database.close()

@@ -5,7 +5,7 @@ nothing but garbage. A sweep frees whatever no stored row refers to.
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,12 @@ _MAX_CELLS = 2**31 - 2
 _BUCKETS = 2**16  # With WAYS entries each, these remember the last quarter of a million frames.
 
 
+class _Block(NamedTuple):
+    cells: int
+    address: int
+    memory: NDArray[np.uint8] | None = None  # A file's map belongs to its folder.
+
+
 class Pool:
     def __init__(
         self, number: int, size: int, per_item: int, shared: bool, folder: Folder | None
@@ -28,13 +34,13 @@ class Pool:
         self.number, self.size, self.per_item, self._folder = number, size, per_item, folder
         self._index = np.zeros(_BUCKETS * WAYS if shared else 0, np.int64)
         # Each pair is replaced as a whole, so that an interrupt cannot part its halves.
-        self._space: tuple[tuple[NDArray[np.uint8], ...], NDArray[np.int64]] = (), _table((), size)
+        self._space: tuple[tuple[_Block, ...], NDArray[np.int64]] = (), _table(())
         self._book = _book(np.zeros(0, np.uint8))
 
     @property
     def blocks(self) -> list[int]:
         """How many cells each block has."""
-        return [len(block) // self.size for block in self._space[0]]
+        return [block.cells for block in self._space[0]]
 
     @property
     def limit(self) -> int:
@@ -66,23 +72,27 @@ class Pool:
                 "check the axis of Frames, lower the capacity, or add Disk(folder) to the storage",
             )
         if limit > held:
-            size = max(limit - held, held // 8) * self.size
+            more = max(limit - held, held // 8)
             if self._folder is None:
-                self._adopt(zeros(size, np.uint8))
+                memory = zeros(more * self.size, np.uint8)
+                self._adopt(_Block(more, memory.ctypes.data, memory))
             else:
-                self._adopt(self._folder.new_cells(self.number, len(self.blocks), size))
+                address = self._folder.new_cells(self.number, len(self.blocks), more * self.size)
+                self._adopt(_Block(more, address))
         self._book = _book(np.concatenate([self._book[0], np.zeros(cells, np.uint8)]))
 
     def reopen(self, blocks: list[int]) -> None:
         """Map files that exist. Nothing is free until the next sweep."""
         assert self._folder is not None
         for block, cells in enumerate(blocks):
-            self._adopt(self._folder.old_cells(self.number, block, cells * self.size))
+            self._adopt(
+                _Block(cells, self._folder.old_cells(self.number, block, cells * self.size))
+            )
         self._book = _book(np.ones(sum(blocks), np.uint8))
 
-    def _adopt(self, block: NDArray[np.uint8]) -> None:
+    def _adopt(self, block: _Block) -> None:
         blocks = (*self._space[0], block)
-        self._space = blocks, _table(blocks, self.size)
+        self._space = blocks, _table(blocks)
 
     def put(self, cells: NDArray[Any], shape: tuple[int, ...]) -> NDArray[np.int32]:
         """Handles of this shape for the cells that a contiguous array consists of."""
@@ -97,6 +107,8 @@ class Pool:
             self.grow(self.slack(self.limit))
 
     def take(self, handles: NDArray[np.int32], out: NDArray[Any], lanes: int = 1) -> NDArray[Any]:
+        if self._folder is not None:
+            self._folder.check_open()
         take_cells.run(self._space[1], handles, out, handles.size, self.size, lanes)
         return out
 
@@ -120,10 +132,10 @@ def _book(used: NDArray[np.uint8]) -> tuple[NDArray[np.uint8], NDArray[np.int64]
     return used, np.array([0, len(used) - np.count_nonzero(used)], np.int64)
 
 
-def _table(blocks: tuple[NDArray[np.uint8], ...], size: int) -> NDArray[np.int64]:
+def _table(blocks: tuple[_Block, ...]) -> NDArray[np.int64]:
     table: list[int] = []
     first = 0
     for block in blocks:
-        table[:0] = first, block.ctypes.data
-        first += len(block) // size
+        table[:0] = first, block.address
+        first += block.cells
     return np.array(table, np.int64)

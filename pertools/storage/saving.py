@@ -116,6 +116,7 @@ def _leaf_to_data(leaf: Leaf) -> dict[str, Any]:
         "dtype": field.dtype.name,
         "shape": list(field.shape),
         "may_widen": field.may_widen,
+        "labels": list(field.labels),
         "axes": list(leaf.axes),
         "copy": leaf.copy,
         "finite": leaf.finite,
@@ -123,7 +124,8 @@ def _leaf_to_data(leaf: Leaf) -> dict[str, Any]:
 
 
 def _leaf_from_data(data: dict[str, Any]) -> Leaf:
-    field = Field(data["name"], np.dtype(data["dtype"]), tuple(data["shape"]), data["may_widen"])
+    dtype, shape, labels = np.dtype(data["dtype"]), tuple(data["shape"]), data.get("labels", ())
+    field = Field(data["name"], dtype, shape, data["may_widen"], tuple(labels))
     leaf = Leaf(field, data["kind"], tuple(data["axes"]), data["copy"], data["finite"])
     _require(field.dtype.kind in "fiubc" if leaf.is_numeric else leaf.kind in ("text", "object"))
     return leaf

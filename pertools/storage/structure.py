@@ -1,12 +1,15 @@
 """The nesting of an item (dicts, tuples, NamedTuples), apart from the arrays at its leaves."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from difflib import get_close_matches
+from functools import cached_property
 from typing import Any
 
 from pertools.storage.named_tuples import tuple_class, tuple_name
-from pertools.support.checks import suggestion
+from pertools.support.arrays import as_pandas
+
+_SHOWN = 8  # names in a message
 
 
 @dataclass(frozen=True)
@@ -18,17 +21,35 @@ class Structure:
     children: tuple["Structure", ...] = ()
 
     @classmethod
-    def of(cls, item: Any, opaque: frozenset[str] = frozenset(), path: str = "") -> "Structure":
-        """What lies at an `opaque` path is a leaf, whatever it holds."""
-        if path in opaque or not isinstance(item, Mapping | tuple):
+    def of(
+        cls,
+        item: Any,
+        opaque: frozenset[str] = frozenset(),
+        path: str = "",
+        *,
+        batched: bool = False,
+    ) -> "Structure":
+        """What lies at an `opaque` path is a leaf, whatever it holds.
+
+        In a batch, a frame whose columns do not make one array of numbers is a dict of them.
+        """
+        if path in opaque:
             return cls()
+        table = as_pandas(item) if batched else None
+        if table is not None and table.ndim == 2 and table.to_numpy().dtype.kind not in "fiubc":
+            item = _by_label(table, path)
+        kind: Any
         if isinstance(item, Mapping):
-            kind, keys, parts = dict, tuple(item), tuple(item.values())
+            kind, parts = dict, dict(item)
+        elif isinstance(item, tuple):
+            kind = type(item) if hasattr(item, "_fields") else tuple
+            parts = dict(zip(getattr(item, "_fields", range(len(item))), item, strict=True))
         else:
-            kind = type(item) if hasattr(item, "_fields") else tuple  # type: ignore[assignment]
-            keys, parts = tuple(getattr(item, "_fields", range(len(item)))), item
-        paths = (_joined(path, key) for key in keys)
-        return cls(kind, keys, tuple(map(cls.of, parts, repeat(opaque), paths)))
+            return cls()
+        children = [
+            cls.of(part, opaque, _joined(path, key), batched=batched) for key, part in parts.items()
+        ]
+        return cls(kind, tuple(parts), tuple(children))
 
     def to_data(self) -> Any:
         """Plain data for a checkpoint: None for a leaf."""
@@ -46,9 +67,13 @@ class Structure:
         kind = {"dict": dict, "tuple": tuple}.get(data["type"]) or tuple_class(data["type"], keys)
         return cls(kind, keys, tuple(map(cls.from_data, data["children"])))
 
+    @cached_property
+    def is_flat(self) -> bool:
+        return self.kind is not None and all(child.kind is None for child in self.children)
+
     @property
     def is_flat_dict(self) -> bool:
-        return self.kind is dict and all(child.kind is None for child in self.children)
+        return self.kind is dict and self.is_flat
 
     def names(self, path: str = "") -> list[str]:
         """One for each leaf, such as `obs.image`."""
@@ -61,8 +86,11 @@ class Structure:
         """The leaves in order, or an error that names the field which differs."""
         if self.kind is None:
             return [item]
+        parts = self._parts(item, path)
+        if self.is_flat:
+            return parts
         leaves = []
-        for key, child, part in zip(self.keys, self.children, self._parts(item, path), strict=True):
+        for key, child, part in zip(self.keys, self.children, parts, strict=True):
             if child.kind is None:
                 leaves.append(part)
             else:
@@ -77,37 +105,73 @@ class Structure:
             return dict(zip(self.keys, parts, strict=True))
         return tuple.__new__(self.kind, parts)
 
-    def _parts(self, item: Any, path: str) -> Any:
+    def _parts(self, item: Any, path: str) -> list[Any]:
+        """The parts of one moment: another thread may rebind them, so they are copied first."""
         if self.kind is dict:
-            if not isinstance(item, dict | Mapping):
-                raise TypeError(self._expected("a dict", item, path))
-            if len(item) != len(self.keys) or not all(map(item.__contains__, self.keys)):
-                raise ValueError(self._difference(item, path))
-            return [item[key] for key in self.keys]
-        if not isinstance(item, tuple | list):
+            parts = item.copy() if type(item) is dict else self._as_dict(item, path)
+            if len(parts) == len(self.keys):
+                try:
+                    return [parts[key] for key in self.keys]
+                except KeyError:
+                    pass
+            free = f", or storage=Objects({path!r}) for a dict whose keys change" if path else ""
+            raise ValueError(
+                f"the item {difference(self.keys, parts, path)}; every item needs the same "
+                f"fields{free}"
+            )
+        if not isinstance(item, (tuple, list)):
             raise TypeError(self._expected("a tuple", item, path))
         if self.kind is not tuple and getattr(item, "_fields", self.keys) != self.keys:
             raise ValueError(self._expected("a NamedTuple", item, path))
-        if len(item) != len(self.keys):
-            raise ValueError(f"{_subject(path)} has {len(item)} fields, not {len(self.keys)}")
-        return item
+        values = list(item)
+        if len(values) != len(self.keys):
+            raise ValueError(f"{_subject(path)} has {len(values)} fields, not {len(self.keys)}")
+        return values
+
+    def _as_dict(self, item: Any, path: str) -> dict[Any, Any]:
+        if isinstance(item, Mapping):
+            return dict(item)
+        if (table := as_pandas(item)) is None:
+            raise TypeError(self._expected("a dict", item, path))
+        return _by_label(table, path)
 
     def _expected(self, what: str, item: Any, path: str) -> str:
         return (
-            f"{_subject(path)} must be {what} with the fields {list(self.keys)}, like the first "
+            f"{_subject(path)} must be {what} with the fields [{a_few(self.keys)}], like the first "
             f"item, not a {type(item).__name__}"
         )
 
-    def _difference(self, item: Mapping[Any, Any], path: str) -> str:
-        missing = [_joined(path, key) for key in self.keys if key not in item]
-        problems = [f"is missing the field {name!r}" for name in missing]
-        problems += [
-            f"has the extra field {_joined(path, key)!r}: {suggestion(key, map(str, self.keys))}"
-            for key in item
-            if key not in self.keys
-        ]
-        free = f", or storage=Objects({path!r}) for a dict whose keys change" if path else ""
-        return f"the item {' and '.join(problems)}; every item needs the same fields{free}"
+
+def difference(expected: Sequence[Any], given: Any, path: str = "") -> str:
+    """Which keys `given` lacks and which it should not have, as in "is missing the field 'a'"."""
+    known, present, problems = set(expected), set(given), []
+    if missing := [_joined(path, key) for key in expected if key not in present]:
+        problems.append(f"is missing the field{'s' * (len(missing) > 1)} {a_few(missing)}")
+    if extra := [key for key in given if key not in known]:
+        names = a_few([_joined(path, key) for key in extra])
+        guess = choices(extra[0], expected)
+        problems.append(f"has the extra field{'s' * (len(extra) > 1)} {names}: {guess}")
+    return " and ".join(problems)
+
+
+def choices(name: Any, known: Sequence[Any]) -> str:
+    """The end of a message about an unknown field. An item may have thousands."""
+    names = list(map(str, known))
+    guess = "".join(f"did you mean {near!r}? " for near in get_close_matches(str(name), names, 1))
+    return f"{guess}The choices are {a_few(names)}"
+
+
+def a_few(names: Sequence[Any]) -> str:
+    more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
+    return ", ".join(f"{name!r:.60}" for name in names[:_SHOWN]) + more
+
+
+def _by_label(table: Any, path: str) -> dict[Any, Any]:
+    labels = table.axes[-1]
+    if labels.has_duplicates:
+        twice = labels[labels.duplicated()][0]
+        raise ValueError(f"{_subject(path)} has the label {twice!r} twice; rename one")
+    return dict(table.items())
 
 
 def _joined(path: str, key: Any) -> str:

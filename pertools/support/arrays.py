@@ -42,7 +42,7 @@ class _Opaque:
 
 def _readable(value: Any, name: str, depth: int) -> Any:
     """`value`, with each part that `np.asarray` would misread replaced or refused."""
-    if type(value) is not list:
+    if type(value) not in (list, tuple):
         if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
             raise ValueError(f"{name} has masked values; fill them or leave them out")
         if is_tensor(value):
@@ -50,7 +50,7 @@ def _readable(value: Any, name: str, depth: int) -> Any:
             if narrow and value.dtype != sys.modules["torch"].half:
                 value = value.float()
             return value.numpy(force=True)
-        if isinstance(value, int | float | complex | str | bytes) or _is_array(value):
+        if isinstance(value, int | float | complex | str | bytes) or is_array(value):
             return value
         if not isinstance(value, Sequence):
             return _Opaque(value)
@@ -61,9 +61,22 @@ def _readable(value: Any, name: str, depth: int) -> Any:
     return [_readable(part, name, depth + 1) for part in value]
 
 
-def _is_array(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return hasattr(value, "__array__")
+def is_tensor(value: Any) -> bool:
+    """Whether this is a torch tensor. It is none if torch was never imported."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def as_pandas(value: Any) -> Any:
+    """A pandas row or frame as it is, a pyarrow or polars table as a frame, and otherwise None."""
+    pandas, kind = sys.modules.get("pandas"), type(value)
+    if pandas is not None and isinstance(value, pandas.Series | pandas.DataFrame):
+        return value
+    return value.to_pandas() if hasattr(kind, "to_pandas") and hasattr(kind, "columns") else None
+
+
+def is_array(value: Any) -> bool:
+    """Whether this is an array of any library, by NumPy's protocols or the buffer protocol."""
     if any(hasattr(value, protocol) for protocol in _ARRAY_PROTOCOLS):
         return True
     try:
@@ -71,12 +84,6 @@ def _is_array(value: Any) -> bool:
     except TypeError:
         return False
     return True
-
-
-def is_tensor(value: Any) -> bool:
-    """Whether this is a torch tensor. It is none if torch was never imported."""
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def plain(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:

@@ -164,6 +164,22 @@ def test_values_that_are_not_finite_are_refused_on_request(value):
         pt.ReplayBuffer(4, storage=pt.Finite("rewards")).add(item())
 
 
+def test_a_message_names_a_few_of_a_thousand_wrong_keys():
+    buffer = pt.ReplayBuffer(4)
+    buffer.add({f"right{i}": 0.0 for i in range(1000)})
+    with pytest.raises(ValueError, match=r"'right0'.* and 992 more.*'wrong0'") as caught:
+        buffer.add({f"wrong{i}": 0.0 for i in range(1000)})
+    assert len(str(caught.value)) < 600
+
+
+def test_reseed_starts_the_stream_of_a_new_buffer():
+    used, new = pt.ReplayBuffer(99, seed=0), pt.ReplayBuffer(99, seed=5)
+    used.extend(np.arange(99)), new.extend(np.arange(99))
+    used.sample(7)
+    used.reseed(5)
+    assert_same(used.sample(20), new.sample(20))
+
+
 @pytest.mark.parametrize("storage", [pt.Frames, "folder", [pt.Frames(), 3]])
 def test_a_storage_that_is_none_of_ours_is_refused(storage):
     with pytest.raises(TypeError, match="storage must be Frames"):

@@ -59,7 +59,7 @@ def test_a_batch_on_the_cpu_is_not_copied(torch):
 
 def test_a_batch_goes_to_a_device_and_its_ids_come_back(torch, device):
     buffer, batch = drawn()
-    tensors = batch.to_torch(device, dtype=torch.float32)
+    tensors = batch.to_torch(device, torch.float32)
     assert tensors.data.reward.device.type == tensors.weights.device.type == device
     assert (tensors.data.reward.dtype, tensors.ids.dtype) == (torch.float32, torch.int64)
     assert tensors.data.obs["image"].dtype == torch.uint8

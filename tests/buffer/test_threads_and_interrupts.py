@@ -99,6 +99,29 @@ def test_no_update_is_lost_between_learners():
     np.testing.assert_allclose(buffer.snapshot().probability, 1 / (3000 + 3 * 198), rtol=1e-12)
 
 
+class Rebinds(str):
+    """A key whose look-up lets "another thread" in, as any moment does without the GIL."""
+
+    item = None
+
+    def __hash__(self):
+        if self.item is not None:
+            self.item.update(dict.fromkeys(["first", "last"], np.ones(3)))
+        return super().__hash__()
+
+
+def test_without_the_gil_an_item_is_stored_as_it_was_at_one_moment(monkeypatch):
+    monkeypatch.setattr(sys.modules[pt.ReplayBuffer.__module__], "_READ_IN_PLACE", None, False)
+    buffer, key, zeros = pt.ReplayBuffer(4), Rebinds("middle"), np.zeros(3)
+    item = {"first": zeros, key: zeros, "last": zeros}
+    buffer.add(item)
+    key.item = item
+    buffer.add(item)
+    key.item = None
+    assert item["first"].all()
+    assert_same(buffer.at(1), buffer.at(0))
+
+
 def assert_unlocked(buffer):
     def try_lock():
         with contextlib.ExitStack() as stack:

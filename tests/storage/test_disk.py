@@ -1,14 +1,17 @@
 import copy
 import errno
+import gc
 import os
 import pickle
 import shutil
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import pertools as pt
@@ -149,6 +152,116 @@ def test_a_forked_child_cannot_write_to_its_parents_folder(tmp_path):
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
     with pytest.raises(ValueError, match="in use"):
         pt.ReplayBuffer.load(tmp_path)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_that_exits_leaves_the_folder_and_its_lock_alone(tmp_path):
+    code = """
+import os
+buffer = pt.ReplayBuffer(5000, storage=pt.Disk(sys.argv[1]))
+buffer.add({"note": "first"})
+wait, go = os.pipe()
+if (child := os.fork()) == 0:
+    os.read(wait, 1)
+    buffer.close()
+    del buffer
+    sys.exit(0)
+buffer.extend({"note": [f"note {i}" * 20 for i in range(2000)]})
+buffer.flush()
+files = lambda: {f.name: f.stat().st_mtime_ns for f in os.scandir(sys.argv[1])}
+before = files()
+os.write(go, b"!")
+assert os.waitpid(child, 0)[1] == 0
+assert files() == before
+try:
+    pt.ReplayBuffer.load(sys.argv[1])
+except ValueError as error:
+    print(error)
+buffer.add({"note": "last"})
+"""
+    with start(code, tmp_path) as parent:
+        assert "in use" in parent.stdout.read()
+        assert parent.wait() == 0
+    notes = pt.ReplayBuffer.load(tmp_path).at(slice(None))["note"].tolist()
+    assert notes == ["first", *(f"note {i}" * 20 for i in range(2000)), "last"]
+
+
+CHANGES = {
+    "add": lambda b, ids: b.add(numbered(9)),
+    "extend": lambda b, ids: b.extend([]),
+    "sample": lambda b, ids: b.sample(1),
+    "choose": lambda b, ids: b.choose(1),
+    "update": lambda b, ids: b.update(ids, [9.0]),
+    "recompute": lambda b, ids: b.recompute(lambda data: data["number"]),
+    "priorities": lambda b, ids: b.priorities.update({ids[0]: 9.0}),
+    "remove": lambda b, ids: b.remove(ids),
+    "clear": lambda b, ids: b.clear(),
+    "end_episode": lambda b, ids: b.end_episode(),
+    "set_scheme": lambda b, ids: b.set_scheme(pt.RankBased()),
+    "reseed": lambda b, ids: b.reseed(1),
+    "set_drawable": lambda b, ids: b.sampler.set_drawable(ids, False),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_closed_buffer_refuses_every_change(name, tmp_path):
+    with on_disk(tmp_path) as buffer:
+        ids = [buffer.add(numbered(0))]
+    before = buffer.sampler.state()
+    with pytest.raises(ValueError, match="closed"):
+        CHANGES[name](buffer, ids)
+    assert_same(buffer.sampler.state(), before)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="lists a process's maps")
+def test_no_file_is_replaced_or_deleted_while_it_is_open_or_mapped(tmp_path, monkeypatch):
+    """Windows refuses both."""
+
+    def as_on_windows(call):
+        def checked(*paths, **options):
+            process = psutil.Process()
+            busy = {file.path for file in (*process.open_files(), *process.memory_maps())}
+            assert not busy & {os.path.realpath(path) for path in paths}
+            return call(*paths, **options)
+
+        return checked
+
+    for name in ("replace", "unlink"):
+        monkeypatch.setattr(os, name, as_on_windows(getattr(os, name)))
+    buffer = on_disk(tmp_path / "live")
+    with pytest.raises(ValueError, match="NaN") as refusal:  # It keeps the refused add's frames.
+        buffer.add(numbered(0), np.nan)
+    buffer.add(numbered(1))
+    buffer.save(tmp_path / "saved")
+    buffer.close()
+    with pt.ReplayBuffer.load(
+        tmp_path / "saved", storage=pt.Disk(tmp_path / "live", overwrite=True)
+    ):
+        assert refusal.traceback
+    for file in (tmp_path / "live").glob("pertools-*"):
+        file.unlink()
+
+
+@pytest.mark.parametrize("kind", ["memory", "frames", "disk"])
+def test_a_dropped_buffer_is_freed_without_the_cycle_collector(kind, tmp_path):
+    storage = {"memory": None, "frames": pt.Frames(), "disk": pt.Disk(tmp_path / "live")}[kind]
+    gc.disable()
+    try:
+        buffer = pt.ReplayBuffer(9, storage=storage)
+        train(buffer, 0, 12)
+        buffer.save(tmp_path / "saved")
+        references = [weakref.ref(part) for part in (buffer, buffer.sampler, buffer._store)]
+        del buffer
+        assert [reference() for reference in references] == [None] * 3
+    finally:
+        gc.enable()
+
+
+def test_a_copy_of_the_index_is_not_taken_for_litter(tmp_path):
+    on_disk(tmp_path).close()
+    shutil.copy(tmp_path / "pertools-index.zip", tmp_path / "pertools-index.zip.bak")
+    on_disk(tmp_path, overwrite=True).close()
+    assert (tmp_path / "pertools-index.zip.bak").exists()
 
 
 def test_a_buffer_too_large_for_the_disk_says_so_at_once(tmp_path):

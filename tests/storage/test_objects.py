@@ -82,7 +82,7 @@ def test_what_cannot_be_copied_can_be_kept_by_reference(make):
 @pytest.mark.parametrize(
     ("call", "given", "message"),
     [
-        ("extend", [{"obs": 1}, {"obs": 2}], "not a list of items"),
+        ("extend", [{"obs": 1}, {"act": 2}], "missing the field 'obs'"),
         ("add", [np.ones(3), 1, 0.5], r"ragged.*Objects\(\)"),
         ("add", {"reward": 10**30}, "at most 64 bits"),
     ],
@@ -90,6 +90,24 @@ def test_what_cannot_be_copied_can_be_kept_by_reference(make):
 def test_a_likely_mistake_is_not_stored_as_an_object(call, given, message):
     with pytest.raises((TypeError, ValueError), match=message):
         getattr(pt.ReplayBuffer(4), call)(given)
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_numbers_in_a_field_that_began_as_none_bring_one_warning(make, together):
+    buffer, items = make(), [{"next_obs": None}, {"next_obs": np.ones(3)}]
+    if not together:
+        buffer.add(items.pop(0))
+    with pytest.warns(UserWarning, match="'next_obs' was None.*example=") as caught:
+        buffer.extend(items), buffer.add(items[-1])
+    assert len(caught) == 1
+    assert buffer.at(0)["next_obs"] is None
+    assert buffer.at(1)["next_obs"].tolist() == [1, 1, 1]
+
+
+@pytest.mark.filterwarnings("error")
+def test_none_among_objects_is_no_mistake():
+    pt.ReplayBuffer(4, storage=pt.Objects("x")).extend({"x": [None, np.ones(3)]})
+    pt.ReplayBuffer(4).extend({"x": [None, {"lives": 3}]})
 
 
 def test_evicted_objects_are_let_go():
