@@ -44,7 +44,7 @@ def to_spec(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if value is None or isinstance(value, str | int | float):
-        return value
+        return float(value) if isinstance(value, float) else value
     raise TypeError(
         f"the setting {value!r} cannot be stored: a scheme's fields must be numbers, text, "
         "None, schedules or tuples of those"
