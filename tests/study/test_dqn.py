@@ -11,7 +11,7 @@ from tests.study.helpers import assert_same_tables, one_run, run
 torch = pytest.importorskip("torch", reason="the DQN workload needs PyTorch")
 gym = pytest.importorskip("gymnasium", reason="the DQN workload needs Gymnasium")
 
-from pertools.study.workloads.double_dqn import DoubleDQN, QNetwork  # noqa: E402
+from pertools.study.workloads.dqn_agent import DQNAgent, QNetwork  # noqa: E402
 
 SHORT = {"steps": 200, "learning_starts": 50, "batch_size": 8, "hidden": [16], "train_every": 5}
 
@@ -19,8 +19,8 @@ SHORT = {"steps": 200, "learning_starts": 50, "batch_size": 8, "hidden": [16], "
 def agent_and_batch(**asked):
     space, rng = gym.spaces.Box(-9, 9, (3,)), np.random.default_rng(0)
     settings = {"hidden": (8,), "step_size": 0.01, "discount": 0.9, "loss": pt.LearnerLoss(**asked)}
-    agent = DoubleDQN(space, 4, seed=0, **settings)
-    agent.target = DoubleDQN(space, 4, seed=1, **settings).target
+    agent = DQNAgent(space, 4, seed=0, **settings)
+    agent.target = DQNAgent(space, 4, seed=1, **settings).target
     return agent, {
         "obs": rng.normal(size=(32, 3)).astype("f4"),
         "action": rng.integers(4, size=32),

@@ -57,7 +57,33 @@ def _observation_size(name: str, options: str) -> tuple[int, int]:
 
 @dataclass(frozen=True, kw_only=True)
 class DQN(Workload):
-    """Trains on `env` for `steps`; the score is the mean return over the last `score_share`."""
+    """Double DQN with a Huber loss and Adam, scored by its last training episodes.
+
+    It needs the `agents` extra. An observation with three axes is an image, and first passes one
+    3 × 3 convolution of 16 filters, or three strided ones if it is 36 pixels a side or more.
+    Others are flattened. The buffer holds `steps` items, or 100,000 if that is fewer. A run also
+    reports `episodes`, and the mean of its learning curve as `mean_return`.
+
+    >>> DQN("MinAtar/Breakout-v1", steps=100_000, hidden=[128]).hidden
+    (128,)
+
+    Args:
+        env: The id of a Gymnasium or MinAtar environment with discrete actions, or
+            "module:Id-v0" for a module that registers it. Default: "CartPole-v1".
+        env_options: Keywords for `gymnasium.make`. Default: none.
+        steps: Environment steps in all. Default: 40,000.
+        batch_size: Items in a batch. Default: 64.
+        step_size: The optimizer's step size. Default: 0.001.
+        discount: γ, from 0 to 1. Default: 0.99.
+        hidden: The widths of the dense layers. Default: (64, 64).
+        learning_starts: Steps with random actions before the first batch. Default: 1,000.
+        train_every: Steps between batches. Default: 2.
+        target_every: Steps between copies to the target network. Default: 250.
+        explore_share: The share of `steps` over which ε falls from 1. Default: 0.2.
+        final_epsilon: Where ε stays after that. Default: 0.05.
+        score_share: The score is the mean return of the episodes that end in this last share of
+            `steps`. Default: 0.25.
+    """
 
     env: str = field(default="CartPole-v1", kw_only=False)
     env_options: dict[str, Any] = field(default_factory=dict)
@@ -120,10 +146,10 @@ class DQN(Workload):
 
     def run(self, trial: Trial) -> dict[str, Any]:
         _require("torch")
-        from pertools.study.workloads.double_dqn import DoubleDQN, one_thread
+        from pertools.study.workloads.dqn_agent import DQNAgent
 
-        with make_env(self.env, self.env_options) as env, one_thread():
-            agent = DoubleDQN(
+        with make_env(self.env, self.env_options) as env:
+            agent = DQNAgent(
                 env.observation_space,
                 int(env.action_space.n),
                 hidden=self.hidden,

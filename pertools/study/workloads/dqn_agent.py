@@ -1,8 +1,6 @@
 """The DQN workload's agent. Only this module imports PyTorch."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,17 +14,6 @@ from pertools.schemes import LearnerLoss
 # From this side up, an image gets the strided layers of Mnih et al. (2015).
 LARGE_IMAGE = 36
 ERROR_CHUNK = 512
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """Sums depend on the thread count, and so would a run's results."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 class QNetwork(nn.Module):
@@ -66,7 +53,7 @@ class QNetwork(nn.Module):
         return nn.functional.linear(x, *self._affine[-1])
 
 
-class DoubleDQN:
+class DQNAgent:
     """Huber loss, Adam and a target network. `loss` is what the scheme asks for."""
 
     def __init__(
