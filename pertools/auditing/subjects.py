@@ -17,6 +17,8 @@ from pertools.auditing.law import Floats
 from pertools.auditing.probe import Make
 from pertools.schemes import Scheme, presets
 
+__all__ = ["Cpprb", "Tianshou", "TorchRL", "pertools_subject"]
+
 Drawn = tuple[Any, Any, Any]
 _INSTALL = {"cpprb": "'pertools[peers]'", "tianshou": "'pertools[peers]'"}
 
