@@ -96,6 +96,25 @@ class Sampler(Engine):
         return self._core.counters.steps
 
     @property
+    def progress(self) -> tuple[int, int, int]:
+        """`steps`, and the steps at which the schedules of α and β began.
+
+        Set it on a new sampler that has no recorder yet, and the schedules go on from there.
+        """
+        return (self.steps, *self._core.origins)
+
+    @progress.setter
+    def progress(self, progress: tuple[int, int, int]) -> None:
+        steps = whole_number("steps", progress[0], 0, 2**62)
+        alpha, beta = (whole_number("a schedule's beginning", s, 0, steps) for s in progress[1:])
+        with self.lock:
+            if self.added or self._tap is not None:
+                raise ValueError("progress can be set only before any item or recorder is added")
+            history = self._core.history().with_counters(steps=steps)
+            sizes = self.capacity, self.min_size
+            self._adopt(succession.build(*sizes, self.scheme, history, (alpha, beta)), None)
+
+    @property
     def added(self) -> int:
         """Items added so far."""
         return self._core.counters.added
