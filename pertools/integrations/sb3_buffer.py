@@ -1,15 +1,27 @@
 """A pertools buffer behind the interface of Stable-Baselines3's replay buffers."""
 
-from collections.abc import Callable
+import copy
+import dataclasses
+import os
+import pickle
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import buffers
+from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 from pertools.buffer import ReplayBuffer
+from pertools.storage.parts import Disk
 from pertools.writers import NStep, StepWriter
+
+WRITER = "StepWriter"
 
 
 class SB3Buffer(buffers.ReplayBuffer):
@@ -27,35 +39,66 @@ class SB3Buffer(buffers.ReplayBuffer):
     ) -> None:
         # The direct base class would allocate arrays of its own.
         buffers.BaseBuffer.__init__(self, 0, observation_space, action_space, device, n_envs)
-        self.buffer, self.n_step, self.buffer_size = buffer, n_step, buffer.capacity
+        self.n_step = n_step
         self.handle_timeout_termination = handle_timeout_termination
         self.optimize_memory_usage = False
-        self.writer = StepWriter(buffer, n_step, num_envs=n_envs)
+        self.attach(buffer)
+
+    def attach(self, buffer: ReplayBuffer) -> None:
+        """Stand in front of this buffer, and take over the pending steps that it was saved with."""
+        if WRITER in buffer.writers:
+            self.n_envs = buffer.writers[WRITER].num_envs
+        self.buffer, self.buffer_size = buffer, buffer.capacity
+        self.writer = StepWriter(buffer, self.n_step, num_envs=self.n_envs, name=WRITER)
+        self._note_position()
+
+    def write(self, path: Any, disk: Disk | None) -> None:
+        """A pickle of this object. A buffer on `disk` may not fit in memory, so it is left out of
+        the pickle, and follows it in the file as a checkpoint.
+        """
+        if disk is None:
+            with _opened(path, "w") as file:
+                pickle.dump(self, file, pickle.HIGHEST_PROTOCOL)
+            return
+        shell = copy.copy(self)
+        del shell.buffer, shell.writer
+        with _scratch_file(disk) as checkpoint:
+            self.buffer.save(checkpoint)
+            with _opened(path, "w") as file, checkpoint.open("rb") as items:
+                pickle.dump(shell, file)
+                pickle.dump(self.buffer.scheme, file)
+                shutil.copyfileobj(items, file)
 
     def size(self) -> int:
         """The items stored, over all environments."""
         return len(self.buffer)
 
     def reset(self) -> None:
+        """Drop every item."""
         self.buffer.clear()
         self._note_position()
 
     def set_n_envs(self, n_envs: int) -> None:
+        """Take steps from this many environments. A change ends the episodes under way."""
         if n_envs != self.writer.num_envs:
             self.writer.end_episode()
             del self.buffer.writers[self.writer.name]
-            self.n_envs, self.writer = n_envs, StepWriter(self.buffer, self.n_step, num_envs=n_envs)
+            self.n_envs = n_envs
+            self.attach(self.buffer)
 
     def add(
         self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[Any]
     ) -> None:
+        """Store one step of each environment."""
         ended = np.asarray(done, bool).reshape(self.n_envs)
         cut = np.zeros(self.n_envs, bool)
         if self.handle_timeout_termination and ended.any():
             cut = ended & [bool(info.get("TimeLimit.truncated")) for info in infos]
+        # Action noise makes float64 of a Box's actions, which no network takes.
+        dtype = np.float32 if isinstance(self.action_space, spaces.Box) else None
         step = {
             "obs": self._rows(obs),
-            "action": np.reshape(action, (self.n_envs, self.action_dim)),
+            "action": np.asarray(action, dtype).reshape(self.n_envs, self.action_dim),
             "reward": self._kept_apart(np.asarray(reward, np.float32).reshape(self.n_envs)),
             "next_obs": self._rows(next_obs),
             "terminated": ended & ~cut,
@@ -116,3 +159,41 @@ class SB3Buffer(buffers.ReplayBuffer):
             return normalize(stored)
         discounted, powers = stored[:, 0], stored[:, 1]
         return (powers * normalize(discounted / np.where(powers > 0, powers, 1))).sum(1)
+
+
+def read_buffer(path: Any, disk: Disk | None, check: Callable[[Any], None]) -> SB3Buffer:
+    """What `write` wrote, in memory or in `disk`. `check` sees it before the folder is touched."""
+    with _opened(path, "r") as file:
+        loaded = pickle.load(file)
+        check(loaded)
+        whole = hasattr(loaded, "buffer")
+        if whole and disk is None:
+            return loaded
+        with _scratch_file(disk) as checkpoint:
+            if whole:
+                scheme = loaded.buffer.scheme
+                loaded.buffer.save(checkpoint)
+            else:
+                scheme = pickle.load(file)
+                with checkpoint.open("wb") as items:
+                    shutil.copyfileobj(file, items)
+            disk = disk and dataclasses.replace(disk, overwrite=True)
+            buffer = ReplayBuffer.load(checkpoint, allow_pickle=True, storage=disk, scheme=scheme)
+    loaded.attach(buffer)
+    return loaded
+
+
+def _opened(path: Any, mode: str) -> AbstractContextManager[Any]:
+    """The file that the library's own methods would open. One that came open is left open."""
+    file = open_path(path, mode, suffix="pkl")
+    return file if isinstance(path, str | os.PathLike) else nullcontext(file)
+
+
+@contextmanager
+def _scratch_file(disk: Disk | None) -> Iterator[Path]:
+    """Beside the buffer's folder, since the system's temporary folder may be small."""
+    beside = disk and Path(disk.folder).absolute().parent
+    if beside:
+        beside.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=beside) as folder:
+        yield Path(folder, "checkpoint")

@@ -1,5 +1,6 @@
 """PrioritizedDQN against the real Stable-Baselines3."""
 
+import sys
 from unittest import mock
 
 import numpy as np
@@ -228,11 +229,99 @@ def test_a_buffer_loads_into_another_scheme_and_number_of_environments(tmp_path)
     assert len(loaded.buffer) == 156
 
 
-def test_the_library_alone_can_play_a_saved_model(tmp_path):
-    model, obs = collected(), np.random.default_rng(0).normal(size=(50, 4))
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+@pytest.mark.parametrize("make", [cartpole, in_a_dict])
+def test_the_library_can_play_a_saved_model_without_pertools(make, tmp_path):
+    scheme = pt.LAP(beta=pt.Linear(0, 1, 9))
+    model = collected(make=make, n_steps=3, scheme=scheme, storage=pt.Finite())
     model.save(tmp_path / "model")
-    actions = sb3.DQN.load(tmp_path / "model").predict(obs, deterministic=True)[0]
+    obs = model.buffer.at(slice(None))["obs"]
+    ours = [name for name in sys.modules if name.partition(".")[0] == "pertools"]
+    with mock.patch.dict(sys.modules, dict.fromkeys(ours)):
+        actions = sb3.DQN.load(tmp_path / "model").predict(obs, deterministic=True)[0]
     np.testing.assert_array_equal(actions, model.predict(obs, deterministic=True)[0])
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {},
+        {"n_steps": 3},
+        {"make": in_a_dict},
+        {
+            "optimize_memory_usage": True,
+            "replay_buffer_kwargs": {"handle_timeout_termination": False},
+        },
+    ],
+    ids=lambda keywords: "-".join(keywords) or "plain",
+)
+def test_a_model_of_the_parent_class_loads_and_goes_on(keywords, tmp_path):
+    theirs = collected(sb3.DQN, **keywords)
+    theirs.train(3, 8)
+    theirs.save(tmp_path / "model")
+    scheme = pt.Proportional(beta=pt.Linear(0.4, 1, 3))
+    ours = PrioritizedDQN.load(tmp_path / "model", theirs.get_env(), scheme=scheme)
+    np.testing.assert_array_equal(parameters(ours), parameters(theirs))
+    assert (ours.n_steps, ours.buffer.sampler.beta) == (theirs.n_steps, 0.4)
+    assert ours.learn(16, reset_num_timesteps=False).buffer.sampler.steps == 2
+
+
+def test_schedules_go_on_without_the_buffer_unless_they_are_new(tmp_path):
+    alpha, beta = pt.Linear(1, 0, 10, jumps=10), pt.Linear(0.4, 1, 10)
+    model = collected(scheme=pt.Proportional(alpha=alpha, beta=beta))
+    model.train(5, 8)
+    for _ in range(2):
+        model.save(tmp_path / "model")
+        model = PrioritizedDQN.load(tmp_path / "model")
+        assert (model.buffer.sampler.alpha, model.buffer.sampler.beta) == (0.5, 0.7)
+    scheme = pt.Proportional(alpha=alpha, beta=pt.Linear(0.2, 1, 10))
+    sampler = PrioritizedDQN.load(tmp_path / "model", scheme=scheme).buffer.sampler
+    assert (sampler.alpha, sampler.beta) == (0.5, 0.2)
+
+
+def test_a_loaded_model_keeps_its_storage(tmp_path):
+    collected(storage=pt.Finite()).save(tmp_path / "model")
+    envs = DummyVecEnv([lambda: gym.wrappers.TransformReward(cartpole(), lambda _: np.inf)] * 2)
+    with pytest.raises(ValueError, match="reward"):
+        PrioritizedDQN.load(tmp_path / "model", envs).learn(8)
+
+
+def test_a_run_on_disk_resumes_in_its_folder(tmp_path):
+    model = collected(storage=[pt.Disk(tmp_path / "replay", overwrite=True)], n_steps=3)
+    model.train(3, 8)
+    model.save(tmp_path / "model")
+    loaded = PrioritizedDQN.load(tmp_path / "model", DummyVecEnv([cartpole] * 3))
+    assert loaded.predict(np.zeros(4))[0] in (0, 1)
+    with pytest.raises(ValueError, match="in use by another buffer"):
+        loaded.learn(12)
+    before = dict(model.buffer.priorities)
+    model.buffer.close()
+    assert len(loaded.buffer) == 120
+    assert before.items() <= dict(loaded.buffer.priorities).items()
+    loaded.learn(12, reset_num_timesteps=False).replay_buffer.writer.end_episode()
+    loaded.buffer.close()
+    with pt.ReplayBuffer.load(tmp_path / "replay") as buffer:
+        assert len(buffer) == 132
+
+
+@pytest.mark.parametrize("places", [("a", "a"), ("a", "b"), ("a", None), (None, "b")], ids=str)
+def test_a_saved_buffer_is_a_copy_that_loads_into_the_models_storage(places, tmp_path):
+    saved_from, loaded_to = (place and pt.Disk(tmp_path / place) for place in places)
+    model = collected(storage=saved_from, n_steps=3)
+    model.train(3, 8)
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "buffer")
+    expected = model.buffer.sample(16)
+    model.learn(40).buffer.close()
+    loaded = PrioritizedDQN.load(tmp_path / "model", model.get_env(), storage=loaded_to)
+    loaded.load_replay_buffer(tmp_path / "buffer", truncate_last_traj=False)
+    np.testing.assert_equal(tuple(loaded.buffer.sample(16)), tuple(expected))
+    loaded.replay_buffer.writer.end_episode()
+    assert len(loaded.buffer) == 120
+    loaded.buffer.close()
+    if loaded_to:
+        with pt.ReplayBuffer.load(loaded_to.folder) as buffer:
+            assert len(buffer) == 120
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,369 @@
+"""What the prioritized Stable-Baselines3 algorithms share: their buffer, losses and files."""
+
+import copy
+import dataclasses
+import warnings
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import cloudpickle
+import numpy as np
+import torch
+from gymnasium import spaces
+from numpy.typing import NDArray
+from stable_baselines3.common import buffers
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.utils import check_for_correct_spaces
+from torch import Tensor
+
+from pertools.buffer import Batch, ReplayBuffer
+from pertools.integrations.sb3_buffer import SB3Buffer, read_buffer
+from pertools.laber import LaBER
+from pertools.schemes import LearnerLoss, Proportional, Scheme, Uniform
+from pertools.storage.folder import INDEX
+from pertools.storage.parts import Disk
+from pertools.writers import NStep
+
+FORMAT_VERSION = 1
+
+
+class PrioritizedAlgorithm(OffPolicyAlgorithm):
+    """Goes before an off-policy algorithm among a class's bases, and gives it a pertools buffer.
+
+    The class supplies `_values`, `_targets` and `_learn_from`. Values are tensors of shape
+    (items, critics), and targets of shape (items, 1).
+    """
+
+    # The algorithm's own loss is a Huber loss with this bend or, if None, this many times δ².
+    _own_kappa: float | None = None
+    _square_factor = 1.0
+
+    _loaded = False
+    _saved_replay: dict[str, Any] | None = None
+    replay_buffer_class: Any
+
+    def __init__(
+        self,
+        policy: Any,
+        env: Any,
+        *args: Any,
+        scheme: Scheme | None = None,
+        recorder: Any = None,
+        storage: Any = None,
+        laber: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.scheme: Any = scheme
+        self.recorder, self.storage, self.laber = recorder, storage, laber
+        super().__init__(policy, env, *args, **kwargs)
+
+    @property
+    def buffer(self) -> ReplayBuffer:
+        """The pertools buffer that holds the transitions."""
+        return self.replay_buffer.buffer
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """Take `gradient_steps` steps, each on a new batch, and update the priorities."""
+        source = self._source()
+        distinct = self.buffer.scheme.draw == "without_replacement"
+        sampler = self.buffer.sampler
+        if sampler.drawable < max(sampler.min_size, distinct * batch_size * (self.laber or 1)):
+            return  # Too early: the first n-step items are still pending, or too few are stored.
+        self.policy.set_training_mode(True)
+        self._update_learning_rate(self._optimizers())
+        logs: dict[str, list[float]] = {}
+        for step in range(gradient_steps):
+            batch = source.sample(batch_size)
+            self._n_updates += 1
+            measured = self._learn_from(batch, self._samples(batch.data), step)
+            measured["weight_mean"] = float(batch.weights.sum()) / batch_size
+            for name, value in measured.items():
+                logs.setdefault(name, []).append(value)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for name, values in logs.items():
+            self.logger.record(f"train/{name}", sum(values) / len(values))
+
+    def td_errors(self, data: dict[str, Any]) -> NDArray[np.float32]:
+        """The errors that stored items would get now: a recorder's `true_errors`.
+
+        Of several critics' errors an item gets the largest in size, with its sign. Where the
+        targets are noisy they are one draw, which leaves PyTorch's random stream as it was.
+
+        Args:
+            data: Items, as `buffer.get` returns them.
+        """
+        training, gpus = self.policy.training, [self.device] * (self.device.type == "cuda")
+        self.policy.set_training_mode(False)  # A look must not move batch norm's statistics.
+        try:
+            with torch.no_grad(), torch.random.fork_rng(gpus):
+                samples = self._samples(data)
+                return self._errors(samples, self._values(samples), self._targets(samples))
+        finally:
+            self.policy.set_training_mode(training)
+
+    def save(self, path: Any, exclude: Any = None, include: Any = None) -> None:
+        """Save the model with its scheme, its storage and how far its schedules have come.
+
+        The parent class can load the file, even where pertools is not installed. A `Disk` buffer
+        is flushed, so that its folder goes with this file.
+
+        Args:
+            path: A path or an open binary file.
+            exclude: Names of attributes to leave out.
+            include: Names of attributes to save that are left out by default.
+        """
+        saved = copy.copy(self)
+        if "replay_buffer" in vars(self):
+            saved.scheme = scheme = self.buffer.scheme
+            saved._saved_replay = {
+                "version": FORMAT_VERSION,
+                "progress": list(self.buffer.sampler.progress),
+                "schedules": [repr(scheme.alpha), repr(scheme.beta)],
+            }
+            if self._disk():
+                with suppress(ValueError):  # A closed buffer has been flushed.
+                    self.buffer.flush()
+        # As bytes, these name no class of ours to the library that unpickles them.
+        saved.scheme = cloudpickle.dumps(saved.scheme)
+        saved.storage = cloudpickle.dumps(_to_reopen(self.storage))
+        if self.replay_buffer_class is None and isinstance(self.observation_space, spaces.Dict):
+            # Left to choose a buffer, the parent class would refuse dicts with n_steps.
+            saved.replay_buffer_class = buffers.DictReplayBuffer
+        super(PrioritizedAlgorithm, saved).save(path, exclude, include)
+
+    @classmethod
+    def load(cls, path: Any, *args: Any, **kwargs: Any) -> Self:
+        """Load a model of this class or of its parent, with the arguments of the parent's `load`.
+
+        Its buffer is empty, or is the one in its `Disk` folder, and its schedules go on.
+
+        Args:
+            path: A path or an open binary file.
+            *args: As for the parent class: first the environment.
+            **kwargs: As for the parent class. `scheme`, `recorder`, `storage` and any other
+                setting replace what was saved.
+        """
+        return super().load(path, *args, _loaded=True, **kwargs)
+
+    def save_replay_buffer(self, path: Any) -> None:
+        """Write a copy of the buffer, with its priorities and its recorder, as a pickle.
+
+        Args:
+            path: A path or an open binary file.
+        """
+        self.replay_buffer.write(path, self._disk())
+
+    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
+        """Load what `save_replay_buffer` wrote. It follows this model's scheme from now on.
+
+        If the model has a `Disk`, the loaded items replace those in its folder.
+
+        Args:
+            path: A path or an open binary file. Unpickling can run any code.
+            truncate_last_traj: End the episodes that were under way, as by default. If False,
+                their pending n-step items wait for the same episodes to go on.
+        """
+        disk = self._disk()
+
+        def make_way(loaded: Any) -> None:
+            self._check_fits(loaded)
+            if disk and "replay_buffer" in vars(self):
+                vars(self).pop("replay_buffer").buffer.close()
+
+        self.replay_buffer = self._adopted(read_buffer(path, disk, make_way), truncate_last_traj)
+
+    @cached_property
+    def replay_buffer(self) -> Any:  # type: ignore[override]
+        """The buffer as Stable-Baselines3 sees it.
+
+        A loaded model opens its `Disk` folder only when it is needed, so it can play meanwhile.
+        """
+        disk = self._disk()
+        reopen = self._loaded and disk and not disk.overwrite and Path(disk.folder, INDEX).exists()
+        if disk and reopen:
+            buffer = ReplayBuffer.load(disk.folder, allow_pickle=True)
+        else:
+            recorder = None if self._loaded else self.recorder
+            options = {"seed": self.seed, "storage": self.storage, "recorder": recorder}
+            buffer = ReplayBuffer(self.buffer_size, self.scheme, **options)
+            if self._loaded:  # A recorder counts from the step at which it is attached.
+                buffer.sampler.progress = self._saved_progress()
+                buffer.sampler.attach(self.recorder, buffer.get)
+        setting = self.observation_space, self.action_space, self.device, self.n_envs
+        adapter = SB3Buffer(buffer, *setting, self._n_step(), **self.replay_buffer_kwargs)
+        return self._adopted(adapter, end_episodes=True) if reopen else adapter
+
+    # The hooks that Stable-Baselines3 calls.
+
+    def _setup_model(self) -> None:
+        if self._loaded:
+            self._read_saved_settings()
+        if self.scheme is None:
+            self.scheme = Proportional() if self.laber is None else Uniform()
+        self._check_arguments()
+        # The parent must find a buffer and one-step returns, or it would allocate its own.
+        own = self.replay_buffer, self.replay_buffer_class, self.n_steps
+        self.replay_buffer, self.n_steps = NotImplemented, 1
+        super()._setup_model()
+        self.replay_buffer, self.replay_buffer_class, self.n_steps = own
+        if self.replay_buffer is None:
+            del self.replay_buffer
+        if not (self._loaded and self._disk()):
+            self._source()  # Builds the buffer, and refuses a `laber` that cannot work.
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: Any = None,
+        reset_num_timesteps: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if reset_num_timesteps or self._last_obs is None:  # The environments are about to reset.
+            self.replay_buffer.writer.end_episode()
+        self.replay_buffer.set_n_envs(self.n_envs)
+        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "recorder", "_loaded"]
+
+    # What each algorithm supplies.
+
+    def _values(self, samples: Any, *, lagging: bool = False) -> Tensor:
+        """Each critic's value of the stored actions; with `lagging`, each target network's."""
+        raise NotImplementedError
+
+    def _targets(self, samples: Any) -> Tensor:
+        raise NotImplementedError
+
+    def _optimizers(self) -> list[Any]:
+        raise NotImplementedError
+
+    def _learn_from(self, batch: Batch, samples: Any, step: int) -> dict[str, float]:
+        """The `step`-th gradient step of one `train` call. Returns what to log."""
+        raise NotImplementedError
+
+    # Losses and errors.
+
+    def _critic_loss(self, batch: Batch, samples: Any, targets: Tensor) -> Tensor:
+        """The weighted loss, summed over the critics. The items get their unweighted errors."""
+        values = self._values(samples)
+        self.buffer.update(batch.ids, self._errors(samples, values.detach(), targets))
+        weights = torch.as_tensor(batch.weights[:, None] / len(values), device=self.device)
+        return (weights * self._losses(values, targets)).sum()
+
+    def _bootstrapped(self, samples: Any, next_values: Tensor) -> Tensor:
+        discounts = self.gamma if samples.discounts is None else samples.discounts
+        return samples.rewards + (1 - samples.dones) * discounts * next_values
+
+    def _kappa(self) -> float | None:
+        return LearnerLoss.of(self.buffer.scheme).kappa or self._own_kappa
+
+    def _losses(self, values: Tensor, targets: Tensor) -> Tensor:
+        if kappa := self._kappa():
+            targets = targets.expand_as(values)
+            return torch.nn.functional.huber_loss(values, targets, reduction="none", delta=kappa)
+        return self._square_factor * (values - targets).square()
+
+    def _errors(self, samples: Any, values: Tensor, targets: Tensor) -> NDArray[np.float32]:
+        if LearnerLoss.of(self.buffer.scheme).reducible:
+            with torch.no_grad():
+                irreducible = self._losses(self._values(samples, lagging=True), targets)
+            return (self._losses(values, targets) - irreducible).cpu().numpy().max(1)
+        errors = (targets - values).cpu().numpy()
+        return errors[np.arange(len(errors)), np.abs(errors).argmax(1)]
+
+    def _slopes(self, data: dict[str, Any]) -> NDArray[np.float32]:
+        """LaBER draws by the size of each item's gradient, which a Huber loss caps."""
+        kappa = self._kappa() or np.inf
+        return self.td_errors(data).clip(-kappa, kappa)
+
+    # The buffer.
+
+    def _source(self) -> ReplayBuffer | LaBER:
+        return self.buffer if self.laber is None else LaBER(self.buffer, self._slopes, self.laber)
+
+    def _samples(self, data: dict[str, Any]) -> Any:
+        return self.replay_buffer.samples_of(data, self.get_vec_normalize_env())
+
+    def _n_step(self) -> NStep | None:
+        return None if self.n_steps == 1 else NStep(self.n_steps, self.gamma)
+
+    def _disk(self) -> Disk | None:
+        return next((part for part in _parts(self.storage) if isinstance(part, Disk)), None)
+
+    def _check_arguments(self) -> None:
+        name = type(self).__name__
+        if self.replay_buffer_class is not None:
+            raise ValueError(f"{name} brings its own buffer: leave out replay_buffer_class")
+        if self.optimize_memory_usage:
+            raise ValueError("in place of optimize_memory_usage, use storage=pertools.Frames()")
+        known = {"handle_timeout_termination"}
+        if unknown := sorted(self.replay_buffer_kwargs.keys() - known):
+            raise ValueError(f"replay_buffer_kwargs takes {sorted(known)}, not {unknown}")
+
+    def _read_saved_settings(self) -> None:
+        """Unpack what `save` packed, and drop what a model says about a buffer of the library's."""
+        if self._saved_replay and self._saved_replay["version"] > FORMAT_VERSION:
+            raise ValueError("this model was saved by a later version of pertools: upgrade it")
+        if self._saved_replay is None and self.replay_buffer_class is not None:
+            # A model of the parent class: whatever scheme it gets starts from its beginning.
+            self._saved_replay = {"version": FORMAT_VERSION, "progress": [0] * 3, "schedules": []}
+        for name in ("scheme", "storage"):
+            if isinstance(getattr(self, name), bytes):
+                setattr(self, name, cloudpickle.loads(getattr(self, name)))
+        self.replay_buffer_class, self.optimize_memory_usage = None, False
+        kept = self.replay_buffer_kwargs.keys() & {"handle_timeout_termination"}
+        self.replay_buffer_kwargs = {name: self.replay_buffer_kwargs[name] for name in kept}
+
+    def _saved_progress(self) -> tuple[int, int, int]:
+        """A schedule that was saved goes on, and a new one starts from its beginning."""
+        if self._saved_replay is None:  # Saved by pertools 0.1.
+            return self._n_updates, 0, 0
+        steps, alpha_began, beta_began = self._saved_replay["progress"]
+        alpha, beta = self._saved_replay["schedules"] or (None, None)
+        return (
+            steps,
+            alpha_began if alpha == repr(self.scheme.alpha) else steps,
+            beta_began if beta == repr(self.scheme.beta) else steps,
+        )
+
+    def _check_fits(self, loaded: Any) -> None:
+        if not isinstance(loaded, SB3Buffer):
+            raise TypeError(
+                f"this file holds a {type(loaded).__name__}, not the buffer of a "
+                f"{type(self).__name__}"
+            )
+        check_for_correct_spaces(self, loaded.observation_space, loaded.action_space)  # type: ignore[arg-type]
+        if loaded.n_step != self._n_step():
+            raise ValueError(
+                f"the saved items were built with {loaded.n_step or 'n_steps=1'}, and this model "
+                f"needs {self._n_step() or 'n_steps=1'}; use the same n_steps and gamma"
+            )
+
+    def _adopted(self, loaded: SB3Buffer, end_episodes: bool) -> SB3Buffer:
+        if loaded.buffer.scheme != self.scheme:
+            loaded.buffer.set_scheme(self.scheme)
+        if end_episodes:
+            loaded.writer.end_episode()
+        if self.recorder is not None:
+            warnings.warn(
+                "this model's recorder stays with the buffer that is being replaced; "
+                "model.recorder is now the one that was saved with the loaded buffer, if any",
+                stacklevel=3,
+            )
+        loaded.device, self.recorder = self.device, loaded.buffer.recorder
+        return loaded
+
+
+def _parts(storage: Any) -> list[Any]:
+    return list(storage) if isinstance(storage, list | tuple) else [storage]
+
+
+def _to_reopen(storage: Any) -> Any:
+    """The same storage, but a `Disk` that is found from any folder and is never overwritten."""
+    if isinstance(storage, Disk):
+        return dataclasses.replace(storage, folder=Path(storage.folder).absolute(), overwrite=False)
+    return list(map(_to_reopen, storage)) if isinstance(storage, list | tuple) else storage
