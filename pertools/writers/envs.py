@@ -16,7 +16,7 @@ from pertools.support.checks import one_of
 from pertools.writers.episodes import EpisodeWriter
 from pertools.writers.nstep import NStep, next_fields
 from pertools.writers.sequences import Sequences
-from pertools.writers.window import Flags, Indices, object_rows
+from pertools.writers.window import Flags, Indices, in_label_order, object_rows
 
 AUTORESET_MODES = ("next_step", "same_step", "disabled")
 _GYMNASIUM_MODES = {"NextStep": "next_step", "SameStep": "same_step", "Disabled": "disabled"}
@@ -212,7 +212,8 @@ class EnvWriter(EpisodeWriter):
             return tuple.__new__(type(value), (self._copied(p, f"{path}.{k}") for k, p in parts))
         array = to_numpy(value, f"field {path!r}")
         if array.dtype.kind in "fiubc":
-            return array.copy()
+            ordered = in_label_order(path, value, self.num_envs is not None, self._labels)
+            return np.array(array if ordered is value else ordered)
         return copy.deepcopy(value) if self.num_envs is None else object_rows(copy.deepcopy(value))
 
     def _is_per_env(self, value: tuple[Any, ...], path: str, likely: bool) -> bool:

@@ -15,7 +15,7 @@ from pertools.support.arrays import check_range, reals, to_numpy
 from pertools.support.checks import whole_number
 from pertools.writers.base import Writer
 from pertools.writers.cutting import Cut, Cutter, Due
-from pertools.writers.window import Flags, Indices, Leaves, Window
+from pertools.writers.window import Flags, Indices, Labels, Leaves, Window
 
 PENDING_VERSION = 1
 MAX_ENVS = 2**24
@@ -50,6 +50,7 @@ class EpisodeWriter(Writer):
         )
         self._envs, self._cut = self.num_envs or 1, Cut.of(n_step, sequences)
         self._progress = self._blank()
+        self._labels: Labels = {}
         # A checkpoint, which gives a dict, must load whatever scheme was set before it.
         if isinstance(buffer, ReplayBuffer) and not isinstance(sequences, dict):
             self._check_scheme(buffer)
@@ -91,13 +92,14 @@ class EpisodeWriter(Writer):
             window, live = cutter.window, self._live_cells()
             saved["fields"] = window.structure.unflatten(iter(window.take(live)))
             saved["errors"] = window.errors[live]
-        return copy.deepcopy(saved)
+        return copy.deepcopy(saved | ({"labels": self._labels} if self._labels else {}))
 
     def resume(self, pending: Any) -> None:
         if pending["version"] != PENDING_VERSION:
             raise ValueError(f"writer format {pending['version']} is newer: upgrade pertools")
         saved = copy.deepcopy(pending)
         self._progress = Progress(**{key: saved[key] for key in Progress._fields if key in saved})
+        self._labels = saved.get("labels", {})
         if "fields" in saved:
             cells = self._live_cells()
             window = self._window_like(saved["fields"], len(cells))
@@ -142,7 +144,7 @@ class EpisodeWriter(Writer):
         """A step's checked leaves, and the cutter whose window can hold them."""
         cutter = self._progress.cutter
         known = cutter.window if cutter else self._window_like(step, self.num_envs)
-        window, leaves = known.read(step, self.num_envs)
+        window, leaves = known.read(step, self.num_envs, self._labels)
         if cutter is None or window is not known:
             cutter = self._cutter(window)
         return cutter, leaves

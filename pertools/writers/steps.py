@@ -51,6 +51,8 @@ class StepWriter(EpisodeWriter):
             if not isinstance(step, Mapping):
                 raise TypeError(f"a step is a dict or a NamedTuple, not a {type(step).__name__}")
         with self.buffer.lock:
+            if self._progress.cutter is None:
+                self._labels = {}  # A first step that was refused settles nothing.
             cutter, leaves = self._read(step)
             ended = cutter.flags.ended(leaves)
             if mask is None:

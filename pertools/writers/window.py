@@ -1,6 +1,7 @@
 """The last few steps of each environment, which are not yet part of any item."""
 
 import copy
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,12 +10,13 @@ from numpy.typing import NDArray
 
 from pertools.storage.fields import Field
 from pertools.storage.structure import Structure
-from pertools.support.arrays import to_numpy
+from pertools.support.arrays import as_pandas, to_numpy
 from pertools.support.checks import fits_in_memory, suggestion
 
 Indices = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 Leaves = list[NDArray[Any]]
+Labels = dict[str, tuple[Any, ...]]  # of the fields that came as pandas rows
 
 
 class Window:
@@ -79,11 +81,16 @@ class Window:
                 raise ValueError(f"the step has no field {key!r}: {suggestion(key, known)}")
         return [leaf for leaf, owner in enumerate(self.owners) if owner in keys]
 
-    def read(self, step: Mapping[str, Any], num_envs: int | None) -> tuple["Window", Leaves]:
+    def read(
+        self, step: Mapping[str, Any], num_envs: int | None, labels: Labels
+    ) -> tuple["Window", Leaves]:
         """A step's checked leaves, and a window that can hold them: this one or a wider copy."""
         window, leaves = self, self.structure.flatten(step)
         for leaf, field in enumerate(self.fields):
-            rows = leaves[leaf] = _rows(field.name, leaves[leaf], num_envs, field.dtype.hasobject)
+            value = leaves[leaf]
+            if field.shape and type(value) is not np.ndarray:
+                value = in_label_order(field.name, value, num_envs is not None, labels)
+            rows = leaves[leaf] = _rows(field.name, value, num_envs, field.dtype.hasobject)
             if rows.shape != self._shapes[leaf]:
                 skip = num_envs is None
                 raise ValueError(
@@ -128,6 +135,15 @@ def _rows(name: str, value: Any, num_envs: int | None, objects: bool = False) ->
             f"environments, but has shape {array.shape}"
         )
     return array
+
+
+def in_label_order(name: str, value: Any, batched: bool, labels: Labels) -> Any:
+    """Pandas rows as an array, in the order of the first that `labels` has noted for this field."""
+    if as_pandas(value[0] if type(value) is list and value else value) is None:
+        return value
+    field = Field.like(name, value, batched=batched, declared=False)
+    field = dataclasses.replace(field, labels=labels.setdefault(name, field.labels))
+    return field.shaped(value, len(value) if batched else None)
 
 
 def object_rows(values: Any) -> NDArray[Any]:

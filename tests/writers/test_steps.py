@@ -4,6 +4,7 @@ import weakref
 from collections import namedtuple
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -395,3 +396,19 @@ def test_a_dropped_buffer_is_freed_at_once_and_a_dropped_writer_is_kept():
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_pandas_rows_are_matched_by_their_labels():
+    rows = [pd.Series({"x": 1.0, "v": 2.0}), pd.Series({"v": 4.0, "x": 3.0})]
+    steps, envs = (
+        pt.StepWriter(pt.ReplayBuffer(9)),
+        pt.EnvWriter(pt.ReplayBuffer(9), autoreset="disabled"),
+    )
+    envs.reset(rows[0])
+    for row in rows:
+        steps = copy.deepcopy(steps)
+        steps.add({"obs": row, "done": False})
+    envs = copy.deepcopy(envs)
+    envs.step(0, rows[1], 1.0, False, False)
+    assert stored(steps.buffer)["obs"].tolist() == [[1, 2], [3, 4]]
+    assert stored(envs.buffer)["next_obs"].tolist() == [[3, 4]]
