@@ -16,9 +16,15 @@ from pertools.study.workloads.dqn_agent import DQNAgent, QNetwork  # noqa: E402
 SHORT = {"steps": 200, "learning_starts": 50, "batch_size": 8, "hidden": [16], "train_every": 5}
 
 
-def agent_and_batch(**asked):
+def agent_and_batch(reducible=False, **options):
     space, rng = gym.spaces.Box(-9, 9, (3,)), np.random.default_rng(0)
-    settings = {"hidden": (8,), "step_size": 0.01, "discount": 0.9, "loss": pt.LearnerLoss(**asked)}
+    settings = {
+        "hidden": (8,),
+        "step_size": 0.01,
+        "discount": 0.9,
+        "loss": pt.LearnerLoss(reducible=reducible),
+        **options,
+    }
     agent = DQNAgent(space, 4, seed=0, **settings)
     agent.target = DQNAgent(space, 4, seed=1, **settings).target
     return agent, {
@@ -71,6 +77,55 @@ def test_relo_is_given_the_online_loss_minus_the_targets():
         for judged in (agent.online, agent.target)
     )
     np.testing.assert_allclose(agent.errors(data), online - target, atol=1e-6)
+
+
+def test_plain_dqn_with_centred_rmsprop_and_the_loss_as_priority():
+    options = {"optimizer": "centered_rmsprop", "optimizer_decay": 0.9, "optimizer_eps": 0.01}
+    agent, data = agent_and_batch(double=False, priority="loss", **options)
+    twin, weights = copy.deepcopy(agent.online), np.linspace(0.1, 1, 32, dtype="f4")
+    rmsprop = torch.optim.RMSprop(twin.parameters(), 0.01, alpha=0.9, eps=0.01, centered=True)
+    for _ in range(5):
+        losses = textbook(agent.target, agent.target, data, judged=twin)[1]
+        rmsprop.zero_grad()
+        (torch.tensor(weights) * losses).mean().backward()
+        rmsprop.step()
+        np.testing.assert_allclose(agent.learn(data, weights), losses.detach(), atol=1e-5)
+    torch.testing.assert_close([*agent.online.parameters()], [*twin.parameters()])
+
+
+class Counting(gym.Env):
+    """Its k-th episode is one step, which pays k."""
+
+    observation_space = action_space = gym.spaces.Discrete(2)
+    episodes = 0
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        self.episodes += 1
+        return 0, self.episodes, True, False, {}
+
+
+def test_epsilon_falls_from_explore_from_and_smoothing_gives_a_moving_average(tmp_path):
+    gym.register("Counting-v0", Counting)
+    falling = {"explore_from": 120, "explore_share": 0, "final_epsilon": 0}
+    workload = DQN("Counting-v0", smoothing=0.9, score_share=0.1, **SHORT | falling)
+    with mock.patch.object(DQNAgent, "act", return_value=0) as greedy:
+        score = one_run(workload, pt.Uniform(), tmp_path).score
+    assert greedy.call_count == 80
+    steps = np.arange(184, 201, 4)
+    assert score == pytest.approx(np.mean(steps - 9 * (1 - 0.9**steps)))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"optimizer": "sgd"}, {"optimizer_decay": 1}, {"smoothing": 1}, {"priority": "rank"}],
+    ids=str,
+)
+def test_a_bad_setting_is_named(settings):
+    with pytest.raises(ValueError, match=next(iter(settings))):
+        DQN(**settings)
 
 
 class Matching(gym.Env):

@@ -1,63 +1,25 @@
-"""Double DQN on a Gymnasium or MinAtar environment with discrete actions."""
+"""DQN on a Gymnasium or MinAtar environment with discrete actions."""
 
 import itertools
-import json
 from dataclasses import dataclass, field
-from functools import lru_cache
-from importlib.util import find_spec
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from pertools.schemes import LearnerLoss, Scheme
-from pertools.study.settings import BufferSettings, Labels, store, table, text
+from pertools.study.settings import BufferSettings, Labels, flag, store, table, text
 from pertools.study.trial import Trial
 from pertools.study.workloads.base import Workload, buffer_sizes, check_enough, enough_items
-from pertools.support.checks import real_number, whole_number
+from pertools.study.workloads.environments import make_env, observation_size, require, spaces_of
+from pertools.support.checks import one_of, real_number, whole_number
 
 CURVE_POINTS = 50
 
 
-def _require(package: str) -> None:
-    if find_spec(package) is None:
-        raise ImportError(f"the DQN workload needs {package}: pip install 'pertools[agents]'")
-
-
-def make_env(name: str, options: dict[str, Any]) -> Any:
-    """The environment, with observations that are one array: a vector, or an image."""
-    _require("gymnasium")
-    import gymnasium as gym
-
-    if name.startswith("MinAtar/") and "MinAtar/Breakout-v1" not in gym.registry:
-        _require("minatar")
-        from minatar.gym import register_envs
-
-        register_envs()
-    try:
-        env = gym.make(name, disable_env_checker=True, **options)
-    except gym.error.Error as error:
-        raise ValueError(f"cannot make the environment {name!r}: {error}") from error
-    if not isinstance(env.action_space, gym.spaces.Discrete):
-        env.close()
-        raise ValueError(f"DQN needs discrete actions, and {name!r} has {env.action_space}")
-    space = env.observation_space
-    if isinstance(space, gym.spaces.Box) and len(space.shape) in (1, 3):
-        return env
-    return gym.wrappers.FlattenObservation(env)
-
-
-@lru_cache(maxsize=64)
-def _observation_size(name: str, options: str) -> tuple[int, int]:
-    """An observation's values and bytes."""
-    with make_env(name, json.loads(options)) as env:
-        values = int(np.prod(env.observation_space.shape))
-        return values, values * env.observation_space.dtype.itemsize
-
-
 @dataclass(frozen=True, kw_only=True)
 class DQN(Workload):
-    """Double DQN with a Huber loss and Adam, scored by its last training episodes.
+    """DQN with a Huber loss, by default double and with Adam, scored by its last training episodes.
 
     It needs the `agents` extra. An observation with three axes is an image, and first passes one
     3 × 3 convolution of 16 filters, or three strided ones if it is 36 pixels a side or more.
@@ -83,6 +45,18 @@ class DQN(Workload):
         final_epsilon: Where ε stays after that. Default: 0.05.
         score_share: The score is the mean return of the episodes that end in this last share of
             `steps`. Default: 0.25.
+        double: The online network chooses the next action. If False, the target network does.
+            Default: True.
+        optimizer: "adam" or "centered_rmsprop". Default: "adam".
+        optimizer_decay: The decay of the squared gradient's average, between 0 and 1. Default:
+            0.999 for Adam, 0.95 for RMSprop.
+        optimizer_eps: Added to the root of that average. Default: 1e-8.
+        explore_from: The step at which ε begins to fall. Default: 0.
+        priority: What the buffer is given for an item: its TD "error", or its Huber "loss".
+            `ReLo` gets its reducible loss either way. Default: "error".
+        smoothing: If above 0, the learning curve is a moving average of returns, which starts at
+            0 and keeps this share of itself at each episode, and the score is the mean of that
+            curve over `score_share`. Default: 0.
     """
 
     env: str = field(default="CartPole-v1", kw_only=False)
@@ -98,6 +72,13 @@ class DQN(Workload):
     explore_share: float = 0.2
     final_epsilon: float = 0.05
     score_share: float = 0.25
+    double: bool = True
+    optimizer: str = "adam"
+    optimizer_decay: float | None = None
+    optimizer_eps: float = 1e-8
+    explore_from: int = 0
+    priority: str = "error"
+    smoothing: float = 0.0
 
     kind = "dqn"
     labels = Labels(
@@ -110,7 +91,7 @@ class DQN(Workload):
     def __post_init__(self) -> None:
         widths = self.hidden if np.ndim(self.hidden) else [self.hidden]
         counts = ("steps", "batch_size", "train_every", "target_every")
-        shares = ("discount", "explore_share", "final_epsilon")
+        shares = ("discount", "explore_share", "final_epsilon", "smoothing")
         store(
             self,
             env=text("env", self.env),
@@ -119,9 +100,20 @@ class DQN(Workload):
             step_size=real_number("step_size", self.step_size, above=True),
             score_share=real_number("score_share", self.score_share, high=1, above=True),
             learning_starts=whole_number("learning_starts", self.learning_starts),
+            explore_from=whole_number("explore_from", self.explore_from),
+            double=flag("double", self.double),
+            optimizer=one_of("optimizer", self.optimizer, ("adam", "centered_rmsprop")),
+            optimizer_eps=real_number("optimizer_eps", self.optimizer_eps, above=True),
+            priority=one_of("priority", self.priority, ("error", "loss")),
             **{name: whole_number(name, getattr(self, name), 1, 2**62) for name in counts},
             **{name: real_number(name, getattr(self, name), high=1) for name in shares},
         )
+        if self.optimizer_decay is not None:
+            decay = real_number("optimizer_decay", self.optimizer_decay, above=True)
+            store(self, optimizer_decay=decay)
+        for name in ("optimizer_decay", "smoothing"):
+            if (getattr(self, name) or 0) >= 1:
+                raise ValueError(f"{name} must be below 1, not {getattr(self, name)}")
         if self.learning_starts >= self.steps:
             raise ValueError(
                 f"learning_starts ({self.learning_starts:,}) must be below steps ({self.steps:,})"
@@ -131,11 +123,16 @@ class DQN(Workload):
         return min(self.steps, 100_000)
 
     def check(self, scheme: Scheme, buffer: BufferSettings) -> None:
-        _require("torch")
+        require("torch", "agents")
+        actions = spaces_of(self.env, self.env_options).actions
+        from gymnasium.spaces import Discrete
+
+        if not isinstance(actions, Discrete):
+            raise ValueError(f"DQN needs discrete actions, and {self.env!r} has {actions}")
         check_enough(scheme, buffer, items=self.steps, batch_size=self.batch_size)
 
     def sizes(self, buffer: BufferSettings) -> dict[str, int]:
-        values, size = _observation_size(self.env, json.dumps(self.env_options))
+        values, size = observation_size(spaces_of(self.env, self.env_options).observations)
         widths = (values, *self.hidden)
         parameters = sum(a * b for a, b in itertools.pairwise(widths))
         network = f"a network with hidden = {list(self.hidden)} on batches of {self.batch_size:,}"
@@ -145,10 +142,10 @@ class DQN(Workload):
         }
 
     def run(self, trial: Trial) -> dict[str, Any]:
-        _require("torch")
+        require("torch", "agents")
         from pertools.study.workloads.dqn_agent import DQNAgent
 
-        with make_env(self.env, self.env_options) as env:
+        with self._make_env() as env:
             agent = DQNAgent(
                 env.observation_space,
                 int(env.action_space.n),
@@ -156,6 +153,11 @@ class DQN(Workload):
                 step_size=self.step_size,
                 discount=self.discount,
                 loss=LearnerLoss.of(trial.scheme),
+                double=self.double,
+                optimizer=self.optimizer,
+                optimizer_decay=self.optimizer_decay,
+                optimizer_eps=self.optimizer_eps,
+                priority=self.priority,
                 seed=int(trial.rng.integers(2**62)),
             )
             # Importing PyTorch is no part of the run.
@@ -175,7 +177,8 @@ class DQN(Workload):
         obs = np.array(env.reset(seed=int(rng.integers(2**31)))[0])
 
         for step in range(1, self.steps + 1):
-            explore = step < starts or rng.random() < max(1 - fall * step, self.final_epsilon)
+            epsilon = max(1 - fall * (step - self.explore_from), self.final_epsilon)
+            explore = step < starts or rng.random() < epsilon
             action = int(rng.integers(actions)) if explore else agent.act(obs)
             next_obs, reward, terminated, truncated, _ = env.step(first_action + action)
             buffer.add(
@@ -209,11 +212,27 @@ class DQN(Workload):
             return float(returns[min(first, last - 1) : last].mean())
 
         edges = np.unique(np.linspace(0, self.steps, CURVE_POINTS + 1).round())
-        for after, until in itertools.pairwise(edges):
-            if until >= ends[0]:
-                trial.log(until, mean_return(after, until))
-        return {
-            "score": mean_return(self.steps * (1 - self.score_share), self.steps),
-            "mean_return": np.mean([value for _, value in trial.curve]),
-            "episodes": len(episodes),
-        }
+        spans = [(after, until) for after, until in itertools.pairwise(edges) if until >= ends[0]]
+        scored_from = self.steps * (1 - self.score_share)
+        if self.smoothing:
+            from scipy.signal import lfilter
+
+            average = lfilter([1 - self.smoothing], [1, -self.smoothing], returns)
+            curve = {until: average[ends.searchsorted(until, "right") - 1] for _, until in spans}
+            score = np.mean([value for step, value in curve.items() if step > scored_from])
+        else:
+            curve = {until: mean_return(after, until) for after, until in spans}
+            score = mean_return(scored_from, self.steps)
+        for step, value in curve.items():
+            trial.log(step, value)
+        return {"score": score, "mean_return": np.mean([*curve.values()]), "episodes": len(ends)}
+
+    def _make_env(self) -> Any:
+        """The environment, with observations that are one array: a vector, or an image."""
+        import gymnasium as gym
+
+        env = make_env(self.env, self.env_options)
+        space = env.observation_space
+        if isinstance(space, gym.spaces.Box) and len(space.shape) in (1, 3):
+            return env
+        return gym.wrappers.FlattenObservation(env)

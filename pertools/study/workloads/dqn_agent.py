@@ -3,17 +3,18 @@
 import copy
 from typing import Any
 
+import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
-from torch.nn.functional import huber_loss
 
 from pertools.schemes import LearnerLoss
 
 # From this side up, an image gets the strided layers of Mnih et al. (2015).
 LARGE_IMAGE = 36
 ERROR_CHUNK = 512
+Floats = NDArray[np.float32]
 
 
 class QNetwork(nn.Module):
@@ -53,8 +54,39 @@ class QNetwork(nn.Module):
         return nn.functional.linear(x, *self._affine[-1])
 
 
+@numba.njit(error_model="numpy")
+def _rmsprop_step(
+    values: Floats, gradient: Floats, mean: Floats, square: Floats, settings: tuple[Any, ...]
+) -> None:
+    step_size, decay, eps = settings
+    one, zero = np.float32(1), np.float32(0)
+    for i in range(len(values)):
+        g = gradient[i]
+        m = decay * mean[i] + (one - decay) * g
+        s = decay * square[i] + (one - decay) * g * g
+        mean[i], square[i] = m, s
+        values[i] -= step_size * g / (np.sqrt(max(s - m * m, zero)) + eps)
+
+
+class CenteredRMSprop(torch.optim.Optimizer):
+    """`torch.optim.RMSprop(centered=True)`, fused: PyTorch's own takes a quarter of a DQN step."""
+
+    def __init__(self, parameters: Any, *, lr: float, decay: float, eps: float) -> None:
+        super().__init__(parameters, {})
+        self.settings = tuple(map(np.float32, (lr, decay, eps)))
+        self.averages = {
+            parameter: np.zeros((2, parameter.numel()), np.float32)
+            for parameter in self.param_groups[0]["params"]
+        }
+
+    def step(self) -> None:  # type: ignore[override]
+        for parameter, (mean, square) in self.averages.items():
+            values, gradient = parameter.detach().view(-1).numpy(), parameter.grad.numpy().ravel()
+            _rmsprop_step(values, gradient, mean, square, self.settings)
+
+
 class DQNAgent:
-    """Huber loss, Adam and a target network. `loss` is what the scheme asks for."""
+    """The settings are the `DQN` workload's, and `loss` is what the scheme asks for."""
 
     def __init__(
         self,
@@ -66,13 +98,23 @@ class DQNAgent:
         discount: float,
         loss: LearnerLoss,
         seed: int,
+        double: bool = True,
+        optimizer: str = "adam",
+        optimizer_decay: float | None = None,
+        optimizer_eps: float = 1e-8,
+        priority: str = "error",
     ) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.online = QNetwork(space, actions, hidden)
         self.target = copy.deepcopy(self.online).requires_grad_(False)
-        self.optimizer = torch.optim.Adam(self.online.parameters(), lr=step_size, fused=True)
-        self.discount = discount
+        parameters, decay, eps = self.online.parameters(), optimizer_decay, optimizer_eps
+        self.optimizer = (
+            torch.optim.Adam(parameters, step_size, (0.9, decay or 0.999), eps, fused=True)
+            if optimizer == "adam"
+            else CenteredRMSprop(parameters, lr=step_size, decay=decay or 0.95, eps=eps)
+        )
+        self.discount, self.double, self.priority = discount, double, priority
         self.kappa, self.reducible = loss.kappa or 1.0, loss.reducible
 
     def act(self, observation: NDArray[Any]) -> int:
@@ -111,20 +153,23 @@ class DQNAgent:
     def _targets(self, data: dict[str, NDArray[Any]]) -> NDArray[np.float32]:
         next_obs = np.asarray(data["next_obs"], dtype=np.float32)
         with torch.no_grad():
-            best = self.online.forward(next_obs).numpy().argmax(axis=1)
-            value = _taken(self.target.forward(next_obs), best)
+            later = self.target.forward(next_obs)
+            chooser = self.online.forward(next_obs) if self.double else later
+            value = _taken(later, chooser.numpy().argmax(axis=1))
         # A truncated episode would have gone on, so only termination stops the bootstrap.
         return data["reward"] + self.discount * value * ~data["terminated"]
 
     def _priority_errors(
         self, data: dict[str, NDArray[Any]], targets: NDArray[Any], td_errors: NDArray[Any]
     ) -> NDArray[Any]:
-        if not self.reducible:
-            return td_errors
-        lagging = targets - _taken(self.target.forward(data["obs"]), data["action"])
-        both = torch.from_numpy(np.stack([td_errors, lagging]))
-        losses = huber_loss(both, torch.zeros_like(both), reduction="none", delta=self.kappa)
-        return (losses[0] - losses[1]).numpy()
+        if self.reducible:
+            lagging = targets - _taken(self.target.forward(data["obs"]), data["action"])
+            return self._huber(td_errors) - self._huber(lagging)
+        return self._huber(td_errors) if self.priority == "loss" else td_errors
+
+    def _huber(self, errors: Floats) -> Floats:
+        size, kappa = np.abs(errors), self.kappa
+        return np.where(size < kappa, 0.5 * size * size, kappa * (size - 0.5 * kappa))
 
 
 def _taken(q: torch.Tensor, actions: NDArray[Any]) -> NDArray[np.float32]:
