@@ -4,7 +4,8 @@ from typing import Any
 
 try:
     import torch
-    from stable_baselines3 import DQN
+    from stable_baselines3 import DDPG, DQN, SAC, TD3
+    from stable_baselines3.common.utils import polyak_update
     from torch import Tensor
 except ImportError as error:
     raise ImportError(f"{__name__} needs the extra: pip install 'pertools[sb3]'") from error
@@ -12,7 +13,7 @@ except ImportError as error:
 from pertools.buffer import Batch
 from pertools.integrations.sb3_base import PrioritizedAlgorithm
 
-__all__ = ["PrioritizedDQN"]
+__all__ = ["PrioritizedDDPG", "PrioritizedDQN", "PrioritizedSAC", "PrioritizedTD3"]
 
 
 class PrioritizedDQN(PrioritizedAlgorithm, DQN):  # type: ignore[misc]
@@ -57,3 +58,151 @@ class PrioritizedDQN(PrioritizedAlgorithm, DQN):  # type: ignore[misc]
         torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
         self.policy.optimizer.step()
         return {"loss": loss.item()}
+
+
+class _ActorCritic(PrioritizedAlgorithm):
+    critic: Any
+    critic_target: Any
+    actor: Any
+
+    def __init__(
+        self, policy: Any, env: Any, *args: Any, weight_actor: bool = False, **kwargs: Any
+    ) -> None:
+        if not isinstance(weight_actor, bool):
+            raise TypeError(f"weight_actor must be True or False, not {weight_actor!r}")
+        self.weight_actor = weight_actor
+        super().__init__(policy, env, *args, **kwargs)
+
+    def _values(self, samples: Any, *, lagging: bool = False) -> Tensor:
+        critics = self.critic_target if lagging else self.critic
+        return torch.cat(critics(samples.observations, samples.actions), 1)
+
+    def _optimizers(self) -> list[Any]:
+        return [self.actor.optimizer, self.critic.optimizer]
+
+    def _actor_loss(self, batch: Batch, losses: Tensor) -> Tensor:
+        if self.weight_actor:
+            losses = losses * torch.as_tensor(batch.weights[:, None], device=self.device)
+        return losses.mean()
+
+
+class PrioritizedSAC(_ActorCritic, SAC):  # type: ignore[misc]
+    """`stable_baselines3.SAC`, replaying as `scheme` says.
+
+    The weights multiply each item's loss in every critic, and an item's error is the largest of
+    its critics'. The entropy coefficient's loss is never weighted.
+
+    >>> import pertools as pt
+    >>> model = PrioritizedSAC("MlpPolicy", "Pendulum-v1", scheme=pt.LAP(), buffer_size=500)
+    >>> len(model.learn(102).buffer)
+    102
+
+    Args:
+        policy: As for `SAC`.
+        env: As for `SAC`.
+        *args: As for `SAC`.
+        weight_actor: Multiply the actor's loss by the weights too. By default it is unweighted.
+        **kwargs: `scheme`, `recorder`, `storage` and `laber` as for `PrioritizedDQN`, and the
+            keywords of `SAC`.
+    """
+
+    _square_factor = 0.5
+
+    @torch.no_grad()
+    def _targets(self, samples: Any) -> Tensor:
+        actions, log_probs = self.actor.action_log_prob(samples.next_observations)
+        values = _lowest(self.critic_target(samples.next_observations, actions))
+        return self._bootstrapped(samples, values - self._entropy_weight() * log_probs[:, None])
+
+    def _optimizers(self) -> list[Any]:
+        learned = [self.ent_coef_optimizer] if self.ent_coef_optimizer else []
+        return super()._optimizers() + learned
+
+    def _entropy_weight(self) -> Tensor:
+        learned = self.log_ent_coef
+        return self.ent_coef_tensor if learned is None else learned.detach().exp()
+
+    def _learn_from(self, batch: Batch, samples: Any, step: int) -> dict[str, float]:
+        if self.use_sde:
+            self.actor.reset_noise()
+        actions, log_probs = self.actor.action_log_prob(samples.observations)
+        entropy_weight = self._entropy_weight()
+        logs = {"ent_coef": entropy_weight.item()}
+
+        critic_loss = self._critic_loss(batch, samples, self._targets(samples))
+        logs["critic_loss"] = _descend(self.critic.optimizer, critic_loss)
+        values = _lowest(self.critic(samples.observations, actions))
+        actor_loss = self._actor_loss(batch, entropy_weight * log_probs[:, None] - values)
+        logs["actor_loss"] = _descend(self.actor.optimizer, actor_loss)
+        if self.log_ent_coef is not None:
+            shortfall = (log_probs.detach() + self.target_entropy).mean()  # type: ignore[operator]
+            logs["ent_coef_loss"] = _descend(
+                self.ent_coef_optimizer, -self.log_ent_coef * shortfall
+            )
+
+        if step % self.target_update_interval == 0:
+            polyak_update(self.critic.parameters(), self.critic_target.parameters(), self.tau)
+            polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
+        return logs
+
+
+class PrioritizedTD3(_ActorCritic, TD3):  # type: ignore[misc]
+    """`stable_baselines3.TD3`, replaying as `scheme` says.
+
+    The weights multiply each item's loss in every critic, and an item's error is the largest of
+    its critics'.
+
+    Args:
+        policy: As for `TD3`.
+        env: As for `TD3`.
+        *args: As for `TD3`.
+        weight_actor: Multiply the actor's loss by the weights too. By default it is unweighted.
+        **kwargs: `scheme`, `recorder`, `storage` and `laber` as for `PrioritizedDQN`, and the
+            keywords of `TD3`.
+    """
+
+    @torch.no_grad()
+    def _targets(self, samples: Any) -> Tensor:
+        noise = torch.empty_like(samples.actions).normal_(0, self.target_policy_noise)
+        noise.clamp_(-self.target_noise_clip, self.target_noise_clip)
+        actions = (self.actor_target(samples.next_observations) + noise).clamp_(-1, 1)
+        values = _lowest(self.critic_target(samples.next_observations, actions))
+        return self._bootstrapped(samples, values)
+
+    def _learn_from(self, batch: Batch, samples: Any, step: int) -> dict[str, float]:
+        critic_loss = self._critic_loss(batch, samples, self._targets(samples))
+        logs = {"critic_loss": _descend(self.critic.optimizer, critic_loss)}
+        if self._n_updates % self.policy_delay == 0:
+            values = self.critic.q1_forward(samples.observations, self.actor(samples.observations))
+            logs["actor_loss"] = _descend(self.actor.optimizer, self._actor_loss(batch, -values))
+            polyak_update(self.critic.parameters(), self.critic_target.parameters(), self.tau)
+            polyak_update(self.actor.parameters(), self.actor_target.parameters(), self.tau)
+            polyak_update(self.critic_batch_norm_stats, self.critic_batch_norm_stats_target, 1.0)
+            polyak_update(self.actor_batch_norm_stats, self.actor_batch_norm_stats_target, 1.0)
+        return logs
+
+
+class PrioritizedDDPG(PrioritizedTD3, DDPG):  # type: ignore[misc]
+    """`stable_baselines3.DDPG`, replaying as `scheme` says.
+
+    The weights multiply each item's loss in the critic, and priorities come from its errors.
+
+    Args:
+        policy: As for `DDPG`.
+        env: As for `DDPG`.
+        *args: As for `DDPG`.
+        weight_actor: Multiply the actor's loss by the weights too. By default it is unweighted.
+        **kwargs: `scheme`, `recorder`, `storage` and `laber` as for `PrioritizedDQN`, and the
+            keywords of `DDPG`.
+    """
+
+
+def _lowest(values: tuple[Tensor, ...]) -> Tensor:
+    return torch.cat(values, 1).min(1, keepdim=True).values
+
+
+def _descend(optimizer: Any, loss: Tensor) -> float:
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss.item()
