@@ -11,6 +11,9 @@ from typing import Any
 
 # "old.module:name": "new.module:name"
 MOVED: dict[str, str] = {
+    "pertools.study.grid:Arm": "pertools.study:Arm",
+    "pertools.study.grid:Point": "pertools.study.definition.grid:Point",
+    "pertools.study.runner:PlannedRun": "pertools.study.running:PlannedRun",
     "pertools.schemes.initial:ShareOfTotal": "pertools.schemes:ShareOfTotal",
     "pertools.schemes.initial:UntilFull": "pertools.schemes:UntilFull",
     "pertools.schemes.schedules:Linear": "pertools.schemes:Linear",

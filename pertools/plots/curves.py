@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from pertools.plots import style
-from pertools.plots.estimates import Floats, band
+from pertools.support.bootstrap import Floats, band
 
 POINTS = 300
 BATCH_POINTS = 50  # single batches are noisy, so their lines average more

@@ -9,7 +9,7 @@ from matplotlib.colors import LinearSegmentedColormap, LogNorm, to_rgb
 
 from pertools.plots import style
 from pertools.plots.curves import STEP_LABEL
-from pertools.plots.estimates import Floats
+from pertools.support.bootstrap import Floats
 from pertools.support.checks import one_of
 
 _LABELS = {"priority": "priority", "weight": "importance weight", "age": "age (items added since)"}

@@ -1,13 +1,13 @@
 """Ablation studies: a workload, arms, a grid and seeds in; tables, figures and a report out."""
 
 from pertools.study.definition import Study
-from pertools.study.grid import Arm
+from pertools.study.definition.file import read
+from pertools.study.definition.grid import Arm
 from pertools.study.results import Results, load
-from pertools.study.runner import dry_run, run
-from pertools.study.study_file import read
+from pertools.study.running import dry_run, run
 from pertools.study.trial import Trial
 from pertools.study.workloads import DQN, Cliffwalk, Custom, NoisyChain, Trace
-from pertools.study.workloads.concentration import alpha_for_ess, ess_fraction
+from pertools.study.workloads.trace import alpha_for_ess, ess_fraction
 
 __all__ = [
     "DQN",

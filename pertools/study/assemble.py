@@ -1,7 +1,6 @@
 """From stored runs to one Parquet table of each kind, without holding them all in memory."""
 
 import json
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -12,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pertools.study.folder import FAILURES, partial_path, run_path, write_meta, write_whole
-from pertools.study.run_file import Outcome, unpack
+from pertools.study.folder import FAILURES, Meta, Outcome, run_path, unpack, write_meta, write_whole
+from pertools.support.files import atomic_write
 
 ROWS_A_WRITE = 100_000
 RUNS_A_WRITE = 250
@@ -23,7 +22,7 @@ TIMING_COLUMNS = ("wall_seconds", "buffer_share")
 ONCE_AN_ARM = ("alphas",)
 
 
-def assemble(folder: Path, meta: dict[str, Any]) -> dict[str, Any]:
+def assemble(folder: Path, meta: Meta) -> Meta:
     """Write the tables of the runs that `meta` plans and the folder has, then `study.json`."""
     settings = _table([point["columns"] for point in meta["points"]])
     places, rows, timings = [], [], []
@@ -54,7 +53,7 @@ def assemble(folder: Path, meta: dict[str, Any]) -> dict[str, Any]:
     write_meta(folder, meta)
     with ExitStack() as stack:
         writers = {
-            name: stack.enter_context(_Writer(folder / f"{name}.parquet", schema, settings))
+            name: _TableWriter(stack, folder / f"{name}.parquet", schema, settings)
             for name, schema in schemas.items()
         }
         for name, table in whole.items():
@@ -73,7 +72,7 @@ def assemble(folder: Path, meta: dict[str, Any]) -> dict[str, Any]:
     return meta
 
 
-def _stored(folder: Path, meta: dict[str, Any]) -> Iterator[tuple[tuple[int, int], Outcome]]:
+def _stored(folder: Path, meta: Meta) -> Iterator[tuple[tuple[int, int], Outcome]]:
     for index, point in enumerate(meta["points"]):
         for seed in meta["seeds"]:
             if outcome := unpack(run_path(folder, point["key"], seed)):
@@ -104,29 +103,19 @@ def _column(name: str, values: list[Any]) -> pa.Array:
     return pa.array(texts, pa.string())
 
 
-class _Writer:
-    """Appends runs' rows to a Parquet file, each with its seed and its arm's settings."""
+class _TableWriter:
+    """Appends runs' rows, each with its seed and settings, to a file that ends with `stack`."""
 
-    def __init__(self, path: Path, schema: pa.Schema, settings: pa.Table) -> None:
+    def __init__(self, stack: ExitStack, path: Path, schema: pa.Schema, settings: pa.Table) -> None:
         names = [f"{n}_setting" if n in schema.names else n for n in settings.column_names]
-        self.path, self.schema, self.settings = path, schema, settings.rename_columns(names)
+        self.schema, self.settings = schema, settings.rename_columns(names)
         self.tables: list[pa.Table] = []
         self.places: list[Any] = []
         self.rows = 0
         empty = self._labelled(schema.empty_table(), np.empty((0, 2), dtype=np.int64))
-        self.file = pq.ParquetWriter(partial_path(path), empty.schema, compression="zstd")
-
-    def __enter__(self) -> "_Writer":
-        return self
-
-    def __exit__(self, error: type | None, *_: object) -> None:
-        with self.file:
-            if error is None:
-                self._flush()
-        if error is None:
-            os.replace(partial_path(self.path), self.path)
-        else:
-            partial_path(self.path).unlink()
+        file = stack.enter_context(atomic_write(path, durable=False))
+        self.file = stack.enter_context(pq.ParquetWriter(file, empty.schema, compression="zstd"))
+        stack.callback(self._flush)
 
     def add(self, table: pa.Table, places: Any) -> None:
         """`places` has each row's arm (by position) and seed."""

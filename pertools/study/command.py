@@ -4,10 +4,10 @@ import sys
 from collections import Counter
 
 from pertools.study.definition import Study
+from pertools.study.definition.file import read
 from pertools.study.folder import FAILURES
 from pertools.study.results import Results, load
-from pertools.study.runner import dry_run, run
-from pertools.study.study_file import read
+from pertools.study.running import dry_run, run
 
 SHOWN_ARMS = 30
 SHOWN_ERRORS = 5

@@ -35,7 +35,14 @@ _LATEX = str.maketrans(
 
 
 def to_csv(table: pd.DataFrame, path: str | os.PathLike[str]) -> Path:
-    """Write every digit. Text that a spreadsheet would run as a formula gets a leading `'`."""
+    """Write a table as UTF-8 with every digit, and return the path.
+
+    Text that a spreadsheet would run as a formula gets a leading `'`.
+
+    Args:
+        table: Any DataFrame. Its row labels are written too, unless they are unnamed row numbers.
+        path: The file to write.
+    """
     safe = _flat(table).rename(columns=_inert)
     for place, kind in enumerate(safe.dtypes):
         if not pd.api.types.is_numeric_dtype(kind):
@@ -68,7 +75,14 @@ def _inert(value: Any) -> Any:
 
 
 def to_latex(table: pd.DataFrame, path: str | os.PathLike[str]) -> Path:
-    r"""Write a `tabular` for `\input`, rounded for reading. It needs `\usepackage{booktabs}`."""
+    """Write a table as a LaTeX `tabular`, rounded and escaped, and return the path.
+
+    The document needs the package `booktabs`.
+
+    Args:
+        table: Any DataFrame. Its row labels are written too, unless they are unnamed row numbers.
+        path: The file to write.
+    """
     table = _flat(table)
     numeric = [pd.api.types.is_numeric_dtype(kind) for kind in table.dtypes]
 

@@ -1,25 +1,34 @@
-"""A results folder: whose it is, who may write to it, and writes that are all or nothing."""
+"""A results folder on disk: `study.json`, a file for each run, the tables, and who may write."""
 
+import io
 import json
-import os
-from collections.abc import Iterator
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import filelock
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 
-from pertools.study.manifest import FORMAT, FORMAT_VERSION
+from pertools.support.checks import suggestion
+from pertools.support.files import atomic_write, check_free_folder
 
+FORMAT = "pertools-study"
+FORMAT_VERSION = 1
+RUN_VERSION = 1
 META = "study.json"
 FAILURES = "failures.txt"
 LOCK = ".pertools.lock"
-PARTIAL = ".pertools-partial"
-# What a file manager leaves in a folder that its user calls empty.
-LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep")
+Meta = dict[str, Any]
 
 
-def read_meta(folder: Path) -> dict[str, Any] | None:
+def read_meta(folder: Path) -> Meta | None:
     """The folder's `study.json`, or None if it has none of ours."""
     try:
         meta = json.loads((folder / META).read_text(encoding="utf-8-sig"))
@@ -32,17 +41,30 @@ def read_meta(folder: Path) -> dict[str, Any] | None:
     return meta
 
 
-def write_meta(folder: Path, meta: dict[str, Any]) -> None:
+def write_meta(folder: Path, meta: Meta) -> None:
     write_whole(folder / META, (json.dumps(meta, indent=1, ensure_ascii=False) + "\n").encode())
 
 
-def partial_path(path: Path) -> Path:
-    return path.with_name(path.name + PARTIAL)
-
-
 def write_whole(path: Path, content: bytes) -> None:
-    partial_path(path).write_bytes(content)
-    os.replace(partial_path(path), path)
+    with atomic_write(path, durable=False) as file:
+        file.write(content)
+
+
+def table_names(folder: Path, meta: Meta) -> list[str]:
+    return [name for name in meta["tables"] if (folder / f"{name}.parquet").is_file()]
+
+
+def read_table(
+    folder: Path, name: str, columns: Sequence[str] | None = None, filters: Any = None
+) -> pd.DataFrame:
+    """`filters` are Arrow's, and keep the rows that are not wanted out of memory."""
+    with (folder / f"{name}.parquet").open("rb") as file:
+        known = pq.read_schema(file).names
+        for column in columns or ():
+            if column not in known:
+                raise ValueError(f"{name} has no column {column!r}: {suggestion(column, known)}")
+        wanted = None if columns is None else list(dict.fromkeys(columns))
+        return pq.read_table(file, columns=wanted, filters=filters).to_pandas()
 
 
 def run_path(folder: Path, key: str, seed: int) -> Path:
@@ -51,17 +73,8 @@ def run_path(folder: Path, key: str, seed: int) -> Path:
 
 def check_ours(folder: Path) -> None:
     """Refuse a place that holds anything but a study's results."""
-    if not folder.exists():
-        return
-    if not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file; the results need a folder")
-    harmless = (LOCK, META + PARTIAL, *LITTER)
-    others = sorted(entry.name for entry in folder.iterdir() if entry.name not in harmless)
-    if others and read_meta(folder) is None:
-        raise FileExistsError(
-            f"{folder} holds {others[0]!r} and is not a pertools results folder, so it is left "
-            "alone: choose a new or empty folder"
-        )
+    if read_meta(folder) is None:
+        check_free_folder(folder, "results", ours=rf"{re.escape(LOCK)}|\.?{META}\..*partial")
 
 
 @contextmanager
@@ -82,7 +95,7 @@ def claim(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def clear_derived(folder: Path, meta: dict[str, Any]) -> None:
+def clear_derived(folder: Path, meta: Meta) -> None:
     """Remove what `meta` says was made from the runs. They stay, so it can be made again."""
     made = {FAILURES, *meta["report_files"], *(f"{name}.parquet" for name in meta["tables"])}
     for name in made.intersection(written_times(folder)):
@@ -93,3 +106,51 @@ def written_times(folder: Path) -> dict[str, int]:
     """When each file was written, in the places that tables and reports go."""
     files = (file for pattern in ("*", "figures/*", "tables/*") for file in folder.glob(pattern))
     return {f.relative_to(folder).as_posix(): f.stat().st_mtime_ns for f in files if f.is_file()}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A run's row of the runs table, its row of the timings, and what it ran on."""
+
+    row: dict[str, Any]
+    timings: dict[str, float] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    traceback: str = ""
+    tables: dict[str, pa.Table] = field(default_factory=dict)
+
+    @classmethod
+    def failure(cls, error: str, traceback: str = "") -> "Outcome":
+        return cls({"score": None, "status": "failed", "error": error}, traceback=traceback)
+
+    @property
+    def failed(self) -> bool:
+        return self.row["status"] == "failed"
+
+
+def pack(outcome: Outcome) -> bytes:
+    """A run's file: a zip of `run.json` and an Arrow stream for each table."""
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        head = {"version": RUN_VERSION, **asdict(replace(outcome, tables={}))}
+        archive.writestr("run.json", json.dumps({**head, "tables": list(outcome.tables)}))
+        for name, table in outcome.tables.items():
+            stream = pa.BufferOutputStream()
+            with pa.ipc.new_stream(stream, table.schema) as writer:
+                writer.write_table(table)
+            archive.writestr(f"{name}.arrow", stream.getvalue().to_pybytes())
+    return packed.getvalue()
+
+
+def unpack(path: Path) -> Outcome | None:
+    """None if the run is missing or damaged, as after a power cut; it is then run again."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            head = json.loads(archive.read("run.json"))
+            if head.pop("version") != RUN_VERSION:
+                return None
+            names = head.pop("tables")
+            streams = {name: archive.read(f"{name}.arrow") for name in names}
+    except (FileNotFoundError, zipfile.BadZipFile, zlib.error, KeyError, EOFError, ValueError):
+        return None
+    read = {name: pa.ipc.open_stream(stream).read_all() for name, stream in streams.items()}
+    return Outcome(**head, tables=read)

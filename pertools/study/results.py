@@ -3,47 +3,53 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
-import pyarrow.parquet as pq
 
 from pertools.study.assemble import assemble
-from pertools.study.folder import claim, read_meta, write_meta, written_times
+from pertools.study.folder import (
+    Meta,
+    claim,
+    read_meta,
+    read_table,
+    table_names,
+    write_meta,
+    written_times,
+)
 from pertools.support.checks import suggestion
 
 
 class Results:
-    """The tables in a results `folder`. `meta` is its `study.json`."""
+    """A study's stored results, as `run` and `load` return them.
 
-    def __init__(self, folder: Path, meta: dict[str, Any]) -> None:
+    Args:
+        folder: The results folder.
+        meta: Its `study.json`: every arm's resolved settings, the seeds and package versions.
+    """
+
+    def __init__(self, folder: Path, meta: Meta) -> None:
         self.folder = folder
         self.meta = meta
 
     @property
     def names(self) -> list[str]:
         """The tables that are there."""
-        return [name for name in self.meta["tables"] if self._path(name).is_file()]
+        return table_names(self.folder, self.meta)
 
     def table(self, name: str, columns: Sequence[str] | None = None) -> pd.DataFrame:
-        """One table, or some of its columns."""
+        """One table as a DataFrame. Each row has its `arm`, its `seed` and the arm's settings.
+
+        Args:
+            name: One of `names`, such as `"runs"`, `"curves"` or a recorder's table.
+            columns: The columns to read. By default all.
+        """
         if name not in self.names:
             raise ValueError(f"{self.folder} has no table {name!r}: {suggestion(name, self.names)}")
-        with pq.ParquetFile(self._path(name)) as file:
-            known = file.schema_arrow.names
-            wanted = (
-                [columns] if isinstance(columns, str) else known if columns is None else columns
-            )
-            for column in wanted:
-                if column not in known:
-                    raise ValueError(
-                        f"{name} has no column {column!r}: {suggestion(column, known)}"
-                    )
-            return file.read(list(dict.fromkeys(wanted))).to_pandas()
+        return read_table(self.folder, name, [columns] if isinstance(columns, str) else columns)
 
     def report(self) -> Path:
         """Draw the figures, export the tables and write `report.html`, whose path is returned."""
-        from pertools.study.report import write_report
+        from pertools.study.report import write_report  # Workers need no Matplotlib.
 
         if not self.meta["finished"]:
             raise ValueError(f"{self.folder} has no finished run to report: run the study again")
@@ -53,22 +59,23 @@ class Results:
                 raise ValueError(f"{self.folder} has changed since it was loaded: load it again")
             before = written_times(self.folder)
             try:
-                return write_report(self)
+                return write_report(self.folder, self.meta)
             finally:
                 # Listed, so that a changed study removes these and none of the user's files.
                 written = dict(written_times(self.folder).items() - before.items())
                 self.meta["report_files"] = sorted({*stored["report_files"], *written})
                 write_meta(self.folder, self.meta)
 
-    def _path(self, name: str) -> Path:
-        return self.folder / f"{name}.parquet"
-
     def __repr__(self) -> str:
         return f"<Results of {self.meta['name']!r} in {self.folder}: {', '.join(self.names)}>"
 
 
 def load(folder: str | os.PathLike[str]) -> Results:
-    """The results in `folder`. Of a study that was killed, the runs that had finished."""
+    """The `Results` of an earlier run. Of a study that was killed, the runs that had finished.
+
+    Args:
+        folder: The folder that it was run into.
+    """
     path = Path(folder)
     meta = read_meta(path)
     if meta is None:

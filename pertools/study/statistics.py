@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pertools.plots.estimates import (
+from pertools.plots.text import level
+from pertools.support.bootstrap import (
     CONFIDENCE,
     RESAMPLES,
     Floats,
@@ -18,7 +19,6 @@ from pertools.plots.estimates import (
     iqm,
     percentile_interval,
 )
-from pertools.plots.text import level
 from pertools.support.checks import real_number, suggestion, whole_number
 
 __all__ = ["ENOUGH_SEEDS", "factor_effects", "improvement", "summary"]
@@ -42,9 +42,23 @@ def summary(
 ) -> pd.DataFrame:
     """A row per group: the interquartile mean `iqm` of its scores, from `low` to `high`.
 
-    Runs are resampled within each of the `strata` (tasks), as rliable does. A failed run takes
-    the worst score of its group and stratum. Columns that are constant within every group, such
-    as an arm's settings, are carried along, and `ess_fraction` and `weight_mean` are averaged.
+    A failed run takes the worst score of its group and stratum. Columns that are constant within
+    every group, such as an arm's settings, are carried along, and `ess_fraction` and `weight_mean`
+    are averaged. With two strata or more, `median` is that of their means.
+
+    >>> import pandas as pd
+    >>> runs = pd.DataFrame({"arm": "a", "seed": range(4), "score": [1, 2, 3, 100]})
+    >>> summary(runs)["iqm"].item()
+    2.5
+
+    Args:
+        runs: A row per run, with `seed`, `score` and the columns named below.
+        by: The column or columns to group by. Default `"arm"`.
+        strata: Columns, such as `"task"`, within which runs are resampled, as in rliable.
+        higher_is_better: Which way the score is better. Default True.
+        confidence: The intervals' level. Default 0.95.
+        resamples: Bootstrap resamples. Default 2,000.
+        seed: Of the resampling. Default 0.
     """
     by, strata = _names(by), _names(strata)
     runs = _checked(runs, [*by, *strata], confidence, resamples)
@@ -95,8 +109,17 @@ def improvement(
 ) -> pd.DataFrame:
     """A row per arm: the `probability` that a run of it beats a run of the baseline.
 
-    Ties count half, and strata count equally. `paired` is the share of shared seeds on which it
-    wins. `baseline` is one arm, or a mapping from each arm to its own baseline.
+    Ties count half, and strata count equally. `paired` is the share of shared seeds it wins.
+
+    Args:
+        runs: A row per run, with `seed`, `score` and the columns named below.
+        baseline: One arm, or a mapping from each arm to its own baseline.
+        by: The column that names the arms. Default `"arm"`.
+        strata: Columns, such as `"task"`, within which runs are compared and resampled.
+        higher_is_better: Which way the score is better. Default True.
+        confidence: The intervals' level. Default 0.95.
+        resamples: Bootstrap resamples. Default 2,000.
+        seed: Of the resampling. Default 0.
     """
     strata = _names(strata)
     runs = _checked(runs, [by, *strata], confidence, resamples)
@@ -154,11 +177,19 @@ def factor_effects(
 ) -> pd.DataFrame:
     """A row per level of each factor: how far it moves an arm's IQM from the average.
 
-    These are the main effects of an additive fit to the arms' IQMs, or with `ratio` to their
-    logarithms. `span` is the distance between a factor's best and worst level. Levels are
-    compared only among arms of one `name`, so an arm that the grid does not spread (uniform
-    replay has no α) confounds nothing; `"name"` is itself a valid factor. Seeds are resampled
+    These are the main effects of an additive fit to the arms' IQMs. `span` is the distance between
+    a factor's best and worst level. Levels are compared only among arms of one `name`, so an arm
+    that the grid does not spread (uniform replay has no α) confounds nothing. Seeds are resampled
     for all arms together, since arms share them.
+
+    Args:
+        runs: A row per run, with `arm`, `seed`, `score` and the factors.
+        factors: Their columns. `"name"` gives the effect of the scheme beside the others.
+        ratio: Fit the IQMs' logarithms, so that effects are factors. Default False.
+        higher_is_better: Which way the score is better. Default True.
+        confidence: The intervals' level. Default 0.95.
+        resamples: Bootstrap resamples. Default 2,000.
+        seed: Of the resampling. Default 0.
     """
     factors = _names(factors)
     runs = _checked(runs, ["arm", *factors], confidence, resamples)

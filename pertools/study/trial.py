@@ -94,10 +94,14 @@ class _StudyBuffer(ReplayBuffer):
 
 
 class Trial:
-    """One run of one arm: the first argument of a training function.
+    """One run of one arm: the first argument of a training function. The study builds it.
 
-    `seed` is the study's seed for this run, `rng` a NumPy generator that follows from it, and
-    `scheme` the arm's scheme. `min_size` is how many items the buffer needs before it samples.
+    Args:
+        scheme: The arm's scheme, kept as `scheme`.
+        seed: The run's seed, kept as `seed`. `rng` is a NumPy generator that follows from it.
+        buffer: The study's `[buffer]`. Its `min_size`, the items needed before the first batch, is
+            kept as `min_size`.
+        recorder: The study's `[recorder]`.
     """
 
     def __init__(
@@ -129,12 +133,15 @@ class Trial:
         min_size: int = 1,
         **options: Any,
     ) -> ReplayBuffer:
-        """The run's buffer: the arm's scheme, seeded, recorded and timed.
+        """The run's one buffer: with the arm's scheme, seeded, recorded and timed.
 
-        `capacity` and `every` (sample calls between the recorder's looks) hold unless the study
-        sets its own. `true_errors(data)` gives the current errors of stored items, for the
-        microscope and for `refresh_every`. The larger `min_size` holds. Other `options` go to
-        `ReplayBuffer`.
+        Args:
+            capacity: The most items, unless the study sets its own.
+            true_errors: Given stored items, returns their present errors. The microscope and
+                `refresh_every` need it.
+            every: Sample calls between the recorder's looks, unless the study sets its own.
+            min_size: Items needed before the first batch, if that is more than the study's.
+            **options: Further keywords of `ReplayBuffer`, such as `storage`.
         """
         settings, watching = self._buffer_settings, self._recorder_settings
         capacity = settings.capacity or capacity
@@ -173,7 +180,12 @@ class Trial:
         return None if buffer is None else weakref.ref(buffer)
 
     def log(self, step: float, value: float) -> None:
-        """Add a point to the learning curve. Past 2,000 points the curve is thinned evenly."""
+        """Add a point to the learning curve. Past 2,000 points the curve is thinned evenly.
+
+        Args:
+            step: How far the run is, in any unit.
+            value: The curve's height there.
+        """
         if self._logged % self._log_stride == 0:
             self.curve.append((float(step), float(value)))
             if len(self.curve) > MAX_CURVE_POINTS:

@@ -10,9 +10,9 @@ from scipy import stats
 
 import pertools as pt
 from pertools import plots
-from pertools.plots.estimates import band
 from pertools.plots.text import distinct
 from pertools.study import statistics
+from pertools.support.bootstrap import band
 
 AWKWARD = r"_cost $\bad{$ <b>"
 FIGURES = [

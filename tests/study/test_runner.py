@@ -14,8 +14,8 @@ import pytest
 
 import pertools as pt
 from pertools.study import Arm, Cliffwalk, Custom, Study, Trace, dry_run, load, read
-from pertools.study.execute import execute
 from pertools.study.folder import claim
+from pertools.study.running.execute import execute
 from pertools.support.checks import memory_limit
 from tests.study.helpers import QUIET, assert_same_tables, one_run, run, stored, tiny, write
 

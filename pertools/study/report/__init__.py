@@ -3,20 +3,19 @@
 import json
 from pathlib import Path
 
+from pertools.study.folder import Meta, read_table
 from pertools.study.report.draft import Draft
 from pertools.study.report.factors import add_ablation
 from pertools.study.report.over_time import add_over_time
 from pertools.study.report.scores import add_comparison, add_improvement
-from pertools.study.results import Results
 
 __all__ = ["write_report"]
 
 
-def write_report(results: Results) -> Path:
+def write_report(folder: Path, meta: Meta) -> Path:
     """Write `report.html`, `figures/` (PNG and PDF) and `tables/` (CSV and LaTeX)."""
-    draft = Draft(results)
-    for name in ("figures", "tables"):
-        (draft.folder / name).mkdir(exist_ok=True)
+    draft = Draft(folder, meta)
+    (folder / "tables").mkdir(exist_ok=True)
     draft.page.section("Comparison")
     add_comparison(draft)
     add_improvement(draft)
@@ -28,8 +27,8 @@ def write_report(results: Results) -> Path:
         "interval; so is each point of a curve. Arms share seeds. An unconverged run counts "
         "at its cap, and a failed one as its arm's worst."
     )
-    if "timings" in draft.results.names:
-        timings = draft.results.table("timings", ["arm", "wall_seconds", "buffer_share"])
+    if "timings" in draft.tables:
+        timings = read_table(folder, "timings", ["arm", "wall_seconds", "buffer_share"])
         medians = timings.groupby("arm", sort=False, observed=True).median().reset_index()
         medians.columns = ["arm", "seconds a run", "the buffer's share"]
         draft.page.table(medians, "Wall time", "Medians over seeds.")

@@ -9,7 +9,7 @@ import pandas as pd
 from pertools.plots import scheme_color
 from pertools.plots.page import Page
 from pertools.study import export, statistics
-from pertools.study.results import Results
+from pertools.study.folder import Meta, read_table, table_names
 
 # Figures show at most this many arms, so that they stay readable. The tables hold every arm.
 MAX_ROWS = 40
@@ -17,9 +17,9 @@ MAX_LINES = 9
 
 
 class Draft:
-    def __init__(self, results: Results) -> None:
-        self.results, self.meta, self.folder = results, results.meta, Path(results.folder)
-        runs = results.table("runs")
+    def __init__(self, folder: Path, meta: Meta) -> None:
+        self.folder, self.meta, self.tables = folder, meta, table_names(folder, meta)
+        runs = read_table(folder, "runs")
         place = {arm: index for index, arm in enumerate(self.meta["arms"])}
         order = np.argsort(runs["arm"].astype(object).map(place).to_numpy(), kind="stable")
         self.runs = runs.iloc[order]

@@ -9,6 +9,7 @@ from pertools.plots import ablation
 from pertools.plots.page import Draw
 from pertools.plots.text import plain, setting
 from pertools.study import statistics
+from pertools.study.folder import read_table
 from pertools.study.report.draft import MAX_LINES, MAX_ROWS, Draft
 
 MAX_FACTOR_PANELS = 4
@@ -18,7 +19,7 @@ def add_ablation(draft: Draft) -> None:
     scored = draft.summary.dropna(subset=["iqm"])
     with_ess = "ess_fraction" in scored and scored["ess_fraction"].notna().sum() > 1
     with_factors = bool(draft.factors) and len(scored) > 1
-    if with_ess or with_factors or "alphas" in draft.results.names:
+    if with_ess or with_factors or "alphas" in draft.tables:
         draft.page.section("Ablation")
     if with_factors:
         _effects(draft)
@@ -32,8 +33,8 @@ def add_ablation(draft: Draft) -> None:
             [partial(ablation.score_vs_ess, draft.styled(draft.summary), **draft.scale)],
             height=3.4,
         )  # fmt: skip
-    if "alphas" in draft.results.names:
-        alphas = draft.results.table("alphas").drop_duplicates(["arm", "target_ess"])
+    if "alphas" in draft.tables:
+        alphas = read_table(draft.folder, "alphas").drop_duplicates(["arm", "target_ess"])
         wide = alphas.pivot(index="arm", columns="target_ess", values="alpha")
         wide = wide.loc[alphas["arm"].unique()].rename(columns="ESS / N = {:g}".format)
         draft.export("alphas", alphas, wide.reset_index())

@@ -9,6 +9,7 @@ import pandas as pd
 from pertools.plots import curves
 from pertools.plots.report import add_recorded
 from pertools.record.tables import LAYOUTS
+from pertools.study.folder import read_table
 from pertools.study.report.draft import MAX_LINES, Draft
 
 MAX_SEEDS = 50
@@ -26,7 +27,7 @@ def add_over_time(draft: Draft) -> None:
         name: _read(
             draft, name, LAYOUTS[name].names if name in LAYOUTS else ["step", "value"], arms, seeds
         )
-        for name in draft.results.names
+        for name in draft.tables
         if name in LAYOUTS or name == "curves"
     }
     if not any(map(len, tables.values())):
@@ -53,10 +54,7 @@ def add_over_time(draft: Draft) -> None:
 
 def _read(draft: Draft, name: str, columns: Any, arms: list[str], seeds: list[int]) -> pd.DataFrame:
     """Only the rows that are drawn: a large study's tables need not fit in memory."""
-    table = pd.read_parquet(
-        draft.folder / f"{name}.parquet",
-        columns=["arm", "seed", *columns],
-        filters=[("arm", "in", arms), ("seed", "in", seeds)],
-    )
+    filters = [("arm", "in", arms), ("seed", "in", seeds)]
+    table = read_table(draft.folder, name, ["arm", "seed", *columns], filters)
     place = table["arm"].astype(object).map({arm: index for index, arm in enumerate(arms)})
     return draft.styled(table.iloc[np.lexsort((table["seed"], place))])

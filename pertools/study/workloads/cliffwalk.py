@@ -95,7 +95,17 @@ class QLearner:
 
 @dataclass(frozen=True, kw_only=True)
 class Cliffwalk(Workload):
-    """Q-learning on a chain of `states`; the score is the updates until Q is within `tolerance`."""
+    """Q-learning on Blind Cliffwalk. The score is the updates until Q is within `tolerance`.
+
+    Args:
+        states: The chain's length n. The buffer holds 2^(n+1) − 2 transitions. Default 8.
+        features: `"tabular"` (default), or `"linear"`, which adds a bias that all values share.
+        batch_size: Default 1, at which β and `draw` change nothing under `normalize="batch"`.
+        step_size: Of the step along the batch's mean gradient. Default 0.25.
+        tolerance: The mean squared error of Q at which a run has converged. Default 0.001.
+        max_updates: A run that gets this far, or diverges, is unconverged with this as its score.
+            By default 200 a transition, and at least 20,000.
+    """
 
     states: int = 8
     features: str = "tabular"

@@ -20,9 +20,20 @@ from pertools.support.imports import import_object, import_path
 
 @dataclass(frozen=True, init=False)
 class Custom(Workload):
-    """Runs `function(trial, **settings)`, given as a function or as `"module:function"`.
+    """Your own training function as a workload.
 
-    It returns the score, or a dict of `score`, perhaps `converged`, and other scalars.
+    >>> from pertools import study
+    >>> def train(trial, steps):
+    ...     buffer = trial.buffer(100)
+    ...     buffer.extend({"reward": trial.rng.random(steps)})
+    ...     return buffer.sample(8).data["reward"].mean()
+    >>> study.Study(study.Custom(train, steps=50), seeds=2)
+    <Study 'study': 5 arms × 2 seeds>
+
+    Args:
+        function: Called as `function(trial, **settings)`; or its import path, `"module:function"`.
+            It returns the score, or a dict of `score`, perhaps `converged`, and other scalars.
+        **settings: Its keywords, which arms and grids can change.
     """
 
     function: Callable[..., Any]

@@ -25,9 +25,20 @@ NOISE_SHAPES: dict[str, Callable[[np.random.Generator], float]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class NoisyChain(Workload):
-    """TD(0) along a chain that pays 1 at its end, and zero-mean noise in its first `noisy_states`.
+    """TD(0) along a chain that pays 1 at its end, with zero-mean noise in its first rewards.
 
-    Each update adds one step. The score is the values' squared error over the last half of the run.
+    The score is the values' mean squared error over the last half of the run.
+
+    Args:
+        states: The chain's length. Default 10.
+        noisy_states: How many of the first states have noisy rewards. Default 2.
+        noise: The noise's standard deviation. Default 1.
+        noise_shape: `"skewed"` (default), a centred exponential that biases what priorities teach,
+            or `"normal"`.
+        discount: γ. Default 0.9.
+        updates: The run's length. Each update adds one step. Default 4,000.
+        batch_size: Default 16.
+        step_size: Of the step along the batch's mean gradient. Default 0.25.
     """
 
     states: int = 10

@@ -2,24 +2,25 @@
 
 import hashlib
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from pertools.buffer import ReplayBuffer
 from pertools.schemes import Scheme
 from pertools.schemes.spec import keywords
 from pertools.study.settings import BufferSettings, Labels, flag, store, text
 from pertools.study.trial import Trial
 from pertools.study.workloads.base import Workload, buffer_sizes, check_enough, enough_items
-from pertools.study.workloads.concentration import alpha_for_ess, ess_fraction, stored_ess_fraction
 from pertools.study.workloads.trace_file import Column, read_errors
 from pertools.support.checks import real_number, whole_number
 
 CURVE_POINTS = 50
+MAX_ALPHA = 16.0
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,22 @@ def _load(path: Path, column: Column) -> _Content:
 
 @dataclass(frozen=True, kw_only=True)
 class Trace(Workload):
-    """Adds the errors in the file at `path` in order, and replays a batch after every few.
+    """Streams recorded TD errors through a buffer, with no learning.
 
-    An item's error is revealed when it is drawn, or on adding if `known_errors`. The score is the
-    mean |δ| of what was replayed over the mean |δ| of the trace.
+    The score is the mean |δ| of what was replayed over the mean |δ| of the trace.
+
+    Args:
+        path: A CSV, NPY or Parquet file.
+        column: The errors' column, by name or by position from 0. By default the one called
+            `td_error`, `error`, `delta` or the like, or else the only one that is no row number.
+        batch_size: Default 32.
+        adds_per_batch: Items added before each batch. Default 4.
+        passes: Times through the trace. Default 1.
+        known_errors: Whether items are added with their errors. By default they have the scheme's
+            `initial` until they are drawn.
+        target_ess: Effective sample sizes over N, for which the `alphas` table gives the α. Default
+            0.05, 0.1, 0.25 and 0.5.
+        folder: Where a relative `path` is looked for before the working directory.
     """
 
     path: str | os.PathLike[str] = field(kw_only=False)
@@ -142,7 +155,7 @@ class Trace(Workload):
         return {
             "score": overall.value,
             "never_replayed": 1 - replayed.mean(),
-            "final_ess_fraction": stored_ess_fraction(buffer),
+            "final_ess_fraction": _stored_ess_fraction(buffer),
             "trace_ess_fraction": ess_fraction(errors, trial.scheme),
             "trace_top1_share": _top_percent_share(sizes),
         }
@@ -157,6 +170,65 @@ def _top_percent_share(sizes: NDArray[np.float64]) -> float:
     return (
         float(np.partition(sizes, -count)[-count:].sum() / sizes.sum()) if sizes.any() else np.nan
     )
+
+
+def _stored_ess_fraction(buffer: ReplayBuffer) -> float:
+    probabilities = buffer.sampler.columns()["probability"]
+    return float(1 / (len(probabilities) * (probabilities @ probabilities)))
+
+
+def _filled(errors: ArrayLike, scheme: Scheme) -> ReplayBuffer:
+    values = np.asarray(errors)
+    if values.ndim != 1 or not len(values):
+        raise ValueError(f"errors must have one axis and some values, not shape {values.shape}")
+    buffer = ReplayBuffer(len(values), scheme, seed=0)
+    buffer.extend({"position": np.arange(len(values))}, values)
+    return buffer
+
+
+def ess_fraction(errors: ArrayLike, scheme: Scheme) -> float:
+    """The effective sample size over N, 1 / (N · ΣP²), of a buffer that holds just these errors.
+
+    >>> import pertools as pt
+    >>> round(pt.study.ess_fraction([1, 3], pt.Proportional(alpha=1)), 3)
+    0.8
+
+    Args:
+        errors: One TD error an item.
+        scheme: The scheme that turns them into probabilities.
+    """
+    return _stored_ess_fraction(_filled(errors, scheme))
+
+
+def alpha_for_ess(errors: ArrayLike, scheme: Scheme, target: float) -> float:
+    """The α at which `ess_fraction` is `target`, or NaN if none from 0 to 16 gives it.
+
+    Args:
+        errors: One TD error an item.
+        scheme: The scheme whose α is varied.
+        target: The wanted effective sample size over N, above 0 and at most 1.
+    """
+    # Half a second to import, which every worker would pay.
+    from scipy.optimize import brentq
+
+    target = real_number("target", target, high=1, above=True)
+    if "alpha" not in keywords(scheme):
+        return np.nan
+    buffer = _filled(errors, scheme)
+
+    def excess(alpha: float) -> float:
+        buffer.set_scheme(replace(scheme, alpha=alpha))
+        return _stored_ess_fraction(buffer) - target
+
+    # Some rules for new items refuse an α of exactly 0.
+    low, high = 1e-9, 1.0
+    if (at_zero := excess(low)) < 1e-9:
+        return 0.0 if at_zero > -1e-9 else np.nan
+    while excess(high) > 0:
+        if high >= MAX_ALPHA:
+            return np.nan
+        low, high = high, 2 * high
+    return float(brentq(excess, low, high, xtol=1e-6))
 
 
 @dataclass

@@ -19,8 +19,6 @@ COUNTER_NAMES = ("", "index", "id", "step", "unnamed0", "indexlevel0")
 
 def read_errors(path: Path, column: Column = None) -> NDArray[np.float64]:
     """The file's errors in order. `column` is a name, or a position from 0."""
-    if not path.is_file():
-        raise FileNotFoundError(f"there is no trace file at {path}")
     with path.open("rb") as file:
         magic = file.read(6)
     if magic == b"\x93NUMPY" or path.suffix.lower() == ".npy":

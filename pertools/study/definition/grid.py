@@ -27,10 +27,20 @@ Key = tuple[str, str]
 
 
 class Arm:
-    """A named scheme, with settings of its own and perhaps a grid of its own.
+    """A named scheme, with settings and perhaps a grid of its own: one `[[arms]]` table.
 
-    `scheme` is a scheme, a built-in scheme's or preset's name, or an import path. Each setting is
-    a keyword of the scheme, the buffer or the workload, and holds against the study's grid.
+    >>> from pertools import study
+    >>> arm = study.Arm("steep", "Proportional", alpha=1.0, grid={"beta": [0, 0.5]})
+    >>> [name for name, seed in study.Study("cliffwalk", [arm], seeds=1).runs()]
+    ['steep beta=0', 'steep beta=0.5']
+
+    Args:
+        name: Its label, to which a grid appends its values. By default the scheme's name.
+        scheme: A scheme or its class, a built-in scheme's or a preset's name (`"RankBased"`,
+            `"cpprb"`), an import path, or a dict of a `type` and keywords.
+        grid: Factors for this arm alone, each with a list of values.
+        **settings: Keywords of the scheme, the buffer or the workload. They hold against the
+            study's grid. Write `workload={"alpha": 1}` where two of the three share a name.
     """
 
     def __init__(

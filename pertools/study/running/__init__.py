@@ -4,29 +4,30 @@ import json
 import os
 from contextlib import closing
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from joblib import cpu_count
 from tqdm import tqdm
 
-from pertools.study import backends
 from pertools.study.assemble import assemble
 from pertools.study.definition import Study
+from pertools.study.definition.file import read
 from pertools.study.folder import (
     check_ours,
     claim,
     clear_derived,
     read_meta,
     run_path,
+    unpack,
     write_meta,
     write_whole,
 )
-from pertools.study.manifest import CodeIndex, describe
 from pertools.study.results import Results
-from pertools.study.run_file import unpack
+from pertools.study.running import backends
+from pertools.study.running.manifest import CodeIndex, describe
 from pertools.study.settings import text
-from pertools.study.study_file import read
 from pertools.support.checks import TooLargeError, memory_limit, whole_number
 
 MAX_JOBS = 1024
@@ -45,7 +46,13 @@ class PlannedRun:
 def dry_run(
     study: Study | PathLike | None, out: PathLike | None = None, *, ray: str | None = None
 ) -> list[PlannedRun]:
-    """The study's runs in order, and which of them `out` already has. Writes nothing."""
+    """The study's runs in order, each with its `arm`, `seed` and `state`. Writes nothing.
+
+    Args:
+        study: A `Study`, the path of a study file, or None for the built-in study.
+        out: A results folder, whose runs are "stored" or "failed". All others are "new".
+        ray: As for `run`. It is not contacted, but sizes are not held against this machine.
+    """
     study = study if isinstance(study, Study) else read(study)
     _check_memory(study, ray)
     meta = describe(study, CodeIndex())
@@ -82,17 +89,29 @@ def run(
     report: bool = True,
     progress: bool | None = None,
 ) -> Results:
-    """Run what `out` lacks of a study (a `Study`, a TOML file, or None for the built-in one).
+    """Run what a folder lacks of a study, and write its tables and report there.
 
-    `jobs` is the number of processes, or -1 for one a core. `ray` is a Ray cluster's address, or
-    "auto" for the one that is running. `progress` defaults to a bar on a terminal.
+    >>> from pertools import study
+    >>> small = study.Study(study.Cliffwalk(states=3), ["Uniform"], seeds=2)
+    >>> study.run(small, "results", report=False).table("runs")["status"].tolist()
+    ['ok', 'ok']
+
+    Args:
+        study: A `Study`, the path of a study file, or None for the built-in study.
+        out: A new or empty folder, or that of an earlier run, which is then resumed.
+        jobs: The number of processes, or -1 for one a core. By default runs stay in this process.
+            On Ray, the most runs under way.
+        ray: A Ray cluster: `"ray://HOST:10001"`, or on one of its nodes `"auto"` or `"HOST:6379"`.
+        report: Whether to draw the figures and write `report.html`. Default True.
+        progress: Whether to show a progress bar. By default only on a terminal.
     """
     study = study if isinstance(study, Study) else read(study)
     if jobs is not None:
         jobs = cpu_count() if jobs == -1 else whole_number("jobs", jobs, 1, MAX_JOBS)
     if ray is not None:
         text("ray", ray)
-        backends.check_ray()
+        if find_spec("ray") is None:
+            raise ImportError("running on Ray needs it: pip install 'pertools[ray]'")
     _check_memory(study, ray)
     if not os.fspath(out):
         raise ValueError("the results folder has no name")
@@ -103,14 +122,14 @@ def run(
     meta = json.loads(json.dumps(describe(study, code)))
 
     with claim(folder):
-        paths, tasks = _missing(study, meta, folder)
+        paths, runs = _missing(study, meta, folder)
         earlier = read_meta(folder)
-        if earlier and not tasks and _is_complete(Results(folder, earlier), meta):
+        if earlier and not runs and _is_complete(Results(folder, earlier), meta):
             results = Results(folder, earlier)
         else:
             _begin(folder, meta, earlier)
-            if tasks:
-                _store(_start(tasks, study, code, jobs, ray), paths, study, progress)
+            if runs:
+                _store(_start(runs, study, code, jobs, ray), paths, study, progress)
             results = Results(folder, assemble(folder, meta))
     if report:
         results.report()
@@ -129,12 +148,11 @@ def _begin(folder: Path, meta: dict[str, Any], earlier: dict[str, Any] | None) -
         write_meta(folder, {**earlier, "finished": None})
         clear_derived(folder, earlier)
     write_meta(folder, {**meta, "tables": [], "report_files": [], "finished": None})
-    (folder / "runs").mkdir(exist_ok=True)
 
 
 def _missing(
     study: Study, meta: dict[str, Any], folder: Path
-) -> tuple[list[Path], list[backends.Task]]:
+) -> tuple[list[Path], list[backends.Run]]:
     """Arms that differ only in name share their runs."""
     missing = {}
     for seed in study.seeds:
@@ -146,14 +164,14 @@ def _missing(
 
 
 def _start(
-    tasks: list[backends.Task], study: Study, code: CodeIndex, jobs: int | None, ray: str | None
+    runs: list[backends.Run], study: Study, code: CodeIndex, jobs: int | None, ray: str | None
 ) -> backends.Finished:
     if ray is not None:
-        return backends.on_ray(tasks, code.all_sources(), ray, jobs, study.resources)
+        return backends.on_ray(runs, code.all_sources(), ray, jobs, study.resources)
     if jobs is not None and jobs > 1:
         # joblib would keep a pool of one in this process, where a crash takes the study with it.
-        return backends.on_cores(tasks, code.all_sources(), max(min(jobs, len(tasks)), 2))
-    return backends.in_this_process(tasks)
+        return backends.on_cores(runs, code.all_sources(), max(min(jobs, len(runs)), 2))
+    return backends.in_this_process(runs)
 
 
 def _store(

@@ -17,8 +17,8 @@ import pyarrow as pa
 
 import pertools
 from pertools.schemes import Proportional, RankBased
-from pertools.study.grid import Point
-from pertools.study.run_file import Outcome
+from pertools.study.definition.grid import Point
+from pertools.study.folder import Outcome
 from pertools.study.settings import BufferSettings, RecorderSettings
 from pertools.study.trial import Trial
 from pertools.support.checks import memory_limit

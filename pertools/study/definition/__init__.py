@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pertools.schemes import DequePriority, DictPriority, Proportional, RankBased, Uniform
-from pertools.study.grid import MAX_ARMS, Arm, Point, expand, read_grid
+from pertools.study.definition.grid import MAX_ARMS, Arm, Point, expand, read_grid
 from pertools.study.settings import (
     BufferSettings,
     Labels,
@@ -26,9 +26,29 @@ MAX_SEED = 2**32 - 1
 class Study:
     """A workload, arms, a grid and seeds. Building one checks all of it; nothing runs yet.
 
-    `workload` is a built-in workload, a training function or its import path. `arms` is a list of
-    `Arm`s or schemes, or a dict of schemes by name; the default is the five base schemes. `seeds`
-    is a count or a list. `buffer`, `recorder` and `report` are a study file's tables, as dicts.
+    >>> import pertools as pt
+    >>> from pertools import study
+    >>> arms = [pt.Uniform(), pt.Proportional()]
+    >>> study.Study(study.Cliffwalk(states=4), arms, grid={"alpha": [0.5, 1]}, seeds=3)
+    <Study 'study': 3 arms × 3 seeds>
+
+    Args:
+        workload: A built-in workload or its name, or a training function or its import path.
+        arms: A list of `Arm`s or schemes, or a dict of them by name. By default the five base
+            schemes, each with its own defaults.
+        grid: A list of values for each factor, which is a setting of the scheme, the buffer or the
+            workload. An arm runs at every combination of those that it has and does not set itself.
+        seeds: A count from 0, or a list. Every arm gets the same seeds. Default 10.
+        name: The report's title.
+        baseline: The arm that the others are compared with, at the same grid values. By default
+            the first `Uniform` arm.
+        buffer: `capacity` (the workload's own), `min_size` (1), and `refresh_every` (0, never): the
+            batches between recomputing every priority from the true errors.
+        recorder: `enabled` (True), `microscope` (True), and the `Recorder`'s `every`,
+            `max_batches` (256), `max_looks` (64) and `max_histograms` (8).
+        report: `score_label`, `curve_label`, `step_label`, `higher_is_better` and `log_scale`. By
+            default the workload's.
+        resources: What a run reserves on Ray: `cpus` (1), `gpus` (0) and `memory` in bytes (none).
     """
 
     def __init__(

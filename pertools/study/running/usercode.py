@@ -1,4 +1,4 @@
-"""Code that a study names: importing it, telling when it changed, and taking it to a worker."""
+"""Code that a study names: telling when it changed, and taking it to a worker."""
 
 import ast
 import atexit

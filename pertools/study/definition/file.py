@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pertools.study.definition import Study
-from pertools.study.grid import Arm
+from pertools.study.definition.grid import Arm
 from pertools.study.settings import build, check_keys, field_names, table, text
 from pertools.study.workloads import BUILT_IN, Custom, Trace, Workload
 from pertools.support.checks import suggestion, whole_number
@@ -28,9 +28,11 @@ _IMPORT_PATH = re.compile(r"[\w.]+:[\w./-]+")
 def read(
     path: str | os.PathLike[str] | None = None, *, seeds: int | Iterable[int] | None = None
 ) -> Study:
-    """The study in a TOML file, or the built-in one. `seeds` replaces the file's.
+    """The `Study` in a TOML file. This imports, and so runs, any module that the file names.
 
-    This imports, and so runs, any module that the file names.
+    Args:
+        path: The file. By default the built-in study.
+        seeds: A count or a list that replaces the file's.
     """
     file = BUILT_IN_STUDY if path is None else Path(path)
     if not file.is_file():

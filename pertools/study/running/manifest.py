@@ -13,12 +13,11 @@ import numpy as np
 import pertools
 from pertools.schemes.spec import columns, keywords, to_spec
 from pertools.study.definition import Study
-from pertools.study.grid import Key, Point
-from pertools.study.usercode import Sources, find_sources, fingerprint, is_ours
-from pertools.study.workloads import DQN, Custom
+from pertools.study.definition.grid import Key, Point
+from pertools.study.folder import FORMAT, FORMAT_VERSION
+from pertools.study.running.usercode import Sources, find_sources, fingerprint, is_ours
+from pertools.study.workloads import Custom
 
-FORMAT = "pertools-study"
-FORMAT_VERSION = 1
 # Columns of the runs and timings tables, which no setting may take.
 RESERVED = (
     "arm", "seed", "name", "scheme", "score", "status", "error", "ess_fraction", "weight_mean",
@@ -82,8 +81,8 @@ def _user_objects(point: Point) -> Iterator[Any]:
             values += keywords(value).values()
     if isinstance(point.workload, Custom):
         yield point.workload.function
-    if isinstance(point.workload, DQN) and ":" in point.workload.env:
-        yield point.workload.env.partition(":")[0]
+    elif ":" in (env := getattr(point.workload, "env", "")):
+        yield env.partition(":")[0]  # the module that registers the environment
 
 
 def _key(point: Point, study: Study, code: CodeIndex) -> str:
