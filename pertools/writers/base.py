@@ -1,12 +1,11 @@
 """What a buffer knows of the writers in front of it: enough to save and restore them."""
 
 from itertools import count
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from pertools.buffer import ReplayBuffer
+from pertools.buffer import ReplayBuffer
 
 
 class Writer:
@@ -23,7 +22,7 @@ class Writer:
 
     _restored: Any = None  # what a checkpoint gave this writer, until another takes it over
 
-    def __init__(self, buffer: "ReplayBuffer", name: str | None = None) -> None:
+    def __init__(self, buffer: ReplayBuffer, name: str | None = None) -> None:
         if not hasattr(buffer, "writers"):
             raise TypeError(f"{type(self).__name__} writes to a ReplayBuffer, not {buffer!r:.60}")
         if not isinstance(name, str | None):
@@ -56,7 +55,7 @@ class Writer:
             return {"name": self.name, "settings": self.settings(), "pending": self.pending()}
 
     @classmethod
-    def from_state(cls, buffer: "ReplayBuffer", state: dict[str, Any]) -> Self:
+    def from_state(cls, buffer: ReplayBuffer, state: dict[str, Any]) -> Self:
         """The writer that gave `state`, in front of `buffer`."""
         writer = cls(buffer, name=state["name"], **state["settings"])
         writer.resume(state["pending"])
@@ -90,7 +89,7 @@ class Writer:
         saved.discard()
 
 
-def _writer_of(buffer: "ReplayBuffer", name: str) -> Writer:
+def _writer_of(buffer: ReplayBuffer, name: str) -> Writer:
     writer = buffer.writers[name]
     writer._restored = None  # The copy has an owner, so no new writer may take it over.
     return writer

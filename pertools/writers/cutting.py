@@ -1,14 +1,82 @@
-"""Which items are complete after a step, and what they hold. Nothing here changes any state."""
+"""How episodes are cut into items: which are complete after a step, and what they hold."""
 
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from pertools.episode_ends import FlagFields
-from pertools.writers.nstep import NStep, Returns
-from pertools.writers.sequences import Sequences, folded, sequence_errors
-from pertools.writers.window import Flags, Indices, Window
+from pertools.support.arrays import to_numpy
+from pertools.support.checks import real_number, whole_number
+from pertools.writers.nstep import MAX_STEPS, NStep, Returns, field_names, leaves_under
+from pertools.writers.ring import Flags, Indices, Leaves, StepRing
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Makes each item of a writer `length` consecutive steps of one episode, on a new first axis.
+
+    An episode's last sequence is padded with zeros, and a new field `mask` is true at real steps.
+
+    Args:
+        length: The steps in a sequence, from 1 to 100,000.
+        overlap: The steps that it shares with the one before; by default 0. An overlap needs a
+            scheme with `evict="oldest"`.
+        first_only: Fields to keep for the first step alone, such as a recurrent state.
+        eta: How the errors that are given with steps are mixed, as in `sequence_errors`; by
+            default 0.9.
+    """
+
+    length: int
+    overlap: int = 0
+    _: KW_ONLY
+    first_only: tuple[str, ...] = ()
+    eta: float = 0.9
+
+    def __post_init__(self) -> None:
+        length = whole_number("length", self.length, 1, MAX_STEPS)
+        vars(self).update(
+            length=length,
+            overlap=whole_number("overlap (less than the length)", self.overlap, 0, length - 1),
+            first_only=field_names("first_only", self.first_only),
+            eta=real_number("eta", self.eta, high=1),
+        )
+
+
+def sequence_errors(
+    errors: ArrayLike, mask: ArrayLike | None = None, *, eta: float = 0.9
+) -> NDArray[np.float64]:
+    """One error a sequence, as in R2D2: eta · max + (1 − eta) · mean of its steps' |errors|.
+
+    >>> sequence_errors([[1.0, -3.0, 99.0]], mask=[[True, True, False]])
+    array([2.9])
+
+    Args:
+        errors: Signed errors, of shape (sequences, steps).
+        mask: True at the real steps; by default all are. The others play no part, whatever they
+            hold, and a sequence without any gets 0.
+        eta: The weight of the largest error, from 0 to 1; by default 0.9.
+    """
+    eta, values = real_number("eta", eta, high=1), to_numpy(errors, "errors")
+    if values.dtype.kind not in "fiub":
+        raise TypeError(f"errors must be real numbers, not {values.dtype}")
+    if values.ndim < 2 or values.shape[2:] not in ((), (1,)):
+        raise ValueError(f"errors must have shape (sequences, steps), not {values.shape}")
+    shape = values.shape[:2]
+    real = np.ones(shape, bool) if mask is None else to_numpy(mask, "mask").astype(bool)
+    if real.shape not in (shape, (*shape, 1)):
+        raise ValueError(f"mask must have the errors' shape, {shape}, not {real.shape}")
+    real = real.reshape(shape)
+    sizes = np.where(real, np.abs(values.reshape(shape), dtype=np.float64), 0.0)
+    if not np.isfinite(sizes).all():
+        sequence, step = np.argwhere(~np.isfinite(sizes))[0]
+        raise ValueError(
+            f"errors must be finite, but step {step} of sequence {sequence} holds "
+            f"{values.reshape(shape)[sequence, step]}"
+        )
+    mean = sizes.sum(1) / np.maximum(real.sum(1), 1)
+    return eta * sizes.max(1, initial=0.0) + (1 - eta) * mean
 
 
 class Due(NamedTuple):
@@ -19,88 +87,93 @@ class Due(NamedTuple):
     last: Indices | None  # the last step of each one's episode so far; None if none has ended
 
 
-class Cut(NamedTuple):
-    """How episodes become items. Without sequences, an item is a sequence of one step."""
-
-    n_step: NStep | None
-    sequences: Sequences | None
-    overlap: int
-    stride: int
-    span: int  # the steps that one item reads
-
-    @classmethod
-    def of(cls, n_step: Any, sequences: Any) -> "Cut":
-        """From the two parts, or from their keywords as a checkpoint keeps them."""
-        n_step = NStep(**n_step) if isinstance(n_step, dict) else n_step
-        sequences = Sequences(**sequences) if isinstance(sequences, dict) else sequences
-        if not isinstance(n_step, NStep | None) or not isinstance(sequences, Sequences | None):
-            raise TypeError(
-                "a writer takes n_step=NStep(n, gamma) and sequences=Sequences(length), not "
-                f"n_step={n_step!r:.60} and sequences={sequences!r:.60}"
-            )
-        length, overlap = (sequences.length, sequences.overlap) if sequences else (1, 0)
-        span = length + (n_step.n - 1 if n_step else 0)
-        return cls(n_step, sequences, overlap, length - overlap, span)
-
-    def due(self, count: Indices, start: Indices, ended: Flags | None) -> tuple[Due, Indices]:
-        """Given each episode's steps and its next item's start: the due items and new starts."""
-        full = count - start == self.span
-        if ended is None:
-            envs = full.nonzero()[0]
-            return Due(envs, start[envs], None), start + full * self.stride
-        # An ended episode gives every item that holds a step which no earlier item held.
-        unseen = np.maximum(count - start - self.overlap, (start == 0) & (count > 0))
-        number = np.where(ended, -(-unseen // self.stride), full)
-        envs = np.arange(len(count)).repeat(number)
-        nth = np.arange(len(envs)) - envs.searchsorted(envs)
-        due = Due(envs, start[envs] + nth * self.stride, count[envs] - 1)
-        return due, (start + full * self.stride) * ~ended
-
-
 class Cutter:
-    """A `Cut` at work on one window."""
+    """Makes items of the steps in a ring. Without sequences, an item is a sequence of one step."""
 
-    def __init__(self, cut: Cut, window: Window, flags: FlagFields) -> None:
-        self.window, self.sequences, self.flags = window, cut.sequences, flags
+    def __init__(
+        self, ring: StepRing, flags: FlagFields, n_step: NStep | None, sequences: Sequences | None
+    ) -> None:
+        self.ring, self.flags, self.sequences = ring, flags, sequences
         if not flags.leaves:
             raise ValueError(
                 "a step needs a 'terminated' (or 'done') field, with one flag for each "
                 f"environment, to tell where episodes end, but this one has "
-                f"{list(window.structure.keys)}; name yours with ReplayBuffer(..., end_flags=...)"
+                f"{list(ring.structure.keys)}; name yours with ReplayBuffer(..., end_flags=...)"
             )
-        self.picky: bool | None = None  # whether the buffer refuses values that the window holds
-        for part, name in ((cut.n_step, "discount"), (cut.sequences, "mask")):
-            if part and name in window.structure.keys:
+        for part, name in ((n_step, "discount"), (sequences, "mask")):
+            if part and name in ring.structure.keys:
                 raise ValueError(f"{type(part).__name__} adds the field {name!r}; rename yours")
-        self.returns = cut.n_step and Returns(cut.n_step, window, flags)
-        self.first_only = window.leaves(cut.sequences.first_only) if cut.sequences else []
+        self.returns = n_step and Returns(n_step, ring.fields, flags)
+        self.ahead = np.arange(n_step.n if n_step else 1)[:, None]
+        self.first_only = leaves_under(sequences.first_only if sequences else (), ring.fields)
+        self.length, self.overlap = (sequences.length, sequences.overlap) if sequences else (1, 0)
+
+    def due(self, count: Indices, start: Indices, ended: Flags | None) -> tuple[Due, Indices]:
+        """Given each episode's steps and its next item's start: the due items and new starts."""
+        full, stride = count - start == self.ring.span, self.length - self.overlap
+        if ended is None:
+            envs = full.nonzero()[0]
+            return Due(envs, start[envs], None), start + full * stride
+        # An ended episode gives every item that holds a step which no earlier item held.
+        unseen = np.maximum(count - start - self.overlap, (start == 0) & (count > 0))
+        envs = np.arange(len(count)).repeat(np.where(ended, -(-unseen // stride), full))
+        nth = np.arange(len(envs)) - envs.searchsorted(envs)
+        due = Due(envs, start[envs] + nth * stride, count[envs] - 1)
+        return due, (start + full * stride) * ~ended
 
     def items(self, due: Due, with_errors: bool) -> tuple[dict[str, Any], NDArray[Any] | None]:
         """The items with a leading axis, and their errors if every step of them has one."""
-        window, (envs, times, last), mask = self.window, due, None
-        origins, added = window.origins[envs], {}
+        ring, (envs, times, last), length = self.ring, due, self.length
+        origins, added = ring.origins[envs], {}
         if self.sequences:
-            length = self.sequences.length
             times = times[:, None] + np.arange(length)
-            if last is None:
-                mask = np.ones(times.shape, bool)
-            else:
-                mask = times <= last[:, None]
+            mask = np.ones(times.shape, bool) if last is None else times <= last[:, None]
+            if last is not None:
                 times, last = np.minimum(times, last[:, None]), last.repeat(length)
             times, origins = times.reshape(-1), origins.repeat(length)
         if self.returns:
-            leaves, added["discount"] = self.returns.gather(origins, times, last)
+            leaves, added["discount"] = self._n_steps(self.returns, origins, times, last)
         else:
-            leaves = window.take(origins + times % window.span)
-        errors = window.errors[origins + times % window.span] if with_errors else None
+            leaves = ring.take(origins + times % ring.span)
+        errors = ring.errors[origins + times % ring.span] if with_errors else None
         if errors is not None and np.isnan(errors).any():
             errors = None
-        if self.sequences and mask is not None:
+        if self.sequences:
             leaves = [
-                steps[::length] if leaf in self.first_only else folded(steps, mask)
+                steps[::length] if leaf in self.first_only else _folded(steps, mask)
                 for leaf, steps in enumerate(leaves)
             ]
-            added = {name: folded(steps, mask) for name, steps in added.items()} | {"mask": mask}
+            added = {name: _folded(steps, mask) for name, steps in added.items()} | {"mask": mask}
             if errors is not None:
                 errors = sequence_errors(errors.reshape(mask.shape), mask, eta=self.sequences.eta)
-        return window.structure.unflatten(iter(leaves)) | added, errors
+        return ring.structure.unflatten(iter(leaves)) | added, errors
+
+    def _n_steps(
+        self, returns: Returns, origins: Indices, times: Indices, last: Indices | None
+    ) -> tuple[Leaves, NDArray[Any]]:
+        """The leaves and discounts of the n-step items that start at `times`."""
+        reached, reward, from_last = times + self.ahead, returns.reward, returns.from_last
+        cells = origins + (reached if last is None else np.minimum(reached, last)) % self.ring.span
+        first, final = cells[0], cells[-1]
+        leaves = [
+            array.take(cells if leaf == reward else final if leaf in from_last else first, 0)
+            for leaf, array in enumerate(self.ring.arrays)
+        ]
+        if last is None:
+            discount = returns.discounts[-1:].repeat(len(times))
+        else:
+            leaves[reward][reached > last] = 0
+            discount = returns.discounts[np.minimum(last - times + 1, len(reached))]
+            if (terminal := self.flags.terminal(leaves)) is not None:
+                discount[terminal] = 0
+        leaves[reward] = returns.total(leaves[reward])
+        return leaves, discount
+
+
+def _folded(steps: NDArray[Any], mask: Flags) -> NDArray[Any]:
+    """Rows of steps as sequences, blank where the mask is False."""
+    sequences = steps.reshape(*mask.shape, *steps.shape[1:])
+    if not mask[:, -1].all():
+        is_text = steps.dtype.hasobject and isinstance(steps[0], str)
+        sequences[~mask] = "" if is_text else None if steps.dtype.hasobject else 0
+    return sequences

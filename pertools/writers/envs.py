@@ -13,10 +13,10 @@ from pertools.storage.fields import Field, numbers
 from pertools.storage.structure import Structure
 from pertools.support.arrays import reals, to_numpy
 from pertools.support.checks import one_of
-from pertools.writers.episodes import EpisodeWriter
-from pertools.writers.nstep import NStep, next_fields
-from pertools.writers.sequences import Sequences
-from pertools.writers.window import Flags, Indices, in_label_order, object_rows
+from pertools.writers.cutting import Sequences
+from pertools.writers.nstep import NStep, leaves_under, next_fields
+from pertools.writers.ring import Flags, Indices, in_label_order, object_rows
+from pertools.writers.steps import EpisodeWriter
 
 AUTORESET_MODES = ("next_step", "same_step", "disabled")
 _GYMNASIUM_MODES = {"NextStep": "next_step", "SameStep": "same_step", "Disabled": "disabled"}
@@ -30,16 +30,27 @@ class EnvWriter(EpisodeWriter):
     """Follows a Gymnasium environment, vector or single, so that no item joins two episodes.
 
     Its items have the fields `obs`, `action`, `reward` (float32), `next_obs`, `terminated` and
-    `truncated`. `num_envs` and `autoreset` ("next_step", "same_step" or "disabled") are read
-    from `env`; give them for anything that does not tell.
+    `truncated`. Call `reset` after each reset of yours, and `step` after each step.
 
-        writer = EnvWriter(buffer, envs, NStep(3, gamma=0.99))
-        obs, info = envs.reset()
-        writer.reset(obs)
-        while training:
-            action = policy(obs)
-            obs, reward, terminated, truncated, info = envs.step(action)
-            writer.step(action, obs, reward, terminated, truncated, info)
+    >>> buffer = ReplayBuffer(100)
+    >>> writer = EnvWriter(buffer, autoreset="disabled")  # or EnvWriter(buffer, env)
+    >>> ids = writer.reset([0.0, 0.0])
+    >>> ids = writer.step(1, [0.5, 0.0], reward=1.0, terminated=False, truncated=False)
+    >>> buffer.at(0)["next_obs"]
+    array([0.5, 0. ])
+
+    Args:
+        buffer: Where the items go. For observations whose shape changes, it needs
+            `storage=Objects("obs", "next_obs")`.
+        env: The environment. The writer reads its settings and never steps it.
+        n_step: An `NStep`, to store n-step returns. By default each step is an item.
+        sequences: A `Sequences`, to store sequences of steps, or of n-step returns.
+        num_envs: How many environments a vector has; by default what `env` says.
+        autoreset: By default what `env` says. `"next_step"` passes over the step that only resets,
+            `"same_step"` takes `next_obs` from `info["final_obs"]`, and `"disabled"`, the mode of a
+            single environment, waits for your `reset`.
+        name: Its name in `buffer.writers`; by default `EnvWriter`, `EnvWriter-2` and so on. Built
+            on a loaded buffer, a writer takes over the steps that were saved under its name.
     """
 
     _guesses_flags = False  # The environment says where episodes end, whatever else a step holds.
@@ -75,15 +86,18 @@ class EnvWriter(EpisodeWriter):
         autoreset = getattr(autoreset, "value", autoreset)
         autoreset = _GYMNASIUM_MODES.get(str(autoreset), autoreset)
         self.autoreset = one_of("autoreset", autoreset, AUTORESET_MODES)
-        super().__init__(buffer, n_step, sequences, num_envs, name)
+        super().__init__(buffer, n_step, sequences, num_envs=num_envs, name=name)
 
     def settings(self) -> dict[str, Any]:
+        """The keywords that build this writer again, apart from the buffer and the name."""
         return super().settings() | {"autoreset": self.autoreset}
 
     def pending(self) -> Any:
+        """A copy of the last observation and of the steps that are not yet items."""
         return super().pending() | ({"tuples": dict(self._tuples)} if self._tuples else {})
 
     def resume(self, pending: Any) -> None:
+        """Hold what `pending` gave."""
         super().resume(pending)
         self._tuples = pending.get("tuples", {}) | self._tuples
 
@@ -131,8 +145,16 @@ class EnvWriter(EpisodeWriter):
     ) -> Indices:
         """Take an action and all that `env.step` returned; return the ids of the new items.
 
-        Further keywords become further fields. `errors`, one for each environment, give the
-        items their first priorities.
+        Args:
+            action: What `env.step` was given.
+            next_obs: Its observation.
+            reward: Its reward.
+            terminated: Whether the episode has reached a terminal state.
+            truncated: Whether it was cut short.
+            info: Needed with `autoreset="same_step"`, and for rows named by `info["env_id"]`.
+            errors: One for each environment, which gives its item the first priority.
+            **extra: Further fields. With `info["env_id"]` their rows go with the action's, but
+                those of a field such as `next_state` with `next_obs`.
         """
         with self.buffer.lock:
             held = self._progress.held
@@ -181,8 +203,8 @@ class EnvWriter(EpisodeWriter):
                 ended = ended & active
             resets = ended
             if np.count_nonzero(ended):  # A flag among the extra fields resets no environment.
-                own = [leaves[cutter.window.leaf(name)] for name in ("terminated", "truncated")]
-                resets = ended & np.logical_or(own[0].reshape(-1), own[1].reshape(-1))
+                own = leaves_under(("terminated", "truncated"), cutter.ring.fields)
+                resets = ended & np.logical_or(*(leaves[leaf].reshape(-1) for leaf in own))
                 if self.autoreset == "same_step":
                     step["next_obs"] = self._final(step["next_obs"], resets, info, rows)
                     (cutter, leaves), resets = self._read(step), over

@@ -1,16 +1,15 @@
 """n-step returns."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pertools.episode_ends import FlagFields
-from pertools.support.checks import real_number, whole_number
-from pertools.writers.window import Indices, Leaves, Window, field_names
+from pertools.storage.fields import Field
+from pertools.support.checks import real_number, suggestion, whole_number
 
 MAX_STEPS = 100_000
 _OBSERVATION = "(?:o|ob|obs|observations?|s|states?)"
@@ -20,11 +19,16 @@ _OBSERVATION = "(?:o|ob|obs|observations?|s|states?)"
 class NStep:
     """Makes each item reach `n` steps ahead, or to its episode's end if that comes first.
 
-    Over those k steps, the field named by `reward` becomes Σ gamma^i · r_i. The end flags, the
-    fields that begin with `next` and those in `from_last` come from the last step, and all others
-    from the first. A new field `discount` is gamma^k, or 0 if the last step terminated:
+    Over those k steps the reward becomes Σ gamma^i · r_i. The end flags and the fields that
+    describe what follows a step (`next_obs`, `obs_next`, `obs_tp1` and the like) come from the last
+    step, and all others from the first. A new field `discount` is gamma^k, or 0 if the last step
+    terminated, so the target is `reward + discount * value(next_obs)`.
 
-        target = reward + discount * value(next_obs)
+    Args:
+        n: The most steps that an item reaches over, from 1 to 100,000.
+        gamma: The discount for one step, from 0 to 1.
+        reward: The field to add up; by default `"reward"`. It may hold several numbers a step.
+        from_last: Further fields to take from the last step; by default none.
     """
 
     n: int
@@ -34,11 +38,44 @@ class NStep:
     from_last: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "n", whole_number("n", self.n, 1, MAX_STEPS))
-        object.__setattr__(self, "gamma", real_number("gamma", self.gamma, high=1))
-        object.__setattr__(self, "from_last", field_names("from_last", self.from_last))
         if not isinstance(self.reward, str):
             raise TypeError(f"reward must be the name of a field, not {self.reward!r}")
+        vars(self).update(
+            n=whole_number("n", self.n, 1, MAX_STEPS),
+            gamma=real_number("gamma", self.gamma, high=1),
+            from_last=field_names("from_last", self.from_last),
+        )
+
+
+class Returns:
+    """An `NStep` applied to the fields of a step: which leaf comes from where, and the sums."""
+
+    def __init__(self, n_step: NStep, fields: Sequence[Field], flags: FlagFields) -> None:
+        names = [field.name for field in fields]
+        if n_step.reward not in names:
+            raise ValueError(
+                f"the step has no field {n_step.reward!r} to add up; name the reward among "
+                f"{names} with NStep(..., reward=...)"
+            )
+        later = next_fields({name.partition(".")[0] for name in names}, n_step.from_last)
+        if not later:
+            raise ValueError(
+                "no field of the step begins with 'next', so there is nothing to bootstrap from; "
+                f"name one of {names} with NStep(..., from_last=...)"
+            )
+        self.reward = names.index(n_step.reward)
+        self.from_last = {*leaves_under(later, fields), *flags.leaves}
+        dtype = fields[self.reward].dtype
+        if dtype.kind not in "fiub":
+            raise TypeError(f"field {n_step.reward!r} must be real numbers, not {dtype}")
+        self.dtype = np.promote_types(dtype, np.float32) if dtype.kind == "f" else np.dtype(float)
+        self.powers = n_step.gamma ** np.arange(n_step.n + 1)
+        self.discounts = self.powers.astype(self.dtype)
+
+    def total(self, rewards: Any) -> Any:
+        """The discounted sums of rewards whose first axis is time."""
+        total = self.powers[: len(rewards)].dot(rewards.reshape(len(rewards), -1))
+        return total.astype(self.dtype).reshape(rewards.shape[1:])
 
 
 def next_fields(keys: Iterable[Any], named: tuple[str, ...] = ()) -> list[Any]:
@@ -47,11 +84,11 @@ def next_fields(keys: Iterable[Any], named: tuple[str, ...] = ()) -> list[Any]:
     present, found = set(names.values()), []
     for key, name in names.items():
         # `goal_next` needs a `goal` beside it, or `time_to_next` would count.
-        stem = re.sub("[_.](next|tp1)$", "", name)
+        stem = re.sub("_(next|tp1)$", "", name)
         paired = present & {stem, f"{stem}_t"} or re.fullmatch(_OBSERVATION, stem)
         if name.startswith("next") or (stem != name and paired):
             found.append(key)
-    next_obs = re.compile(f"^next$|(^|[_.]|next){_OBSERVATION}($|[_.])")
+    next_obs = re.compile(f"^next$|(^|_|next){_OBSERVATION}($|_)")
     if not named and not any(next_obs.search(names[key]) for key in found):
         # Beside a `next_obs`, an `obs2` would be a second camera.
         for key, name in names.items():
@@ -61,55 +98,21 @@ def next_fields(keys: Iterable[Any], named: tuple[str, ...] = ()) -> list[Any]:
     return [*found, *named]
 
 
-class Returns:
-    """An `NStep` at work on the fields of one window."""
+def leaves_under(names: Iterable[str], fields: Sequence[Field]) -> list[int]:
+    """The places of the leaves at or below these names: `obs.image` is below `obs`."""
+    leaves = []
+    for name in names:
+        found = [i for i, field in enumerate(fields) if f"{field.name}.".startswith(f"{name}.")]
+        if not found:
+            known = (field.name for field in fields)
+            raise ValueError(f"the step has no field {name!r}: {suggestion(name, known)}")
+        leaves += found
+    return leaves
 
-    def __init__(self, part: NStep, window: Window, flags: FlagFields) -> None:
-        self.window, self.n, self.flags = window, part.n, flags
-        if part.reward not in window.owners:
-            raise ValueError(
-                f"the step has no field {part.reward!r} to add up; name the reward among "
-                f"{list(window.structure.keys)} with NStep(..., reward=...)"
-            )
-        self.reward = window.leaf(part.reward)
-        later = next_fields(window.owners, part.from_last)
-        if not later:
-            raise ValueError(
-                "no field of the step begins with 'next', so there is nothing to bootstrap from; "
-                f"name one of {list(window.structure.keys)} with NStep(..., from_last=...)"
-            )
-        late = window.leaves(later) + flags.leaves
-        self.is_late = [leaf in late for leaf in range(len(window.rings))]
-        dtype = window.fields[self.reward].dtype
-        if dtype.kind not in "fiub":
-            raise TypeError(f"field {part.reward!r} must be real numbers, not {dtype}")
-        self.dtype = np.promote_types(dtype, np.float32) if dtype.kind == "f" else np.dtype(float)
-        self.ahead = np.arange(part.n)[:, None]
-        self.powers = part.gamma ** np.arange(part.n)
-        self.discounts = (part.gamma ** np.arange(1, part.n + 1)).astype(self.dtype)
 
-    def gather(
-        self, origins: Indices, times: Indices, last: Indices | None
-    ) -> tuple[Leaves, NDArray[Any]]:
-        """The leaves and discounts of the items that start at `times`.
-
-        `last` is the last step of each one's episode, or None if no episode ends in them.
-        """
-        window, reached = self.window, times + self.ahead
-        cells = origins + (reached if last is None else np.minimum(reached, last)) % window.span
-        first, final = cells[0], cells[-1]
-        leaves = [
-            ring.take(cells if leaf == self.reward else final if self.is_late[leaf] else first, 0)
-            for leaf, ring in enumerate(window.rings)
-        ]
-        rewards = leaves[self.reward]
-        if last is None:
-            discount = self.discounts[-1:].repeat(len(times))
-        else:
-            rewards[reached > last] = 0
-            discount = self.discounts[np.minimum(last - times, self.n - 1)]
-            if (terminal := self.flags.terminal(leaves)) is not None:
-                discount[terminal] = 0
-        total = self.powers.dot(rewards.reshape(self.n, -1))
-        leaves[self.reward] = total.astype(self.dtype).reshape(rewards.shape[1:])
-        return leaves, discount
+def field_names(setting: str, names: Any) -> tuple[str, ...]:
+    """One name or several, as a tuple."""
+    listed = (names,) if isinstance(names, str) else names
+    if not isinstance(listed, tuple | list) or not all(isinstance(name, str) for name in listed):
+        raise TypeError(f"{setting} must be names of fields, such as ('hidden',), not {names!r}")
+    return tuple(listed)

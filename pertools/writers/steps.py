@@ -1,31 +1,42 @@
-"""Steps given as dicts, from any source."""
+"""Steps given as dicts, from any source. A step happens whole or not at all."""
 
+import copy
+import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from pertools.buffer import ReplayBuffer
-from pertools.writers.episodes import EpisodeWriter
+from pertools.support.arrays import check_range, reals, to_numpy
+from pertools.support.checks import whole_number
+from pertools.writers.base import Writer
+from pertools.writers.cutting import Cutter, Due, Sequences
 from pertools.writers.nstep import NStep
-from pertools.writers.sequences import Sequences
-from pertools.writers.window import Indices
+from pertools.writers.ring import Flags, Indices, Labels, Leaves, StepRing, fields_of
+
+PENDING_VERSION = 1
+MAX_ENVS = 2**24
+_MAX_ERROR = float(np.finfo(np.float32).max)
 
 
-class StepWriter(EpisodeWriter):
-    """Turns steps into a buffer's items, keeping environments and episodes apart.
+class Progress(NamedTuple):
+    """All that a writer knows. It is replaced whole, so an interrupt never leaves half a step."""
 
-    A step is a dict (nested too) with a `terminated` or `done` field and, optionally,
-    `truncated`. With `num_envs`, every field has a leading axis of that length.
+    length: Indices  # steps of each environment's episode so far
+    start: Indices  # the step at which its next item starts
+    previous: Indices  # the id of its last item, or -1; kept only for a buffer that links steps
+    steps: int = 0
+    with_errors: bool = False
+    cutter: Cutter | None = None  # made at the first step
+    held: Any = None  # what an `EnvWriter` keeps from one call to the next
 
-    >>> buffer = ReplayBuffer(100)
-    >>> writer = StepWriter(buffer, NStep(2, gamma=0.5))
-    >>> for t in range(3):
-    ...     ids = writer.add({"obs": t, "reward": 1.0, "next_obs": t + 1, "terminated": t == 2})
-    >>> items = buffer.get(buffer.ids())
-    >>> items["reward"], items["next_obs"], items["discount"]
-    (array([1.5, 1.5, 1. ]), array([2, 3, 3]), array([0.25, 0.  , 0.  ]))
-    """
+
+class EpisodeWriter(Writer):
+    """What `StepWriter` and `EnvWriter` share: each environment's pending steps."""
+
+    _guesses_flags = True
 
     def __init__(
         self,
@@ -36,15 +47,218 @@ class StepWriter(EpisodeWriter):
         num_envs: int | None = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(buffer, n_step, sequences, num_envs, name)
+        restored = isinstance(sequences, dict)  # A checkpoint keeps the two parts' keywords.
+        n_step = NStep(**n_step) if isinstance(n_step, dict) else n_step
+        sequences = Sequences(**sequences) if isinstance(sequences, dict) else sequences
+        if not isinstance(n_step, NStep | None) or not isinstance(sequences, Sequences | None):
+            raise TypeError(
+                "a writer takes n_step=NStep(n, gamma) and sequences=Sequences(length), not "
+                f"n_step={n_step!r:.60} and sequences={sequences!r:.60}"
+            )
+        if num_envs is not None:
+            num_envs = whole_number("num_envs", num_envs, 1, MAX_ENVS)
+        self._n_step, self._sequences, self.num_envs = n_step, sequences, num_envs
+        self._span = (sequences.length if sequences else 1) + (n_step.n - 1 if n_step else 0)
+        self._envs, self._objects = num_envs or 1, getattr(buffer, "object_fields", frozenset())
+        if "" in self._objects:
+            raise ValueError(
+                "a writer makes items with fields, but Objects() stores each item whole: name the "
+                "fields that are objects, as in Objects('obs', 'next_obs')"
+            )
+        zeros = np.zeros(self._envs, np.int64)
+        self._progress = Progress(zeros, zeros, zeros - 1)
+        self._labels: Labels = {}
+        self._trusted: tuple[Any, Any] = (None, None)  # a cutter, and a layout that holds its items
+        if isinstance(buffer, ReplayBuffer) and not restored:  # A checkpoint must always load.
+            self._check_eviction(buffer)
+        super().__init__(buffer, name)
+
+    @property
+    def steps(self) -> int:
+        """How many calls have given it a step. After Ctrl-C, this tells whether the last did."""
+        return self._progress.steps
+
+    def __repr__(self) -> str:
+        parts = [repr(part) for part in (self._n_step, self._sequences) if part]
+        return f"{type(self).__name__}({', '.join([*parts, f'num_envs={self.num_envs}'])})"
+
+    def discard(self) -> None:
+        """Forget the steps that are not yet in the buffer."""
+        with self.buffer.lock:
+            zeros = np.zeros(self._envs, np.int64)
+            self._progress = Progress(zeros, zeros, zeros - 1, *self._progress[3:])
+
+    def settings(self) -> dict[str, Any]:
+        """The keywords that build this writer again, apart from the buffer and the name."""
+        parts = {"n_step": self._n_step, "sequences": self._sequences}
+        described = {key: part and dataclasses.asdict(part) for key, part in parts.items()}
+        return described | {"num_envs": self.num_envs}
+
+    def pending(self) -> Any:
+        """A copy of the steps that are not yet items."""
+        saved: dict[str, Any] = self._progress._asdict() | {"version": PENDING_VERSION}
+        if (cutter := saved.pop("cutter")) is not None:
+            ring, cells = cutter.ring, self._pending_cells()
+            saved["fields"] = ring.structure.unflatten(iter(ring.take(cells)))
+            saved["errors"] = ring.errors[cells]
+        return copy.deepcopy(saved | ({"labels": self._labels} if self._labels else {}))
+
+    def resume(self, pending: Any) -> None:
+        """Hold the steps that `pending` gave."""
+        if pending["version"] != PENDING_VERSION:
+            raise ValueError(f"writer format {pending['version']} is newer: upgrade pertools")
+        saved = copy.deepcopy(pending)
+        self._progress = Progress(**{key: saved[key] for key in Progress._fields if key in saved})
+        self._labels = saved.get("labels", {})
+        if "fields" in saved:
+            cells = self._pending_cells()
+            ring = self._ring_for(saved["fields"], len(cells))
+            ring.put(cells, ring.structure.flatten(saved["fields"]), saved["errors"])
+            self._progress = self._progress._replace(cutter=self._cutter_for(ring))
+
+    def _pending_cells(self) -> Indices:
+        count, start, span = self._progress.length, self._progress.start, self._span
+        envs, offsets = (np.arange(span) < (count - start)[:, None]).nonzero()
+        return envs * span + (start[envs] + offsets) % span
+
+    def _ring_for(self, steps: Mapping[str, Any], count: int | None) -> StepRing:
+        return StepRing(*fields_of(steps, count, self._objects), self._envs, self._span)
+
+    def _cutter_for(self, ring: StepRing) -> Cutter:
+        flags = self.buffer.end_flags.among(ring.fields, guess=self._guesses_flags)
+        return Cutter(ring, flags, self._n_step, self._sequences)
+
+    def _check_eviction(self, buffer: ReplayBuffer) -> None:
+        if self._sequences and self._sequences.overlap and buffer.scheme.evict != "oldest":
+            raise ValueError(
+                f"overlapping sequences need evict='oldest', but {buffer.scheme!r} does not evict "
+                "in order; change that keyword, or use overlap=0"
+            )
+
+    def _chosen(self, mask: ArrayLike | None) -> Flags:
+        flags = np.ones(self._envs, bool) if mask is None else to_numpy(mask, "mask")
+        if flags.dtype != bool or flags.size != self._envs:
+            raise ValueError(
+                f"mask must hold {self._envs} booleans, one for each environment, not "
+                f"{flags.dtype} of shape {flags.shape}"
+            )
+        return flags.reshape(-1)
+
+    def _read(self, step: Mapping[str, Any]) -> tuple[Cutter, Leaves]:
+        """A step's checked leaves, and the cutter whose ring can hold them."""
+        cutter = self._progress.cutter
+        known = cutter.ring if cutter else self._ring_for(step, self.num_envs)
+        ring, leaves = known.read(step, self.num_envs, self._labels)
+        return cutter if cutter and ring is known else self._cutter_for(ring), leaves
+
+    def _write(
+        self,
+        cutter: Cutter,
+        leaves: Leaves,
+        errors: ArrayLike | None,
+        ended: Flags,
+        active: Flags | None = None,
+        held: Any = None,
+    ) -> Indices:
+        """Take one step of the `active` environments, and store the items that it completes."""
+        count, start, previous, steps, with_errors, _, _ = self._progress
+        checked: Any = np.nan
+        if errors is not None:
+            checked, with_errors = reals(errors, "errors", self._envs, "environment"), True
+            check_range(checked, "errors", -_MAX_ERROR, _MAX_ERROR)
+        cutter.ring.put(cutter.ring.origins + count % self._span, leaves, checked)
+        if self._span > 1:
+            self._check_early(cutter, active)
+        count = count + (1 if active is None else active)
+        progress = Progress(count, start, previous, steps + 1, with_errors, cutter, held)
+        return self._advance(progress, ended)
+
+    def _check_early(self, cutter: Cutter, active: Flags | None) -> None:
+        """Refuse now a step that the buffer would refuse later, and then again at every step."""
+        envs = np.arange(self._envs) if active is None else active.nonzero()[0]
+        if len(envs):
+            now = self._progress.length[envs]
+            items, _ = cutter.items(Due(envs, now, now), False)
+            self.buffer.check(items)
+
+    def _advance(self, progress: Progress, ended: Flags) -> Indices:
+        """Store the items that are due, and make `progress` the writer's."""
+        buffer, (count, start, previous), cutter = self.buffer, progress[:3], progress.cutter
+        self._check_eviction(buffer)
+        if cutter is None:
+            self._progress = progress
+            return np.zeros(0, np.int64)
+        any_ended = np.count_nonzero(ended)
+        due, start = cutter.due(count, start, ended if any_ended else None)
+        if any_ended:
+            count, previous = count * ~ended, np.where(ended, -1, previous)
+        after, sampler = Progress(count, start, previous, *progress[3:]), buffer.sampler
+        if not len(due.envs):
+            self._progress = after
+            return np.zeros(0, np.int64)
+        items, errors = cutter.items(due, progress.with_errors)
+        follows = progress.previous[due.envs] if sampler.tracks_episodes else None
+        added = sampler.added
+        try:
+            ids = buffer.extend(items, errors, follows=follows)
+            self._progress = after if follows is None else self._linked(after, due, ids, ended)
+        except BaseException:
+            if sampler.added != added:  # Interrupted once the items were in.
+                if follows is not None:
+                    after = self._linked(after, due, self._newest(len(due.envs)), ended)
+                self._progress = after
+            raise
+        return ids
+
+    def _linked(self, progress: Progress, due: Due, ids: Indices, ended: Flags) -> Progress:
+        """Tell the sampler which of these items follow each other, and note each one's last."""
+        again = (due.envs[1:] == due.envs[:-1]).nonzero()[0]
+        if len(again):
+            self.buffer.sampler.link(ids[again + 1], ids[again])
+        previous = progress.previous.copy()
+        previous[due.envs] = ids
+        previous[ended] = -1
+        return progress._replace(previous=previous)
+
+    def _newest(self, n: int) -> Indices:
+        """The ids of the last n items added; -1 for those that did not fit."""
+        kept = min(n, self.buffer.capacity)
+        return np.concatenate([np.full(n - kept, -1), self.buffer.ids(np.arange(-kept, 0))])
+
+
+class StepWriter(EpisodeWriter):
+    """Turns steps into a buffer's items, keeping environments and episodes apart.
+
+    A step is a dict, nested or not, with an end flag such as `terminated`, `truncated` or `done`.
+
+    >>> buffer = ReplayBuffer(100)
+    >>> writer = StepWriter(buffer, NStep(2, gamma=0.5))
+    >>> for t in range(3):
+    ...     ids = writer.add({"obs": t, "reward": 1.0, "next_obs": t + 1, "terminated": t == 2})
+    >>> items = buffer.get(buffer.ids())
+    >>> items["reward"], items["next_obs"], items["discount"]
+    (array([1.5, 1.5, 1. ]), array([2, 3, 3]), array([0.25, 0.  , 0.  ]))
+
+    Args:
+        buffer: Where the items go.
+        n_step: An `NStep`, to store n-step returns. By default each step is an item.
+        sequences: A `Sequences`, to store sequences of steps, or of n-step returns.
+        num_envs: The length of the leading axis that every field then has. By default there is one
+            environment and no such axis.
+        name: Its name in `buffer.writers`; by default `StepWriter`, `StepWriter-2` and so on. Built
+            on a loaded buffer, a writer takes over the steps that were saved under its name.
+    """
 
     def add(
         self, step: Any, errors: ArrayLike | None = None, *, mask: ArrayLike | None = None
     ) -> Indices:
         """Take a copy of one step, and return the ids of the items that it completes.
 
-        `errors`, one for each environment, give the items their first priorities. Only the
-        environments in `mask` have stepped; the rows of the others are passed over.
+        Args:
+            step: A dict or a NamedTuple.
+            errors: One for each environment, which gives its item the first priority.
+            mask: True for the environments that have stepped; by default all. The rows of the
+                others are passed over.
         """
         if type(step) is not dict:
             step = step._asdict() if hasattr(step, "_asdict") else step
@@ -54,13 +268,15 @@ class StepWriter(EpisodeWriter):
             if self._progress.cutter is None:
                 self._labels = {}  # A first step that was refused settles nothing.
             cutter, leaves = self._read(step)
-            ended = cutter.flags.ended(leaves)
-            if mask is None:
-                return self._write(cutter, leaves, errors, ended)
-            active = self._chosen(mask)
-            return self._write(cutter, leaves, errors, ended & active, active)
+            ended, active = cutter.flags.ended(leaves), None if mask is None else self._chosen(mask)
+            ended = ended if active is None else ended & active
+            return self._write(cutter, leaves, errors, ended, active)
 
     def end_episode(self, mask: ArrayLike | None = None) -> Indices:
-        """Cut the episodes of all environments, or of those in `mask`, as a time limit would."""
+        """Cut running episodes, as a time limit would, and return the ids of their last items.
+
+        Args:
+            mask: True for the environments whose episodes end; by default all.
+        """
         with self.buffer.lock:
             return self._advance(self._progress, self._chosen(mask))

@@ -52,7 +52,6 @@ def test_after_ctrl_c_a_step_has_happened_whole_or_not_at_all(scheme):
     expected, happened = finished(copy.deepcopy(base)), set()
     for line in itertools.count():
         writer = copy.deepcopy(base)
-        writer._progress.cutter.picky = False  # As in the original, which has tried the buffer.
         if not interrupted(lambda writer=writer: writer.add(steps[4]), line):
             break
         happened.add(writer.steps - 4)
