@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 
 from pertools.plots import style
+from pertools.plots.fonts import with_fonts
 from pertools.plots.text import distinct, level, number, plain, setting
 
 _SUMMARY = "statistics.summary(runs)"
@@ -68,6 +69,7 @@ def _can_log(table: pd.DataFrame, column: str) -> bool:
     return bool((values > 0).any() and not (values <= 0).any())
 
 
+@with_fonts
 def comparison(
     summary: pd.DataFrame,
     ax: Axes | None = None,
@@ -88,6 +90,7 @@ def comparison(
     return ax
 
 
+@with_fonts
 def improvement(improvement: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """Each arm's probability of beating its baseline."""
     columns = ["baseline", "probability", "low", "high"]
@@ -103,6 +106,7 @@ def improvement(improvement: pd.DataFrame, ax: Axes | None = None) -> Axes:
     return ax
 
 
+@with_fonts
 def factor_effects(
     effects: pd.DataFrame, ax: Axes | None = None, *, label: str = "score", ratio: bool = False
 ) -> Axes:
@@ -133,6 +137,7 @@ def _levels(column: pd.Series) -> tuple[Any, list[str]]:
     return places, [level(value) for value in values]
 
 
+@with_fonts
 def heat_map(
     summary: pd.DataFrame,
     ax: Axes | None = None,
@@ -194,6 +199,7 @@ def _points_with_bars(ax: Axes, arm: style.Arm, x: Any, rows: pd.DataFrame, **li
     ax.plot(x, rows["iqm"], **arm.point | line, markersize=6, markeredgecolor="white", mew=0.5)
 
 
+@with_fonts
 def score_vs_ess(
     summary: pd.DataFrame,
     ax: Axes | None = None,
@@ -222,6 +228,7 @@ def score_vs_ess(
     return ax
 
 
+@with_fonts
 def score_by(
     summary: pd.DataFrame,
     ax: Axes | None = None,

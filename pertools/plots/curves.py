@@ -9,6 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from pertools.plots import style
+from pertools.plots.fonts import with_fonts
 from pertools.support.bootstrap import Floats, band
 
 POINTS = 300
@@ -112,6 +113,7 @@ def draw_lines(
     return True
 
 
+@with_fonts
 def learning_curves(
     curves: pd.DataFrame,
     ax: Axes | None = None,
@@ -127,6 +129,7 @@ def learning_curves(
     return ax
 
 
+@with_fonts
 def over_time(table: pd.DataFrame, ax: Axes | None = None, *, column: str = "ess_fraction") -> Axes:
     """Any column of `distribution`, `batches` or `staleness` against the step."""
     style.require(table, ["step", column], "a recorder's table over time")
@@ -171,6 +174,7 @@ def weights_over_time(batches: pd.DataFrame, ax: Axes | None = None) -> Axes:
     return ax
 
 
+@with_fonts
 def bias(bias: pd.DataFrame, ax: Axes | None = None, *, column: str = "bias") -> Axes:
     """Against β: the estimate's `bias`, `variance_ratio` or `scale`, the median over a run."""
     style.require(bias, ["beta", column], "recorder.bias()")

@@ -9,6 +9,7 @@ from matplotlib.colors import LinearSegmentedColormap, LogNorm, to_rgb
 
 from pertools.plots import style
 from pertools.plots.curves import STEP_LABEL
+from pertools.plots.fonts import with_fonts
 from pertools.support.bootstrap import Floats
 from pertools.support.checks import one_of
 
@@ -79,18 +80,21 @@ def _histogram(ax: Axes, rows: pd.DataFrame, *, last_look: bool) -> Axes:
     return ax
 
 
+@with_fonts
 def priority_histogram(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """The stored priorities at each run's last look. Filter on `step` for an earlier one."""
     rows = _select(histograms, "priority")
     return _histogram(style.prepare(ax, "priority", "share of items"), rows, last_look=True)
 
 
+@with_fonts
 def weight_histogram(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """The importance weights of all draws."""
     rows = _select(histograms, "weight")
     return _histogram(style.prepare(ax, _LABELS["weight"], "share of draws"), rows, last_look=False)
 
 
+@with_fonts
 def histogram_over_time(
     histograms: pd.DataFrame, ax: Axes | None = None, *, quantity: str = "priority"
 ) -> Axes:
@@ -133,6 +137,7 @@ def histogram_over_time(
     return ax
 
 
+@with_fonts
 def age_of_draws(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """How often items of each age were drawn, over how often uniform replay would draw them."""
     rows = _select(histograms, "age", "age_uniform")

@@ -10,6 +10,7 @@ from scipy.special import pdtr, pdtrik
 
 from pertools.plots import style
 from pertools.plots.curves import draw_lines
+from pertools.plots.fonts import with_fonts
 
 MAX_POINTS = 3000
 
@@ -29,6 +30,7 @@ def _poisson_quantile(level: float, means: Any) -> Any:
     return np.where(pdtr(below, means) >= level, below, above)
 
 
+@with_fonts
 def expected_vs_observed(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """Each followed item's draws against the sum of its probabilities, in a Poisson band."""
     style.require(items, ["expected", "observed"], "recorder.items()")
@@ -56,6 +58,7 @@ def expected_vs_observed(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
     return ax
 
 
+@with_fonts
 def stored_vs_true(errors: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """Each item's stored priority against the one that its true error would give it."""
     style.require(errors, ["priority", "fresh_priority"], "recorder.errors()")
@@ -83,6 +86,7 @@ def stored_vs_true(errors: pd.DataFrame, ax: Axes | None = None) -> Axes:
     return ax
 
 
+@with_fonts
 def lorenz_curve(lorenz: pd.DataFrame, ax: Axes | None = None, *, column: str = "replays") -> Axes:
     """The share of `"replays"` (or `"probability"`) that the least favoured items hold."""
     style.require(lorenz, ["items", column], "recorder.lorenz()")
@@ -102,6 +106,7 @@ def _staircases(ax: Axes, steps: list[tuple[style.Arm, Any, Any]]) -> None:
     style.legend(ax, [arm.entry() for arm, _, _ in steps])
 
 
+@with_fonts
 def time_to_first_replay(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """The share of items replayed within so many sample calls of being added.
 
@@ -125,6 +130,7 @@ def time_to_first_replay(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
     return ax
 
 
+@with_fonts
 def replays_by_eviction(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """The distribution of replays over a whole life; so far, where nothing has left yet."""
     style.require(items, ["observed", "stored"], "recorder.items()")

@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from html import escape
@@ -16,7 +17,9 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
+from pertools.plots.fonts import MissingFontWarning, fit_fonts, warn_of_missing_font
 from pertools.plots.text import cell
+from pertools.support.files import atomic_write
 
 WIDTH = 9.0  # inches
 DPI = 150
@@ -51,7 +54,8 @@ pre { background: #f6f6f6; padding: .8rem; overflow: auto; max-height: 30rem; fo
 @contextmanager
 def _own_style() -> Iterator[None]:
     """Draw alike whatever the user's rcParams say, and leave those as they were."""
-    with matplotlib.style.context(["default", _RC]):
+    with matplotlib.style.context(["default", _RC]), warnings.catch_warnings():
+        warnings.simplefilter("ignore", MissingFontWarning)  # The page warns, once.
         yield
 
 
@@ -62,6 +66,7 @@ class Page:
         self._title, self._subtitle, self._folder = title, subtitle, figures
         self._parts: list[str] = []
         self._sections: list[str] = []
+        self._has_fonts = True
 
     def section(self, title: str) -> None:
         self._parts.append(f'<h2 id="part-{len(self._sections)}">{escape(title)}</h2>')
@@ -110,6 +115,7 @@ class Page:
         """Draw each panel on its own axes, `height` inches a row. `reading` says how to read it."""
         with _own_style():
             figure = _draw(panels, min(columns, len(panels)), height, shared_legend, shared_y)
+            self._has_fonts &= fit_fonts(figure)
             image = io.BytesIO()
             figure.savefig(image, format="png", dpi=DPI)
             if self._folder is not None:
@@ -138,10 +144,11 @@ class Page:
             *self._parts,
             "</body></html>\n",
         ]
-        target = Path(path).expanduser()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_text("\n".join(lines), encoding="utf-8", errors="replace")
-        return target
+        with atomic_write(path) as file:
+            file.write("\n".join(lines).encode(errors="replace"))
+        if not self._has_fonts:
+            warn_of_missing_font()
+        return Path(path).expanduser()
 
 
 def _draw(
@@ -167,6 +174,7 @@ def _draw(
             ax.set_ylim(min(limits), max(limits))
     if entries:
         _legend_below(figure, entries)
+    fit_fonts(figure)
     # Lay out once, not again for each format.
     layout.execute(figure)
     figure.set_layout_engine(None)
@@ -182,4 +190,5 @@ def _legend_below(figure: Figure, entries: dict[str, Any]) -> None:
     )  # fmt: skip
     for text, label in zip(box.get_texts(), entries, strict=True):
         text.set_text(label)
+    fit_fonts(box)
     figure.set_figheight(figure.get_figheight() + box.get_window_extent().height / DPI)
