@@ -1,8 +1,6 @@
 """`pertools audit`: finds the subject and its claim by name, and prints the outcome."""
 
 import ast
-import importlib
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +9,7 @@ from pertools.auditing.runner import audit
 from pertools.auditing.subjects import PEERS, library, pertools_subject
 from pertools.schemes import Proportional, Scheme, presets, spec
 from pertools.support.checks import suggestion
+from pertools.support.imports import import_object
 
 _OPT_IN = ("late_updates", "seeded", "bad_input")
 _EXAMPLE = '"Proportional(alpha=0.5, beta=Linear(0.4, 1, steps=1000))"'
@@ -30,6 +29,7 @@ def run_audit(
         _check_figure(Path(figure))
     claim = None if expect is None else parse_scheme(expect)
     options: dict[str, Any] = {"seed": seed, "capacity": capacity, "late_updates": late_updates}
+    options["progress"] = True
     if target is None and claim is None:
         passed, report = _audit_built_in(options | dict.fromkeys(_OPT_IN, True))
     else:
@@ -80,31 +80,11 @@ def _find_target(target: str) -> Any:
             f"name the subject as module:factory, or a library, not {target!r}: "
             f"{suggestion(target, PEERS)}"
         )
-    found = _load(target)
+    found = import_object(target, files=True)
     if not callable(found) and not isinstance(found, Scheme):
         raise TypeError(f"{target} must be a function or class that takes (capacity, seed)")
     if found in PEERS.values():
         library(found.needs)
-    return found
-
-
-def _load(path: str) -> Any:
-    """The object at `package.module:name` or `folder/file.py:name`."""
-    module, _, name = path.rpartition(":")
-    if module.endswith(".py"):
-        if not Path(module).is_file():
-            raise ValueError(f"there is no file {module!r}")
-        sys.path.insert(0, str(Path(module).resolve().parent))
-        module = Path(module).stem
-    try:
-        found: Any = importlib.import_module(module)
-    except Exception as error:
-        raise ImportError(f"cannot import {module!r}: {type(error).__name__}: {error}") from error
-    for part in name.split("."):
-        if not hasattr(found, part):
-            public = [known for known in dir(found) if not known.startswith("_")]
-            raise ValueError(f"{module} has no {name!r}: {suggestion(part, public)}")
-        found = getattr(found, part)
     return found
 
 
@@ -129,7 +109,7 @@ def parse_scheme(text: str) -> Scheme:
 
 def _named(name: str) -> Any:
     if ":" in name:
-        return _load(name)
+        return import_object(name, files=True)
     name = name.rpartition(".")[2]
     if name.lower() in presets.__all__:
         return getattr(presets, name.lower())

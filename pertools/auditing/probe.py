@@ -75,6 +75,7 @@ class Probe:
         self._subject = subject
 
     def _call(self, name: str, function: Callable[..., Any], *arguments: object) -> Any:
+        self._watchdog.calls += 1
         self._watchdog.call = object()
         try:
             return function(*arguments)

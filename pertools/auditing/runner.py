@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from pertools.auditing.diagnosis import diagnose
 from pertools.auditing.evidence import CHECKS, Evidence
@@ -18,6 +19,7 @@ from pertools.schemes import Scheme
 from pertools.support.checks import fits_in_memory, real_number, whole_number
 
 MAX_CAPACITY = 1 << 25
+PROGRESS_DELAY = 3.0  # seconds
 # A subject may compile code in these.
 _COLD_TRIALS = 3
 _ALWAYS = ("calls", "contents", "reachable", "batches", "weights")
@@ -35,6 +37,7 @@ def audit(
     capacity: int | None = None,
     effort: float = 1.0,
     timeout: float = 15.0,
+    progress: bool | None = None,
 ) -> AuditReport:
     """Test from outside whether a sampler follows the scheme `expect`.
 
@@ -46,7 +49,8 @@ def audit(
     same draws from the same seed, and `bad_input` asks that a NaN error and the like be refused.
     `capacity` turns on the thorough mode, which fills a buffer of that size too. `effort` scales
     the number of draws. A call that takes over `timeout` seconds of CPU time (ten times that in
-    the first trials and at the real capacity) fails the audit and ends it.
+    the first trials and at the real capacity) fails the audit and ends it. An audit that lasts
+    over a few seconds shows a progress bar: in a terminal, or as `progress` says.
 
     >>> from pertools import Proportional
     >>> from pertools.auditing.subjects import pertools_subject
@@ -71,7 +75,18 @@ def audit(
     wanted = {"late updates": late_updates, "seed": seeded, "bad input": bad_input}
     planned = [s for s in scenarios(expect, capacity) if wanted.get(s.check, True)]
     trials: list[Trial] = []
-    with Watchdog(timeout) as watchdog:
+    bar = tqdm(
+        total=len(planned), delay=PROGRESS_DELAY, leave=False, miniters=0, mininterval=0.5,
+        disable=None if progress is None else not progress,
+        bar_format="audit: {bar:20} {n}/{total} trials, {elapsed}{postfix}",
+    )  # fmt: skip
+
+    def show_progress(calls: int) -> None:
+        if trials:
+            bar.set_postfix_str(f"{calls:,} calls, {trials[-1].judge.check}", refresh=False)
+            bar.update(len(trials) - 1 - bar.n)
+
+    with bar, Watchdog(timeout, show_progress) as watchdog:
         setup = Setup(make, expect, effort, watchdog, error_range(expect))
         seeds = np.random.SeedSequence(seed).spawn(len(planned))
         for (check, size, script), stream in zip(planned, seeds, strict=True):

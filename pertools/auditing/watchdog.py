@@ -3,6 +3,7 @@
 import ctypes
 import threading
 import time
+from collections.abc import Callable
 
 _TICK = 0.1
 
@@ -14,7 +15,9 @@ class Hang(BaseException):
 class Watchdog:
     """Interrupts Python code in the thread that entered it; native code cannot be interrupted."""
 
-    def __init__(self, patience: float):
+    def __init__(self, patience: float, on_tick: Callable[[int], None]):
+        """`on_tick` gets the number of calls so far, also while one of them lasts."""
+        self.calls, self._on_tick = 0, on_tick
         self.patience = patience
         """Seconds of CPU time, so that a busy machine or a breakpoint is no hang."""
         self.call: object | None = None
@@ -36,6 +39,7 @@ class Watchdog:
     def _watch(self, thread: int) -> None:
         watched, since = None, 0.0
         while not self._done.wait(_TICK):
+            self._on_tick(self.calls)
             now = time.process_time()
             if self.call is None or self.call is not watched:
                 watched, since = self.call, now

@@ -1,9 +1,12 @@
 import sys
+import time
 
 import pytest
 
 import pertools as pt
+from pertools.auditing import runner
 from pertools.auditing.command import parse_scheme
+from pertools.auditing.subjects import pertools_subject
 from pertools.cli import main
 
 MODULE = """
@@ -65,7 +68,7 @@ def test_a_claim_is_read_from_text(text, scheme):
     ("arguments", "message"),
     [
         (["audited"], "module:factory"),
-        (["absent:make"], "cannot import 'absent'"),
+        (["absent:make"], "cannot import 'absent"),
         (["unfinished:make"], "SyntaxError"),
         (["audited:mkae"], "did you mean 'make'"),
         (["audited:number"], "must be a function"),
@@ -81,3 +84,17 @@ def test_a_claim_is_read_from_text(text, scheme):
 def test_a_mistake_is_one_line(arguments, message, capsys):
     assert main(["audit", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_a_slow_audit_shows_its_progress_while_a_call_lasts(progress, capsys, monkeypatch):
+    monkeypatch.setattr(runner, "PROGRESS_DELAY", 0.01)
+
+    def make(capacity, seed):
+        if capacity == 1500:
+            time.sleep(0.8)
+        return pertools_subject(pt.Uniform())(capacity, seed)
+
+    pt.audit(make, pt.Uniform(), effort=0.01, progress=progress)
+    shown = capsys.readouterr().err
+    assert (" 1/" in shown and "calls, draws" in shown) if progress else shown == ""
