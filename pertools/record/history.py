@@ -26,6 +26,8 @@ class Look:
 class History:
     """Reading never changes it, so a table read mid-run leaves no trace in later ones."""
 
+    latest_errors = tables.empty("errors")
+
     def __init__(self, max_batches: int, max_looks: int, max_histograms: int, every: int) -> None:
         self.series = {
             "batches": Thinned("batches", max_batches),
@@ -67,6 +69,7 @@ class History:
     def keep(self, look: Look) -> None:
         for table in self.series.keys() & look.rows.keys():
             self.series[table].append(look.rows[table])
+        self.latest_errors = look.rows.get("errors", self.latest_errors)
         self.looked_at, self.totals, self.age_shares = look.step, look.totals, look.age_shares
         self.consecutive = np.zeros_like(self.consecutive)
 

@@ -35,13 +35,13 @@ def even_sample(items: Columns, at_most: int) -> Columns:
 
 
 def measure_errors(
-    true_errors: Callable[[Any], Any], fetch: Callable[[Any], Any] | None, ids: NDArray[np.int64]
+    true_errors: Callable[[Any], Any], fetch: Callable[[Any], Any], ids: NDArray[np.int64]
 ) -> Floats | None:
     """The current errors of these items, or None (and a warning) if some are not finite."""
     parts = []
     for start in range(0, len(ids), CHUNK):
         chunk = ids[start : start + CHUNK].copy()
-        parts.append(_as_errors(true_errors(fetch(chunk) if fetch else chunk), len(chunk)))
+        parts.append(_as_errors(true_errors(fetch(chunk)), len(chunk)))
     errors = np.concatenate(parts)
     if np.isfinite(errors).all():
         return errors

@@ -1,17 +1,21 @@
 """The recorder: when it looks at a buffer, and the tables that a user reads from it."""
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from pertools.record import distribution, looks, microscope, tables
+from pertools.record import distribution, looks, microscope, tables, weak_methods
 from pertools.record.history import History, Look
 from pertools.record.stream import Stream
 from pertools.record.tables import LAYOUTS, MICROSCOPE_TABLES, Rows
+from pertools.storage.store import Store
 from pertools.support.checks import whole_number
 
 if TYPE_CHECKING:
@@ -88,7 +92,9 @@ class Recorder:
         self._identity: str | None = None
         self._before: dict[str, Any] = {}  # what the tap had counted when this recorder came
         self._parting: tuple[Look | None, Rows, str] = None, tables.empty("items"), ""
-        self._sampler: Any = None
+        self._last_subtitle = ""
+        self._detached = False
+        self._find_sampler: Callable[[], Any] = lambda: None  # weak, so that a buffer can be freed
         self._tap: Any = None
         self._fetch: Callable[[Any], Any] | None = None
         self._true_errors: TrueErrors | None = None
@@ -115,6 +121,10 @@ class Recorder:
             self._identity = self._stream.identity
         self._true_errors = self._true_errors if true_errors is None else true_errors
         self._callback = self._callback if callback is None else callback
+
+    @property
+    def _sampler(self) -> Any:
+        return self._find_sampler()
 
     def batches(self) -> "DataFrame":
         """A row per `sample` call: β, the weights' statistics, distinct items and mean age."""
@@ -166,31 +176,49 @@ class Recorder:
         """Write one self-contained HTML page with every figure of this run."""
         from pertools.plots import run_report
 
-        subtitle = ""
-        if self._sampler is not None:
-            subtitle = f"{self._sampler.scheme!r}, capacity {self._sampler.capacity:,}"
-        return run_report(self.tables(), path, title=title, subtitle=subtitle)
+        return run_report(self.tables(), path, title=title, subtitle=self._subtitle())
 
     def flush(self) -> None:
         """Bring `folder` up to the present. Without this it ends at the last look."""
         if self._stream is None:
             raise ValueError("there is nowhere to flush to: use Recorder(folder=...)")
-        if self._sampler is not None:
-            with self._lock():
+        with self._lock():
+            if self._sampler is not None or self._detached:
                 self._take()
                 self._write(self._taken, self._look(exact=True), final=False)
 
     def attach(self, sampler: "Sampler", fetch: Callable[[Any], Any] | None) -> None:
         """Called once by the buffer or sampler that was given this recorder."""
-        if self._sampler is not None and self._sampler is not sampler:
+        if self._detached or self._sampler not in (None, sampler):
             raise ValueError("this Recorder already watches a buffer: give each its own")
-        self._sampler, self._fetch, self._tap = sampler, fetch, sampler.watch()
+        self._find_sampler, self._fetch, self._tap = weakref.ref(sampler), fetch, sampler.watch()
         if self._start is None:
             self._start = self._observed = sampler.steps
             self._tap.every = 1
             self._tap.take_batches()
             self._before = self._counts_of_tap()
             self._plan(sampler.steps + 1 if self._every is None else None)
+
+    def detach(self, sampler: "Sampler") -> None:
+        """Called when the buffer is dropped or closed: keep a last look, and let go of it."""
+        if self._tap is None or sys.is_finalizing():
+            return
+        self._detached = True
+        self._find_sampler = lambda: sampler  # The collector clears weak references first.
+        try:
+            with self._lock():
+                self._parting = self._final_look(), self._followed(), self._scheme()
+                self._last_subtitle = self._subtitle()
+        finally:
+            self._find_sampler, self._fetch, self._tap = lambda: None, None, None
+
+    def _final_look(self) -> Look | None:
+        try:
+            return self._look(exact=True)
+        except Exception as error:  # There is no caller to raise it to.
+            message = f"the microscope leaves out the dropped buffer's last look: {error!r}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            return self._look(exact=True, examine=False)
 
     def observe(self) -> None:
         """Called by the sampler after the draw that reaches `due`, and before one if `waiting`."""
@@ -204,6 +232,7 @@ class Recorder:
         # A look after the very first call shows where the run began, if it is a cheap one.
         costly_start = self._every is None and step - 1 == self._start and size > looks.EXACT_ITEMS
         self._plan(None if wanted else self._next_look)
+        self._release_owners()
         self._take()
         look = self._look(exact=self._exact) if wanted and not costly_start else None
         batches, self._taken, self._observed = self._taken, tables.empty("batches"), step
@@ -214,18 +243,31 @@ class Recorder:
             if look:
                 self._history.keep(look)
         if look and self._callback is not None:
-            self._callback(step, looks.scalars_of(look, batches))
+            try:
+                self._callback(step, looks.scalars_of(look, batches))
+            except weak_methods.OwnerDropped as error:
+                self._note_dropped_owner(error)
 
     def observe_update(self, added: int) -> None:
         """Called by the sampler after each update, with the number of items added so far."""
         before, self._added_at_update = self._added_at_update, added
-        if before is not None and added - before > self._most_between_updates:
+        if before is None:
+            self._release_owners()
+        elif added - before > self._most_between_updates:
             self._most_between_updates = added - before
         try:
             if self.waiting:
                 self.observe()
         finally:
             self._updates = True
+
+    def _release_owners(self) -> None:
+        functions = weak_methods.weakened([self._true_errors, self._callback], self._sampler)
+        self._true_errors, self._callback = functions
+
+    def _note_dropped_owner(self, error: ReferenceError) -> None:
+        if not self._detached:
+            warnings.warn(str(error), RuntimeWarning, stacklevel=2)
 
     def _next_rounds_items(self) -> int:
         """How many of the newest items belong to a round of the loop that has had no update yet.
@@ -271,10 +313,24 @@ class Recorder:
             look.rows["lorenz"] = distribution.lorenz(items)
         if examine and self._true_errors is not None:
             items = microscope.even_sample(compared, self._microscope_items)
-            errors = microscope.measure_errors(self._true_errors, self._fetch, items["id"])
+            try:
+                errors = microscope.measure_errors(self._true_errors, self._data, items["id"])
+            except weak_methods.OwnerDropped as error:
+                self._note_dropped_owner(error)
+                look.rows["errors"] = self._history.latest_errors
+                return look
             if errors is not None:
-                look.rows.update(microscope.examine(self._sampler, items, errors, self._batch_size))
+                rows = microscope.examine(self._sampler, items, errors, self._batch_size)
+                look.rows.update(rows)
         return look
+
+    def _data(self, ids: Any) -> Any:
+        """The items with these ids, shaped like a batch's data; a bare sampler has only ids."""
+        if self._fetch is None:
+            return ids
+        # A buffer lends its store, which goes by slots and so does not keep the sampler alive.
+        by_slot = isinstance(getattr(self._fetch, "__self__", None), Store)
+        return self._fetch(self._sampler.slots(ids) if by_slot else ids)
 
     def _followed(self) -> Rows:
         if self._tap is None:
@@ -305,9 +361,17 @@ class Recorder:
     def _scheme(self) -> str:
         return self._parting[2] if self._sampler is None else type(self._sampler.scheme).__name__
 
-    def _lock(self) -> Any:
-        """Lets one thread read tables while another samples."""
-        return nullcontext() if self._sampler is None else self._sampler.lock
+    def _subtitle(self) -> str:
+        if (sampler := self._sampler) is None:
+            return self._last_subtitle
+        return f"{sampler.scheme!r}, capacity {sampler.capacity:,}"
+
+    @contextmanager
+    def _lock(self) -> Iterator[None]:
+        """Lets one thread read tables while another samples, or drops the buffer."""
+        sampler = self._sampler
+        with nullcontext() if sampler is None else sampler.lock:
+            yield
 
     def state(self) -> dict[str, Any]:
         """The recorder's part of a checkpoint, as JSON values and arrays."""
@@ -347,12 +411,14 @@ class Recorder:
         with self._lock():
             self._take()
             parting = self._look(exact=True, examine=False), self._followed(), self._scheme()
-            return {**vars(self), **dict.fromkeys(_LINKS), "_parting": parting}
+            kept = {name: value for name, value in vars(self).items() if name not in _LINKS}
+            return kept | {"_parting": parting}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         vars(self).update(vars(Recorder()), **saved)  # Version 0.1 had fewer attributes.
+        vars(self).pop("_sampler", None)
 
 
-_LINKS = ("_sampler", "_tap", "_fetch", "_true_errors", "_callback", "_stream")
+_LINKS = ("_find_sampler", "_detached", "_tap", "_fetch", "_true_errors", "_callback", "_stream")
 _PROGRESS = ("due", "_next_look", "_start", "_observed", "_batch_size", "_identity")
 _PROGRESS += ("waiting", "_updates", "_added_at_update", "_most_between_updates")

@@ -1,14 +1,18 @@
 """A recording on disk: a folder of Parquet parts for each table, each part written atomically."""
 
+import io
 import json
 import os
 import uuid
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pertools.record import tables
 from pertools.record.tables import LAYOUTS, MICROSCOPE_TABLES, MOMENT_TABLES, Rows
+from pertools.support.files import atomic_write, check_free_folder
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,6 +35,7 @@ class Stream:
         self._open: dict[str, Rows] = {}
         self._tails: dict[str, Path] = {}
         self._marked = False
+        self._process = os.getpid()
         if self._is_ours():
             self._drop_after(step)
 
@@ -40,8 +45,7 @@ class Stream:
             if _read_marker(self.folder).get("identity") == self.identity:
                 return True
             raise ValueError(f"{self.folder} holds another recording: delete it or name another")
-        if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir())):
-            raise ValueError(f"{self.folder} is not an empty folder: name a new or empty one")
+        check_free_folder(self.folder, "recording", ours=rf"\.{MARKER}\.partial")
         return False
 
     def _drop_after(self, step: int) -> None:
@@ -52,7 +56,7 @@ class Stream:
             (self.folder / table / "tail.parquet").unlink(missing_ok=True)
             last = step - 1 if table == "batches" else step
             for path in sorted((self.folder / table).glob("*.parquet"), reverse=True):
-                frame = pd.read_parquet(path)
+                frame = pd.read_parquet(io.BytesIO(path.read_bytes()))
                 if frame["step"].iloc[0] <= last:
                     _replace(path, frame[frame["step"] <= last])
                     break
@@ -60,11 +64,18 @@ class Stream:
 
     def write(self, new: Mapping[str, Rows], scheme: str, *, final: bool) -> None:
         """Add rows. Those that are not `final` stand only until the next write."""
+        if os.getpid() != self._process:
+            message = (
+                f"a forked process writes nothing to its parent's recording in {self.folder}: "
+                "give it its own with recorder.connect(folder=...)"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            return
         if not self._marked:
             if not self._is_ours():
-                self.folder.mkdir(parents=True, exist_ok=True)
                 marker = {"format": FORMAT, "identity": self.identity, "scheme": scheme}
-                (self.folder / MARKER).write_text(json.dumps(marker), encoding="utf-8")
+                with atomic_write(self.folder / MARKER, durable=False) as file:
+                    file.write(json.dumps(marker).encode())
             self._marked = True
         while self._tails:
             self._tails.popitem()[1].unlink(missing_ok=True)
@@ -84,10 +95,19 @@ class Stream:
 
 
 def _replace(path: Path, frame: "pd.DataFrame") -> None:
-    path.parent.mkdir(exist_ok=True)
-    unfinished = path.with_name(f".{path.name}.tmp")  # Parquet readers skip a leading dot
-    frame.to_parquet(unfinished, index=False)
-    unfinished.replace(path)
+    with atomic_write(path, durable=False) as file:
+        frame.to_parquet(file, index=False)
+
+
+def _read_parts(folder: Path) -> "list[pd.DataFrame]":
+    import pandas as pd
+
+    parts = []
+    for path in sorted(folder.glob("*.parquet")):
+        # Read in one go, since Windows replaces no open file. A running recorder drops its tail.
+        with suppress(FileNotFoundError):
+            parts.append(pd.read_parquet(io.BytesIO(path.read_bytes())))
+    return parts
 
 
 def _read_marker(folder: Path) -> dict[str, object]:
@@ -111,7 +131,7 @@ def load(folder: str | os.PathLike[str]) -> "dict[str, pd.DataFrame]":
     scheme = str(_read_marker(root).get("scheme", ""))
     loaded = {}
     for table in LAYOUTS:
-        parts = [pd.read_parquet(path) for path in sorted((root / table).glob("*.parquet"))]
+        parts = _read_parts(root / table)
         if not parts and table in MICROSCOPE_TABLES:
             continue
         parts = parts or [tables.to_frame(tables.empty(table), None)]

@@ -1,4 +1,6 @@
+import os
 import pickle
+import warnings
 
 import pandas as pd
 import pytest
@@ -66,3 +68,44 @@ def test_other_folders_are_left_alone(loop, tmp_path):
     (tmp_path / "run" / "recording.json").write_text('{"format": 2}')
     with pytest.raises(ValueError, match="upgrade pertools"):
         record.load(tmp_path / "run")
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_leaves_its_parents_folder_alone(loop, tmp_path):
+    run = loop(every=10, folder=tmp_path)
+    run.run(25)
+    run.recorder.flush()
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    if (child := os.fork()) == 0:
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                run.run(30)
+                run.recorder.flush()
+            os._exit(not any("parent's recording" in str(one.message) for one in caught))
+        finally:
+            os._exit(2)
+    status = os.waitpid(child, 0)[1]
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+    assert status == 0
+
+
+def test_a_reader_on_windows_does_not_end_the_run(loop, tmp_path, monkeypatch):
+    refusals, replace = [PermissionError("in use")] * 2, os.replace
+
+    def busy(source, target):
+        if refusals:
+            raise refusals.pop()
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", busy)
+    loop(every=10, folder=tmp_path).run(10)
+    assert len(record.load(tmp_path)["batches"]) == 10
+
+
+def test_a_recorder_flushes_after_its_buffer_is_gone(loop, tmp_path):
+    run = loop(every=10, folder=tmp_path)
+    run.run(25)
+    recorder = run.recorder
+    del run
+    recorder.flush()
+    assert record.load(tmp_path)["distribution"].step.tolist() == [10, 20, 25]
