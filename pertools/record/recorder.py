@@ -192,6 +192,7 @@ class Recorder:
         if self._detached or self._sampler not in (None, sampler):
             raise ValueError("this Recorder already watches a buffer: give each its own")
         self._find_sampler, self._fetch, self._tap = weakref.ref(sampler), fetch, sampler.watch()
+        self._itself = weakref.ref(self)
         if self._start is None:
             self._start = self._observed = sampler.steps
             self._tap.every = 1
@@ -201,7 +202,8 @@ class Recorder:
 
     def detach(self, sampler: "Sampler") -> None:
         """Called when the buffer is dropped or closed: keep a last look, and let go of it."""
-        if self._tap is None or sys.is_finalizing():
+        # The collector has cleared `_itself` if this recorder is garbage too: no one will read it.
+        if self._tap is None or self._itself() is None or sys.is_finalizing():
             return
         self._detached = True
         self._find_sampler = lambda: sampler  # The collector clears weak references first.
@@ -419,6 +421,15 @@ class Recorder:
         vars(self).pop("_sampler", None)
 
 
-_LINKS = ("_find_sampler", "_detached", "_tap", "_fetch", "_true_errors", "_callback", "_stream")
+_LINKS = (
+    "_find_sampler",
+    "_itself",
+    "_detached",
+    "_tap",
+    "_fetch",
+    "_true_errors",
+    "_callback",
+    "_stream",
+)
 _PROGRESS = ("due", "_next_look", "_start", "_observed", "_batch_size", "_identity")
 _PROGRESS += ("waiting", "_updates", "_added_at_update", "_most_between_updates")
