@@ -1,6 +1,7 @@
 """Prints the benchmark's table as docs/performance.md shows it, or writes it into that page."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from experiments.benchmark.cases import targets_of
-from experiments.benchmark.peers import FLOOR, NUMPY
-from experiments.benchmark.table import OURS, STORED, targets_table
+from experiments.benchmark.peers import FLOOR, NUMPY, PEERS
+from experiments.benchmark.table import OURS, STORED, Medians, targets_table
 from experiments.benchmark.work import BATCHES
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
+README = PAGE.parents[1] / "README.md"
 STYLES: dict[str, dict[str, Any]] = {
     OURS: {"color": "#0072B2", "marker": "o", "linewidth": 2.6},
     "cpprb": {"color": "#E69F00", "marker": "s"},
@@ -99,10 +101,19 @@ def parts(table: pd.DataFrame) -> dict[str, str]:
     }
 
 
+def with_leads(readme: str, table: pd.DataFrame) -> str:
+    """The README, with each peer's time over ours in the second cell of its row."""
+    median = Medians(table[table.case == "peers"])
+    for peer in PEERS:
+        leads = " / ".join(f"{lead:.1f}×" for lead in median.ratios("cycle", peer, OURS, *BATCHES))
+        readme = re.sub(rf"(?m)^\| {peer} \|[^|]*", f"| {peer} | {leads} ", readme)
+    return readme
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", nargs="?", default=STORED, help="default: the stored one")
-    parser.add_argument("--write", action="store_true", help="rewrite the page and its figure")
+    parser.add_argument("--write", action="store_true", help="into the page and the README")
     options = parser.parse_args()
     table = pd.read_csv(options.table)
     texts = parts(table)
@@ -113,6 +124,7 @@ def main() -> None:
             before, mark, rest = page.partition(f"<!-- {name} -->")
             page = f"{before}{mark}\n\n{text}\n\n{rest[rest.index('<!-- end -->') :]}"
         PAGE.write_text(page, encoding="utf-8")
+        README.write_text(with_leads(README.read_text(encoding="utf-8"), table), encoding="utf-8")
         draw(table).savefig(PAGE.parent / "figures/benchmark.png", dpi=110)
 
 

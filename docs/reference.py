@@ -36,11 +36,15 @@ TOPICS = [
     Topic("Audit", "audit.md", packages="auditing"),
     Topic("Audited libraries", "audit.md#other-libraries", "pertools.auditing.subjects"),
 ]
+# These lead their topics, and the others follow by the alphabet.
+FIRST = "ReplayBuffer Batch Sampler Uniform Proportional RankBased DequePriority DictPriority "
+FIRST += "Scheme EnvWriter StepWriter Episodes Study Arm run audit"
 
 
 def names_of(topic: Topic) -> dict[str, Any]:
     module = import_module(topic.module)
-    values = {name: getattr(module, name) for name in sorted(module.__all__)}
+    names = [name for name in FIRST.split() if name in module.__all__] + sorted(module.__all__)
+    values = {name: getattr(module, name) for name in names}
     if module is not pt:
         return {name: value for name, value in values.items() if not is_top_level(name, value)}
     return {
