@@ -194,7 +194,7 @@ def heat_map(
     return ax
 
 
-def _points_with_bars(ax: Axes, arm: style.Arm, x: Any, rows: pd.DataFrame, **line: Any) -> None:
+def _points_with_bars(ax: Axes, arm: style.Series, x: Any, rows: pd.DataFrame, **line: Any) -> None:
     ax.vlines(x, rows["low"], rows["high"], color=arm.color, alpha=0.5, linewidth=1.5)
     ax.plot(x, rows["iqm"], **arm.point | line, markersize=6, markeredgecolor="white", mew=0.5)
 

@@ -15,7 +15,7 @@ from pertools.plots.fonts import with_fonts
 MAX_POINTS = 3000
 
 
-def _scatter(ax: Axes, arm: style.Arm, x: Any, y: Any) -> None:
+def _scatter(ax: Axes, arm: style.Series, x: Any, y: Any) -> None:
     stride = len(x) // MAX_POINTS + 1
     alpha = float(np.clip(12 / np.sqrt(len(x[::stride]) + 1), 0.25, 0.8))
     ax.plot(
@@ -97,7 +97,7 @@ def lorenz_curve(lorenz: pd.DataFrame, ax: Axes | None = None, *, column: str = 
     return ax
 
 
-def _staircases(ax: Axes, steps: list[tuple[style.Arm, Any, Any]]) -> None:
+def _staircases(ax: Axes, steps: list[tuple[style.Series, Any, Any]]) -> None:
     largest = max(max(x[-1] for _, x, _ in steps), 1)
     for arm, x, y in steps:
         ax.plot(np.append(0, x), np.append(0, y), drawstyle="steps-post", **arm.line)

@@ -67,7 +67,7 @@ def _by_column(plot: Callable[..., Axes], table: pd.DataFrame, *columns: str) ->
 def _by_arm(plot: Callable[..., Axes], table: pd.DataFrame, **options: Any) -> list[Draw]:
     """A titled panel for each arm."""
 
-    def draw(arm: style.Arm, title: str, ax: Axes) -> None:
+    def draw(arm: style.Series, title: str, ax: Axes) -> None:
         plot(arm.rows, ax, **options)
         if arm.label:
             remark = ax.get_title("right")

@@ -36,7 +36,7 @@ DASHES: tuple[Any, ...] = ("-", (0, (4, 1.6)), (0, (1, 1.3)), (0, (5, 1.4, 1, 1.
 MARKERS = "os^DvPX<>*h"
 GUIDE: dict[str, Any] = {"color": "#999999", "linewidth": 0.9, "zorder": 1}
 MAX_LEGEND = 14
-Entry = tuple[Any, str]
+LegendEntry = tuple[Any, str]
 
 
 def scheme_color(scheme: str) -> str:
@@ -45,7 +45,7 @@ def scheme_color(scheme: str) -> str:
 
 
 @dataclass(frozen=True)
-class Arm:
+class Series:
     """One arm's rows, and how it is drawn. `variant` tells arms of one colour apart."""
 
     label: str
@@ -69,7 +69,7 @@ class Arm:
     def point(self) -> dict[str, Any]:
         return {"color": self.color, "marker": self.marker, "linestyle": "none"}
 
-    def entry(self, *, points: bool = False) -> Entry:
+    def entry(self, *, points: bool = False) -> LegendEntry:
         style = self.point if points else self.line | {"markevery": None}
         return Line2D([], [], **style), self.label
 
@@ -90,7 +90,7 @@ def colors_of(table: pd.DataFrame) -> list[str]:
     return [scheme_color(table.attrs.get("scheme") or "Proportional")] * len(table)
 
 
-def arms(table: pd.DataFrame, by: str = "arm") -> list[Arm]:
+def arms(table: pd.DataFrame, by: str = "arm") -> list[Series]:
     """Split by `by`, or else by scheme. A `variant` column, if any, fixes the line styles."""
     key = next((name for name in (by, "scheme") if name in table), None)
     groups = table.groupby(key, sort=False, observed=True, dropna=False) if key else [("", table)]
@@ -102,7 +102,7 @@ def arms(table: pd.DataFrame, by: str = "arm") -> list[Arm]:
             color = colors_of(rows.iloc[:1])[0]
             variant = int(rows["variant"].iloc[0]) if "variant" in rows else used[color]
             used[color] += 1
-            found.append(Arm(str(label), color, variant, rows, width))
+            found.append(Series(str(label), color, variant, rows, width))
     return found
 
 
@@ -181,7 +181,7 @@ def count_scale(ax: Axes, which: str, largest: float) -> None:
     axis.set_major_formatter(FuncFormatter(tick))
 
 
-def legend(ax: Axes, entries: Sequence[Entry]) -> None:
+def legend(ax: Axes, entries: Sequence[LegendEntry]) -> None:
     """Beside the axes where the figure's layout makes room, and inside them otherwise."""
     entries = [entry for entry in entries if entry[1]]
     if len(entries) > MAX_LEGEND:
