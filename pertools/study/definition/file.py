@@ -1,6 +1,7 @@
 """Reading a study from TOML."""
 
 import difflib
+import inspect
 import os
 import re
 import sys
@@ -123,4 +124,6 @@ def _workload(section: Any, folder: Path) -> Workload:
         if "path" not in settings:
             raise ValueError("the trace workload needs a path: a CSV, NPY or Parquet file")
         settings["folder"] = str(folder)
+    if inspect.getfullargspec(kind).varkw:  # It checks its keywords itself.
+        return kind(**settings)
     return build(kind, f"the {kind.kind} workload", settings)

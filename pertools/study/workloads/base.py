@@ -1,8 +1,14 @@
 """What the runner asks of a workload."""
 
 import dataclasses
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
+
+import numpy as np
 
 from pertools.schemes import Scheme
 from pertools.study.settings import BufferSettings, Labels, field_names
@@ -77,3 +83,17 @@ def enough_items(trial: Trial, batch_size: int) -> int:
     """How many items a workload that fills as it learns must add before its first batch."""
     distinct = trial.scheme.draw == "without_replacement"
     return max(trial.min_size, batch_size if distinct else 1)
+
+
+@contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """Much training code draws from the global generators: seed them, and put them back after."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        random.seed(seed)
+        np.random.seed(seed)  # noqa: NPY002
+        if torch := sys.modules.get("torch"):
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.manual_seed(seed)
+        yield

@@ -2,19 +2,14 @@
 
 import copy
 import inspect
-import random
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from pertools.schemes import Scheme
 from pertools.study.settings import BufferSettings, check_keys, store
 from pertools.study.trial import Trial
-from pertools.study.workloads.base import Workload, buffer_sizes
+from pertools.study.workloads.base import Workload, buffer_sizes, seeded_globals
 from pertools.support.imports import import_object, import_path
 
 
@@ -89,20 +84,6 @@ class Custom(Workload):
         return buffer_sizes(buffer, item_bytes=0, batch_size=0)
 
     def run(self, trial: Trial) -> Any:
-        with _seeded_globals(trial.seed):
+        with seeded_globals(trial.seed):
             # A copy, so that a function that changes a list cannot reach the next run.
             return self.function(trial, **copy.deepcopy(self.given))
-
-
-@contextmanager
-def _seeded_globals(seed: int) -> Iterator[None]:
-    """Much training code draws from the global generators: seed them, and put them back after."""
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
-        random.seed(seed)
-        np.random.seed(seed)  # noqa: NPY002
-        if torch := sys.modules.get("torch"):
-            stack.callback(torch.set_rng_state, torch.get_rng_state())
-            torch.manual_seed(seed)
-        yield
