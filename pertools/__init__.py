@@ -17,10 +17,9 @@ _HOMES = {
         "ShareOfTotal", "Uniform", "UniformMixing", "UntilFull",
     ),
     "sampling": ("Draw", "Placement", "Sampler", "SumTree"),
-    "buffer": ("Batch", "ReplayBuffer"),
-    "storage.parts": ("Disk", "Finite", "Frames", "Objects"),
-    "checkpoint.members": ("CheckpointError",),
-    "laber": ("LaBER",),
+    "buffer": ("Batch", "LaBER", "ReplayBuffer"),
+    "storage": ("Disk", "Finite", "Frames", "Objects"),
+    "checkpoint": ("CheckpointError",),
     "writers": ("EnvWriter", "NStep", "Sequences", "StepWriter", "sequence_errors"),
     "record": ("Recorder",),
     "auditing": ("AuditReport", "assert_sampler", "audit"),
@@ -47,9 +46,8 @@ def __dir__() -> list[str]:
 if TYPE_CHECKING:
     from pertools import plots, study
     from pertools.auditing import AuditReport, assert_sampler, audit
-    from pertools.buffer import Batch, ReplayBuffer
-    from pertools.checkpoint.members import CheckpointError
-    from pertools.laber import LaBER
+    from pertools.buffer import Batch, LaBER, ReplayBuffer
+    from pertools.checkpoint import CheckpointError
     from pertools.record import Recorder
     from pertools.sampling import Draw, Placement, Sampler, SumTree
     from pertools.schemes import (
@@ -75,7 +73,7 @@ if TYPE_CHECKING:
         UntilFull,
         presets,
     )
-    from pertools.storage.parts import Disk, Finite, Frames, Objects
+    from pertools.storage import Disk, Finite, Frames, Objects
     from pertools.writers import EnvWriter, NStep, Sequences, StepWriter, sequence_errors
 else:
 

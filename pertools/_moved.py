@@ -11,6 +11,10 @@ from typing import Any
 
 # "old.module:name": "new.module:name"
 MOVED: dict[str, str] = {
+    "pertools.batch:Batch": "pertools.buffer:Batch",
+    "pertools.checkpoint.contents:restore": "pertools.buffer.buffer:restore",
+    "pertools.laber:LaBER": "pertools.buffer:LaBER",
+    "pertools.priorities:Priorities": "pertools.buffer.priorities:Priorities",
     "pertools.study.grid:Arm": "pertools.study:Arm",
     "pertools.study.grid:Point": "pertools.study.definition.grid:Point",
     "pertools.study.runner:PlannedRun": "pertools.study.running:PlannedRun",

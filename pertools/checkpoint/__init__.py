@@ -1,1 +1,5 @@
-"""Buffers to files and back. docs/storage.md describes the format."""
+"""The checkpoint's file format, which docs/storage.md describes. Nothing here knows a buffer."""
+
+from pertools.checkpoint.archive import CheckpointError
+
+__all__ = ["CheckpointError"]

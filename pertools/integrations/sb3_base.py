@@ -18,9 +18,8 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import check_for_correct_spaces
 from torch import Tensor
 
-from pertools.buffer import Batch, ReplayBuffer
+from pertools.buffer import Batch, LaBER, ReplayBuffer
 from pertools.integrations.sb3_buffer import SB3Buffer, read_buffer
-from pertools.laber import LaBER
 from pertools.schemes import LearnerLoss, Proportional, Scheme, Uniform
 from pertools.storage.folder import INDEX
 from pertools.storage.parts import Disk

@@ -1,29 +1,49 @@
-"""One array of an item: its dtype and shape, and which values it can hold unchanged."""
+"""One leaf of an item: its kind, dtype and shape, and which values it can hold unchanged."""
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, ValuesView
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pertools.storage.streams import require_intact
 from pertools.storage.structure import difference
-from pertools.support.arrays import as_pandas, plain, to_numpy
+from pertools.support.arrays import as_pandas, is_array, plain, to_numpy
 
 _EXACT = 2.0**53  # float64 holds every integer up to this
+_PLAIN_SETTINGS = ("name", "kind", "may_widen", "copy", "finite")
 
 
 @dataclass(frozen=True)
 class Field:
-    """`labels` name the last axis of a field that came as pandas rows."""
+    """How one leaf of an item is stored.
+
+    Attributes:
+        name: Its path in the item, such as `obs.image`.
+        dtype: `object` for text and objects.
+        shape: That of one item's value.
+        may_widen: Whether an integer or flag becomes a wider dtype rather than refuse a value.
+        labels: What names the last axis, if the values came as pandas rows.
+        kind: "numbers", "frames", "text" or "object".
+        axes: The axes along which frames are stacked.
+        copy: Whether objects are copied in and out.
+        finite: Whether NaN and infinities are refused.
+        began_as_none: Whether it holds objects only because its first value was None.
+    """
 
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     may_widen: bool = False
     labels: tuple[Any, ...] = ()
+    kind: str = "numbers"
+    axes: tuple[int, ...] = ()
+    copy: bool = True
+    finite: bool = False
+    began_as_none: bool = False
 
     @classmethod
     def like(cls, name: str, value: Any, *, batched: bool, declared: bool) -> "Field":
@@ -44,6 +64,51 @@ class Field:
     @property
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.kind in ("numbers", "frames")
+
+    def to_data(self) -> dict[str, Any]:
+        lists = {name: list(getattr(self, name)) for name in ("shape", "labels", "axes")}
+        plain = {name: getattr(self, name) for name in _PLAIN_SETTINGS}
+        return {**plain, "dtype": self.dtype.name, **lists}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> "Field":
+        tuples: Any = {name: tuple(data.get(name, ())) for name in ("shape", "labels", "axes")}
+        plain = {name: data[name] for name in _PLAIN_SETTINGS}
+        field = cls(**plain, dtype=np.dtype(data["dtype"]), **tuples)
+        known = (
+            field.dtype.kind in "fiubc" if field.is_numeric else field.kind in ("text", "object")
+        )
+        require_intact(known)
+        return field
+
+    def objects(self, value: Any, count: int | None) -> list[Any]:
+        """The `count` values of a text or object field, or for None its one value, as a list."""
+        name = self.name
+        if count is not None and length_of(name, value) != count:
+            raise ValueError(f"field {name!r} must hold {count} values, not {len(value)}")
+        values = [value] if count is None else listed(value)
+        if self.kind == "text":
+            values = [v[()] if isinstance(v, np.ndarray) else v for v in values]
+            for text in values:
+                if not isinstance(text, str):
+                    raise TypeError(
+                        f"field {name!r} holds text, like the first item, not {text!r:.80}; to "
+                        f"mix types, use storage=Objects({name!r})"
+                    )
+            return [str.__str__(text) for text in values]
+        return values
+
+    def check_finite(self, value: Any) -> None:
+        array = numbers(self.name, value)
+        if array.dtype.kind in "fc" and not (finite := np.isfinite(array)).all():
+            place = tuple(np.argwhere(~finite)[0].tolist())
+            shown = "NaN" if np.isnan(array[place]) else array[place]
+            where = f" at {list(place)}" if place else ""
+            raise ValueError(f"field {self.name!r} must be finite, but holds {shown}{where}")
 
     def shaped(self, value: Any, count: int | None) -> NDArray[Any]:
         """`value` as an array of this shape, behind a leading axis if there is a `count`."""
@@ -95,6 +160,40 @@ class Field:
             if first_changed(array, dtype) is None and first_changed(stored, dtype) is None:
                 return replace(self, dtype=dtype, may_widen=dtype.kind == "i")
         return self
+
+
+def listed(values: Any) -> list[Any]:
+    """The values along a leading axis. A frame would iterate over its labels instead."""
+    table = as_pandas(values)
+    if table is None or table.ndim == 1:
+        return list(values)
+    mixed = len(set(table.dtypes)) > 1
+    return [row for _, row in (table.astype(object) if mixed else table).iterrows()]
+
+
+def has_leading_axis(value: Any) -> bool:
+    if isinstance(value, str | bytes):
+        return False
+    if isinstance(value, Sequence | ValuesView):
+        return True
+    return is_array(value) and np.ndim(value) > 0
+
+
+def length_of(name: str, value: Any) -> int:
+    """How many items one leaf of a batch holds."""
+    if not has_leading_axis(value):
+        raise ValueError(
+            f"extend needs a leading axis on field {name!r} (an array or a list, with one value "
+            "for each item); for one item, use add"
+        )
+    return len(value if hasattr(value, "__len__") else np.asarray(value))
+
+
+def is_numbers(value: Any) -> bool:
+    try:
+        return to_numpy(value, "item").dtype.kind in "fiubc"
+    except ValueError:
+        return False
 
 
 def numbers(name: str, value: Any) -> NDArray[Any]:

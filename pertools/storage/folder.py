@@ -8,6 +8,8 @@ import re
 import shutil
 import sqlite3
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -53,20 +55,39 @@ class Folder:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
     @classmethod
-    def create(cls, disk: Disk) -> "Folder":
+    @contextmanager
+    def opening(cls, path: Path, flush_every: float = 0.0) -> Iterator["Folder"]:
+        """A folder that stays open after the block, unless the block fails."""
+        folder = cls(path, flush_every)
+        try:
+            yield folder
+        except BaseException:
+            folder.close()
+            raise
+
+    @classmethod
+    @contextmanager
+    def creating(cls, disk: Disk | None) -> Iterator["Folder | None"]:
+        """An empty folder for `disk`, or None for none. A block that fails leaves it empty."""
+        if disk is None:
+            yield None
+            return
         path = Path(disk.folder)
         if not (path / INDEX).exists():
             check_free_folder(path, "buffer", ours=f"{_OURS}|{re.escape(_LOCK)}")
         path.mkdir(parents=True, exist_ok=True)
-        folder = cls(path, disk.flush_every)
-        if folder.index.exists() and not disk.overwrite:
-            folder.close()
-            raise ValueError(
-                f"the folder {path} already holds a buffer; open it with "
-                "ReplayBuffer.load(folder), or replace it with Disk(folder, overwrite=True)"
-            )
-        folder.erase()
-        return folder
+        with cls.opening(path, disk.flush_every) as folder:
+            if folder.index.exists() and not disk.overwrite:
+                raise ValueError(
+                    f"the folder {path} already holds a buffer; open it with "
+                    "ReplayBuffer.load(folder), or replace it with Disk(folder, overwrite=True)"
+                )
+            folder.erase()
+            try:
+                yield folder
+            except BaseException:
+                folder.erase()
+                raise
 
     def _take_lock(self) -> bool:
         try:

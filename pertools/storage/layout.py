@@ -1,86 +1,201 @@
-"""How each leaf of an item is stored, as learnt from the first item and the storage's parts."""
+"""The fields of a buffer's items, as learnt from the first item and the storage's parts."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence, ValuesView
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from pertools.storage.fields import Field, numbers
-from pertools.storage.parts import Finite, Frames, Objects
+from pertools.storage.backend import Leaves
+from pertools.storage.fields import Field, has_leading_axis, is_numbers, length_of, listed
+from pertools.storage.parts import Finite, Frames, Objects, object_fields
+from pertools.storage.streams import require_intact
 from pertools.storage.structure import Structure, a_few, choices
-from pertools.support.arrays import as_pandas, is_array, to_numpy
+from pertools.support.arrays import is_array, is_tensor, to_numpy
 
 FRAME_FIELDS = ("obs", "next_obs")
 
 
-@dataclass(frozen=True)
-class Leaf:
-    """`kind` is "numbers", "frames", "text" or "object". Frames are stacked along `axes`."""
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """The nesting of an item, and a field for each of its leaves, in order.
 
-    field: Field
-    kind: str = "numbers"
-    axes: tuple[int, ...] = ()
-    copy: bool = True
-    finite: bool = False
-    began_as_none: bool = False  # It holds objects for no better reason.
+    A buffer's layout is replaced by a new object whenever a field widens.
+    """
 
-    @property
-    def is_numeric(self) -> bool:
-        return self.kind in ("numbers", "frames")
+    structure: Structure
+    fields: tuple[Field, ...]
 
-    def objects(self, value: Any, count: int | None) -> list[Any]:
-        """The `count` values of a text or object field, or for None its one value, as a list."""
-        name = self.field.name
-        if count is not None and length_of(name, value) != count:
-            raise ValueError(f"field {name!r} must hold {count} values, not {len(value)}")
-        values = [value] if count is None else _listed(value)
-        if self.kind == "text":
-            values = [v[()] if isinstance(v, np.ndarray) else v for v in values]
-            for text in values:
-                if not isinstance(text, str):
-                    raise TypeError(
-                        f"field {name!r} holds text, like the first item, not {text!r:.80}; to "
-                        f"mix types, use storage=Objects({name!r})"
+    @classmethod
+    def of(
+        cls, item: Any, parts: tuple[Any, ...], *, batched: bool, declared: bool = False
+    ) -> "Layout":
+        """The layout of one item, or if `batched` of several. An example is `declared`."""
+        structure = Structure.of(item, object_fields(parts), batched=batched)
+        names = structure.names()
+        if not names:
+            raise ValueError("an item needs at least one field")
+        copied: dict[int, bool] = {}
+        for part in parts:
+            if isinstance(part, Objects):
+                copied |= dict.fromkeys(_selected(part, part.fields, names), part.copy)
+        fields = [
+            Field(name, np.dtype(object), (), kind="object", copy=copied[i])
+            if i in copied
+            else _field_like(name, value, batched, declared)
+            for i, (name, value) in enumerate(zip(names, structure.flatten(item), strict=True))
+        ]
+        for part in parts:
+            if isinstance(part, Frames):
+                named = part.fields or tuple(n for n in FRAME_FIELDS if below(n, names))
+                named = named or (("item",) if structure.kind is None else FRAME_FIELDS)
+                for i in _selected(part, named, names):
+                    fields[i] = _as_frames(fields[i], part, named=names[i] in named)
+            elif isinstance(part, Finite):
+                for i in _selected(part, part.fields, names):
+                    fields[i] = replace(fields[i], finite=fields[i].is_numeric)
+                if not any(field.finite for field in fields):
+                    raise ValueError(
+                        f"{part!r} has no field of numbers to check among {a_few(names)}"
                     )
-            return [str.__str__(text) for text in values]
-        return values
+        return cls(structure, tuple(fields))
 
-    def check_finite(self, value: Any) -> None:
-        array = numbers(self.field.name, value)
-        if array.dtype.kind in "fc" and not (finite := np.isfinite(array)).all():
-            place = tuple(np.argwhere(~finite)[0].tolist())
-            shown = "NaN" if np.isnan(array[place]) else array[place]
-            where = f" at {list(place)}" if place else ""
-            raise ValueError(f"field {self.field.name!r} must be finite, but holds {shown}{where}")
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> "Layout":
+        structure = Structure.from_data(data["structure"])
+        layout = cls(structure, tuple(map(Field.from_data, data["fields"])))
+        require_intact(structure.names() == layout.names)
+        return layout
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [field.name for field in self.fields]
+
+    @cached_property
+    def finite(self) -> list[int]:
+        return [i for i, field in enumerate(self.fields) if field.finite]
+
+    @cached_property
+    def item_bytes(self) -> int:
+        return sum(field.size for field in self.fields)
+
+    @cached_property
+    def _with_axes(self) -> list[int]:
+        return [i for i, field in enumerate(self.fields) if field.shape]
+
+    def place(self, name: str) -> int:
+        """Where the field of this name stands in `fields`."""
+        if name not in self.names:
+            raise ValueError(f"the items have no field {name!r}: {choices(name, self.names)}")
+        return self.names.index(name)
+
+    def replacing(self, fields: dict[int, Field]) -> "Layout":
+        return replace(self, fields=tuple(fields.get(i, f) for i, f in enumerate(self.fields)))
+
+    def align(self, leaves: Leaves, count: int | None) -> "Layout":
+        """Put pandas rows in their field's order, and refuse what must be finite and is not.
+
+        The result is this layout, or one that has learnt a field's labels.
+        """
+        layout = self
+        for i in self._with_axes:
+            if i in leaves and type(value := leaves[i]) is not np.ndarray and not is_tensor(value):
+                field = self.fields[i]
+                labelled = field.labelled(value, len(field.shape) + (count is not None))
+                leaves[i] = labelled.shaped(value, count)
+                layout = layout if labelled is field else layout.replacing({i: labelled})
+        for i in self.finite:
+            if i in leaves:
+                self.fields[i].check_finite(leaves[i])
+        return layout
+
+    def check(self, items: Any, stored: Leaves) -> None:
+        """Raise what storing these columns would. Widening must keep the values in `stored`."""
+        values = self.structure.flatten(items)
+        count, leaves = count_items(self.structure, values), dict(enumerate(values))
+        for i, field in enumerate(self.align(leaves, count).fields):
+            if field.is_numeric:
+                array = field.shaped(leaves[i], count)
+                field.widened(array, stored.get(i, array[:0])).converted(array)
+            else:
+                field.objects(leaves[i], count)
 
 
-def _listed(values: Any) -> list[Any]:
-    """A frame iterates over its labels, though its length is that of its rows."""
-    table = as_pandas(values)
-    if table is None or table.ndim == 1:
-        return list(values)
-    mixed = len(set(table.dtypes)) > 1
-    return [row for _, row in (table.astype(object) if mixed else table).iterrows()]
+def _field_like(name: str, value: Any, batched: bool, declared: bool) -> Field:
+    kind = _kind_of(name, value, batched)
+    if kind == "numbers":
+        return Field.like(name, value, batched=batched, declared=declared)
+    values = listed(value) if batched and has_leading_axis(value) else [value]
+    none = any(part is None for part in values)
+    return Field(name, np.dtype(object), (), kind=kind, began_as_none=none)
 
 
-def _has_leading_axis(value: Any) -> bool:
-    if isinstance(value, str | bytes):
-        return False
-    if isinstance(value, Sequence | ValuesView):
-        return True
-    return is_array(value) and np.ndim(value) > 0
-
-
-def length_of(name: str, value: Any) -> int:
-    """How many items one leaf of a batch holds."""
-    if not _has_leading_axis(value):
+def _kind_of(name: str, value: Any, batched: bool) -> str:
+    """Whether a leaf is "numbers", "text" or an "object", where nothing else says so."""
+    if isinstance(value, str):
+        return "text"
+    if batched and type(value) is list and value and _kind_of(name, value[0], False) != "numbers":
+        return "text" if all(isinstance(v, str) for v in value) else "object"
+    try:
+        array = to_numpy(value, f"field {name!r}")
+    except ValueError as error:
+        if "ragged" not in str(error):
+            raise
+        if type(value) is list and batched and any(v is None for v in value):
+            return "object"
         raise ValueError(
-            f"extend needs a leading axis on field {name!r} (an array or a list, with one value "
-            "for each item); for one item, use add"
-        )
-    return len(value if hasattr(value, "__len__") else np.asarray(value))
+            f"{error}. Give several fields as a dict or tuple, or keep any Python value as it is "
+            "with storage=Objects()"
+        ) from None
+    # Integers beyond 64 bits are a mistake to report, and no reason to store objects.
+    if array.dtype.kind in "fiubc" or (
+        array.dtype.hasobject and array.size and all(type(v) is int for v in array.flat)
+    ):
+        return "numbers"
+    values = value if batched and array.ndim else [array[()] if array.ndim == 0 else value]
+    return "text" if all(isinstance(v, str) for v in values) else "object"
+
+
+def below(name: str, names: list[str]) -> list[int]:
+    return [i for i, leaf in enumerate(names) if leaf == name or leaf.startswith(f"{name}.")]
+
+
+def _selected(part: Any, fields: tuple[str, ...], names: list[str]) -> list[int]:
+    """The places at or below these fields; with none named, all."""
+    for name in fields:
+        if not below(name, names):
+            raise ValueError(
+                f"{type(part).__name__} looks for the field {name!r}, which the item lacks: "
+                f"{choices(name, names)}"
+            )
+    return [i for name in fields for i in below(name, names)] or list(range(len(names)))
+
+
+def _as_frames(field: Field, part: Frames, *, named: bool) -> Field:
+    """A leaf that is merely below a named field stays as it is if it can hold no frames."""
+    name, shape = field.name, field.shape
+    ndim = len(shape)
+    if part.axis is None:
+        plane = max(range(ndim - 1), key=lambda a: (shape[a] * shape[a + 1], a), default=0)
+        axes = {a for a in range(ndim) if a not in (plane, plane + 1)}
+    else:
+        axes = {a + ndim if a < 0 else a for a in part.axis}
+    if field.is_numeric and field.size and axes < set(range(ndim)):
+        return replace(field, kind="frames", axes=tuple(sorted(axes)))
+    if named:
+        found = f"has shape {shape}" if field.is_numeric else "is no array"
+        along = "" if part.axis is None else f" along axis {part.axis}"
+        raise ValueError(f"field {name!r} {found}, so it is no stack of frames{along}")
+    return field
+
+
+def count_items(structure: Structure, leaves: list[Any]) -> int:
+    """How many items the leaves of a batch hold, going by the first."""
+    if leaves and type(leaves[0]) is np.ndarray and leaves[0].ndim:
+        return len(leaves[0])
+    return length_of(structure.names()[0], leaves[0]) if leaves else 0
 
 
 def as_columns(
@@ -97,19 +212,19 @@ def as_columns(
     if not isinstance(rows, bool | None):
         raise TypeError(f"rows must be True, False or None, not {rows!r:.60}")
     if rows is False:
-        if structure is None and type(items) is list and all(map(_has_leading_axis, items)):
+        if structure is None and type(items) is list and all(map(has_leading_axis, items)):
             return tuple(list(column) if type(column) is tuple else column for column in items)
         return items
     if rows and (isinstance(items, Mapping | str | bytes) or not isinstance(items, Iterable)):
         raise TypeError(f"with rows=True, extend takes a list of items, not {items!r:.60}")
-    listed = rows or (isinstance(items, Sequence) and not isinstance(items, tuple | str))
-    if not listed or is_array(items):
+    is_list = rows or (isinstance(items, Sequence) and not isinstance(items, tuple | str))
+    if not is_list or is_array(items):
         return items
     items = list(items)
     if structure is None:
         if not items or (rows is None and type(items[0]) is tuple and is_numbers(items)):
             return items  # Plain tuples of numbers are the rows of one array.
-        structure = structure_of(items[0], parts)
+        structure = Structure.of(items[0], object_fields(parts))
     elif rows is None and structure.kind not in (None, dict) and len(items) == len(structure.keys):
         return _fitting_reading(items, structure, check)
     return _transposed(items, structure)
@@ -146,122 +261,3 @@ def _fitting_reading(items: list[Any], structure: Structure, check: Callable[[An
             stacklevel=4,
         )
     return items
-
-
-def count_items(structure: Structure, leaves: list[Any]) -> int:
-    """How many items the leaves of a batch hold, going by the first."""
-    if leaves and type(leaves[0]) is np.ndarray and leaves[0].ndim:
-        return len(leaves[0])
-    return length_of(structure.names()[0], leaves[0]) if leaves else 0
-
-
-def kind_of(value: Any, name: str = "item", *, batched: bool = False) -> str:
-    """Whether a leaf is "numbers", "text" or an "object", where nothing else says so."""
-    if isinstance(value, str):
-        return "text"
-    if batched and type(value) is list and value and kind_of(value[0], name) != "numbers":
-        return "text" if all(isinstance(v, str) for v in value) else "object"
-    try:
-        array = to_numpy(value, f"field {name!r}")
-    except ValueError as error:
-        if "ragged" not in str(error):
-            raise
-        if type(value) is list and batched and any(v is None for v in value):
-            return "object"
-        raise ValueError(
-            f"{error}. Give several fields as a dict or tuple, or keep any Python value as it is "
-            "with storage=Objects()"
-        ) from None
-    # Integers beyond 64 bits are a mistake to report, and no reason to store objects.
-    if array.dtype.kind in "fiubc" or (
-        array.dtype.hasobject and array.size and all(type(v) is int for v in array.flat)
-    ):
-        return "numbers"
-    values = value if batched and array.ndim else [array[()] if array.ndim == 0 else value]
-    return "text" if all(isinstance(v, str) for v in values) else "object"
-
-
-def is_numbers(value: Any) -> bool:
-    try:
-        return to_numpy(value, "item").dtype.kind in "fiubc"
-    except ValueError:
-        return False
-
-
-def object_fields(parts: tuple[Any, ...]) -> frozenset[str]:
-    """The fields that `Objects` names. The whole item is ""."""
-    named = [part.fields or ("",) for part in parts if isinstance(part, Objects)]
-    return frozenset(name for names in named for name in names)
-
-
-def structure_of(item: Any, parts: tuple[Any, ...], *, batched: bool = False) -> Structure:
-    return Structure.of(item, object_fields(parts), batched=batched)
-
-
-def describe(
-    item: Any, parts: tuple[Any, ...], *, batched: bool, declared: bool = False
-) -> tuple[Structure, tuple[Leaf, ...]]:
-    structure = structure_of(item, parts, batched=batched)
-    names = structure.names()
-    if not names:
-        raise ValueError("an item needs at least one field")
-    copied: dict[int, bool] = {}
-    for part in parts:
-        if isinstance(part, Objects):
-            copied |= dict.fromkeys(_selected(part, part.fields, names), part.copy)
-    leaves = []
-    for i, (name, value) in enumerate(zip(names, structure.flatten(item), strict=True)):
-        kind = "object" if i in copied else kind_of(value, name, batched=batched)
-        if kind == "numbers":
-            leaves.append(Leaf(Field.like(name, value, batched=batched, declared=declared)))
-        else:
-            field, values = Field(name, np.dtype(object), ()), [value]
-            if batched and _has_leading_axis(value):
-                values = _listed(value)
-            none = i not in copied and any(v is None for v in values)
-            leaves.append(Leaf(field, kind, copy=copied.get(i, True), began_as_none=none))
-    for part in parts:
-        if isinstance(part, Frames):
-            fields = part.fields or tuple(n for n in FRAME_FIELDS if _below(n, names))
-            fields = fields or (("item",) if structure.kind is None else FRAME_FIELDS)
-            for i in _selected(part, fields, names):
-                leaves[i] = _as_frames(leaves[i], part, named=names[i] in fields)
-        elif isinstance(part, Finite):
-            for i in _selected(part, part.fields, names):
-                leaves[i] = replace(leaves[i], finite=leaves[i].is_numeric)
-            if not any(leaf.finite for leaf in leaves):
-                raise ValueError(f"{part!r} has no field of numbers to check among {a_few(names)}")
-    return structure, tuple(leaves)
-
-
-def _below(name: str, names: list[str]) -> list[int]:
-    return [i for i, leaf in enumerate(names) if leaf == name or leaf.startswith(f"{name}.")]
-
-
-def _selected(part: Any, fields: tuple[str, ...], names: list[str]) -> list[int]:
-    """The leaves at or below these fields; with none named, all."""
-    for name in fields:
-        if not _below(name, names):
-            raise ValueError(
-                f"{type(part).__name__} looks for the field {name!r}, which the item lacks: "
-                f"{choices(name, names)}"
-            )
-    return [i for name in fields for i in _below(name, names)] or list(range(len(names)))
-
-
-def _as_frames(leaf: Leaf, part: Frames, *, named: bool) -> Leaf:
-    """A leaf that is merely below a named field stays as it is if it can hold no frames."""
-    name, shape = leaf.field.name, leaf.field.shape
-    ndim = len(shape)
-    if part.axis is None:
-        plane = max(range(ndim - 1), key=lambda a: (shape[a] * shape[a + 1], a), default=0)
-        axes = {a for a in range(ndim) if a not in (plane, plane + 1)}
-    else:
-        axes = {a + ndim if a < 0 else a for a in part.axis}
-    if leaf.is_numeric and leaf.field.size and axes < set(range(ndim)):
-        return replace(leaf, kind="frames", axes=tuple(sorted(axes)))
-    if named:
-        found = f"has shape {shape}" if leaf.is_numeric else "is no array"
-        along = "" if part.axis is None else f" along axis {part.axis}"
-        raise ValueError(f"field {name!r} {found}, so it is no stack of frames{along}")
-    return leaf

@@ -1,6 +1,7 @@
 """Items as rows of bytes, so that fetching one costs its cache lines and no more."""
 
 import ctypes
+import sysconfig
 from typing import Any
 
 import numpy as np
@@ -18,15 +19,23 @@ _SCALAR_KINDS = {
     np.dtype(np.int64): native.INT64,
     np.dtype(bool): native.BOOL,
 }
+# The kernel reads a dict's arrays without owning them. Only the GIL keeps another thread from
+# freeing one meanwhile, so without it the kernel gets a list of its own.
+_HAS_GIL = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 class PackedRows:
-    """`address` is what the kernels take. `columns` view the same rows, one array a field."""
+    """`address` is what the kernels take. `columns` view the same rows, one array a field.
 
-    def __init__(self, capacity: int, structure: Structure, fields: tuple[Field, ...]) -> None:
+    The kernels take and give a list of the `fields`, or if the rows are `keyed` a dict.
+    """
+
+    def __init__(self, capacity: int, structure: Structure, fields: dict[int, Field]) -> None:
         self.capacity, self.structure, self.fields = capacity, structure, fields
-        self.keyed = structure.is_flat_dict
-        self.stride = sum(field.size for field in fields)
+        whole = len(fields) == len(structure.keys)
+        self.keyed = structure.kind is dict and structure.is_flat and whole
+        self.read_in_place = dict if self.keyed and _HAS_GIL else None
+        self.stride = sum(field.size for field in fields.values())
         fits_in_memory(
             f"a buffer of {capacity:,} items of {self.stride:,} bytes",
             capacity * self.stride,
@@ -37,19 +46,20 @@ class PackedRows:
 
     def _describe(self) -> None:
         self._template = dict.fromkeys(self.structure.keys)
-        self._shapes = [np.array([0, *field.shape], np.int64) for field in self.fields]
+        self._shapes = [np.array([0, *field.shape], np.int64) for field in self.fields.values()]
         self._fields = (native.Field * len(self.fields))()
-        self.columns: list[NDArray[Any]] = []
+        self.columns: dict[int, NDArray[Any]] = {}
         rows, offset = self.bytes.reshape(self.capacity, self.stride), 0
-        for i, (field, entry) in enumerate(zip(self.fields, self._fields, strict=True)):
+        entries = zip(self.fields.items(), self._fields, self._shapes, strict=True)
+        for (i, field), entry, shape in entries:
             entry.offset, entry.size, entry.dtype = offset, field.size, id(field.dtype)
             entry.kind = _SCALAR_KINDS.get(field.dtype, native.OTHER)
             # A wider scalar's value does not start right behind its object header.
             entry.scalar_type = id(field.dtype.type) if field.dtype.alignment <= 8 else 0
             entry.key = id(self.structure.keys[i]) if self.keyed else 0
-            entry.shape.point_at(self._shapes[i])
+            entry.shape.point_at(shape)
             column = rows[:, offset : offset + field.size].view(field.dtype)
-            self.columns.append(column.reshape(self.capacity, *field.shape))
+            self.columns[i] = column.reshape(self.capacity, *field.shape)
             offset += field.size
         self._rows = native.Rows(stride=self.stride, template=self.keyed and id(self._template))
         self._rows.bytes.point_at(self.bytes)
@@ -57,20 +67,9 @@ class PackedRows:
         self._rows.fields.length = len(self.fields)
         self.address = ctypes.addressof(self._rows)
 
-    def prepare(self, leaves: list[Any], count: int | None, used: int) -> tuple["PackedRows", Any]:
-        """The leaves as the kernels take them, and rows that can hold them.
-
-        Those are these rows, or a widened copy of the first `used`. Nothing here changes.
-        """
-        arrays = [f.shaped(leaf, count) for f, leaf in zip(self.fields, leaves, strict=True)]
-        fields = tuple(
-            field.widened(array, column[:used])
-            for field, array, column in zip(self.fields, arrays, self.columns, strict=True)
-        )
-        converted = [field.converted(array) for field, array in zip(fields, arrays, strict=True)]
-        if all(new is old for new, old in zip(fields, self.fields, strict=True)):
-            return self, converted
-        wider = PackedRows(self.capacity, self.structure, fields)
-        for new, old in zip(wider.columns, self.columns, strict=True):
-            new[:used] = old[:used]
-        return wider, converted
+    def widened(self, fields: dict[int, Field], used: int) -> "PackedRows":
+        """A copy of the first `used` rows, with these fields in place of the old."""
+        wider = PackedRows(self.capacity, self.structure, self.fields | fields)
+        for i, column in self.columns.items():
+            wider.columns[i][:used] = column[:used]
+        return wider

@@ -49,7 +49,17 @@ class Objects:
     """Stores these fields, or with none named the whole item, as arbitrary Python objects.
 
     Only what could pass for numbers or fields needs this: lists, arrays of changing shape, dicts.
-    With `copy=False` a buffer in memory keeps and returns the very objects that it was given.
+
+    >>> from pertools import ReplayBuffer
+    >>> buffer = ReplayBuffer(10, storage=Objects("moves"))
+    >>> ids = buffer.extend([{"moves": [4]}, {"moves": [2, 1]}])
+    >>> buffer.at(-1)["moves"]
+    [2, 1]
+
+    Args:
+        fields: Their names. A nested field is named as `info.moves`.
+        copy: By default objects are deep-copied in and out. With `False` a buffer in memory keeps
+            and returns the very objects that it was given.
     """
 
     fields: tuple[str, ...]
@@ -61,7 +71,11 @@ class Objects:
 
 @dataclass(frozen=True, init=False)
 class Finite:
-    """Refuses an item with NaN or an infinity in these fields, or with none named in any."""
+    """Refuses an item with NaN or an infinity in these fields, or with none named in any.
+
+    Args:
+        fields: Their names. A nested field is named as `obs.image`.
+    """
 
     fields: tuple[str, ...]
 
@@ -77,8 +91,10 @@ class Disk:
 
     Args:
         folder: A new or empty folder, which belongs to this buffer alone.
-        overwrite: Delete the buffer that the folder holds, if it is not in use.
-        flush_every: An add flushes first if the last flush is this many seconds ago.
+        overwrite: Delete the buffer that the folder holds, if it is not in use. By default such a
+            folder is refused.
+        flush_every: An add flushes first if the last flush is this many seconds ago, 300 by
+            default.
     """
 
     folder: str | os.PathLike[str]
@@ -103,7 +119,7 @@ Storage = Part | list[Any] | tuple[Any, ...] | None
 _SAVED = {kind.__name__: kind for kind in (Frames, Objects, Finite)}
 
 
-def split_parts(storage: Storage) -> tuple[tuple[Any, ...], Disk | None]:
+def split(storage: Storage) -> tuple[tuple[Any, ...], Disk | None]:
     """The parts that say how to store fields, and the one that says where."""
     parts = [] if storage is None else storage if isinstance(storage, list | tuple) else [storage]
     for part in parts:
@@ -118,6 +134,12 @@ def split_parts(storage: Storage) -> tuple[tuple[Any, ...], Disk | None]:
     return tuple(p for p in parts if not isinstance(p, Disk)), disks[0] if disks else None
 
 
+def object_fields(parts: tuple[Any, ...]) -> frozenset[str]:
+    """The fields that `Objects` names. The whole item is ""."""
+    named = [part.fields or ("",) for part in parts if isinstance(part, Objects)]
+    return frozenset(name for names in named for name in names)
+
+
 def check_eviction(parts: tuple[Any, ...], evict: str) -> None:
     if evict != "oldest" and any(isinstance(part, Frames) for part in parts):
         raise ValueError(
@@ -126,10 +148,10 @@ def check_eviction(parts: tuple[Any, ...], evict: str) -> None:
         )
 
 
-def part_to_data(part: Any) -> dict[str, Any]:
+def to_data(part: Any) -> dict[str, Any]:
     return {"type": type(part).__name__, **vars(part)}
 
 
-def part_from_data(data: dict[str, Any]) -> Any:
+def from_data(data: dict[str, Any]) -> Any:
     options = {name: value for name, value in data.items() if name not in ("type", "fields")}
     return _SAVED[data["type"]](*data["fields"], **options)

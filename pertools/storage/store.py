@@ -1,152 +1,279 @@
-"""The items of one buffer: packed rows, and the pools and heaps that they refer to.
+"""The items of one buffer: their layout, the packed rows, and the backends behind those."""
 
-A row and its priority are written by one compiled call. All else is written before that call and
-read after the compiled gather, so that call alone decides whether an item is stored.
-"""
-
-import copy
-import math
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.storage.codecs import ArrayCodec, ObjectCodec, cell_shape, stack_shape
+from pertools.storage.backend import Backend, Leaves, Slots
+from pertools.storage.fields import Field
 from pertools.storage.folder import Folder
-from pertools.storage.heaps import DiskHeap, MemoryHeap
-from pertools.storage.layout import Leaf, count_items
+from pertools.storage.layout import Layout
+from pertools.storage.objects import DiskObjects, MemoryObjects
 from pertools.storage.packed import PackedRows
-from pertools.storage.pool import Pool
-from pertools.storage.structure import Structure
+from pertools.storage.pool import HANDLE, Pool, pools_for
+from pertools.storage.streams import CHUNK_BYTES, ArrayStream, ValueStream, require_intact
 from pertools.support.checks import fits_in_memory
 
-Slots = NDArray[np.int64]
-_KEPT_IN_ROWS = 16  # bytes; a smaller field is hardly larger than its handle
 _INDEX_BYTES = 48  # what a flush writes for each item, beside its row
-_CHUNK_BYTES = 2**22
+
+
+class Arrangement(NamedTuple):
+    """Where each field lives. It is replaced whole, so a refused item can leave no trace."""
+
+    layout: Layout
+    rows: PackedRows
+    backends: tuple[Backend, ...]
 
 
 class Store:
-    def __init__(
-        self, capacity: int, structure: Structure, leaves: tuple[Leaf, ...], folder: Folder | None
-    ) -> None:
-        """Its pools are empty until `reserve`, or until they are reopened."""
-        self.structure, self.leaves, self.folder = structure, leaves, folder
-        self.codecs: dict[int, Any] = {}
-        pools: dict[object, Pool] = {}
-        heap: MemoryHeap | DiskHeap | None = None
-        for i, leaf in enumerate(leaves):
-            shared, dtype = leaf.kind == "frames", leaf.field.dtype
-            if not leaf.is_numeric:
-                heap = heap or (MemoryHeap() if folder is None else DiskHeap(folder))
-                self.codecs[i] = ObjectCodec(leaf, heap)
-            elif shared or (folder is not None and leaf.field.size > _KEPT_IN_ROWS):
-                key = (cell_shape(leaf), dtype) if shared else i
-                if key not in pools:
-                    size = math.prod(cell_shape(leaf)) * dtype.itemsize
-                    pools[key] = Pool(len(pools), size, 0, shared, folder)
-                pools[key].per_item += math.prod(stack_shape(leaf))
-                self.codecs[i] = ArrayCodec(leaf, pools[key])
-        self.pools = list(pools.values())
-        self._keepers: list[Any] = [*self.pools, heap] if heap else self.pools
-        self._finite = [i for i, leaf in enumerate(leaves) if leaf.finite]
-        self.is_plain = not (self.codecs or self._finite or folder)
-        self.item_bytes = sum(leaf.field.size for leaf in leaves)
-        fields = [self.codecs[i].handles if i in self.codecs else leaf.field
-                  for i, leaf in enumerate(leaves)]  # fmt: skip
-        self.rows = PackedRows(capacity, structure, tuple(fields))
+    """Items by slot. It has no layout until an example or the first item gives it one.
 
-    def reserve(self) -> "Store":
-        """Set aside one cell of each pool for every item, or say how much room that takes."""
-        capacity, stride = self.rows.capacity, self.rows.stride
-        cells = [capacity + pool.slack(capacity) for pool in self.pools]
-        size = sum(count * pool.size for count, pool in zip(cells, self.pools, strict=True))
+    An add is `encode`, the sampler's compiled call on `rows` (after `convert` if that call cannot
+    take the leaves as they are), and `write`. A sample is the compiled call, and `decode`. Where
+    `plain` is set, the compiled calls are all there is to either.
+
+    Args:
+        capacity: The number of slots.
+        parts: The `Frames`, `Objects` and `Finite` that the user asked for.
+        folder: Where the items lie, or None for memory.
+    """
+
+    def __init__(self, capacity: int, parts: tuple[Any, ...], folder: Folder | None) -> None:
+        self.capacity, self.parts, self.folder = capacity, parts, folder
+        self.arrangement: Arrangement | None = None
+        self.plain: PackedRows | None = None
+        self.writes_by_slot = False
+
+    # The layout
+
+    @property
+    def layout(self) -> Layout:
+        return self._arranged().layout
+
+    @property
+    def rows(self) -> PackedRows:
+        return self._arranged().rows
+
+    @property
+    def pools(self) -> list[Pool]:
+        return [backend for backend in self._backends() if isinstance(backend, Pool)]
+
+    def _backends(self) -> tuple[Backend, ...]:
+        return () if self.arrangement is None else self.arrangement.backends
+
+    def _arranged(self) -> Arrangement:
+        if self.arrangement is None:
+            raise ValueError("the buffer is empty and has no layout yet: add an item first")
+        return self.arrangement
+
+    def use(self, arrangement: Arrangement | None) -> None:
+        plain, by_slot = None, False
+        if arrangement is not None:
+            layout, rows, backends = arrangement
+            plain = None if backends or layout.finite or self.folder else rows
+            by_slot = len(rows.fields) < len(layout.fields)
+        self.arrangement, self.plain, self.writes_by_slot = arrangement, plain, by_slot
+
+    def adopt(self, layout: Layout) -> None:
+        """Take a first layout and set its room aside, or say how much room it would take."""
+        if self.folder is not None:
+            self.folder.erase(keep_index=True)  # A refused first item may have left files.
+        arrangement, capacity = self._arrange(layout), self.capacity
+        cells = {p: capacity + p.slack(capacity) for p in arrangement.backends if type(p) is Pool}
+        size, stride = sum(n * pool.size for pool, n in cells.items()), arrangement.rows.stride
         what = f"a buffer of {capacity:,} items"
         if self.folder is None:
             fix = "lower the capacity, or add Disk(folder) to the storage"
             fits_in_memory(what, size + capacity * stride, fix)
         else:  # A flush holds the old index and the new one.
             self.folder.check_room(what, size + 2 * capacity * (stride + _INDEX_BYTES))
-        for count, pool in zip(cells, self.pools, strict=True):
+        for pool, count in cells.items():
             pool.grow(count)
-        return self
+        self.use(arrangement)
 
-    def leaves_now(self) -> tuple[Leaf, ...]:
-        """The leaves, with the dtypes that they have widened to."""
-        pairs = enumerate(zip(self.leaves, self.rows.fields, strict=True))
-        return tuple(
-            leaf if i in self.codecs or leaf.field is field else replace(leaf, field=field)
-            for i, (leaf, field) in pairs
-        )
+    def _arrange(self, layout: Layout) -> Arrangement:
+        """Give each field to its kind of storage. What is left stays in the rows."""
+        in_rows = dict(enumerate(layout.fields))
+        backends: list[Backend] = [*pools_for(in_rows, self.folder)]
+        if objects := {i: field for i, field in in_rows.items() if not field.is_numeric}:
+            if self.folder is None:
+                backends.append(MemoryObjects(objects, self.capacity))
+            else:
+                backends.append(DiskObjects(objects, self.folder))
+        for backend in backends:
+            in_rows = {i: f for i, f in in_rows.items() if i not in backend.fields}
+            in_rows |= backend.handles
+        rows = PackedRows(self.capacity, layout.structure, dict(sorted(in_rows.items())))
+        return Arrangement(layout, rows, tuple(backends))
 
-    def encode(self, item: Any, count: int | None) -> list[Any]:
-        """The item's leaves, with handles in place of those that live elsewhere."""
-        values = self.structure.flatten(item)
-        for i in self._finite:
-            self.leaves[i].check_finite(values[i])
-        for i, codec in self.codecs.items():
-            values[i] = codec.encode(values[i], count)
-        return values
+    def check_open(self) -> None:
+        if self.folder is not None:
+            self.folder.check_open()
 
-    def prepare(self, values: list[Any], count: int | None, used: int) -> tuple["Store", Any]:
-        """Encoded leaves as the kernels take them, and this store or a widened copy."""
-        rows, converted = self.rows.prepare(values, count, used)
-        if rows is self.rows:
-            return self, converted
-        wider = copy.copy(self)
-        wider.rows = rows
-        return wider, converted
+    def check(self, items: Any) -> None:
+        """Raise what storing these columns would."""
+        if self.arrangement is None:
+            Layout.of(items, self.parts, batched=True).check(items, {})
+        else:
+            self.layout.check(items, self.rows.columns)
 
-    def decode(self, columns: Any) -> Any:
-        """Items from what a gather gave: a list or dict of the rows' columns."""
-        values = list(columns.values()) if type(columns) is dict else columns
-        for i, codec in self.codecs.items():
-            values[i] = codec.decode(values[i])
-        return self.structure.unflatten(iter(values))
+    # Writing
 
-    def read(self, slots: Slots) -> Any:
-        return self.decode([np.ascontiguousarray(column[slots]) for column in self.rows.columns])
+    def encode(self, leaves: Leaves, count: int | None) -> None:
+        """Check the leaves, and have the backends take theirs. No stored item changes."""
+        layout, rows, backends = self._arranged()
+        if (labelled := layout.align(leaves, count)) is not layout:
+            self.use(Arrangement(labelled, rows, backends))
+        for backend in backends:
+            backend.encode(leaves, count)
 
-    def column(self, i: int, slots: Slots) -> Iterator[NDArray[Any]]:
-        """One column of the rows, in pieces that take little memory even when decoded."""
-        step = max(1, _CHUNK_BYTES // max(self.leaves[i].field.size, 256))
-        for start in range(0, len(slots), step):
-            yield np.ascontiguousarray(self.rows.columns[i][slots[start : start + step]])
+    def convert(self, leaves: Leaves, count: int | None, used: int) -> None:
+        """Give encoded leaves the rows' dtypes, widening the first `used` rows if they must."""
+        layout, rows, backends = self._arranged()
+        wider = {}
+        for i in filter(leaves.__contains__, rows.fields):
+            field = rows.fields[i]
+            array = field.shaped(leaves[i], count)
+            if (fitting := field.widened(array, rows.columns[i][:used])) is not field:
+                wider[i] = fitting
+            leaves[i] = fitting.converted(array)
+        if wider:
+            self.use(Arrangement(layout.replacing(wider), rows.widened(wider, used), backends))
 
-    def handles(self, keeper: Any, slots: Slots) -> Iterator[NDArray[Any]]:
-        """What the rows in these slots refer to in one pool or heap."""
-        for i, codec in self.codecs.items():
-            if codec.keeper is keeper:
-                step = max(1, _CHUNK_BYTES // 8 // codec.handles.size)
-                for start in range(0, len(slots), step):
-                    yield self.rows.columns[i][slots[start : start + step]]
+    def write(self, leaves: Leaves, slots: Slots) -> None:
+        """Finish an add whose rows are written: store what is kept by slot."""
+        for backend in self._backends():
+            backend.write(leaves, slots)
 
-    def crowded(self, items: int) -> bool:
-        """Whether to sweep before these items are encoded."""
-        for keeper in self._keepers:
-            if keeper.crowded(items):
+    def is_crowded(self, items: int) -> bool:
+        """Whether to flush and sweep before this many items are encoded."""
+        if self.arrangement is None:
+            return False
+        for backend in self.arrangement.backends:
+            if backend.is_crowded(items):
                 return True
         return self.folder is not None and self.folder.is_due
 
     def sweep(self, slots: Slots) -> None:
-        """Free all that the rows in these slots do not refer to."""
-        for keeper in self._keepers:
-            keeper.sweep(self.handles(keeper, slots))
+        """Free all that the items in these slots do not need."""
+        for backend in self._backends():
+            backend.sweep(slots, self._handles(backend, slots))
+
+    def _handles(self, backend: Backend, slots: Slots) -> Iterator[NDArray[Any]]:
+        for i, field in backend.handles.items():
+            yield from map(self.rows.columns[i].__getitem__, _chunks(slots, 8 * field.size))
+
+    # Reading
+
+    def decode(self, columns: Any, slots: Slots) -> Any:
+        """The items in these slots, from the columns that the compiled gather gave."""
+        layout, rows, backends = self._arranged()
+        leaves: Leaves = dict.fromkeys(range(len(layout.fields)))
+        leaves.update(zip(rows.fields, columns.values() if rows.keyed else columns, strict=True))
+        for backend in backends:
+            backend.read(leaves, slots)
+        return layout.structure.unflatten(iter(leaves.values()))
+
+    def read(self, slots: Slots, places: Sequence[int]) -> list[Any]:
+        """Copies of these fields of the items in these slots."""
+        columns = self.rows.columns
+        leaves = {
+            i: np.ascontiguousarray(columns[i][slots]) if i in columns else None for i in places
+        }
+        for backend in self._backends():
+            backend.read(leaves, slots)
+        return [leaves[i] for i in places]
+
+    def fetch(self, slots: Slots, field: str | None = None) -> Any:
+        """The items in these slots, or one field of them, such as `obs.image`."""
+        self.check_open()
+        layout = self.layout
+        if field is not None:
+            return self.read(slots, [layout.place(field)])[0]
+        return layout.structure.unflatten(iter(self.read(slots, range(len(layout.fields)))))
+
+    # The saved state
+
+    def state(self, slots: Slots, *, in_place: bool) -> dict[str, Any] | None:
+        """The items in these slots, as plain data and streams. Change nothing until those end.
+
+        The whole form fits any store. The form `in_place` holds only the rows, whose handles point
+        into the folder's files.
+        """
+        if self.arrangement is None:
+            return None
+        pools: list[dict[str, Any]] = []
+        numbering = {}
+        for pool in self.pools:
+            if in_place:
+                pools.append({"blocks": pool.blocks})
+            elif pool.is_shared:
+                frames, numbers = pool.saved_frames(self._handles(pool, slots))
+                pools.append({"frames": frames})
+                numbering |= dict.fromkeys(pool.fields, numbers)
+        fields = []
+        for i, field in enumerate(self.layout.fields):
+            stream: Any
+            if in_place or i in numbering:
+                held = self.rows.fields[i]
+                pieces: Any = map(self.rows.columns[i].__getitem__, _chunks(slots, held.size))
+                pieces = map(numbering[i].take, pieces) if i in numbering else pieces
+                stream = ArrayStream(held.dtype, (len(slots), *held.shape), pieces)
+            elif field.is_numeric:
+                stream = ArrayStream(
+                    field.dtype, (len(slots), *field.shape), self._pieces(i, slots)
+                )
+            else:
+                stream = ValueStream(field.kind, map(list, self._pieces(i, slots)))
+            fields.append({**field.to_data(), "values": stream})
+        return {"structure": self.layout.structure.to_data(), "fields": fields, "pools": pools}
+
+    def _pieces(self, i: int, slots: Slots) -> Iterator[Any]:
+        for chunk in _chunks(slots, self.layout.fields[i].size):
+            yield self.read(chunk, [i])[0]
+
+    def restore(self, state: dict[str, Any], slots: Slots, *, in_place: bool) -> None:
+        """Hold what `state` gave for these slots."""
+        layout, handles = Layout.from_data(state), {}
+        if in_place:
+            self.use(self._arrange(layout))
+            for pool, saved in zip(self.pools, state["pools"], strict=True):
+                pool.reopen(saved["blocks"])
+                handles |= dict.fromkeys(pool.fields, np.arange(pool.limit, dtype=HANDLE))
+        else:
+            self.adopt(layout)
+            shared = [pool for pool in self.pools if pool.is_shared]
+            for pool, saved in zip(shared, state["pools"], strict=True):
+                handles |= dict.fromkeys(pool.fields, pool.restore_frames(saved["frames"]))
+        for i, saved in enumerate(state["fields"]):
+            done = 0
+            for piece in saved["values"].pieces:
+                chunk, done = slots[done : done + len(piece)], done + len(piece)
+                require_intact(done <= len(slots))
+                if i in handles:
+                    require_intact(((piece >= 0) & (piece < len(handles[i]))).all())
+                self._restore_piece(
+                    i, handles[i][piece] if i in handles else piece, chunk, in_place
+                )
+            require_intact(done == len(slots))
+        self.sweep(slots)
+
+    def _restore_piece(self, i: int, piece: Any, slots: Slots, in_place: bool) -> None:
+        layout, rows, backends = self._arranged()
+        leaves = {i: piece}
+        if not in_place and layout.fields[i].kind != "frames":
+            for backend in backends:
+                backend.encode(leaves, len(slots))
+            self.write(leaves, slots)
+        if i in rows.fields:
+            held: Field = rows.fields[i]
+            require_intact((leaves[i].dtype, leaves[i].shape[1:]) == (held.dtype, held.shape))
+            rows.columns[i][slots] = leaves[i]
 
 
-def check_items(
-    structure: Structure, leaves: tuple[Leaf, ...], items: Any, stored: list[Any] | None = None
-) -> None:
-    """Raise what storing these items would. `stored` are the columns that widening must keep."""
-    values = structure.flatten(items)
-    count = count_items(structure, values)
-    for i, (leaf, value) in enumerate(zip(leaves, values, strict=True)):
-        if not leaf.is_numeric:
-            leaf.objects(value, count)
-            continue
-        if leaf.finite:
-            leaf.check_finite(value)
-        array = leaf.field.shaped(value, count)
-        leaf.field.widened(array, stored[i] if stored else array[:0]).converted(array)
+def _chunks(slots: Slots, item_bytes: int) -> Iterator[Slots]:
+    """The slots, in runs whose values take little memory."""
+    step = max(1, CHUNK_BYTES // max(item_bytes, 256))
+    return (slots[start : start + step] for start in range(0, len(slots), step))

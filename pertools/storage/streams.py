@@ -1,11 +1,14 @@
 """Bulk data on its way to or from a checkpoint, a piece at a time."""
 
+import pickle
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+CHUNK_BYTES = 2**22
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,32 @@ class ValueStream:
     pieces: Iterable[list[Any]]
 
 
-def drained(tree: Any) -> Any:
-    """The same dicts and lists, with every stream read into memory."""
-    if isinstance(tree, ArrayStream | ValueStream):
-        return replace(tree, pieces=list(tree.pieces))  # type: ignore[arg-type]
-    if type(tree) is dict:
-        return {key: drained(value) for key, value in tree.items()}
-    return [drained(value) for value in tree] if type(tree) is list else tree
+def drained(value: Any) -> Any:
+    """A stream read into memory. Any other value stays as it is."""
+    if isinstance(value, ArrayStream | ValueStream):
+        return replace(value, pieces=list(value.pieces))  # type: ignore[arg-type]
+    return value
+
+
+def require_intact(sound: object) -> None:
+    if not sound:
+        raise ValueError("the saved buffer is damaged: its items and their description disagree")
+
+
+def _pickled(value: Any) -> bytes:
+    try:
+        return pickle.dumps(value, 5)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        import cloudpickle  # It also takes lambdas and local classes.
+    try:
+        return cloudpickle.dumps(value, 5)
+    except (pickle.PicklingError, TypeError) as error:
+        raise TypeError(f"{value!r:.80} cannot be written to a file: {error}") from error
+
+
+def to_bytes(value: Any, kind: str) -> bytes:
+    return value.encode("utf-8", "surrogatepass") if kind == "text" else _pickled(value)
+
+
+def from_bytes(data: bytes, kind: str) -> Any:
+    return data.decode("utf-8", "surrogatepass") if kind == "text" else pickle.loads(data)

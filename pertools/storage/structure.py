@@ -1,15 +1,19 @@
 """The nesting of an item (dicts, tuples, NamedTuples), apart from the arrays at its leaves."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import namedtuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
-from pertools.storage.named_tuples import tuple_class, tuple_name
 from pertools.support.arrays import as_pandas
+from pertools.support.imports import find_imported, import_path
 
 _SHOWN = 8  # names in a message
+# Classes that this process has named. One made inside a function can be found no other way.
+_NAMED: WeakValueDictionary[tuple[str, tuple[str, ...]], type] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -70,10 +74,6 @@ class Structure:
     @cached_property
     def is_flat(self) -> bool:
         return self.kind is not None and all(child.kind is None for child in self.children)
-
-    @property
-    def is_flat_dict(self) -> bool:
-        return self.kind is dict and self.is_flat
 
     def names(self, path: str = "") -> list[str]:
         """One for each leaf, such as `obs.image`."""
@@ -140,6 +140,36 @@ class Structure:
             f"{_subject(path)} must be {what} with the fields [{a_few(self.keys)}], like the first "
             f"item, not a {type(item).__name__}"
         )
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """The same dicts, lists, tuples and NamedTuples, with `function` applied to all else."""
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, part) for key, part in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple.__new__(type(tree), [map_leaves(function, part) for part in tree])
+    return [map_leaves(function, part) for part in tree] if type(tree) is list else function(tree)
+
+
+def tuple_name(kind: Any) -> str:
+    """The name by which a checkpoint finds a NamedTuple class, without pickle or an import."""
+    name = import_path(kind)
+    _NAMED[name, tuple(kind._fields)] = kind
+    return name
+
+
+def tuple_class(name: str, fields: tuple[str, ...]) -> type:
+    """The class of that name if it is imported, and otherwise a new one with the same fields."""
+    found, (module, _, path) = find_imported(name), name.partition(":")
+    is_tuple = isinstance(found, type) and issubclass(found, tuple)
+    if is_tuple and getattr(found, "_fields", None) == fields:
+        return found
+    if (known := _NAMED.get((name, fields))) is not None:
+        return known
+    make: Any = namedtuple
+    alike = make(path.rpartition(".")[2], fields, rename=True, module=module)
+    alike.__qualname__, _NAMED[name, fields] = path, alike
+    return alike
 
 
 def difference(expected: Sequence[Any], given: Any, path: str = "") -> str:

@@ -32,7 +32,7 @@ def test_threads_change_no_batch(scheme, width, monkeypatch):
         monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
         buffer, rows = filled(width, scheme)
         batches.append([buffer.sample(n) for _ in range(2)][1])
-        assert buffer._rows._rows.crew.size == (threads if os.name == "posix" else 1)
+        assert buffer._store.rows._rows.crew.size == (threads if os.name == "posix" else 1)
         assert buffer.sampler.steps == 2
         assert np.array_equal(batches[-1].data["row"], rows[batches[-1].data["key"]])
     alone, shared = batches
@@ -50,5 +50,5 @@ def test_threads_rest_after_a_batch_that_they_could_not_share(monkeypatch):
     resting = []
     for _ in range(REST + 2):  # One row is one turn, so one side does all the work.
         assert np.array_equal(buffer.sample(1).data["row"][0], row)
-        resting.append(buffer._rows._rows.crew.resting)
+        resting.append(buffer._store.rows._rows.crew.resting)
     assert resting == [*range(REST, -1, -1), REST]

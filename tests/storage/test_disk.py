@@ -54,7 +54,7 @@ def test_the_files_stop_growing_and_are_valid_at_any_moment(parts, tmp_path):
                 assert_rows_match_priorities(reopened)
     assert len(set(sizes)) == 1
     assert max(lags) <= 100 + 1024
-    assert buffer._folder.query("SELECT count(*) FROM objects")[0][0][0] <= 100 + 1024
+    assert buffer._store.folder.query("SELECT count(*) FROM objects")[0][0][0] <= 100 + 1024
 
 
 def assert_rows_match_priorities(buffer):
@@ -248,6 +248,7 @@ def test_a_dropped_buffer_is_freed_without_the_cycle_collector(kind, tmp_path):
     gc.disable()
     try:
         buffer = pt.ReplayBuffer(9, storage=storage)
+        buffer.recorder = pt.Recorder()
         train(buffer, 0, 12)
         buffer.save(tmp_path / "saved")
         references = [weakref.ref(part) for part in (buffer, buffer.sampler, buffer._store)]

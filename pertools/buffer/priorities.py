@@ -1,15 +1,14 @@
-"""A buffer's priorities as a mapping from id to priority, and all of them at once."""
+"""A buffer's priorities as a mapping from id to priority."""
 
 import os
-from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from typing import Any
 
 import numpy as np
 
-from pertools import priority_table
-from pertools.sampling import Sampler, as_errors
+from pertools.buffer import priority_table
+from pertools.sampling import Sampler
 from pertools.support.arrays import integers
-from pertools.support.checks import whole_number
 
 
 class NotStoredError(KeyError, ValueError):
@@ -74,32 +73,19 @@ class Priorities(Mapping[int, Any]):
         return self.copy().values()
 
     def write(self, path: str | os.PathLike[str], *, by: str = "id") -> None:
-        """Write a text table of two columns: each item's id (or `by="position"`) and priority."""
+        """Write a text table of two columns, with commas if the name ends in `.csv`.
+
+        Args:
+            path: The file, which is replaced in one step.
+            by: What the first column holds: "id" (the default), or "position" from the oldest.
+        """
         priority_table.write(self._sampler, path, by)
 
     def read(self, path: str | os.PathLike[str], *, by: str | None = None) -> None:
-        """Take the priorities that such a table lists. `by` is for one with no such header."""
+        """Take the priorities that such a table lists; if one is refused, none.
+
+        Args:
+            path: The file.
+            by: "id" or "position". By default the header tells, and without one they are ids.
+        """
         priority_table.read(self._sampler, path, by)
-
-
-def recompute(
-    sampler: Sampler,
-    fetch: Callable[[Any], Any],
-    errors_of: Callable[[Any], Any],
-    chunk_size: int,
-    reduce: str | None,
-) -> None:
-    """See `ReplayBuffer.recompute`. The lock is not held while `errors_of` runs."""
-    if not callable(errors_of):
-        raise TypeError(f"errors_of must be a function of items, not {errors_of!r:.60}")
-    step, stored = whole_number("chunk_size", chunk_size, 1), sampler.ids()
-    ids, errors = [stored[:0]], [np.zeros(0, np.float64)]
-    for start in range(0, len(stored), step):
-        chunk = stored[start : start + step]
-        with sampler.lock:
-            chunk = chunk[sampler.contains(chunk)]
-            data = fetch(chunk)
-        if len(chunk):
-            errors.append(as_errors(errors_of(data), len(chunk), "item", reduce).copy())
-            ids.append(chunk)
-    sampler.update(np.concatenate(ids), np.concatenate(errors))

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pertools.buffer import Batch, ReplayBuffer
+from pertools.buffer.batch import Batch
+from pertools.buffer.buffer import ReplayBuffer
 from pertools.kernels.resample import resample
 from pertools.kernels.state import MAX_MASS
 from pertools.schemes import Uniform
+from pertools.storage import map_leaves
 from pertools.support.arrays import check_range, reals
 from pertools.support.checks import whole_number
 
@@ -18,9 +20,9 @@ from pertools.support.checks import whole_number
 class LaBER:
     """Draws `multiple` × n items uniformly, and n of those in proportion to their fresh errors.
 
-    `errors_of(data)` returns one error for each item of the large batch. With G their sizes,
-    a place of the large batch has the probability G / ΣG and the weight mean(G) / G: both are
-    conditional on that batch. Where every G is 0, all places are equally likely.
+    With G the errors' sizes, a place of the large batch has the probability G / ΣG and the weight
+    mean(G) / G: both are conditional on that batch. Where every G is 0, all places are equally
+    likely.
 
     It has no state of its own: built again around a restored buffer, it continues bit for bit.
 
@@ -28,6 +30,12 @@ class LaBER:
     >>> ids = buffer.extend({"reward": [0.0, 0.0, 3.0]})
     >>> LaBER(buffer, lambda data: data["reward"]).sample(4).data["reward"]
     array([3., 3., 3., 3.])
+
+    Args:
+        buffer: A `ReplayBuffer` that follows `Uniform()`.
+        errors_of: Takes the large batch's data, and returns one error for each item.
+        multiple: How many times larger that batch is, 4 by default.
+        seed: Sets the second draw apart from that of another `LaBER` around the same buffer.
     """
 
     def __init__(
@@ -62,7 +70,8 @@ class LaBER:
             check_range(errors, "the errors from errors_of", -MAX_MASS, MAX_MASS)
             raise ValueError("the errors from errors_of changed while they were being read")
         weights = (1 / count / probabilities).astype(np.float32)
-        return Batch(_rows(large.data, places), large.ids.take(places), weights, probabilities)
+        data = map_leaves(lambda leaf: leaf.take(places, 0), large.data)
+        return Batch(data, large.ids.take(places), weights, probabilities)
 
     def _check_scheme(self) -> None:
         if not isinstance(self.buffer.scheme, Uniform):
@@ -75,11 +84,3 @@ class LaBER:
         """Where to draw in the random stream: a hash of the buffer's progress needs no state."""
         key = f"{self.seed} {self.buffer.sampler.steps}".encode() + ids[:4].tobytes()
         return int.from_bytes(hashlib.blake2b(key, digest_size=7).digest())
-
-
-def _rows(data: Any, places: NDArray[np.int64]) -> Any:
-    if isinstance(data, np.ndarray):
-        return data.take(places, 0)
-    if isinstance(data, dict):
-        return {key: _rows(part, places) for key, part in data.items()}
-    return tuple.__new__(type(data), [_rows(part, places) for part in data])

@@ -1,0 +1,59 @@
+"""What `sample` returns."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pertools.storage import map_leaves
+
+
+class Batch(NamedTuple):
+    """Drawn items with a leading axis. The arrays are contiguous and the caller's own.
+
+    Attributes:
+        data: The items, nested as they were added.
+        ids: What `update` takes.
+        weights: The importance weights, as float32.
+        probabilities: The chance that one place in the batch held each item.
+    """
+
+    data: Any
+    ids: NDArray[np.int64]
+    weights: NDArray[np.float32]
+    probabilities: NDArray[np.float64]
+
+    def to_torch(self, device: Any = None, dtype: Any = None) -> "Batch":
+        """The same batch as tensors. Text and objects stay as they are.
+
+        Args:
+            device: A torch device or its name. On the CPU, the default, the tensors share this
+                batch's memory.
+            dtype: A torch float type for the weights and the floating-point fields. By default
+                each keeps its own.
+        """
+        try:
+            import torch
+        except ImportError as error:
+            raise ImportError("to_torch needs PyTorch: pip install 'pertools[torch]'") from error
+        try:
+            device = torch.device("cpu" if device is None else device)
+        except RuntimeError as error:
+            raise ValueError(f"{device!r} is not a torch device: {error}") from None
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise TypeError(
+                f"dtype must be a torch float type such as torch.float32, not {dtype!r}"
+            )
+
+        def convert(floats: Any, value: Any) -> Any:
+            if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+                value = torch.from_numpy(value)
+            if not isinstance(value, torch.Tensor):
+                return value
+            if floats is None and device.type == "mps" and value.dtype == torch.float64:
+                floats = torch.float32  # Apple's GPUs have nothing wider.
+            return value.to(device, floats if value.is_floating_point() else None)
+
+        data, weights = map_leaves(partial(convert, dtype), (self.data, self.weights))
+        return Batch(data, convert(None, self.ids), weights, convert(None, self.probabilities))

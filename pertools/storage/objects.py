@@ -1,0 +1,127 @@
+"""Text and Python objects, in memory or on disk. A batch has them in an array of dtype object."""
+
+import copy
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pertools.storage.backend import Backend, Leaves, Slots
+from pertools.storage.fields import Field, is_numbers
+from pertools.storage.folder import Folder
+from pertools.storage.streams import from_bytes, to_bytes
+
+_DELETED_AT_ONCE = 4096
+
+
+class _ObjectBackend(Backend):
+    def __init__(self, fields: dict[int, Field], handles: dict[int, Field]) -> None:
+        super().__init__(fields, handles)
+        self._only_none = {i for i, field in fields.items() if field.began_as_none}
+
+    def _checked(self, i: int, value: Any, count: int | None) -> list[Any]:
+        name, values = self.fields[i].name, self.fields[i].objects(value, count)
+        if i in self._only_none and (given := [v for v in values if v is not None]):
+            if is_numbers(given[0]):
+                warnings.warn(
+                    f"field {name!r} was None when the buffer took its layout, so its numbers are "
+                    "kept as Python objects: slowly, and a checkpoint needs allow_pickle. Give "
+                    "the buffer an example= item and use zeros for None, or choose "
+                    f"storage=Objects({name!r})",
+                    stacklevel=6,
+                )
+            self._only_none.discard(i)
+        return values
+
+
+class MemoryObjects(_ObjectBackend):
+    """A value a slot, so a new item frees the one it replaces and no add ever waits for a sweep."""
+
+    def __init__(self, fields: dict[int, Field], capacity: int) -> None:
+        super().__init__(fields, {})
+        self._capacity = capacity
+        self._columns = {i: self._empty_column(i) for i in fields}
+
+    def _empty_column(self, i: int) -> Any:
+        """The cycle collector must see objects, and would only waste time on text."""
+        is_text = self.fields[i].kind == "text"
+        return np.empty(self._capacity, object) if is_text else [None] * self._capacity
+
+    def encode(self, leaves: Leaves, count: int | None) -> None:
+        for i in self.own(leaves):
+            leaves[i] = _copies(self.fields[i], self._checked(i, leaves[i], count))
+
+    def write(self, leaves: Leaves, slots: Slots) -> None:
+        for i in self.own(leaves):
+            column, values = self._columns[i], leaves[i]
+            for place, slot in enumerate(slots.tolist(), len(values) - len(slots)):
+                column[slot] = values[place]
+
+    def read(self, leaves: Leaves, slots: Slots) -> None:
+        for i in self.own(leaves):
+            field, column = self.fields[i], self._columns[i]
+            if field.kind == "text":
+                leaves[i] = column[slots]
+            else:
+                values = _copies(field, [column[slot] for slot in slots.tolist()])
+                leaves[i] = np.fromiter(values, object, len(values))
+
+    def sweep(self, slots: Slots, handles: Iterable[NDArray[Any]]) -> None:
+        for i, column in self._columns.items() if len(slots) < self._capacity else ():
+            kept = self._empty_column(i)
+            for slot in slots.tolist():
+                kept[slot] = column[slot]
+            self._columns[i] = kept
+
+
+def _copies(field: Field, values: list[Any]) -> list[Any]:
+    if field.kind == "text" or not field.copy:
+        return values
+    try:
+        return [copy.deepcopy(value) for value in values]
+    except (TypeError, RuntimeError, copy.Error) as error:
+        raise TypeError(
+            f"field {field.name!r} cannot be copied ({error}); to keep references instead, use "
+            "storage=Objects(..., copy=False)"
+        ) from error
+
+
+class DiskObjects(_ObjectBackend):
+    """Bytes in an SQLite table. Only a sweep deletes, since the last flush may need a value."""
+
+    def __init__(self, fields: dict[int, Field], folder: Folder) -> None:
+        handles = {i: Field(field.name, np.dtype(np.int64), ()) for i, field in fields.items()}
+        super().__init__(fields, handles)
+        self._query, self._room = folder.query, 1024
+        self._query("CREATE TABLE IF NOT EXISTS objects (handle INTEGER PRIMARY KEY, value BLOB)")
+
+    def encode(self, leaves: Leaves, count: int | None) -> None:
+        for i in self.own(leaves):
+            kind = self.fields[i].kind
+            blobs = [to_bytes(value, kind) for value in self._checked(i, leaves[i], count)]
+            self._room -= len(blobs)
+            handles = [self._query("INSERT INTO objects (value) VALUES (?)", b)[1] for b in blobs]
+            leaves[i] = handles[0] if count is None else np.array(handles, np.int64)
+
+    def read(self, leaves: Leaves, slots: Slots) -> None:
+        statement = "SELECT value FROM objects WHERE handle = ?"
+        for i in self.own(leaves):
+            blobs = [self._query(statement, handle)[0][0][0] for handle in leaves[i].tolist()]
+            values = [from_bytes(blob, self.fields[i].kind) for blob in blobs]
+            leaves[i] = np.fromiter(values, object, len(values))
+
+    def is_crowded(self, items: int) -> bool:
+        return self._room <= 0
+
+    def sweep(self, slots: Slots, handles: Iterable[NDArray[Any]]) -> None:
+        kept = np.concatenate([np.zeros(0, np.int64), *handles])
+        held = np.array(self._query("SELECT handle FROM objects")[0], np.int64).reshape(-1)
+        dead = held[~np.isin(held, kept)].tolist()
+        if len(held) - len(dead) != len(kept):
+            raise ValueError("the buffer's folder is damaged: objects are missing from it")
+        for start in range(0, len(dead), _DELETED_AT_ONCE):
+            listed = ",".join(map(str, dead[start : start + _DELETED_AT_ONCE]))
+            self._query(f"DELETE FROM objects WHERE handle IN ({listed})")
+        self._room = max(1024, len(kept) // 16)
