@@ -35,7 +35,7 @@ LAYERS = [
 ]
 # These are kept from knowing some of those before them, too.
 MAY_IMPORT = {
-    "native": set(),
+    "native": {"support"},
     "kernels": {"native"},
     "schemes": {"support"},
     "storage": {"support", "native", "kernels"},

@@ -186,7 +186,7 @@ class ReplayBuffer:
                 return int(self._write(item, None, error, drawable, 1, None)[0])
             if rows is not None:
                 leaves = item if type(item) is rows.read_in_place else rows.structure.flatten(item)
-                new_id = sampler.add_row(rows.address, leaves, error, drawable)
+                new_id = sampler.add_row(rows.native, leaves, error, drawable)
                 if new_id is not None:
                     return new_id
             return self._write(item, None, error, drawable, None, None)
@@ -232,8 +232,8 @@ class ReplayBuffer:
             if follows is None and sampler.tracks_episodes:
                 ends = self.end_flags.ends_of(items, n)
             if store.plain is not None:
-                address = store.plain.address
-                ids = sampler.extend_rows(address, leaves, n, errors, drawable, ends, follows)
+                native = store.plain.native
+                ids = sampler.extend_rows(native, leaves, n, errors, drawable, ends, follows)
                 if ids is not None:
                     return ids
             return self._write(items, n, errors, drawable, ends, follows)
@@ -272,8 +272,8 @@ class ReplayBuffer:
         sampler, rows = self._sampler, self._store.rows
         values = [leaves[i] for i in rows.fields]
         if n is None and ends is None:
-            return sampler.add_row(rows.address, values, errors, drawable)
-        return sampler.extend_rows(rows.address, values, n, errors, drawable, ends, follows)
+            return sampler.add_row(rows.native, values, errors, drawable)
+        return sampler.extend_rows(rows.native, values, n, errors, drawable, ends, follows)
 
     def _slots_of_new(self, ids: Any) -> Ids:
         """The slots of those items of one add that found room, which are the last."""
@@ -310,7 +310,7 @@ class ReplayBuffer:
             rows = self._store.plain
             if rows is None:
                 return self._sample_and_decode(n, beta)
-            batch = self._sampler.sample_rows(rows.address, n, beta)
+            batch = self._sampler.sample_rows(rows.native, n, beta)
         if rows.keyed:
             return _new_tuple(Batch, batch)
         return Batch(rows.structure.unflatten(iter(batch[0])), *batch[1:])
@@ -321,7 +321,7 @@ class ReplayBuffer:
         if layout is None:
             return Batch(*sampler.sample_rows(NO_ROWS, n, beta))  # This says that it is empty.
         fits_in_memory("this batch", n * layout.item_bytes, "draw a smaller one")
-        columns, ids, weights, probabilities = sampler.sample_rows(store.rows.address, n, beta)
+        columns, ids, weights, probabilities = sampler.sample_rows(store.rows.native, n, beta)
         return Batch(store.decode(columns, sampler.slots(ids)), ids, weights, probabilities)
 
     def choose(self, n: int, *, beta: float | None = None) -> Draw:

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from pertools.buffer.batch import Batch
 from pertools.buffer.buffer import ReplayBuffer
-from pertools.kernels.resample import resample
-from pertools.kernels.state import MAX_MASS
+from pertools.kernels.draws import resample
+from pertools.kernels.trees import MAX_MASS
 from pertools.schemes import Uniform
 from pertools.storage import map_leaves
 from pertools.support.arrays import check_range, reals

@@ -1,32 +1,29 @@
-"""Copies between arrays and a pool's cells. Every array is contiguous; callers check sizes."""
-
-import ctypes
+"""Copies between arrays and a pool's cells. Callers check the sizes, which may be any."""
 
 import numpy as np
 
-from pertools.kernels.compile import INT, OBJECT, entry, kernel
-from pertools.kernels.cpython import object_at, release_gil, take_gil
-from pertools.kernels.memory import Span, address_of, bytes_at, copy_bytes, ints_at, span_at
+from pertools.native.compile import entry, kernel
+from pertools.native.cpython import release_gil, take_gil
+from pertools.native.memory import copy_bytes
+from pertools.native.structs import (
+    Bytes,
+    Int32s,
+    Ints,
+    address_of,
+    bytes_at,
+    int32s_at,
+    ints_at,
+    part,
+)
 
 WAYS = 4  # entries in one bucket of the index of recent cells
 CURSOR, FREE = range(2)
 _MIX = -0x61C8864680B583EB
 _LOW = 0xFFFFFFFF
-_handles_at = span_at(ctypes.c_int32)
 
 
 @kernel
-def _data(array: object) -> int:
-    return object_at(address_of(array)).data
-
-
-@kernel
-def _length(array: object) -> int:
-    return ints_at(object_at(address_of(array)).shape, 1)[0]
-
-
-@kernel
-def _cell(blocks: Span, handle: int, size: int) -> int:
+def _cell(blocks: Ints, handle: int, size: int) -> int:
     """`blocks` holds each block's first handle and its address, the last block first."""
     at = 0
     while handle < blocks[at]:
@@ -56,14 +53,14 @@ def _equal(first: int, second: int, size: int) -> bool:
     return bool(difference == 0)
 
 
-@entry(INT, OBJECT, OBJECT, OBJECT, OBJECT, OBJECT, OBJECT, INT, INT, INT)
+@entry
 def put_cells(
-    block_array: object,
-    used_array: object,
-    count_array: object,
-    index_array: object,
-    source: object,
-    handle_array: object,
+    blocks: Ints,
+    used: Bytes,
+    counts: Ints,
+    index: Ints,
+    source: Bytes,
+    handles: Int32s,
     start: int,
     stop: int,
     size: int,
@@ -72,12 +69,8 @@ def put_cells(
 
     The index is only a hint: a cell is shared after all of its bytes have been compared.
     """
-    blocks = ints_at(_data(block_array), _length(block_array))
-    used, counts = bytes_at(_data(used_array), _length(used_array)), ints_at(_data(count_array), 2)
-    index = ints_at(_data(index_array), _length(index_array))
-    handles = _handles_at(_data(handle_array), stop)
     for i in range(start, stop):
-        cell, found, bucket, check = _data(source) + i * size, -1, 0, 0
+        cell, found, bucket, check = address_of(source) + i * size, -1, 0, 0
         if len(index):
             mixed = _hash(cell, size)
             bucket, check = (mixed >> 40 & (len(index) // WAYS - 1)) * WAYS, mixed >> 8 << 32
@@ -93,8 +86,7 @@ def put_cells(
             found = counts[CURSOR]
             while used[found]:
                 found += 1
-            target = bytes_at(_cell(blocks, found, size), size)
-            copy_bytes(target, 0, bytes_at(cell, size), 0, size)
+            copy_bytes(bytes_at(_cell(blocks, found, size), size), bytes_at(cell, size))
             used[found], counts[CURSOR], counts[FREE] = 1, found + 1, counts[FREE] - 1
             if len(index):
                 for way in range(WAYS - 1, 0, -1):
@@ -105,7 +97,9 @@ def put_cells(
 
 
 @kernel
-def _interleave(blocks: Span, handles: Span, first: int, out: Span, size: int, lanes: int) -> None:
+def _interleave(
+    blocks: Ints, handles: Int32s, first: int, out: Bytes, size: int, lanes: int
+) -> None:
     if lanes == 4:  # The usual stack. With a known stride this becomes vector shuffles.
         a = bytes_at(_cell(blocks, handles[first], size), size)
         b = bytes_at(_cell(blocks, handles[first + 1], size), size)
@@ -120,36 +114,32 @@ def _interleave(blocks: Span, handles: Span, first: int, out: Span, size: int, l
             out[j * lanes + lane] = cell[j]
 
 
-@entry(INT, OBJECT, OBJECT, OBJECT, INT, INT, INT)
+@entry
 def take_cells(
-    block_array: object, handle_array: object, target: object, count: int, size: int, lanes: int
-) -> int:
+    blocks: Ints, handles: Int32s, target: Bytes, count: int, size: int, lanes: int
+) -> None:
     """Copy out `count` cells. The bytes of each `lanes` cells in turn are interleaved."""
-    blocks = ints_at(_data(block_array), _length(block_array))
-    handles, out = _handles_at(_data(handle_array), count), _data(target)
     thread = release_gil(count, size)
     for i in range(0, count, lanes):
-        place = bytes_at(out + i * size, size * lanes)
+        place = part(target, i * size, size * lanes)
         if lanes == 1:
-            copy_bytes(place, 0, bytes_at(_cell(blocks, handles[i], size), size), 0, size)
+            copy_bytes(place, bytes_at(_cell(blocks, handles[i], size), size))
         else:
             _interleave(blocks, handles, i, place, size, lanes)
     take_gil(thread)
-    return 0
 
 
-@entry(INT, OBJECT, OBJECT, INT, INT, INT)
-def separate(source: object, target: object, count: int, size: int, lanes: int) -> int:
+@entry
+def separate(source: Bytes, target: Bytes, count: int, size: int, lanes: int) -> None:
     """Undo that interleaving."""
     for i in range(0, count, lanes):
-        mixed = bytes_at(_data(source) + i * size, size * lanes)
-        out = bytes_at(_data(target) + i * size, size * lanes)
+        mixed = part(source, i * size, size * lanes)
+        out = part(target, i * size, size * lanes)
         for lane in range(lanes):
             if lanes == 4:
-                words = _handles_at(address_of(mixed), size)
+                words = int32s_at(address_of(mixed), size)
                 for j in range(size):
                     out[lane * size + j] = words[j] >> (8 * lane)
             else:
                 for j in range(size):
                     out[lane * size + j] = mixed[j * lanes + lane]
-    return 0

@@ -1,169 +1,175 @@
 """Drawing a batch with replacement, and its importance-sampling weights."""
 
-from typing import Any
-
-from numba import types
-
-from pertools.kernels.compile import Hook, kernel
-from pertools.kernels.gather import gather
-from pertools.kernels.memory import (
-    AHEAD,
-    F64,
-    I64,
-    Emitter,
-    Span,
-    address_of,
-    call_hook,
-    floats_at,
-    instruction,
-    ints_at,
-    part,
-    prefetch,
-)
-from pertools.kernels.power import TINY, raise_to
-from pertools.kernels.simd import nth_bit
+from pertools.kernels.rows import Rows, gather
 from pertools.kernels.state import (
+    BAD_VALUE,
     BY_BATCH,
     BY_BUFFER,
-    CHUNK,
-    FLAG_BITS,
     MAX_REPLAYS,
     RANK_POWER,
-    SAMPLED,
     STRATIFIED,
     TOO_FEW,
     State,
-    rows_at,
-    state_at,
+    id_in,
 )
-from pertools.kernels.trees import find
+from pertools.kernels.trees import MAX_MASS, find, select_members
+from pertools.native.compile import entry, hook, kernel
+from pertools.native.memory import AHEAD, CHUNK, prefetch, scratch_floats, scratch_ints
+from pertools.native.power import TINY, raise_to
+from pertools.native.structs import Float32s, Floats, Ints, address_of, floats_at, ints_at, part
+from pertools.native.vectors import uniform
 
-_FLOAT32_MAX = 3.4028234663852886e38
+FLOAT32_MAX = 3.4028234663852886e38
 
 
-@instruction(types.float64)
-def uniform(emit: Emitter, position: Any) -> Any:
-    """The number in [0, 1) at this position of the SplitMix64 stream (Steele et al. 2014)."""
-    builder = emit.builder
-    bits = builder.mul(position, I64(0x9E3779B97F4A7C15))
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        bits = builder.mul(builder.xor(bits, builder.lshr(bits, I64(shift))), I64(factor))
-    return builder.fmul(builder.sitofp(builder.lshr(bits, I64(11)), F64), F64(2.0**-53))
+@hook
+def draw_batch(
+    state: State, rows: Rows, ids: Ints, weights: Float32s, probabilities: Floats, beta: float
+) -> int:
+    """Fill the three spans, of any length, and the rows' bound arrays. Returns 0 or a failure."""
+    n, hooks = len(ids), state.hooks
+    if state.drawable < state.min_size:
+        return TOO_FEW
+    if hooks.draw_planned:
+        status = hooks.draw_planned(state, ids, probabilities)
+        if status:
+            return status
+    else:
+        quantiles = scratch_floats()
+        for first in range(0, n, CHUNK):
+            count = n - first if n - first < CHUNK else CHUNK
+            draw_quantiles(state, part(quantiles, 0, count), first, n)
+            draw_by_mass(
+                state, quantiles, part(ids, first, count), part(probabilities, first, count)
+            )
+    _write_weights(weights, probabilities, _reference_probability(state, probabilities), beta)
+    if rows.stride:
+        gather(rows, ids)
+    if state.settings.mass_reads_replays:
+        hooks.mark_dirty(state, ids)
+    _count_replays(state, ids)
+    if state.tracker:
+        hooks.track_batch(state, ids, weights, beta)
+    state.count.steps += 1
+    return 0
 
 
 @kernel
-def quantiles(state: State, first: int, count: int, total: int) -> None:
-    """Where in [0, 1] the draws from `first` on fall, of `total`. They go to `state.values`."""
-    values, position = state.values, state.count.random
-    state.count.random += count
-    stratified = state.draw == STRATIFIED
+def draw_quantiles(state: State, quantiles: Floats, first: int, total: int) -> None:
+    """Where in [0, 1] the draws from `first` on fall, of a batch of `total`."""
+    position, stratified = state.count.random, state.settings.draw == STRATIFIED
+    state.count.random += len(quantiles)
     width = 1 / total if stratified else 1.0
-    for i in range(count):
-        values[i] = (uniform(position + i) + (first + i if stratified else 0)) * width
+    for i in range(len(quantiles)):
+        quantiles[i] = (uniform(position + i) + (first + i if stratified else 0)) * width
 
 
-@kernel
-def slots_at_quantiles(state: State, slots: Span, count: int) -> None:
-    """The drawable slots at `state.values`, when all are equally likely."""
-    values, size = state.values, state.drawable
-    for i in range(count):
-        nth = int(values[i] * size)
+@hook
+def draw_uniformly(state: State, quantiles: Floats, slots: Ints) -> None:
+    """The drawable slots at these quantiles, when all are equally likely."""
+    size = state.drawable
+    for i in range(len(slots)):
+        nth = int(quantiles[i] * size)
         slots[i] = nth if nth < size else size - 1
     if size < state.count.used:  # Some slots have to be stepped over.
-        for i in range(count):
-            values[i] = slots[i]
-        find(state.drawable_count, values, slots, count, state.work)
-        for i in range(count):
-            slots[i] = slots[i] * 64 + nth_bit(state.drawable_bits[slots[i]], int(values[i]))
+        select_members(state.drawable_slots, slots)
 
 
 @kernel
-def slots_by_mass(state: State, slots: Span, probabilities: Span, count: int) -> None:
-    """The slots at the quantiles in `state.values`. Where no item has mass, all are alike."""
-    values, total = state.values, state.mass.top
+def draw_by_mass(state: State, quantiles: Floats, slots: Ints, probabilities: Floats) -> None:
+    """The slots at these quantiles, which are overwritten. Without any mass, all are alike."""
+    total, masses = state.mass.top, state.mass.levels[0]
     if total == 0:
-        slots_at_quantiles(state, slots, count)
-        for i in range(count):
+        state.hooks.draw_uniformly(state, quantiles, slots)
+        for i in range(len(slots)):
             probabilities[i] = 1 / state.drawable
         return
-    for i in range(count):
-        values[i] *= total
-    find(state.mass, values, slots, count, state.work)
-    masses = state.mass.levels[0]
-    for i in range(count):
+    for i in range(len(slots)):
+        quantiles[i] *= total
+    find(state.mass, quantiles, slots)
+    for i in range(len(slots)):
         probabilities[i] = masses[slots[i]] / total
-    if state.law == RANK_POWER:
-        call_hook(state.hooks.select, address_of(state.ranks), address_of(slots), count)
+    if state.settings.law == RANK_POWER:
+        state.hooks.slots_at_ranks(state.ranks, slots)
 
 
 @kernel
-def write_weights(state: State) -> None:
-    """w = (reference / P) ** β, where the reference is the probability that gets weight 1."""
-    probabilities, weights, values = state.probabilities, state.weights, state.values
-    n, reference = len(weights), 1 / state.drawable
-    if state.beta == 0:
+def _reference_probability(state: State, probabilities: Floats) -> float:
+    """The probability that gets weight 1."""
+    if state.settings.normalize == BY_BATCH:
+        # Positive floats sort like their bits, and a minimum of integers vectorises.
+        bits, least = ints_at(address_of(probabilities), len(probabilities)), scratch_ints()
+        lowest = bits[0]
+        for i in range(len(bits)):
+            lowest = bits[i] if bits[i] < lowest else lowest
+        least[0] = lowest
+        return floats_at(address_of(least), 1)[0]
+    if state.settings.normalize == BY_BUFFER:
+        if state.hooks.draw_planned:
+            return state.hooks.least_probability(state)
+        if state.mass.top > 0:
+            return state.least_mass.top / state.mass.top
+    return 1 / state.drawable
+
+
+@kernel
+def _write_weights(weights: Float32s, probabilities: Floats, reference: float, beta: float) -> None:
+    """w = (reference / P) ** β"""
+    n, ratios = len(weights), scratch_floats()
+    if beta == 0:
         for i in range(n):
             weights[i] = 1.0
         return
-    if state.normalize == BY_BUFFER:
-        reference = state.least_probability
-    elif state.normalize == BY_BATCH:
-        # Positive floats sort like their bits, and a minimum of integers vectorises.
-        bits = ints_at(address_of(probabilities), n)
-        least = bits[0]
-        for i in range(n):
-            least = bits[i] if bits[i] < least else least
-        state.work[0] = least
-        reference = floats_at(address_of(state.work), 1)[0]
     reference = reference if reference > TINY else TINY
     for first in range(0, n, CHUNK):
         count = n - first if n - first < CHUNK else CHUNK
         for i in range(count):
             probability = probabilities[first + i]
-            values[i] = reference / (probability if probability > TINY else TINY)
-        raise_to(values, count, state.beta)
+            ratios[i] = reference / (probability if probability > TINY else TINY)
+        raise_to(ratios, count, beta)
         for i in range(count):
-            weights[first + i] = values[i] if values[i] < _FLOAT32_MAX else _FLOAT32_MAX
+            weights[first + i] = ratios[i] if ratios[i] < FLOAT32_MAX else FLOAT32_MAX
 
 
 @kernel
-def _count_replays(state: State) -> None:
-    """It also turns the slots in `state.ids` into ids."""
-    ids, records, shift = state.ids, state.records, state.slot_bits
-    for ahead in range(len(ids) + AHEAD):
-        if ahead < len(ids):
-            prefetch(address_of(records) + ids[ahead] * 32)
+def _count_replays(state: State, slots: Ints) -> None:
+    """It also turns the slots into ids."""
+    records, shift = state.records, state.slot_bits
+    for ahead in range(len(slots) + AHEAD):
+        if ahead < len(slots):
+            prefetch(address_of(records) + slots[ahead] * 32)
         if ahead >= AHEAD:
             i = ahead - AHEAD
-            record = records[ids[i]]
+            record = records[slots[i]]
             record.replays += record.replays < MAX_REPLAYS
-            ids[i] |= ((record.tag >> FLAG_BITS) - 1) << shift
+            slots[i] = id_in(record.tag, slots[i], shift)
 
 
-@Hook
-def draw_batch(state_address: int, rows_address: int, _: int) -> int:
-    """Fill the arrays that the state and the rows point at."""
-    state, rows = state_at(state_address), rows_at(rows_address)
-    ids, n, planned = state.ids, len(state.ids), state.hooks.draw_planned
-    if planned:
-        if call_hook(planned, address_of(state), 0, 0) == TOO_FEW:
-            return TOO_FEW
-    elif state.mass.top > 0:
-        state.least_probability = state.least_mass.top / state.mass.top
-    else:
-        state.least_probability = 1 / state.drawable
-    first = n if planned else 0
-    while first < n:
-        count = n - first if n - first < CHUNK else CHUNK
-        quantiles(state, first, count, n)
-        chances = part(state.probabilities, first, count)
-        slots_by_mass(state, part(ids, first, count), chances, count)
-        first += count
-    write_weights(state)
-    if rows.stride:
-        gather(rows, ids)
-    _count_replays(state)
-    if state.tap:
-        call_hook(state.hooks.tap, address_of(state), SAMPLED, 0)
-    state.count.steps += 1
+@entry
+def resample(
+    values: Floats, position: int, running: Floats, places: Ints, probabilities: Floats
+) -> int:
+    """Independent draws by the sizes of values that are used once, so that no tree pays.
+
+    All 0 means all alike. `running` is scratch of the values' length, and the draws start at
+    this `position` of the random stream. Returns 0 or BAD_VALUE.
+    """
+    largest, total = 0.0, 0.0
+    for i in range(len(values)):
+        if not abs(values[i]) <= MAX_MASS:
+            return BAD_VALUE
+        largest = abs(values[i]) if abs(values[i]) > largest else largest
+    for i in range(len(values)):  # Scaled, so that a uniform below 1 gives a target below total.
+        total += abs(values[i]) / largest if largest else 1.0
+        running[i] = total
+    targets, width = probabilities, len(values)
+    for i in range(len(places)):
+        targets[i], places[i] = uniform(position + i) * total, 0
+    while width > 1:  # A step of every search at a time, so that none waits for its own loads.
+        half = width >> 1
+        for i in range(len(places)):
+            places[i] += half * (running[places[i] + half - 1] <= targets[i])
+        width -= half
+    for i in range(len(places)):
+        probabilities[i] = (abs(values[places[i]]) / largest if largest else 1.0) / total
     return 0

@@ -5,23 +5,35 @@ gap. An inner entry holds the first key that belongs below it and a running coun
 """
 
 import math
+from ctypes import Structure, c_double, c_int32, c_int64
 
-from pertools.kernels.compile import Hook, kernel
-from pertools.kernels.ledger import set_masses
-from pertools.kernels.memory import LINE, Span, address_of, ints_at, part, prefetch
-from pertools.kernels.power import raise_to
-from pertools.kernels.simd import (
+from pertools.kernels.trees import MAX_DEPTH
+from pertools.native.compile import hook, kernel
+from pertools.native.memory import LINE, Arena, prefetch, scratch_ints
+from pertools.native.structs import (
+    Floats,
+    Int32s,
+    Ints,
+    address_of,
+    float_fields,
+    int_fields,
+    part,
+    span_of,
+    widen,
+)
+from pertools.native.vectors import (
     WIDE,
     add_from,
     count_bits,
+    floats_above,
+    floats_at_least,
+    floats_equal,
     highest_bit,
-    lanes_above,
-    lanes_at_least,
-    lanes_equal,
+    ints_above,
+    ints_equal,
     lowest_bit,
     nth_bit,
 )
-from pertools.kernels.state import CHUNK, DRAWABLE, Node, RankIndex, State, index_at, state_at
 
 MIN_FILL = 5  # entries in any node but the root; this bounds the memory
 _MERGED_FILL = 12  # Two nodes with more share their entries, or they would soon split again.
@@ -30,24 +42,69 @@ _NODE_BYTES = 5 * LINE
 _AHEAD = 12  # insertions whose leaves are on their way from memory
 
 
+class Node(Structure):
+    """Entries in order, with gaps where `child` is 0. A leaf's child is a slot plus 1."""
+
+    _fields_ = (("child", c_int32 * WIDE), ("key", c_double * WIDE), ("serial", c_double * WIDE))
+
+
+class NodeLink(Structure):
+    _fields_ = (
+        ("cell", c_int32),  # parent · WIDE + lane; 0 for the root
+        ("split_in", c_int32),  # the batch of insertions that last split it; -1 while it is free
+        ("next", c_int32),  # the leaf to its right
+        ("pending", c_int32),  # a change of its count that is not yet in its parent's
+    )
+
+
+class MovedEntry(Structure):
+    _fields_ = (*float_fields("key serial"), *int_fields("child count source"))
+
+
+class RankIndex(Structure):
+    """The drawable slots, by falling key and then newest first. Node 0 stands for none."""
+
+    _fields_ = (
+        *int_fields("by_priority root height first_leaf batch"),
+        ("unused", c_int64 * 2),  # [inner nodes, leaves]
+        ("freed", c_int64 * 2),
+        ("nodes", span_of(Node)),
+        ("links", span_of(NodeLink)),
+        ("counts", Int32s),
+        ("leaf_of", Int32s),
+        ("moving", MovedEntry * (2 * WIDE + 1)),  # scratch of `_redistribute`
+    )
+
+    def allocate(self, arena: Arena, capacity: int, *, by_priority: bool) -> None:
+        """Room for the sparsest tree that the capacity allows."""
+        leaves = capacity // MIN_FILL + 2
+        inner = leaves // (MIN_FILL - 1) + 2 * MAX_DEPTH
+        arena.allocate(self.nodes, inner + leaves)
+        arena.allocate(self.links, inner + leaves)
+        arena.allocate(self.counts, inner * WIDE)
+        arena.allocate(self.leaf_of, capacity)
+        self.by_priority, self.first_leaf, self.root = by_priority, inner, inner
+        self.unused[0], self.unused[1] = 1, inner + 1
+
+
 @kernel
 def _preceding(node: Node, key: float, serial: float) -> int:
     """The entries that do not come after this key, as bits."""
-    lanes, ties = lanes_above(node.key, key), lanes_equal(node.key, key)
+    lanes, ties = floats_above(node.key, key), floats_equal(node.key, key)
     if ties:
-        lanes |= ties & lanes_at_least(node.serial, serial)
-    return lanes & lanes_above(node.child, 0)
+        lanes |= ties & floats_at_least(node.serial, serial)
+    return lanes & ints_above(node.child, 0)
 
 
 @kernel
-def _count_before(counts: Span, cell: int) -> int:
+def _count_before(counts: Int32s, cell: int) -> int:
     """The slots below a node's entries that come before this one."""
     return counts[cell - 1] * (cell & 15 != 0)
 
 
 @kernel
-def _count_up(index: RankIndex, leaves: Span, count: int, change: int) -> None:
-    """Tell the ancestors of these leaves that each gained or lost a slot. Spends `leaves`."""
+def _count_up(index: RankIndex, leaves: Ints, count: int, change: int) -> None:
+    """Tell the ancestors of these leaves that each gained or lost a slot. Overwrites `leaves`."""
     links, counts = index.links, index.counts
     for height in range(index.height):
         # Near the root many leaves share a node, which then passes their changes on as one.
@@ -55,13 +112,13 @@ def _count_up(index: RankIndex, leaves: Span, count: int, change: int) -> None:
         for i in range(count):
             link, amount = links[leaves[i]], change
             if gathered:
-                amount, link.owed = link.owed + 0, 0
+                amount, link.pending = widen(link.pending), 0
             add_from(counts, link.cell, amount)
             leaves[kept] = link.cell >> 4
             if gathers:
                 parent = links[leaves[kept]]
-                kept -= parent.owed != 0
-                parent.owed += amount
+                kept -= parent.pending != 0
+                parent.pending += amount
             kept += 1
         count = kept
 
@@ -69,7 +126,7 @@ def _count_up(index: RankIndex, leaves: Span, count: int, change: int) -> None:
 @kernel
 def _place(node: Node, after: int, key: float, serial: float, child: int) -> tuple[int, int]:
     """Put an entry right behind lane `after` of a node with room. Returns its lane and the gap."""
-    gaps = lanes_equal(node.child, 0)
+    gaps = ints_equal(node.child, 0)
     later = gaps >> (after + 1) << (after + 1)
     lane = after + 1 if later else after
     gap = lowest_bit(later) if later else highest_bit(gaps)
@@ -103,14 +160,14 @@ def _free_node(index: RankIndex, node: int) -> None:
 
 
 @kernel
-def _deal(index: RankIndex, left: int, right: int, kept: int) -> None:
+def _redistribute(index: RankIndex, left: int, right: int, kept: int) -> None:
     """Of two neighbours' entries, give the first `kept` to the left one and the rest right."""
     moving, counts, links, leaf_of = index.moving, index.counts, index.links, index.leaf_of
     is_leaf, total = left >= index.first_leaf, 0
     for side in range(2):
         number = right if side else left
         node = index.nodes[number]
-        lanes = lanes_above(node.child, 0)
+        lanes = ints_above(node.child, 0)
         while lanes:
             entry, lane = moving[total], lowest_bit(lanes)
             entry.key, entry.serial = node.key[lane], node.serial[lane]
@@ -150,7 +207,7 @@ def _deal(index: RankIndex, left: int, right: int, kept: int) -> None:
 def _split(index: RankIndex, node: int, kept: int) -> None:
     """Split a full node after `kept` entries or, if its parent is full too, split an ancestor."""
     nodes, links = index.nodes, index.links
-    while links[node].cell and lanes_equal(nodes[links[node].cell >> 4].child, 0) == 0:
+    while links[node].cell and ints_equal(nodes[links[node].cell >> 4].child, 0) == 0:
         lane, node = links[node].cell & 15, links[node].cell >> 4
         kept = MIN_FILL if lane < 2 else WIDE - MIN_FILL if lane >= WIDE - 2 else WIDE // 2
     if node == index.root:
@@ -167,14 +224,14 @@ def _split(index: RankIndex, node: int, kept: int) -> None:
     parent = nodes[first_cell >> 4]
     lane, gap = _place(parent, after, 0.0, 0.0, sibling)
     counts = part(index.counts, first_cell, WIDE)
-    total, hole, step = counts[after] + 0, gap, -1 if gap > lane else 1
+    total, hole, step = widen(counts[after]), gap, -1 if gap > lane else 1
     while hole != lane:
         counts[hole] = counts[hole + step]
         hole += step
     counts[lane] = total
     for moved in range(min(lane, gap), max(lane, gap) + 1):
         links[parent.child[moved]].cell = first_cell + moved
-    _deal(index, node, sibling, kept)
+    _redistribute(index, node, sibling, kept)
     links[sibling].next, links[node].next = links[node].next, sibling
     links[node].split_in = index.batch
 
@@ -183,15 +240,15 @@ def _split(index: RankIndex, node: int, kept: int) -> None:
 def _neighbours(index: RankIndex, node: int) -> tuple[int, int]:
     """The node and a sibling next to it, in their order."""
     lane, children = index.links[node].cell & 15, index.nodes[index.links[node].cell >> 4].child
-    others = lanes_above(children, 0) ^ 1 << lane
+    others = ints_above(children, 0) ^ 1 << lane
     if others >> lane:
-        return node, children[lane + lowest_bit(others >> lane)] + 0
-    return children[highest_bit(others)] + 0, node
+        return node, widen(children[lane + lowest_bit(others >> lane)])
+    return widen(children[highest_bit(others)]), node
 
 
 @kernel
 def _is_sparse(index: RankIndex, node: int) -> bool:
-    few = count_bits(lanes_above(index.nodes[node].child, 0)) < MIN_FILL
+    few = count_bits(ints_above(index.nodes[node].child, 0)) < MIN_FILL
     return few & (node != index.root) & (index.links[node].split_in >= 0)
 
 
@@ -202,16 +259,16 @@ def _rebalance(index: RankIndex, leaf: int) -> None:
     while _is_sparse(index, node):
         above = links[node].cell >> 4
         left, right = _neighbours(index, node)
-        total = count_bits(lanes_above(nodes[left].child, 0))
-        total += count_bits(lanes_above(nodes[right].child, 0))
-        _deal(index, left, right, total if total <= _MERGED_FILL else total >> 1)
+        total = count_bits(ints_above(nodes[left].child, 0))
+        total += count_bits(ints_above(nodes[right].child, 0))
+        _redistribute(index, left, right, total if total <= _MERGED_FILL else total >> 1)
         if total <= _MERGED_FILL:
             children = nodes[above].child
             children[links[right].cell & 15] = 0
             links[left].next = links[right].next
             _free_node(index, right)
             leaf = left if node == leaf else leaf
-            if above == index.root and count_bits(lanes_above(children, 0)) == 1:
+            if above == index.root and count_bits(ints_above(children, 0)) == 1:
                 children[links[left].cell & 15] = 0
                 _free_node(index, above)
                 index.root, links[left].cell = left, 0
@@ -228,11 +285,13 @@ def _prefetch_node(index: RankIndex, node: int, lines: int) -> None:
 
 
 @kernel
-def _remove(index: RankIndex, slots: Span, count: int) -> None:
-    nodes, links, leaf_of, leaves = index.nodes, index.links, index.leaf_of, index.path
+def remove_slots(index: RankIndex, slots: Ints) -> None:
+    """Slots that are not in the index are passed over."""
+    nodes, links, leaf_of = index.nodes, index.links, index.leaf_of
+    count, leaves = len(slots), scratch_ints()
     for i in range(count):
         leaves[i] = leaf_of[slots[i]]
-    sparse, sparse_leaves, removed = 0, index.pending, 0
+    sparse, sparse_leaves, removed = 0, scratch_ints(), 0
     for i in range(-_AHEAD, count):
         if i + _AHEAD < count:
             _prefetch_node(index, leaves[i + _AHEAD], 1)
@@ -241,11 +300,11 @@ def _remove(index: RankIndex, slots: Span, count: int) -> None:
         leaf = leaves[i]
         prefetch(address_of(index.counts) + 4 * links[leaf].cell)
         children = nodes[leaf].child
-        lane = lanes_equal(children, slots[i] + 1)
+        lane = ints_equal(children, slots[i] + 1)
         if lane:  # Not if the slot was never here, or is named twice.
             sparse_leaves[sparse], leaves[removed] = leaf, leaf
             removed += 1
-            sparse += count_bits(lanes_above(children, 0)) == MIN_FILL
+            sparse += count_bits(ints_above(children, 0)) == MIN_FILL
             children[lowest_bit(lane)] = 0
             leaf_of[slots[i]] = 0
     _count_up(index, leaves, removed, -1)
@@ -258,18 +317,18 @@ def _remove(index: RankIndex, slots: Span, count: int) -> None:
 
 
 @kernel
-def _descend(index: RankIndex, first: int, count: int) -> None:
-    """The leaves where these of the index's waiting keys belong, level by level."""
-    nodes, path, keys, serials = index.nodes, index.path, index.keys, index.serials
-    for i in range(first, first + count):
+def _descend(index: RankIndex, keys: Floats, serials: Floats, path: Ints) -> None:
+    """Fill `path` with the leaves where these keys belong, level by level."""
+    nodes, count = index.nodes, len(path)
+    for i in range(count):
         path[i] = index.root
     for height in range(index.height, 0, -1):
         lead = _AHEAD if height <= 2 else 0  # The levels above those are in the cache.
-        for i in range(first - lead, first + count):
-            if lead and i + lead < first + count:
+        for i in range(-lead, count):
+            if lead and i + lead < count:
                 for line in range(3):
                     prefetch(address_of(nodes[path[i + lead]]) + line * LINE)
-            if i >= first:
+            if i >= 0:
                 node = nodes[path[i]]
                 path[i] = node.child[highest_bit(_preceding(node, keys[i], serials[i]))]
 
@@ -284,18 +343,19 @@ def _starts_by(index: RankIndex, leaf: int, key: float, serial: float) -> bool:
 
 
 @kernel
-def _insert(index: RankIndex, slots: Span, count: int) -> None:
-    nodes, links, path, leaf_of = index.nodes, index.links, index.path, index.leaf_of
+def insert_slots(index: RankIndex, slots: Ints, keys: Floats, serials: Floats) -> None:
+    nodes, links, leaf_of, count = index.nodes, index.links, index.leaf_of, len(slots)
+    path = part(scratch_ints(), 0, count)
     index.batch = index.batch % (2**31 - 1) + 1
-    _descend(index, 0, count)
+    _descend(index, keys, serials, path)
     for i in range(min(count, _AHEAD)):
         _prefetch_node(index, path[i], 5)
-    leaf, uncounted, waiting = 0, index.pending, 0
+    leaf, uncounted, waiting = 0, scratch_ints(), 0
     for i in range(count):
         if i + _AHEAD < count:
             _prefetch_node(index, path[i + _AHEAD], 5)
         prefetch(address_of(index.counts) + 4 * links[path[i]].cell)
-        key, serial = index.keys[i], index.serials[i]
+        key, serial = keys[i], serials[i]
         if leaf_of[slots[i]]:  # The batch names this slot twice.
             continue
         if links[path[i]].split_in != index.batch:
@@ -303,9 +363,9 @@ def _insert(index: RankIndex, slots: Span, count: int) -> None:
         elif not _starts_by(index, leaf, key, serial) or _starts_by(
             index, links[leaf].next, key, serial
         ):  # The path is stale, and the key is not in the last key's leaf as sorted keys are.
-            _descend(index, i, 1)
+            _descend(index, part(keys, i, 1), part(serials, i, 1), part(path, i, 1))
             leaf = path[i]
-        while lanes_above(nodes[leaf].child, 0) == _FULL:
+        while ints_above(nodes[leaf].child, 0) == _FULL:
             # The side that sorted keys leave behind is left as full as it can be.
             before = count_bits(_preceding(nodes[leaf], key, serial))
             kept = MIN_FILL if before == 0 else WIDE - MIN_FILL if before == WIDE else WIDE // 2
@@ -313,7 +373,7 @@ def _insert(index: RankIndex, slots: Span, count: int) -> None:
             waiting = 0
             _split(index, leaf, kept)
             if _starts_by(index, links[leaf].next, key, serial):
-                leaf = links[leaf].next + 0
+                leaf = widen(links[leaf].next)
         node = nodes[leaf]
         _place(node, highest_bit(_preceding(node, key, serial)), key, serial, slots[i] + 1)
         leaf_of[slots[i]], uncounted[waiting] = leaf, leaf
@@ -321,45 +381,10 @@ def _insert(index: RankIndex, slots: Span, count: int) -> None:
     _count_up(index, uncounted, waiting, 1)
 
 
-@kernel
-def _resize_law(state: State) -> None:
-    """The mass tree is indexed by rank, so it changes only when the number of items does."""
-    ranks, masses = state.ranks.path, state.ranks.keys
-    while state.ranked != state.drawable:
-        count = min(abs(state.drawable - state.ranked), CHUNK)
-        growing = state.drawable > state.ranked
-        first = state.ranked if growing else state.ranked - count
-        for i in range(count):
-            ranks[i], masses[i] = first + i, first + i + 1 if growing else 0
-        raise_to(masses, count, -state.alpha)
-        set_masses(state, ranks, masses, count)
-        state.ranked += count if growing else -count
-
-
-@Hook
-def reindex(state_address: int, index_address: int, count: int) -> int:
-    """Move the slots in `state.changed` to where their records now put them."""
-    state, index = state_at(state_address), index_at(index_address)
-    changed, staying, kept = state.changed, state.work, 0
-    for i in range(count):
-        index.serials[i] = state.serials[changed[i]]
-    _remove(index, changed, count)
-    for i in range(count):
-        record = state.records[changed[i]]
-        staying[kept], index.serials[kept] = changed[i], index.serials[i]
-        index.keys[kept] = record.priority if index.by_priority else 0.0
-        kept += record.tag & DRAWABLE != 0
-    _insert(index, staying, kept)
-    if index.by_priority:
-        _resize_law(state)
-    return 0
-
-
-@Hook
-def select(index_address: int, address: int, count: int) -> int:
-    """Replace up to CHUNK ranks, counted from 0, by their slots."""
-    index, ranks = index_at(index_address), ints_at(address, count)
-    nodes, counts, path = index.nodes, index.counts, index.path
+@hook
+def slots_at_ranks(index: RankIndex, ranks: Ints) -> None:
+    """Replace ranks, counted from 0, by their slots."""
+    nodes, counts, path, count = index.nodes, index.counts, scratch_ints(), len(ranks)
     for i in range(count):
         path[i] = index.root
     for _ in range(index.height):
@@ -371,7 +396,7 @@ def select(index_address: int, address: int, count: int) -> int:
                 prefetch(address_of(nodes[path[i + _AHEAD]]))
                 prefetch(address_of(counts) + path[i + _AHEAD] * LINE)
             node, rank = path[i], ranks[i]
-            lane = lowest_bit(lanes_above(part(counts, node * WIDE, WIDE), rank))
+            lane = lowest_bit(ints_above(part(counts, node * WIDE, WIDE), rank))
             child = nodes[node].child[lane]
             path[i], ranks[i] = child, rank - _count_before(counts, node * WIDE + lane)
     for i in range(min(count, 2 * _AHEAD)):
@@ -380,22 +405,19 @@ def select(index_address: int, address: int, count: int) -> int:
         if i + 2 * _AHEAD < count:
             prefetch(address_of(nodes[path[i + 2 * _AHEAD]]))
         children = nodes[path[i]].child
-        ranks[i] = children[nth_bit(lanes_above(children, 0), ranks[i])] - 1
-    return 0
+        ranks[i] = children[nth_bit(ints_above(children, 0), ranks[i])] - 1
 
 
-@Hook
-def rank_of(index_address: int, address: int, count: int) -> int:
+@hook
+def ranks_of_slots(index: RankIndex, slots: Ints) -> None:
     """Replace slots by their ranks, counted from 0. A slot that is not drawable gets 0."""
-    index, slots = index_at(index_address), ints_at(address, count)
-    for i in range(count):
-        node, rank = index.leaf_of[slots[i]] + 0, 0
+    for i in range(len(slots)):
+        node, rank = widen(index.leaf_of[slots[i]]), 0
         if node:
             children = index.nodes[node].child
-            rank = count_bits(lanes_above(children, 0) & (lanes_equal(children, slots[i] + 1) - 1))
+            rank = count_bits(ints_above(children, 0) & (ints_equal(children, slots[i] + 1) - 1))
             for _ in range(index.height):
                 cell = index.links[node].cell
                 rank += _count_before(index.counts, cell)
                 node = cell >> 4
         slots[i] = rank
-    return 0

@@ -1,144 +1,175 @@
-"""Items to rows of bytes, and the empty arrays of a batch."""
+"""Items as packed rows of bytes: writing one, and gathering a batch."""
 
-from pertools.kernels.compile import kernel
-from pertools.kernels.cpython import (
-    C_CONTIGUOUS,
-    HEADER,
-    dict_copy,
-    dict_get,
-    dict_set,
-    dict_size,
-    float_value,
-    int_value,
-    list_get,
-    list_new,
-    list_set,
-    list_size,
-    new_array,
-    object_at,
-    release,
-)
-from pertools.kernels.memory import (
-    LINE,
-    Span,
+import ctypes
+import math
+from collections.abc import Sequence
+from ctypes import Structure, c_int64
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pertools.native.compile import hook, kernel
+from pertools.native.memory import AHEAD, LINE, copy_bytes, prefetch, scratch_ints, zero_bytes
+from pertools.native.structs import (
+    Bytes,
+    HookTable,
+    Ints,
     address_of,
     bytes_at,
-    copy_bytes,
-    floats_at,
-    ints_at,
-    singles_at,
+    int_fields,
+    part,
+    span_of,
 )
-from pertools.kernels.state import BOOL, FLOAT32, FLOAT64, INT64, Field, NumPy, Rows
+from pertools.native.threads import fetch_and_add, join_thread, start_thread, thread_count
 
-_FLOAT32_MAX = 3.4028234663852886e38
+SHARED_BYTES = 2**21  # A smaller batch gains less than it costs to start a thread.
+BACK_OFF = 64  # batches copied alone after one for which no other core was free
+_TURN_BYTES = 2**16  # what a thread takes at a time
+_PREFETCHED_BYTES = 512  # The hardware follows a longer row on its own.
+_LARGEST_SMALL_BATCH = 65536
 
-
-@kernel
-def _stage_scalar(numpy: NumPy, field: Field, value: int) -> bool:
-    kind, cell = object_at(value).type, address_of(field.scalar)
-    if kind == field.scalar_type:
-        field.source = value + HEADER
-        return True
-    field.source = cell
-    if kind == numpy.float or kind == numpy.numpy_float:
-        number = float_value(value)
-        if field.kind != FLOAT64 and (field.kind != FLOAT32 or abs(number) > _FLOAT32_MAX):
-            return False
-    elif kind == numpy.int or kind == numpy.bool:
-        field.scalar[0] = 0
-        whole = int_value(value, cell)
-        if field.scalar[0]:  # It overflowed.
-            return False
-        if field.kind == INT64:
-            field.scalar[0] = whole
-            return True
-        if field.kind == BOOL:
-            bytes_at(cell, 1)[0] = whole
-            return kind == numpy.bool
-        if not -(2**24) <= whole <= 2**24:
-            return False
-        number = whole * 1.0
-    else:
-        return False
-    if field.kind == FLOAT32:
-        singles_at(cell, 1)[0] = number
-        return True
-    floats_at(cell, 1)[0] = number
-    return field.kind == FLOAT64
+OTHER, FLOAT32, FLOAT64, INT64, BOOL = range(5)  # which Python scalars a field takes as they are
+_SCALAR_KINDS = {"float32": FLOAT32, "float64": FLOAT64, "int64": INT64, "bool": BOOL}
 
 
-@kernel
-def stage(numpy: NumPy, rows: Rows, item: int, count: int) -> bool:
-    """Point each field at its bytes in `item`: a dict, or a list of the fields in order.
+class RowField(Structure):
+    _fields_ = (
+        *int_fields("offset size kind"),
+        *int_fields("dtype scalar_type key"),  # addresses of Python objects
+        ("shape", Ints),  # with a leading axis, which each call overwrites
+        ("array", c_int64),  # the address of the values that this call reads or fills
+        ("scalar", c_int64 * 1),  # room for a Python scalar, once it is converted
+    )
 
-    `count` is the length of the leading axis, or -1 for none. The answer is False if anything
-    is not plainly of the right dtype and shape; Python then converts it or says what is wrong.
+
+class GatherHooks(HookTable):
+    _fields_ = int_fields("gather_in_threads take_turns")
+
+
+class Rows(Structure):
+    """What the kernels know of an array of rows.
+
+    Args:
+        data: The rows' bytes, as a 1-D array.
+        fields: The dtype and shape of each field, in the order in which they are packed.
+        keys: The fields' keys, if an item is a flat dict. Otherwise it is passed as a list.
+        only: The places of the fields that are read and written. By default all are.
     """
-    fields, kind = rows.fields, object_at(item).type
-    keyed = kind == numpy.dict and rows.template != 0
-    if not (keyed or kind == numpy.list):
-        return False
-    if (dict_size(item) if keyed else list_size(item)) != len(fields):
-        return False
-    skipped = 1 if count < 0 else 0
-    for i in range(len(fields)):
-        field = fields[i]
-        value = dict_get(item, field.key) if keyed else list_get(item, i)
-        if value == 0:
-            return False
-        array, shape = object_at(value), field.shape
-        ndim = len(shape) - skipped
-        if array.type != numpy.ndarray:
-            if ndim != 0 or not _stage_scalar(numpy, field, value):
-                return False
-            continue
-        if array.dtype != field.dtype or array.ndim != ndim or not array.flags & C_CONTIGUOUS:
-            return False
-        shape[0] = count
-        given = ints_at(array.shape, ndim)
-        for axis in range(ndim):
-            if given[axis] != shape[axis + skipped]:
-                return False
-        field.source = array.data
-    return True
+
+    _fields_ = (
+        ("bytes", Bytes),
+        ("fields", span_of(RowField)),
+        *int_fields("stride width"),  # the bytes of a row, and of these fields
+        ("template", c_int64),  # the address of a dict of the keys, or 0
+        ("hooks", GatherHooks),
+        *int_fields("threads back_off"),
+        ("shared_slots", Ints),  # of the batch that threads are copying
+        ("next_place", c_int64 * 1),
+    )
+
+    def __init__(
+        self,
+        data: NDArray[np.uint8],
+        fields: Sequence[tuple[np.dtype[Any], tuple[int, ...]]],
+        keys: Sequence[Any] | None = None,
+        only: Sequence[int] | None = None,
+    ) -> None:
+        places = range(len(fields)) if only is None else only
+        sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in fields]
+        table = (RowField * len(places))()
+        template = dict.fromkeys(keys[i] for i in places) if keys else None
+        shapes = [np.array([0, *shape], np.int64) for _, shape in fields]
+        self.stride, self.width = sum(sizes), sum(sizes[i] for i in places)
+        for field, i in zip(table, places, strict=True):
+            dtype, field.offset, field.size = fields[i][0], sum(sizes[:i]), sizes[i]
+            field.dtype, field.kind = id(dtype), _SCALAR_KINDS.get(dtype.name, OTHER)
+            # A wider scalar's value does not start right behind its object header.
+            field.scalar_type = id(dtype.type) if dtype.alignment <= 8 else 0
+            field.key = id(keys[i]) if keys else 0
+            field.shape.point_at(shapes[i])
+        self.bytes.point_at(data)
+        self.fields.address, self.fields.length = ctypes.addressof(table), len(table)
+        self.template = id(template) if keys else 0
+        self._alive = data, list(fields), table, template, shapes
+        # A larger batch needs `prepare_large_batch`, and a check that it fits in memory.
+        self.small_batch = min(_LARGEST_SMALL_BATCH, (SHARED_BYTES - 1) // max(self.stride, 1))
+
+    def prepare_large_batch(self, n: int) -> None:
+        """Let threads share the copying from now on, if a batch of n is worth it."""
+        if not self.threads and n * self.stride >= SHARED_BYTES:
+            threads = thread_count()
+            if threads > 1:
+                self.hooks.enable(gather_in_threads, take_turns)
+            self.threads = threads
 
 
 @kernel
 def write_row(rows: Rows, slot: int, index: int) -> None:
-    """Copy the staged item number `index` into its slot."""
+    """Copy item number `index` of the bound arrays into a slot."""
     for i in range(len(rows.fields)):
         field = rows.fields[i]
-        source = bytes_at(field.source + index * field.size, field.size)
-        copy_bytes(rows.bytes, slot * rows.stride + field.offset, source, 0, field.size)
+        source = bytes_at(field.array + index * field.size, field.size)
+        copy_bytes(part(rows.bytes, slot * rows.stride + field.offset, field.size), source)
 
 
 @kernel
-def new_batch_data(numpy: NumPy, rows: Rows, count: int, size: Span) -> int:
-    """A dict or list of empty arrays that share one fresh block, or 0 with MemoryError set."""
-    fields = rows.fields
-    if len(fields) == 0:
-        return list_new(0)
-    size[0] = count * rows.stride + LINE * len(fields)
-    block = new_array(numpy, numpy.uint8, 1, address_of(size), 0, 0)
-    if block == 0:
-        return 0
-    data = dict_copy(rows.template) if rows.template else list_new(len(fields))
-    start, offset = object_at(block).data, 0
-    for i in range(len(fields) if data else 0):
-        field = fields[i]
-        offset += -(start + offset) & (LINE - 1)
-        field.shape[0], field.target = count, start + offset
-        shape = field.shape
-        array = new_array(numpy, field.dtype, len(shape), address_of(shape), block, offset)
-        if array == 0:
-            release(data)
-            data = 0
-            break
-        if rows.template:
-            dict_set(data, field.key, array)
-            release(array)
-        else:
-            list_set(data, i, array)
-        offset += count * field.size
-    release(block)
-    return data
+def gather(rows: Rows, slots: Ints) -> None:
+    """Copy the rows in any number of slots to the bound arrays. Slot -1 is a row of zeros."""
+    large = rows.threads > 1 and len(slots) * rows.stride >= SHARED_BYTES
+    if large and rows.back_off == 0:
+        rows.hooks.gather_in_threads(rows, slots)
+    else:
+        rows.back_off -= large
+        _copy_rows(rows, slots, 0, len(slots))
+
+
+@kernel
+def _copy_rows(rows: Rows, slots: Ints, first: int, stop: int) -> None:
+    """Fill these places of the batch. Each copy prefetches one later row, which sets the pace."""
+    source, stride, fields = rows.bytes, rows.stride, rows.fields
+    last_byte = (stride if stride < _PREFETCHED_BYTES else _PREFETCHED_BYTES) - 1
+    lead = AHEAD // ((last_byte >> 6) + 1)
+    for asked in range(first, stop + lead):
+        if asked < stop:
+            start = address_of(source) + slots[asked] * stride
+            offset = 0
+            while offset < last_byte:
+                prefetch(start + offset)
+                offset += LINE
+            prefetch(start + last_byte)
+        place = asked - lead
+        for f in range(len(fields) if place >= first else 0):
+            field = fields[f]
+            target = bytes_at(field.array + place * field.size, field.size)
+            if slots[place] < 0:
+                zero_bytes(target)
+            else:
+                copy_bytes(target, part(source, slots[place] * stride + field.offset, field.size))
+
+
+@hook
+def take_turns(rows: Rows) -> int:
+    """Copy shared rows until none is left, and return how many. Threads start here."""
+    slots, turn, copied = rows.shared_slots, _TURN_BYTES // rows.stride + 1, 0
+    while True:
+        first = fetch_and_add(rows.next_place, turn)
+        if first >= len(slots):
+            return copied
+        stop = min(first + turn, len(slots))
+        _copy_rows(rows, slots, first, stop)
+        copied += stop - first
+
+
+@hook
+def gather_in_threads(rows: Rows, slots: Ints) -> None:
+    """A thread that starts late, or cannot start, leaves its turns to the others."""
+    rows.shared_slots, rows.next_place[0] = slots, 0
+    handles, started, routine = scratch_ints(), 0, address_of(rows.hooks.take_turns)
+    for _ in range(min(rows.threads - 1, len(slots) * rows.stride // SHARED_BYTES)):
+        started += start_thread(address_of(handles) + 8 * started, routine, address_of(rows))
+    copied = rows.hooks.take_turns(rows)
+    # If one side did all the work the cores are busy, and waiting for a thread costs a time slice.
+    rows.back_off = BACK_OFF if copied == 0 or copied == len(slots) else 0
+    for thread in range(started):
+        join_thread(handles[thread])

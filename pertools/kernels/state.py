@@ -1,47 +1,39 @@
 """The memory layout of a sampler, shared by the kernels and by Python."""
 
-from ctypes import Structure, c_double, c_float, c_int32, c_int64, c_uint8, c_uint32
+from ctypes import Structure, c_double, c_int64, c_uint32
+from typing import Any
 
-from pertools.kernels.memory import span_of, struct_at
-from pertools.kernels.simd import WIDE
+from pertools.kernels.ranks import RankIndex
+from pertools.kernels.trees import Bitset, Tree
+from pertools.native.compile import kernel
+from pertools.native.structs import (
+    Floats,
+    HookTable,
+    Int32s,
+    Ints,
+    Span,
+    float_fields,
+    int_fields,
+    span_of,
+)
 
-CHUNK = 256  # Long inputs pass through scratch arrays of this length, which stay in cache.
-MAX_CAPACITY = 2**30
-MAX_DEPTH = 10
-MAX_HELPERS = 3  # threads beside the caller's; a copy soon meets the memory's own limit
-MAX_MASS = 1e290  # MAX_CAPACITY of these still add up to a finite number.
 MAX_REPLAYS = 2**32 - 1
 
-SUM, MIN, MAX = range(3)
 # Where masses come from: nowhere, a power of the priority or of the rank, or the caller.
 NO_MASS, PRIORITY_POWER, RANK_POWER, GIVEN_MASS = range(4)
 MAX_SEEN, MAX_STORED, MEAN, FIXED, UNTIL_FULL, SHARE_OF_TOTAL = range(6)
 STRATIFIED, IID, WITHOUT_REPLACEMENT = range(3)
 BY_BATCH, BY_BUFFER, UNSCALED = range(3)
 
-# A record's tag: the flags below, and above them how many items the slot has held.
-STORED, DRAWABLE, HAS_ERROR, WATCHED, REPLAYED, TAKEN = (1 << bit for bit in range(6))
+# A record's tag holds these flags, and above them how many items the slot has held.
+STORED, DRAWABLE, HAS_ERROR = 1, 2, 4
+TRACKED, REPLAYED = 8, 16  # A recorder follows the item's life, and has seen it drawn.
+SEEN = 32  # Marks repeats within one call.
+DIRTY = 128  # Its given mass is out of date.
 FLAG_BITS = 8
 
 # What a call returns in place of its result. Nothing has changed.
-UNREADABLE, BAD_VALUE, TOO_FEW, NO_CREW = -1, -2, -3, -4
-ADDED, LEFT, SAMPLED = range(3)  # what the tap is told
-
-Ints, Floats, SmallInts = span_of(c_int64), span_of(c_double), span_of(c_int32)
-
-
-def ints(names: str) -> list[tuple[str, type]]:
-    return [(name, c_int64) for name in names.split()]
-
-
-def floats(names: str) -> list[tuple[str, type]]:
-    return [(name, c_double) for name in names.split()]
-
-
-class Tree(Structure):
-    """levels[0] holds the leaves; each later level has one value for eight of the one before."""
-
-    _fields_ = (*ints("depth kind"), ("top", c_double), ("levels", Floats * MAX_DEPTH))
+UNREADABLE, BAD_VALUE, TOO_FEW, NO_MEMORY = -1, -2, -3, -4
 
 
 class Record(Structure):
@@ -49,63 +41,9 @@ class Record(Structure):
 
     _fields_ = (
         ("tag", c_int64),
-        *floats("error priority"),
+        *float_fields("error priority"),
         ("replays", c_uint32),
         ("updated", c_uint32),
-    )
-
-
-class Node(Structure):
-    """Entries in order, with gaps where `child` is 0. A leaf's child is a slot plus 1."""
-
-    _fields_ = (("child", c_int32 * WIDE), ("key", c_double * WIDE), ("serial", c_double * WIDE))
-
-
-class NodeLink(Structure):
-    _fields_ = (
-        ("cell", c_int32),  # parent · WIDE + lane; 0 for the root
-        ("split_in", c_int32),  # the batch of insertions that last split it; -1 while it is free
-        ("next", c_int32),  # the leaf to its right
-        ("owed", c_int32),  # a change of its count that its parent has yet to hear of
-    )
-
-
-class Entry(Structure):
-    _fields_ = (*floats("key serial"), *ints("child count source"))
-
-
-class RankIndex(Structure):
-    """A counted B+-tree of the drawable slots, by falling key and then newest first."""
-
-    _fields_ = (
-        *ints("by_priority root height first_leaf batch"),
-        ("unused", c_int64 * 2),  # [inner nodes, leaves]
-        ("freed", c_int64 * 2),
-        ("nodes", span_of(Node)),
-        ("links", span_of(NodeLink)),
-        ("counts", SmallInts),
-        ("leaf_of", SmallInts),
-        ("moving", Entry * (2 * WIDE + 1)),
-        ("path", c_int64 * CHUNK),
-        ("pending", c_int64 * CHUNK),
-        ("keys", c_double * CHUNK),
-        ("serials", c_double * CHUNK),
-    )
-
-
-class Hooks(Structure):
-    _fields_ = (
-        *ints("follow_records follow_keys choose_victims draw_batch draw_planned chances"),
-        *ints("reindex select rank_of spread tap"),
-    )
-
-
-class NumPy(Structure):
-    """Addresses in the running interpreter. Compiled code holds none, so it can be cached."""
-
-    _fields_ = ints(
-        "new_array set_base ndarray int64 float64 float32 uint8 "
-        "none true dict list float int bool numpy_float"
     )
 
 
@@ -113,82 +51,77 @@ class Counters(Structure):
     """With the records, serials, links and free slots, all that a checkpoint needs."""
 
     _fields_ = (
-        *ints("added steps stale_updates random used free in_ring cursor last_id batch_size"),
+        *int_fields("added steps stale_updates random used free in_ring cursor last_id batch_size"),
         ("max_seen", c_double),
     )
 
 
-class State(Structure):
+class Settings(Structure):
+    """The scheme's keywords, and the limits that follow from them."""
+
     _fields_ = (
-        ("changed", c_int64 * CHUNK),
-        ("values", c_double * CHUNK),
-        ("work", c_int64 * CHUNK),
-        ("lowered", c_int64 * CHUNK),
-        ("raised", c_int64 * CHUNK),
+        *int_fields("law initial draw normalize evict_lowest has_plan mass_reads_replays"),
+        *float_fields("alpha eps clip max_error max_priority initial_value initial_cap"),
+    )
+
+
+class Plan(Structure):
+    """How the next batch departs from plain draws by mass."""
+
+    _fields_ = (("uniform_share", c_double), *int_fields("window with_newest"))
+
+
+class Hooks(HookTable):
+    _fields_ = (
+        *int_fields("insert choose_victims refresh refresh_keys mark_dirty spread"),
+        *int_fields("draw_batch draw_uniformly draw_planned least_probability probabilities_of"),
+        *int_fields("reindex slots_at_ranks ranks_of_slots"),
+        *int_fields("track_arrival track_departure track_batch"),
+    )
+
+
+class State(Structure):
+    """Zero means empty everywhere, so capacity that was never used takes no memory."""
+
+    _fields_ = (
         ("count", Counters),
-        *ints("capacity slot_bits min_size size drawable positive ranked"),
-        *ints("law initial draw normalize evict_lowest plain_masses"),
-        *floats("alpha eps clip max_error max_priority initial_value initial_cap"),
+        ("settings", Settings),
+        ("plan", Plan),
+        ("hooks", Hooks),
+        *int_fields("capacity slot_bits min_size size drawable"),
+        ("positive", c_int64),  # leaves of `mass` above 0
+        ("ranked", c_int64),  # ranks that have their mass
+        ("tracker", c_int64),  # the address of a recorder's `Tracker`
+        ("dirty_count", c_int64),
+        ("dirty", Ints),  # ids that were marked DIRTY, some of them no longer
         ("records", span_of(Record)),
         ("serials", Floats),  # 1 + how many items came before; 0 in an empty slot
         ("keys", Floats),  # priorities, for the trees that need them side by side
         ("follows", Ints),  # the id of the step before, in the same episode
         ("spread", Floats),
-        ("free_slots", SmallInts),
-        ("drawable_bits", Ints),
-        ("hooks", Hooks),
-        ("numpy", NumPy),
-        ("tap", c_int64),
-        # The batch being drawn, or the update being spread.
-        ("ids", Ints),
-        ("probabilities", Floats),
-        ("weights", span_of(c_float)),
-        ("errors", Floats),
-        ("priorities", Floats),
-        ("spare", Ints),
-        *floats("beta uniform_share least_probability"),
-        *ints("window with_newest"),
-        # A tree that the scheme does not need has depth 0.
-        *((name, Tree) for name in ("mass", "least_mass", "drawable_count", "oldest")),
-        *((name, Tree) for name in ("lowest_key", "highest_key", "key_sum")),
+        ("free_slots", Int32s),
+        ("drawable_slots", Bitset),
+        *((name, Tree) for name in ("mass", "least_mass", "highest_key", "key_sum")),
+        ("victims", Tree),  # Its lowest leaf is the next to be evicted.
         ("ranks", RankIndex),
         ("recency", RankIndex),
     )
 
 
-OTHER, FLOAT32, FLOAT64, INT64, BOOL = range(5)  # which Python scalars a field takes as they are
+# An id is the slot in its low bits, and above them how many items held that slot before.
 
 
-class Field(Structure):
-    _fields_ = (
-        *ints("offset size kind dtype scalar_type key"),
-        ("shape", Ints),  # with a leading axis, which each batch overwrites
-        *ints("source target"),
-        ("scalar", c_int64 * 1),
-    )
+@kernel
+def id_in(tag: Any, slot: Any, slot_bits: int) -> Any:
+    """The id of the item that has this tag. NumPy arrays work too."""
+    return ((tag >> FLAG_BITS) - 1) << slot_bits | slot
 
 
-class Crew(Structure):
-    """The threads that share a large batch's copies. `size` is 0 until that is first needed."""
-
-    _fields_ = (
-        *ints("size create join share routine resting"),
-        ("handles", c_int64 * MAX_HELPERS),
-        ("taken", c_int64 * 1),
-    )
-
-
-class Rows(Structure):
-    """Items as rows of bytes. `template` is a dict with the fields' keys, if items are one."""
-
-    _fields_ = (
-        ("bytes", span_of(c_uint8)),
-        ("fields", span_of(Field)),
-        *ints("stride template"),
-        ("slots", Ints),  # of the batch being copied
-        ("crew", Crew),
-    )
-
-
-state_at, rows_at = struct_at(State), struct_at(Rows)
-tree_at, index_at = struct_at(Tree), struct_at(RankIndex)
+@kernel
+def slot_of(records: Span, slot_bits: int, item: int) -> int:
+    """The slot of a stored item; -1 for any other id."""
+    slot = item & ((1 << slot_bits) - 1)
+    if item < 0 or slot >= len(records):
+        return -1
+    tag = records[slot].tag
+    return slot if (id_in(tag, slot, slot_bits) == item) & (tag & STORED != 0) else -1

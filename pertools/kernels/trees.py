@@ -3,19 +3,67 @@
 A parent is always computed afresh from its children, so sums cannot drift.
 """
 
-from pertools.kernels.compile import kernel
-from pertools.kernels.memory import AHEAD, LINE, Span, address_of, prefetch
-from pertools.kernels.simd import FAN, descend_eight, first_equal, node_max, node_min, node_sum
-from pertools.kernels.state import MIN, SUM, Tree
+from ctypes import Structure, c_double
 
+from pertools.native.compile import kernel
+from pertools.native.memory import AHEAD, LINE, Arena, prefetch, scratch_floats, scratch_ints
+from pertools.native.structs import Floats, Ints, address_of, int_fields, part
+from pertools.native.vectors import (
+    FAN,
+    count_bits,
+    descend_eight,
+    first_equal,
+    node_max,
+    node_min,
+    node_sum,
+    nth_bit,
+)
+
+SUM, MIN, MAX = range(3)
+MAX_CAPACITY = 2**30
+MAX_DEPTH = 10
+MAX_MASS = 1e290  # MAX_CAPACITY of these still add up to a finite number.
 _CACHED_LEVEL = 2048  # A level with no more values than this is in the cache already.
 
 
+def padded(count: int) -> int:
+    """`count`, rounded up to whole nodes."""
+    return -(-count // FAN) * FAN
+
+
+class Tree(Structure):
+    """levels[0] holds the leaves; each later level has one value for eight of the one before.
+
+    A min tree passes over leaves of 0. A tree of depth 0 is not in use, and repairs do nothing.
+    """
+
+    _fields_ = (*int_fields("depth kind"), ("top", c_double), ("levels", Floats * MAX_DEPTH))
+
+    def allocate(self, arena: Arena, kind: int, leaves: Floats) -> None:
+        """Build the empty levels above `leaves`, which other trees may share."""
+        self.kind, self.levels[0], self.depth, width = kind, leaves, 1, leaves.length
+        while width > FAN:
+            width = padded(width // FAN)
+            arena.allocate(self.levels[self.depth], width)
+            self.depth += 1
+
+
+class Bitset(Structure):
+    """A set of positions, with a sum tree over its words for finding the n-th member."""
+
+    _fields_ = (("words", Ints), ("counts", Tree))
+
+    def allocate(self, arena: Arena, size: int) -> None:
+        words = len(arena.allocate(self.words, -(-size // 64)))
+        arena.allocate(self.counts.levels[0], padded(words))
+        self.counts.allocate(arena, SUM, self.counts.levels[0])
+
+
 @kernel
-def repair(tree: Tree, leaves: Span, count: int, work: Span) -> None:
-    """Bring the tree up to date after `leaves[:count]` were written. Repeats are harmless."""
-    depth, kind = tree.depth, tree.kind
-    nodes = leaves
+def repair(tree: Tree, leaves: Ints) -> None:
+    """Bring the tree up to date after these leaves were written. Repeats are harmless."""
+    depth, kind, count = tree.depth, tree.kind, len(leaves)
+    nodes, above = leaves, scratch_ints()
     for height in range(1, depth):
         children, parents = tree.levels[height - 1], tree.levels[height]
         if kind != SUM:
@@ -25,7 +73,7 @@ def repair(tree: Tree, leaves: Span, count: int, work: Span) -> None:
                 node = nodes[i] >> 3
                 start = node * FAN
                 value = node_min(children, start) if kind == MIN else node_max(children, start)
-                work[moved] = node
+                above[moved] = node
                 moved += value != parents[node]
                 parents[node] = value
             count = moved
@@ -35,9 +83,9 @@ def repair(tree: Tree, leaves: Span, count: int, work: Span) -> None:
         else:
             for i in range(count):
                 node = nodes[i] >> 3
-                work[i] = node
+                above[i] = node
                 parents[node] = node_sum(children, node * FAN)
-        nodes = work
+        nodes = above
     if depth:
         root = tree.levels[depth - 1]
         if kind == SUM:
@@ -47,26 +95,35 @@ def repair(tree: Tree, leaves: Span, count: int, work: Span) -> None:
 
 
 @kernel
-def find(tree: Tree, targets: Span, found: Span, count: int, work: Span) -> None:
+def set_leaf(tree: Tree, leaf: int, value: float) -> None:
+    leaves = part(scratch_ints(), 0, 1)
+    leaves[0], tree.levels[0][leaf] = leaf, value
+    repair(tree, leaves)
+
+
+@kernel
+def find(tree: Tree, targets: Floats, found: Ints) -> None:
     """The leaf at each prefix sum in `targets`, which end as the offsets within those leaves.
 
-    All descend together, a level at a time, so that their cache misses overlap. `targets` and
-    `work` are padded to a multiple of eight.
+    All descend together, a level at a time, so that their cache misses overlap. `targets` is
+    scratch, with room to round `len(found)` up to a multiple of eight.
     """
-    padded = (count + FAN - 1) & -FAN
-    for i in range(padded):
-        work[i] = 0
+    nodes, lanes = scratch_ints(), (len(found) + FAN - 1) & -FAN
+    for i in range(lanes):
+        nodes[i] = 0
+    for i in range(len(found), lanes):
+        targets[i] = 0.0
     for height in range(tree.depth - 1, -1, -1):
         level = tree.levels[height]
-        asked = 0 if len(level) > _CACHED_LEVEL else padded
-        for line in range(padded >> 3):
-            while asked < padded and asked <= line * FAN + AHEAD:
+        asked = 0 if len(level) > _CACHED_LEVEL else lanes
+        for line in range(lanes >> 3):
+            while asked < lanes and asked <= line * FAN + AHEAD:
                 for lane in range(FAN):
-                    prefetch(address_of(level) + work[asked + lane] * LINE)
+                    prefetch(address_of(level) + nodes[asked + lane] * LINE)
                 asked += FAN
-            descend_eight(level, work, targets, line * FAN)
-    for i in range(count):
-        found[i] = work[i]
+            descend_eight(level, nodes, targets, line * FAN)
+    for i in range(len(found)):
+        found[i] = nodes[i]
 
 
 @kernel
@@ -76,3 +133,26 @@ def find_lowest(tree: Tree) -> int:
     for height in range(tree.depth - 1, -1, -1):
         node = node * FAN + first_equal(tree.levels[height], node * FAN, tree.top)
     return node
+
+
+@kernel
+def set_member(bitset: Bitset, position: int, is_member: bool) -> int:
+    """Returns the change in the number of members."""
+    word = bitset.words[position >> 6]
+    change = is_member - (word >> (position & 63) & 1)
+    if change:
+        word ^= 1 << (position & 63)
+        bitset.words[position >> 6] = word
+        set_leaf(bitset.counts, position >> 6, count_bits(word))
+    return change
+
+
+@kernel
+def select_members(bitset: Bitset, nths: Ints) -> None:
+    """Replace each n by the position of the member that has n members below it."""
+    offsets = scratch_floats()
+    for i in range(len(nths)):
+        offsets[i] = nths[i]
+    find(bitset.counts, offsets, nths)
+    for i in range(len(nths)):
+        nths[i] = nths[i] * 64 + nth_bit(bitset.words[nths[i]], int(offsets[i]))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pertools.record import tables
 from pertools.record.tables import QUANTITIES, Rows
-from pertools.sampling.tap import AGE_EDGES, WEIGHT_EDGES
+from pertools.sampling.tracking import AGE_EDGES, WEIGHT_EDGES
 
 Floats = NDArray[np.float64]
 

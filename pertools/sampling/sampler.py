@@ -1,35 +1,62 @@
 """The buffer without storage."""
 
+import math
+import warnings
+import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pertools.kernels import calls, upkeep
-from pertools.kernels.state import MAX_CAPACITY, STORED, WATCHED
-from pertools.sampling import changes, methods, succession
-from pertools.sampling.core import Ids
-from pertools.sampling.engine import BYTES_PER_SLOT, NO_ROWS, Engine, StorageGuard, stream_start
-from pertools.sampling.history import History
-from pertools.sampling.tap import Observer, Tap
-from pertools.schemes import Proportional, Scheme
-from pertools.support.arrays import integers
-from pertools.support.checks import fits_in_memory, whole_number
+from pertools.kernels import bridge
+from pertools.kernels.rows import Rows
+from pertools.kernels.slots import HOLD, RELEASE, REMOVE, SET_PRIORITY, edit, next_priority
+from pertools.kernels.state import BAD_VALUE, DRAWABLE, NO_MEMORY, STORED, TRACKED, UNREADABLE
+from pertools.sampling.evaluator import (
+    Evaluator,
+    carried_over,
+    checked_plan,
+    first_max_seen,
+    is_plain_vector,
+    needs_recency,
+)
+from pertools.sampling.history import BYTES_PER_SLOT, SamplerHistory
+from pertools.sampling.state import Ids, SamplerState
+from pertools.sampling.tracking import DrawTracker
+from pertools.schemes import Proportional, Schedule, Scheme
+from pertools.schemes.base import MAX_EXPONENT, Floats, check_keywords, extremes, with_alpha
+from pertools.support import processes
+from pertools.support.arrays import check_range, integers, reals, to_numpy
+from pertools.support.checks import fits_in_memory, real_number, whole_number
 
 DEFAULT_SCHEME = Proportional()
-STATE_VERSION = 1
+NO_ROWS = Rows(np.zeros(0, np.uint8), ())
+_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 
 
 class Placement(NamedTuple):
-    """Where to write a new item, and its id. From `extend`, both are arrays."""
+    """Where to write a new item, and its id. From `extend`, both are arrays.
+
+    Args:
+        slot: The row of your own arrays that the item goes to.
+        id: Its id, for `update`.
+    """
 
     slot: Any
     id: Any
 
 
 class Draw(NamedTuple):
-    """Which slots to read, with one id, weight and probability each."""
+    """A batch without its items.
+
+    Args:
+        slots: The rows of your own arrays to read, as int64.
+        ids: Their items' ids, for `update`.
+        weights: The importance-sampling weights, as float32.
+        probabilities: The chance that a place in the batch holds each item, as float64.
+    """
 
     slots: NDArray[np.int64]
     ids: NDArray[np.int64]
@@ -37,14 +64,58 @@ class Draw(NamedTuple):
     probabilities: NDArray[np.float64]
 
 
-class Sampler(Engine):
-    """Says which slot of your own arrays to write and which to read.
+class Observer(Protocol):
+    """What a sampler needs of a recorder. All calls are made under the sampler's lock."""
+
+    due: int  # `observe` is called once there have been this many draws
+    waiting: bool  # and, while this is set, before the next draw
+    wants_batches: bool
+
+    def attach(self, sampler: Any, fetch: Any) -> None: ...
+    def detach(self, sampler: Any) -> None: ...
+    def observe(self) -> None: ...
+    def observe_batch(self, ids: Ids, weights: NDArray[np.float32]) -> None: ...
+    def observe_update(self, added: int) -> None: ...
+
+
+class StorageGuard(Protocol):
+    """What a buffer's storage has to say about calls of its sampler."""
+
+    @property
+    def can_close(self) -> bool: ...
+    def check_open(self) -> None: ...
+    def check_scheme(self, scheme: Scheme) -> None: ...
+
+
+class Sampler:
+    """Says which slot of your own arrays to write and which to read. Threads may share it.
 
     >>> sampler, rewards = Sampler(4, seed=0), np.zeros(4)
     >>> rewards[sampler.add().slot] = 1.5
     >>> draw = sampler.sample(2)
     >>> sampler.update(draw.ids, rewards[draw.slots])
+
+    Args:
+        capacity: The number of slots, from 1 to 2^30.
+        scheme: The law to follow. The default is `Proportional()`.
+        seed: An integer from 0 up, or anything else that seeds NumPy. None, the default, takes a
+            fresh one.
+        recorder: A `Recorder`, which watches the draws. By default there is none.
+        min_size: `sample` refuses until this many items can be drawn. The default is 1.
     """
+
+    _recorder: Observer | None = None
+    # `_rebuild` replaces all of these at once.
+    _state: SamplerState
+    _native: Any
+    _evaluator: Evaluator
+    _fixed_beta: float | None
+    _max_error: float
+    _compiled_add: bool
+    _compiled_update: bool
+    _compiled_draw: bool
+    _moving_alpha: bool
+    tracks_episodes: bool
 
     def __init__(
         self,
@@ -55,97 +126,118 @@ class Sampler(Engine):
         recorder: Observer | None = None,
         min_size: int = 1,
     ) -> None:
-        scheme = succession.checked_scheme(scheme)
-        history = History.blank(stream_start(seed), succession.first_max_seen(scheme))
-        self._start(succession.build(*_sizes(capacity, min_size), scheme, history), None)
+        max_seen = first_max_seen(checked_scheme(scheme))
+        self._start(scheme, SamplerHistory.blank(capacity, min_size, _stream(seed), max_seen), None)
         self.attach(recorder)
+
+    def _start(self, scheme: Scheme, history: SamplerHistory, tracker: DrawTracker | None) -> None:
+        self.lock = processes.fork_safe_lock()  # Hold it to make several calls as one.
+        self._recorder, self._tracker = None, tracker
+        self._guard: StorageGuard | None = None
+        self._guarded = self._is_silent_copy = self._shares_stream = False
+        self._rebuild(scheme, history)
+        self.slot_mask = self._state.slot_mask  # An id's low bits are its slot.
+        processes.call_in_child(self)
+        if processes.is_being_spawned():
+            self.after_fork()
+
+    def _rebuild(self, scheme: Scheme, history: SamplerHistory, by_recency: bool = False) -> None:
+        """Swap in a new state. If that fails or is interrupted, the old one stays."""
+        first = with_alpha(scheme, extremes(scheme.alpha)[0])
+        plan = checked_plan(first, history.counters["steps"], history.capacity)
+        state = SamplerState(scheme, history, by_recency=by_recency or needs_recency(plan))
+        evaluator, settings = Evaluator(state), state.settings
+        if self._tracker is not None:
+            self._tracker.connect(state)
+        moving_alpha, moving_beta = (isinstance(x, Schedule) for x in (scheme.alpha, scheme.beta))
+        vars(self).update(
+            _state=state,
+            _native=state.native,
+            _evaluator=evaluator,
+            # What the usual calls need to know, as plain attributes because those are fastest.
+            _fixed_beta=None if moving_beta else float(scheme.beta),
+            _max_error=settings.max_error,
+            _compiled_add=not (state.own_priority or state.own_mass),
+            _compiled_update=not (state.own_priority or state.own_mass or scheme.spread()),
+            _compiled_draw=not (state.own_mass or settings.has_plan or moving_alpha),
+            _moving_alpha=moving_alpha,
+            tracks_episodes=state.follows is not None,
+        )
 
     @property
     def capacity(self) -> int:
-        return self._core.state.capacity
+        """The number of slots."""
+        return self._native.capacity
 
     @property
     def min_size(self) -> int:
-        return self._core.state.min_size
+        """The drawable items below which `sample` refuses."""
+        return self._native.min_size
 
     @property
     def scheme(self) -> Scheme:
-        return self._core.scheme
+        """The scheme that it follows."""
+        return self._state.scheme
 
     @property
     def active_scheme(self) -> Scheme:
         """The scheme, with the number now in force for α."""
-        return self._core.active
+        return self._state.active
 
     @property
     def alpha(self) -> float:
-        return self._core.active.alpha
+        """The α of the next `sample`."""
+        return self._state.active.alpha
 
     @property
     def beta(self) -> float:
         """The β of the next `sample`."""
-        return self._core.scheduled_beta()
+        return self._state.scheduled_beta()
 
     @property
     def recorder(self) -> Any:
+        """The recorder, or None."""
         return self._recorder
 
     @property
     def steps(self) -> int:
         """Calls of `sample` so far."""
-        return self._core.counters.steps
-
-    @property
-    def progress(self) -> tuple[int, int, int]:
-        """`steps`, and the steps at which the schedules of α and β began.
-
-        Set it on a new sampler that has no recorder yet, and the schedules go on from there.
-        """
-        return (self.steps, *self._core.origins)
-
-    @progress.setter
-    def progress(self, progress: tuple[int, int, int]) -> None:
-        steps = whole_number("steps", progress[0], 0, 2**62)
-        alpha, beta = (whole_number("a schedule's beginning", s, 0, steps) for s in progress[1:])
-        with self.lock:
-            if self.added or self._tap is not None:
-                raise ValueError("progress can be set only before any item or recorder is added")
-            history = self._core.history().with_counters(steps=steps)
-            sizes = self.capacity, self.min_size
-            self._adopt(succession.build(*sizes, self.scheme, history, (alpha, beta)), None)
+        return self._state.counters.steps
 
     @property
     def added(self) -> int:
         """Items added so far."""
-        return self._core.counters.added
+        return self._state.counters.added
 
     @property
     def stale_updates(self) -> int:
         """Errors that came for an item which had already left."""
-        return self._core.counters.stale_updates
+        return self._state.counters.stale_updates
 
     @property
     def drawable(self) -> int:
         """Stored items that are not held back."""
-        return self._core.state.drawable
-
-    @property
-    def tracks_episodes(self) -> bool:
-        """Whether the scheme needs to know which step follows which."""
-        return self._core.follows is not None
+        return self._native.drawable
 
     def __len__(self) -> int:
-        return self._core.state.size
+        return self._native.size
 
     def __repr__(self) -> str:
         return f"Sampler({len(self):,} of {self.capacity:,}, {self.scheme!r})"
 
+    # Adding
+
     def add(self, error: Any = None, *, drawable: bool = True) -> Placement:
-        """Make room for one item. Without an error it gets the scheme's `initial` priority."""
+        """Make room for one item, and say where it goes.
+
+        Args:
+            error: Its signed error. By default it gets the scheme's `initial` priority.
+            drawable: False holds it back from draws until `set_drawable`. The default is True.
+        """
         self._check_no_storage()
         with self.lock:
-            new_id = self._add(NO_ROWS, [], error, drawable)
-        return Placement(new_id & self._core.slot_mask, new_id)
+            new_id: Any = self.add_row(NO_ROWS, [], error, drawable)
+        return Placement(new_id & self.slot_mask, new_id)
 
     def extend(
         self,
@@ -156,170 +248,371 @@ class Sampler(Engine):
         ends: ArrayLike | None = None,
         follows: ArrayLike | None = None,
     ) -> Placement:
-        """Make room for n items. Write them in order: past the capacity, slots repeat.
+        """Make room for several items. Write them in order: past the capacity, slots repeat.
 
-        For a scheme that spreads priorities, an item follows the one before unless that one is
-        marked in `ends`; or `follows` gives the id of each item's previous step, or -1.
+        Args:
+            n: How many.
+            errors: One signed error each. By default they get the scheme's `initial` priority.
+            drawable: False holds them back from draws until `set_drawable`. The default is True.
+            ends: Which of them end an episode; by default none. An item follows the one before
+                unless that one did.
+            follows: Or the id of each item's previous step, with -1 for none.
         """
         n = whole_number("n", n)
         fits_in_memory(f"adding {n:,} items at once", 16 * n, "add them in parts")
         if n:
             self._check_no_storage()
         with self.lock:
-            ids = self.extend_rows(NO_ROWS, [], n, errors, drawable, ends, follows)
-        assert ids is not None
-        return Placement(ids & self._core.slot_mask, ids)
+            ids: Any = self.extend_rows(NO_ROWS, [], n, errors, drawable, ends, follows)
+        return Placement(ids & self.slot_mask, ids)
 
-    def sample(self, n: int, *, beta: float | None = None) -> Draw:
-        """Draw n slots. `beta` replaces the scheme's for this call."""
-        with self.lock:
-            _, ids, weights, probabilities = self.sample_rows(NO_ROWS, n, beta)
-        return Draw(ids & self._core.slot_mask, ids, weights, probabilities)
+    def add_row(self, rows: Rows, item: Any, error: Any, drawable: bool) -> int | None:
+        """For a buffer, which holds the lock: `add`, with `item` copied to `rows` in the same call.
 
-    def update(self, ids: ArrayLike, errors: ArrayLike, *, reduce: str | None = None) -> None:
-        """Give items new signed errors. Of duplicate ids the last wins; a late one is ignored.
-
-        With `reduce="mean"`, an item may have several errors, and gets the mean of their sizes.
+        It returns None, and changes nothing, if the item needs converting first.
         """
-        with self.lock:
-            if self._checks_changes:
-                self._check_change()
-            core = self._core
-            if (
-                not core.plain_update
-                or reduce is not None
-                or calls.update.run(core.address, ids, errors, None, None)
-            ):
-                changes.update(core, ids, errors, reduce)
-
-    def set_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
-        """Write priorities as they are, without `eps` or `clip`. The items' errors are dropped."""
-        with self.lock:
+        if self._guarded:
             self._check_change()
-            changes.set_priorities(self._core, ids, priorities)
+        if self._compiled_add and drawable is True:
+            if error is not None and not isinstance(error, float | np.float32):
+                error = reals(error, "error", 1, "item")[0]
+            if error is None or abs(float(error)) <= self._max_error:
+                new_id = bridge.add.run(
+                    self._native, rows, item, math.nan if error is None else error
+                )
+                return None if new_id == UNREADABLE else new_id
+        ids = self.extend_rows(rows, item, None, error, drawable, None, None)
+        return None if ids is None else int(ids[0])
 
-    def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
-        with self.lock:
-            return self._core.records["priority"][self.slots(ids)]
-
-    def set_drawable(self, ids: ArrayLike, drawable: bool = True) -> None:
-        """Hold stored items back from every draw, or let them be drawn."""
-        with self.lock:
+    def extend_rows(
+        self,
+        rows: Rows,
+        items: Any,
+        n: int | None,
+        errors: Any,
+        drawable: bool,
+        ends: Any,
+        follows: Any,
+    ) -> Ids | None:
+        """Like `add_row`, for n items with a leading axis or, for None, one without."""
+        if self._guarded:
             self._check_change()
-            core, action = self._core, upkeep.RELEASE if drawable else upkeep.HOLD
-            checked = changes.issued_ids(core, ids)
-            methods.unsettle(core, checked, lambda: core.edit(action, checked))
-
-    def remove(self, ids: ArrayLike) -> None:
-        """Free these items' slots. An item that has already left is passed over."""
-        with self.lock:
-            self._check_change()
-            self._core.edit(upkeep.REMOVE, changes.issued_ids(self._core, ids))
-
-    def clear(self) -> None:
-        """Remove every item. The schedules, the random stream and `max_seen` go on."""
-        with self.lock:
-            self._check_change()
-            self._core.edit(upkeep.REMOVE, self._core.ids_in(self._core.slots_with(STORED)))
+        count, evaluator = 1 if n is None else n, self._evaluator
+        ids, priorities, masses = np.empty(count, np.int64), None, None
+        if errors is not None:
+            errors = as_errors(errors, count, "item")
+            if count and not self._compiled_add:
+                priorities, masses = evaluator.for_errors(None, errors)
+        elif count and self._state.own_mass:
+            masses = evaluator.for_priorities(None, np.array([next_priority.run(self._native)]))
+            # Later items' priorities may differ, so theirs are evaluated before the next draw.
+            masses = masses if count == 1 else None
+        ends = None if ends is None else reals(ends, "ends", count, "item")
+        if follows is not None and len(follows := integers(follows, "follows")) != count:
+            raise ValueError(f"follows must hold {count} ids (or -1 for none), not {len(follows)}")
+        given, flags = (errors, priorities, masses), DRAWABLE if drawable else 0
+        status = bridge.extend.run(
+            self._native, rows, items, n is not None, ids, *given, ends, follows, flags
+        )
+        if status == BAD_VALUE:
+            evaluator.check(*given)
+            raise ValueError("the errors changed while they were being read")
+        return None if status == UNREADABLE else ids
 
     def end_episode(self) -> None:
         """The next item does not follow the last. Only schemes that spread priorities care."""
         with self.lock:
             self._check_change()
-            self._core.counters.last_id = -1
+            self._state.counters.last_id = -1
 
     def link(self, ids: ArrayLike, previous: ArrayLike) -> None:
-        """Say afterwards which step each item follows: an id, or -1 for none."""
+        """Say afterwards which step each item follows.
+
+        Args:
+            ids: The items.
+            previous: For each, the id of its previous step, or -1 for none.
+        """
         with self.lock:
             self._check_change()
-            core, earlier = self._core, integers(previous, "previous")
-            checked = changes.issued_ids(core, ids)
+            state, checked, earlier = self._state, self._issued(ids), integers(previous, "previous")
             if len(earlier) != len(checked):
                 raise ValueError(f"previous must hold {len(checked)} ids, not {len(earlier)}")
-            if core.follows is not None:
-                stored = core.stored(checked)
-                core.follows[checked[stored] & core.slot_mask] = earlier[stored]
+            if state.follows is not None:
+                stored = state.stored(checked)
+                state.follows[checked[stored] & self.slot_mask] = earlier[stored]
 
-    def set_scheme(self, scheme: Scheme) -> None:
-        """Follow another scheme from now on, from the stored errors. O(N)."""
+    # Drawing
+
+    def sample(self, n: int, *, beta: float | None = None) -> Draw:
+        """Draw a batch of slots.
+
+        Args:
+            n: The batch size.
+            beta: The weights' exponent for this call alone. By default it is the scheme's.
+        """
         with self.lock:
-            self._check_change()
-            if self._guard is not None:
-                self._guard.check_scheme(succession.checked_scheme(scheme))
-            successor = succession.under_scheme(self._core, succession.checked_scheme(scheme))
-            self._adopt(successor, self._tap)
+            _, ids, weights, probabilities = self.sample_rows(NO_ROWS, n, beta)
+        return Draw(ids & self.slot_mask, ids, weights, probabilities)
+
+    def sample_rows(self, rows: Rows, n: int, beta: float | None) -> tuple[Any, ...]:
+        """For a buffer, which holds the lock: (data from `rows`, ids, weights, probabilities)."""
+        if self._guarded:
+            self._check_draw()
+        if type(n) is not int or not 0 < n <= rows.small_batch:
+            n = whole_number("the batch size", n, 1)
+            size = n * (rows.stride + BYTES_PER_SLOT)
+            fits_in_memory(f"a batch of {n:,}", size, "draw a smaller one")
+            rows.prepare_large_batch(n)
+        if beta is None:
+            beta = self._fixed_beta
+            if beta is None:
+                beta = self._state.scheduled_beta()
+        elif type(beta) is not float or not 0 <= beta <= MAX_EXPONENT:
+            beta = real_number("beta", beta, high=MAX_EXPONENT)
+        recorder = self._recorder
+        if recorder is not None and recorder.waiting:
+            recorder.observe()
+        if not self._compiled_draw:
+            self._prepare_draw()
+        batch = bridge.sample.run(self._native, rows, n, beta)
+        if type(batch) is int:
+            raise MemoryError if batch == NO_MEMORY else self._too_few(n)
+        if self._moving_alpha:
+            self._follow_alpha()
+        if recorder is not None:
+            if recorder.wants_batches:
+                recorder.observe_batch(batch[1], batch[2])
+            if self._state.counters.steps >= recorder.due:
+                recorder.observe()
+        return batch
+
+    def _prepare_draw(self) -> None:
+        """Do what only Python can: follow α, ask for the plan, and evaluate masses."""
+        if self._moving_alpha:
+            self._follow_alpha()
+        state = self._state
+        if state.settings.has_plan and self._native.drawable and not self._evaluator.follow_plan():
+            self._rebuild(state.scheme, state.history(), by_recency=True)
+            self._evaluator.follow_plan()
+        self._evaluator.refresh_masses()
+
+    def _follow_alpha(self) -> None:
+        state = self._state
+        if state.scheduled_alpha() != state.active.alpha:
+            self._rebuild(state.scheme, state.history(), state.by_recency)
+
+    def _too_few(self, n: int) -> ValueError:
+        if not len(self):
+            return ValueError("cannot sample from an empty buffer: add items first")
+        if self.drawable < self.min_size:
+            return ValueError(
+                f"cannot sample yet: {self.drawable:,} of {len(self):,} stored items can be "
+                f"drawn, and min_size is {self.min_size:,}; add more first"
+            )
+        possible = np.count_nonzero(self._state.probabilities(self.stored_slots()))
+        return ValueError(
+            f"cannot draw {n:,} distinct items without replacement: only {possible:,} can be "
+            "drawn; ask for fewer, or use draw='iid'"
+        )
 
     def reseed(self, seed: Any) -> None:
-        """Start the random stream that a new sampler with this `seed` has."""
+        """Start a new random stream.
+
+        Args:
+            seed: As for a new sampler, whose stream this then is.
+        """
         with self.lock:
-            if self._guard is not None and self._guard.can_close:
-                self._guard.check_open()
-            self._core.counters.random, self._shares_stream = stream_start(seed), False
+            self._check_open()
+            self._state.counters.random, self._shares_stream = _stream(seed), False
 
-    def serve_storage(self, guard: StorageGuard) -> None:
-        """Belong to a buffer from now on, whose storage is asked before each change."""
-        self._guard = guard
-        self._checks_changes |= guard.can_close
+    @property
+    def random_position(self) -> int:
+        """Where the random stream stands."""
+        if self._shares_stream:
+            self._leave_shared_stream()
+        return self._state.counters.random
 
-    def _check_no_storage(self) -> None:
-        if self._guard is not None:
-            raise ValueError(
-                "this sampler belongs to a buffer, where a slot needs an item: call the buffer's "
-                "own add or extend"
-            )
+    # Updating
 
-    def stored_slots(self) -> Ids:
-        """The slots that hold an item, in rising order."""
-        return self._core.slots_with(STORED)
+    def update(self, ids: ArrayLike, errors: ArrayLike, *, reduce: str | None = None) -> None:
+        """Give items new errors. Of duplicate ids the last wins; a late one is ignored.
 
-    def __del__(self) -> None:
-        detach = getattr(getattr(self, "_recorder", None), "detach", None)
-        if detach is not None:
-            detach(self)
+        Args:
+            ids: Ids as `add`, `extend` and `sample` returned them.
+            errors: One signed error each, of shape (n,) or (n, 1).
+            reduce: With `"mean"` an item may have several errors, and gets the mean of their
+                sizes. The default is None.
+        """
+        with self.lock:
+            if self._guarded:
+                self._check_change()
+            if (
+                not self._compiled_update
+                or reduce is not None
+                or bridge.update.run(self._native, ids, errors, None, None)
+            ):
+                checked = _as_ids(ids)
+                self._update_converted(checked, as_errors(errors, len(checked), "id", reduce))
+            if self._recorder is not None:
+                self._recorder.observe_update(self._state.counters.added)
+
+    def _update_converted(self, ids: Ids, errors: Floats) -> None:
+        given: tuple[Any, Any] = None, None
+        if len(ids) and not self._compiled_update:
+            given = self._evaluator.for_errors(ids, errors)
+        if len(ids) and bridge.update.run(self._native, ids, errors, *given):
+            self._issued(ids)
+            self._evaluator.check(errors, *given)
+            raise ValueError("ids or errors changed while update was reading them")
+
+    def set_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
+        """Write priorities as they are, without `eps` or `clip`. The items' errors are dropped.
+
+        Args:
+            ids: The items. One that has left is ignored, and counted in `stale_updates`.
+            priorities: One each, from 0 up.
+        """
+        with self.lock:
+            checked = self._issued(ids)
+            values = reals(priorities, "priorities", len(checked), "id") + 0.0  # -0.0 becomes 0.0
+            check_range(values, "priorities", 0.0, self._state.settings.max_priority)
+            if len(checked):
+                self._evaluator.for_priorities(checked, values)
+            self._edit(SET_PRIORITY, checked, values)
+            if self._recorder is not None:
+                self._recorder.observe_update(self.added)
+
+    def set_drawable(self, ids: ArrayLike, drawable: bool = True) -> None:
+        """Hold stored items back from every draw, or let them be drawn.
+
+        Args:
+            ids: The items.
+            drawable: True, the default, lets them be drawn. N, ranks and `min_size` leave out an
+                item that is held back.
+        """
+        with self.lock:
+            self._edit(RELEASE if drawable else HOLD, self._issued(ids))
+
+    def remove(self, ids: ArrayLike) -> None:
+        """Free items' slots, which new items fill before anything is evicted.
+
+        Args:
+            ids: The items. One that has already left is passed over.
+        """
+        with self.lock:
+            self._edit(REMOVE, self._issued(ids))
+
+    def clear(self) -> None:
+        """Remove every item. The schedules, the random stream and `max_seen` go on."""
+        with self.lock:
+            self._edit(REMOVE, self._state.ids_in(self.stored_slots()))
+
+    def _edit(self, action: int, ids: Ids, priorities: Floats | None = None) -> None:
+        self._check_change()
+        edit.run(self._native, action, ids, priorities)
+
+    def set_scheme(self, scheme: Scheme) -> None:
+        """Follow another scheme from now on, from the stored errors. O(N).
+
+        Args:
+            scheme: The new scheme. A schedule that is equal in both goes on.
+        """
+        with self.lock:
+            self._check_change()
+            checked_scheme(scheme)
+            if self._guard is not None:
+                self._guard.check_scheme(scheme)
+            self._rebuild(scheme, carried_over(self._state.history(), self.scheme, scheme))
+
+    @property
+    def progress(self) -> tuple[int, int, int]:
+        """`steps`, and the steps at which the schedules of α and β began. Set it to go on there."""
+        return self.steps, *self._state.origins
+
+    @progress.setter
+    def progress(self, progress: tuple[int, int, int]) -> None:
+        steps = whole_number("steps", progress[0], 0, 2**62)
+        alpha, beta = (whole_number("a schedule's start", at, 0, steps) for at in progress[1:])
+        with self.lock:
+            self._check_change()
+            history = replace(self._state.history(), origins=(alpha, beta))
+            self._rebuild(self.scheme, history.with_counters(steps=steps))
+
+    # Reading
 
     def contains(self, ids: ArrayLike) -> NDArray[np.bool_]:
-        """Whether each id is that of a stored item."""
+        """Whether each id is that of a stored item.
+
+        Args:
+            ids: Any integers.
+        """
         with self.lock:
-            return self._core.stored(changes.as_ids(ids))
+            return self._state.stored(_as_ids(ids))
 
     def slots(self, ids: ArrayLike) -> Ids:
-        """The slots of stored items."""
+        """The slots of stored items.
+
+        Args:
+            ids: The items. One that has left is an error.
+        """
         with self.lock:
-            checked = changes.as_ids(ids)
-            stored = self._core.stored(checked)
+            checked = _as_ids(ids)
+            stored = self._state.stored(checked)
             if not stored.all():
-                changes.issued_ids(self._core, checked)
+                self._issued(checked)
                 raise ValueError(
                     f"the item with id {checked[stored.argmin()]} is no longer stored: it was "
                     "evicted or removed"
                 )
-            return checked & self._core.slot_mask
+            return checked & self.slot_mask
+
+    def stored_slots(self) -> Ids:
+        """The slots that hold an item, in rising order."""
+        return self._state.slots_with(STORED)
 
     def ids(self, positions: ArrayLike | None = None) -> Ids:
-        """The ids at these positions (0 the oldest, -1 the newest), or all, oldest first."""
+        """The ids of stored items, by age.
+
+        Args:
+            positions: 0 is the oldest and -1 the newest. By default all, oldest first.
+        """
         with self.lock:
-            core, size, checked = self._core, len(self), None
+            state, size, checked = self._state, len(self), None
             if positions is not None:
                 checked = integers(positions, "positions")
                 outside = (checked < -size) | (checked >= size)
                 if outside.any():
                     raise ValueError(f"position {checked[outside][0]} is outside {size} items")
                 checked = checked % max(size, 1)
-            return core.ids_in(core.slots_by_age(checked))
+            return state.ids_in(state.slots_by_age(checked))
+
+    def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
+        """Priorities before the exponent.
+
+        Args:
+            ids: The items, which must be stored.
+        """
+        with self.lock:
+            return self._state.records["priority"][self.slots(ids)]
 
     def columns(
         self, ids: ArrayLike | None = None, *, at_most: int | None = None
     ) -> dict[str, NDArray[Any]]:
-        """`snapshot` as arrays: for these ids, for an even sample of `at_most`, or for all."""
+        """`snapshot` as NumPy arrays.
+
+        Args:
+            ids: The items. By default all, oldest first.
+            at_most: Without `ids`, an even sample of about this many. By default there is no limit.
+        """
         with self.lock:
-            core = self._ready()
+            self._prepare_draw()
             if ids is not None:
-                slots = self.slots(ids)
+                chosen = self.slots(ids)
             elif at_most is None or len(self) <= whole_number("at_most", at_most, 1):
-                slots = core.slots_by_age()
+                chosen = self._state.slots_by_age()
             else:
-                slots = core.scattered_slots(int(at_most))
-            return core.columns(slots)
+                chosen = self._state.scattered_slots(int(at_most))
+            return self._state.columns(chosen)
 
     def snapshot(self) -> Any:
         """A DataFrame with one row for each stored item, oldest first."""
@@ -327,8 +620,26 @@ class Sampler(Engine):
 
         return pd.DataFrame(self.columns())
 
+    def _issued(self, ids: Any) -> Ids:
+        checked = _as_ids(ids)
+        issued = self._state.issued(checked)
+        if not issued.all():
+            position = int(issued.argmin())
+            raise ValueError(
+                f"id {checked[position]} (position {position}) was never issued; pass ids as add, "
+                "extend and sample of this buffer returned them"
+            )
+        return checked
+
+    # A recorder
+
     def attach(self, recorder: Observer | None, fetch: Callable[[Ids], Any] | None = None) -> None:
-        """Report to `recorder`, which reads items with `fetch`."""
+        """Report to a recorder from now on.
+
+        Args:
+            recorder: A `Recorder`. None does nothing.
+            fetch: Gives it the items for some ids. By default it sees the ids themselves.
+        """
         if recorder is None:
             return
         if isinstance(recorder, type) or not hasattr(recorder, "observe"):
@@ -339,56 +650,138 @@ class Sampler(Engine):
             recorder.attach(self, fetch)
             self._recorder = recorder
 
-    def watch(self, items: int = 512) -> Tap:
-        """Start the counters that a recorder reads. They follow items added from now on."""
+    def watch(self, items: int = 512) -> DrawTracker:
+        """Start the counters that a recorder reads.
+
+        Args:
+            items: How many lives to follow, of the items added from now on. The default is 512.
+        """
         with self.lock:
-            if self._tap is None:
-                self._adopt(self._core, Tap(items))
-            assert self._tap is not None
-            return self._tap
+            if self._tracker is None:
+                self._tracker = DrawTracker(items)
+            self._tracker.connect(self._state)
+            return self._tracker
+
+    def __del__(self) -> None:
+        if self._recorder is not None:
+            survivor, self._recorder = weakref.ref(self._recorder), None
+            if (recorder := survivor()) is not None:  # Only one that outlives this needs to know.
+                recorder.detach(self)
+
+    # Other owners: a buffer's storage, and child processes
+
+    def serve_storage(self, guard: StorageGuard) -> None:
+        """Belong to a buffer from now on, whose storage, `guard`, is asked before each change."""
+        self._guard = guard
+        self._guarded |= guard.can_close
+
+    def after_fork(self) -> None:
+        """Note that this is now a child process's copy."""
+        self._guarded = self._is_silent_copy = self._shares_stream = True
+
+    def _check_no_storage(self) -> None:
+        if self._guard is not None:
+            raise ValueError(
+                "this sampler belongs to a buffer, where a slot needs an item: call the buffer's "
+                "own add or extend"
+            )
+
+    def _check_open(self) -> None:
+        if self._guard is not None and self._guard.can_close:
+            self._guard.check_open()
+
+    def _check_change(self) -> None:
+        self._check_open()
+        if self._is_silent_copy and not processes.is_being_spawned():
+            self._is_silent_copy = False
+            warnings.warn(
+                "this process has a private copy of its parent's buffer, so the parent will not "
+                "see the change; to share one buffer, use pertools.serve(buffer)",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+    def _check_draw(self) -> None:
+        self._check_open()
+        if self._shares_stream:
+            self._leave_shared_stream()
+
+    def _leave_shared_stream(self) -> None:
+        """Workers of a DataLoader start as equal copies, and would draw equal batches."""
+        self._shares_stream, seed, counters = (
+            False,
+            processes.data_loader_seed(),
+            self._state.counters,
+        )
+        if seed is not None:
+            counters.random = _stream([counters.random % 2**64, seed])
+
+    # Saving
 
     def state(self) -> dict[str, Any]:
         """A copy of all but the scheme and the recorder, as plain numbers and arrays."""
         with self.lock:
-            core = self._core
-            return {
-                "version": STATE_VERSION,
-                "capacity": self.capacity,
-                "min_size": self.min_size,
-                "origins": list(core.origins),
-                "history": core.history().to_data(),
-                "tap": None if self._tap is None else self._tap.to_data(),
-            }
+            tracker = None if self._tracker is None else self._tracker.to_data()
+            return self._state.history().to_data() | {"tap": tracker}
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], scheme: Scheme) -> "Sampler":
-        """The sampler that gave `state` under `scheme`. It continues bit for bit."""
-        sampler = cls.__new__(cls)
-        sampler._load(state, scheme)
-        return sampler
+    def from_state(cls, state: dict[str, Any], scheme: Scheme) -> Self:
+        """A sampler that goes on as the saved one would have.
 
-    def _load(self, state: dict[str, Any], scheme: Scheme) -> None:
-        if state["version"] != STATE_VERSION:
-            raise ValueError(f"sampler format {state['version']} is newer: upgrade pertools")
-        sizes, (alpha, beta) = _sizes(state["capacity"], state["min_size"]), state["origins"]
-        history = History.from_data(state["history"], sizes[0])
-        core = succession.build(*sizes, succession.checked_scheme(scheme), history, (alpha, beta))
-        tap = None if state["tap"] is None else Tap.from_data(state["tap"])
-        if not np.array_equal(core.slots_with(WATCHED), [] if tap is None else tap.slots()):
-            raise ValueError("the saved sampler is damaged: it follows items that it lacks")
-        self._start(core, tap)
+        Args:
+            state: What `state()` gave.
+            scheme: The scheme that it followed then.
+        """
+        sampler = cls.__new__(cls)
+        sampler.__setstate__({"state": state, "scheme": scheme, "recorder": None})
+        return sampler
 
     def __getstate__(self) -> dict[str, Any]:
         with self.lock:
             return {"state": self.state(), "scheme": self.scheme, "recorder": self._recorder}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        self._load(saved["state"], saved["scheme"])
+        history, counts = SamplerHistory.from_data(saved["state"]), saved["state"]["tap"]
+        tracker = None if counts is None else DrawTracker.from_data(counts)
+        tracked = np.flatnonzero(history.records["tag"] & TRACKED)
+        if not np.array_equal(tracked, [] if tracker is None else tracker.slots()):
+            raise ValueError("the saved sampler is damaged: it follows items that it lacks")
+        self._start(checked_scheme(saved["scheme"]), history, tracker)
         self.attach(saved["recorder"])
 
 
-def _sizes(capacity: int, min_size: int) -> tuple[int, int]:
-    capacity = whole_number("capacity", capacity, 1, MAX_CAPACITY)
-    size = capacity * BYTES_PER_SLOT
-    fits_in_memory(f"a capacity of {capacity:,}, even without items,", size, "lower the capacity")
-    return capacity, whole_number("min_size (at most the capacity)", min_size, 1, capacity)
+def checked_scheme(scheme: Scheme) -> Scheme:
+    if isinstance(scheme, type) and issubclass(scheme, Scheme):
+        raise TypeError(f"scheme must be an instance: write {scheme.__name__}(), with brackets")
+    if not isinstance(scheme, Scheme):
+        raise TypeError(f"scheme must be a Scheme such as Proportional(), not {scheme!r}")
+    check_keywords(scheme)  # A subclass may have replaced __post_init__.
+    return scheme
+
+
+def as_errors(errors: Any, count: int, per: str, reduce: str | None = None) -> Floats:
+    """One float64 error for each of `count` items, which a message calls `per`."""
+    if reduce is not None:
+        if reduce != "mean":
+            raise ValueError(f"reduce must be 'mean' or None, not {reduce!r}")
+        several = to_numpy(errors, "errors")
+        if several.ndim > 1 and several.size and several.dtype.kind in "fiub":
+            # Sizes, not signed errors, which would cancel.
+            errors = np.abs(several.astype(np.float64)).reshape(len(several), -1).mean(axis=1)
+    elif type(errors) is np.ndarray and errors.shape == (count,) and errors.dtype.kind == "f":
+        return errors if is_plain_vector(errors, _FLOAT64) else errors.astype(_FLOAT64, "C")
+    return reals(errors, "errors", count, per)
+
+
+def _as_ids(ids: Any) -> Ids:
+    return ids if is_plain_vector(ids, _INT64) else integers(ids, "ids")
+
+
+def _stream(seed: Any) -> int:
+    """A position in the kernels' random stream, from anything that seeds NumPy."""
+    try:
+        if isinstance(seed, bool):
+            raise TypeError
+        return int(np.random.default_rng(seed).integers(-(2**63), 2**63))
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"seed must be None or an integer from 0 up, not {seed!r}") from None

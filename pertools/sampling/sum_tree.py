@@ -1,14 +1,13 @@
 """The sum tree on its own."""
 
-import ctypes
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pertools.kernels import sum_tree
-from pertools.kernels.state import MAX, MAX_CAPACITY, MAX_MASS, MIN, SUM
-from pertools.sampling.allocation import Arena
+from pertools.kernels.trees import MAX, MAX_CAPACITY, MAX_MASS, MIN, SUM, padded
+from pertools.native.memory import Arena
 from pertools.support.arrays import check_range, integers, reals, to_numpy
 from pertools.support.checks import fits_in_memory, whole_number
 from pertools.support.processes import fork_safe_lock
@@ -21,23 +20,28 @@ class SumTree:
     >>> tree.set([1, 2], [0.5, 1.5])
     >>> tree.total, tree.find([0.0, 0.5, 2.0]).tolist()
     (2.0, [1, 2, 2])
+
+    Args:
+        capacity: The number of values, from 1 to 2^30.
     """
 
     def __init__(self, capacity: int) -> None:
         self._capacity = whole_number("capacity", capacity, 1, MAX_CAPACITY)
         fits_in_memory(f"a tree of {self._capacity:,}", 12 * self._capacity, "lower the capacity")
         self._forest, self._arena, self._lock = sum_tree.Forest(), Arena(), fork_safe_lock()
-        forest = self._forest
-        self._leaves = self._arena.tree_with_leaves(forest.sum, SUM, self._capacity)
-        self._arena.tree(forest.min, MIN, forest.sum.levels[0])
-        self._arena.tree(forest.max, MAX, forest.sum.levels[0])
+        forest, leaves = self._forest, self._forest.sum.levels[0]
+        self._leaves = self._arena.allocate(leaves, padded(self._capacity))
+        for tree, kind in ((forest.sum, SUM), (forest.min, MIN), (forest.max, MAX)):
+            tree.allocate(self._arena, kind, leaves)
 
     @property
     def capacity(self) -> int:
+        """The number of values."""
         return self._capacity
 
     @property
     def total(self) -> float:
+        """The sum of all values. It is computed afresh, so it never drifts."""
         return self._forest.sum.top
 
     @property
@@ -47,17 +51,28 @@ class SumTree:
 
     @property
     def max(self) -> float:
+        """The largest value."""
         return self._forest.max.top
 
     def set(self, indices: ArrayLike, values: ArrayLike) -> None:
-        """Write one value for each index. Of duplicate indices the last wins."""
+        """Write values. Of duplicate indices the last wins.
+
+        Args:
+            indices: One index or several, from 0 to `capacity` - 1.
+            values: One for each index, from 0 to 1e290.
+        """
         checked = self._indices(indices)
         numbers = reals(values, "values", len(checked), "index") + 0.0  # -0.0 becomes 0.0
         check_range(numbers, "values", 0.0, MAX_MASS)
         with self._lock:
-            sum_tree.set_leaves.run(ctypes.addressof(self._forest), checked, numbers)
+            sum_tree.set_leaves.run(self._forest, checked, numbers)
 
     def get(self, indices: ArrayLike) -> NDArray[np.float64]:
+        """Read values.
+
+        Args:
+            indices: One index or several, from 0 to `capacity` - 1.
+        """
         given = to_numpy(indices, "indices")
         with self._lock:
             return self._leaves[self._indices(given).reshape(given.shape)]
@@ -66,6 +81,9 @@ class SumTree:
         """For each u in [0, total], the first index whose running sum exceeds u.
 
         At u = total it is the last positive one. It is never an index of value 0.
+
+        Args:
+            prefix_sums: One u, or an array of them of any shape.
         """
         given = to_numpy(prefix_sums, "prefix_sums")
         targets = reals(given.reshape(-1), "prefix_sums", given.size, "search")
@@ -74,7 +92,7 @@ class SumTree:
             if len(targets) and self.total == 0:
                 raise ValueError("cannot search an empty tree: set a positive value first")
             check_range(targets, "prefix_sums (at most the total)", 0.0, self.total)
-            sum_tree.find_leaves.run(ctypes.addressof(self._forest), targets, found)
+            sum_tree.find_leaves.run(self._forest, targets, found)
         return found.reshape(given.shape)[()]
 
     def _indices(self, indices: ArrayLike) -> NDArray[np.int64]:

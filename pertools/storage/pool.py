@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.kernels.cells import FREE, WAYS, put_cells, separate, take_cells
-from pertools.kernels.memory import zeros
+from pertools.native.memory import zeros
 from pertools.storage.backend import Backend, Leaves, Slots
 from pertools.storage.fields import Field
 from pertools.storage.folder import Folder

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import pertools as pt
-from pertools.kernels.gather import REST, SHARED_BYTES
+from pertools.kernels.rows import BACK_OFF, SHARED_BYTES
 
 
 def filled(width, scheme):
@@ -32,7 +32,7 @@ def test_threads_change_no_batch(scheme, width, monkeypatch):
         monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
         buffer, rows = filled(width, scheme)
         batches.append([buffer.sample(n) for _ in range(2)][1])
-        assert buffer._store.rows._rows.crew.size == (threads if os.name == "posix" else 1)
+        assert buffer._store.rows.native.threads == (threads if os.name == "posix" else 1)
         assert buffer.sampler.steps == 2
         assert np.array_equal(batches[-1].data["row"], rows[batches[-1].data["key"]])
     alone, shared = batches
@@ -41,14 +41,14 @@ def test_threads_change_no_batch(scheme, width, monkeypatch):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="only POSIX has the threads")
-def test_threads_rest_after_a_batch_that_they_could_not_share(monkeypatch):
+def test_threads_back_off_after_a_batch_that_they_could_not_share(monkeypatch):
     monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 2)
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     row = np.random.default_rng(0).integers(256, size=SHARED_BYTES, dtype=np.uint8)
     buffer = pt.ReplayBuffer(1, seed=0)
     buffer.add({"row": row})
-    resting = []
-    for _ in range(REST + 2):  # One row is one turn, so one side does all the work.
+    waits = []
+    for _ in range(BACK_OFF + 2):  # One row is one turn, so one side does all the work.
         assert np.array_equal(buffer.sample(1).data["row"][0], row)
-        resting.append(buffer._store.rows._rows.crew.resting)
-    assert resting == [*range(REST, -1, -1), REST]
+        waits.append(buffer._store.rows.native.back_off)
+    assert waits == [*range(BACK_OFF, -1, -1), BACK_OFF]

@@ -7,11 +7,9 @@ import math
 import struct
 from typing import Any
 
-from numba import types
-
-from pertools.kernels.compile import kernel
-from pertools.kernels.memory import F64, I64, Emitter, Span, instruction
-from pertools.kernels.simd import FAN, Vector
+from pertools.native.compile import kernel
+from pertools.native.structs import F64, I64, Emitter, Floats, instruction
+from pertools.native.vectors import FAN, Vector, lane_numbers
 
 TINY = 2.0**-1022  # the smallest normal float64
 _ROUNDER = 1.5 * 2.0**52  # Adding it rounds to a whole number, which lands in the low bits.
@@ -55,9 +53,11 @@ def _two_to(whole: Vector) -> Vector:
     return (whole + (_ROUNDER + 1023)).view(I64).apply("shl", 52).view(F64)
 
 
-@instruction(types.none)
-def _raise_line(emit: Emitter, values: Any, start: Any, exponent: Any) -> None:
+@instruction(None, Floats, int, int, float)
+def _raise_line(emit: Emitter, values: Any, start: Any, stop: Any, exponent: Any) -> None:
     x = Vector.load(emit, values, start, F64, FAN)
+    # What lies past the end may be subnormal, which some processors are very slow at.
+    x = x.where((lane_numbers(emit, I64, FAN) + start).compare("<", stop), 1.0)
     y = x.like(exponent)
     e, m = _split(x)
     s = (m - 1.0).apply("fdiv", m + 1.0)
@@ -75,11 +75,11 @@ def _raise_line(emit: Emitter, values: Any, start: Any, exponent: Any) -> None:
 
 
 @kernel
-def raise_to(values: Span, count: int, exponent: float) -> None:
+def raise_to(values: Floats, count: int, exponent: float) -> None:
     """values[:count] **= exponent, but 0 stays 0. The span is padded to a multiple of eight."""
     if exponent == 0.5:
         for i in range(count):
             values[i] = math.sqrt(values[i])
     elif exponent != 1.0:
         for line in range((count + FAN - 1) >> 3):
-            _raise_line(values, line * FAN, exponent)
+            _raise_line(values, line * FAN, count, exponent)

@@ -1,4 +1,4 @@
-"""Operations on a whole cache line at once, as portable LLVM vectors.
+"""Operations on the bits of a word, and on a whole cache line at once as portable LLVM vectors.
 
 LLVM maps them to whatever the machine has: AVX-512, AVX2, SSE or NEON.
 """
@@ -6,9 +6,8 @@ LLVM maps them to whatever the machine has: AVX-512, AVX2, SSE or NEON.
 from typing import Any
 
 from llvmlite import ir
-from numba import types
 
-from pertools.kernels.memory import F64, I32, I64, Emitter, instruction
+from pertools.native.structs import F64, I32, I64, Emitter, Floats, Int32s, Ints, instruction
 
 FAN = 8  # float64 children of a tree node
 WIDE = 16  # entries of a rank node
@@ -113,12 +112,12 @@ def _highest(emit: Emitter, bits: Any) -> Any:
     return emit.builder.sub(I64(63), emit.builder.ctlz(bits, ir.IntType(1)(0)))
 
 
-lowest_bit = instruction(types.int64)(_lowest)
-highest_bit = instruction(types.int64)(_highest)  # -1 for no bit
-count_bits = instruction(types.int64)(lambda emit, bits: emit.builder.ctpop(bits))
+lowest_bit = instruction(int, int)(_lowest)
+highest_bit = instruction(int, int)(_highest)  # -1 for no bit
+count_bits = instruction(int, int)(lambda emit, bits: emit.builder.ctpop(bits))
 
 
-@instruction(types.int64)
+@instruction(int, int, int)
 def nth_bit(emit: Emitter, bits: Any, nth: Any) -> Any:
     """The position of the set bit that has `nth` set bits below it."""
     builder, position = emit.builder, I64(0)
@@ -130,17 +129,27 @@ def nth_bit(emit: Emitter, bits: Any, nth: Any) -> Any:
     return position
 
 
-@instruction(types.float64)
+@instruction(float, int)
+def uniform(emit: Emitter, position: Any) -> Any:
+    """The number in [0, 1) at this position of the SplitMix64 stream (Steele et al. 2014)."""
+    builder = emit.builder
+    bits = builder.mul(position, I64(0x9E3779B97F4A7C15))
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        bits = builder.mul(builder.xor(bits, builder.lshr(bits, I64(shift))), I64(factor))
+    return builder.fmul(builder.sitofp(builder.lshr(bits, I64(11)), F64), F64(2.0**-53))
+
+
+@instruction(float, Floats, int)
 def node_sum(emit: Emitter, level: Any, start: Any) -> Any:
     return Vector.load(emit, level, start, F64, FAN).fold(Vector.__add__)
 
 
-@instruction(types.float64)
+@instruction(float, Floats, int)
 def node_max(emit: Emitter, level: Any, start: Any) -> Any:
     return Vector.load(emit, level, start, F64, FAN).fold(Vector.larger)
 
 
-@instruction(types.float64)
+@instruction(float, Floats, int)
 def node_min(emit: Emitter, level: Any, start: Any) -> Any:
     """The smallest positive child, or 0: so untouched memory is an empty tree here too."""
     children, builder = Vector.load(emit, level, start, F64, FAN), emit.builder
@@ -148,7 +157,7 @@ def node_min(emit: Emitter, level: Any, start: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", least, F64(float("inf"))), least, F64(0))
 
 
-@instruction(types.int64)
+@instruction(int, Floats, int, float)
 def first_equal(emit: Emitter, level: Any, start: Any, value: Any) -> Any:
     return _lowest(emit, Vector.load(emit, level, start, F64, FAN).compare("==", value).bits())
 
@@ -188,7 +197,7 @@ def _descend(emit: Emitter, level: Any, nodes: Any, targets: Any, start: Any, la
     target.store(targets, start)
 
 
-@instruction(types.none)
+@instruction(None, Floats, Ints, Floats, int)
 def descend_eight(emit: Emitter, level: Any, nodes: Any, targets: Any, start: Any) -> None:
     """Move eight searches from their `nodes` to the children that hold their `targets`.
 
@@ -201,25 +210,30 @@ def descend_eight(emit: Emitter, level: Any, nodes: Any, targets: Any, start: An
         _descend(emit, level, nodes, targets, emit.builder.add(start, I64(first)), lanes)
 
 
-def _lane_numbers(emit: Emitter) -> Vector:
-    return Vector(emit, ir.VectorType(I32, WIDE)([*range(WIDE)]))
+def lane_numbers(emit: Emitter, element: Any, lanes: int) -> Vector:
+    return Vector(emit, ir.VectorType(element, lanes)([*range(lanes)]))
 
 
-@instruction(types.none)
+@instruction(None, Int32s, int, int)
 def add_from(emit: Emitter, counts: Any, cell: Any, change: Any) -> None:
     """Add to one running count of a rank node, and to those after it."""
     start, lane = emit.builder.and_(cell, I64(-WIDE)), emit.builder.and_(cell, I64(WIDE - 1))
     old = Vector.load(emit, counts, start, I32, WIDE)
-    (old + change).where(_lane_numbers(emit).compare(">=", lane), old).store(counts, start)
+    (old + change).where(lane_numbers(emit, I32, WIDE).compare(">=", lane), old).store(
+        counts, start
+    )
 
 
-def _lanes_that_are(relation: str) -> Any:
+def _lanes_that_are(relation: str, span: Any, scalar: Any) -> Any:
     def body(emit: Emitter, lanes: Any, value: Any) -> Any:
         element = F64 if value.type == F64 else I32
         return Vector.load(emit, lanes, I64(0), element, WIDE).compare(relation, value).bits()
 
-    return instruction(types.int64)(body)
+    return instruction(int, span, scalar)(body)
 
 
-# Each takes a rank node's 16 floats and a float, or its 16 int32 and an integer.
-lanes_equal, lanes_above, lanes_at_least = map(_lanes_that_are, ("==", ">", ">="))
+# Each compares the 16 lanes of a rank node with one value, and gives the answers as bits.
+floats_equal, floats_above, floats_at_least = (
+    _lanes_that_are(relation, Floats, float) for relation in ("==", ">", ">=")
+)
+ints_equal, ints_above = (_lanes_that_are(relation, Int32s, int) for relation in ("==", ">"))

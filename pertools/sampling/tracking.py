@@ -1,14 +1,15 @@
 """The counters that the kernels keep for a recorder."""
 
 import ctypes
-from typing import Any, Protocol
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.kernels import tap as native
-from pertools.sampling.allocation import Arena
-from pertools.sampling.core import Core
+from pertools.kernels import plans
+from pertools.kernels import tracking as native
+from pertools.native.memory import Arena
+from pertools.sampling.state import SamplerState
 from pertools.support.checks import whole_number
 
 _edge_bits = np.arange(native.WEIGHT_BINS + 1, dtype=np.uint32) << native.WEIGHT_SHIFT
@@ -16,7 +17,6 @@ _FINITE_BINS = int(np.isfinite(_edge_bits[:-1].view(np.float32)).sum())
 WEIGHT_EDGES = np.append(_edge_bits[:_FINITE_BINS].view(np.float32).astype(np.float64), 2.0**128)
 AGE_EDGES = np.append(0.0, 2.0 ** np.arange(native.AGE_BINS))
 
-_ROW, _LIFE = np.dtype(native.BatchRow), np.dtype(native.Life)
 _ITEM = np.dtype(
     [
         ("id", np.int64),
@@ -25,43 +25,38 @@ _ITEM = np.dtype(
         *((name, np.int64) for name in ("observed", "lifetime", "first_replay")),
     ]
 )
-_COUNTERS = tuple(name for name, *_ in native.TapCounters._fields_)
+_COUNTERS = tuple(name for name, *_ in native.TrackerCounters._fields_)
 _DEPARTED_PER_WATCHED = 8
 
 
-class Observer(Protocol):
-    """What a sampler needs of a recorder."""
-
-    due: int
-
-    def attach(self, sampler: Any, fetch: Any) -> None: ...
-
-    def observe(self) -> None: ...
-
-
-class Tap:
+class DrawTracker:
     """A row for each batch, two histograms, and the lives of an even sample of the items."""
 
     ROWS = 4096
-    core: Core  # the one that counts into it
 
     def __init__(self, items: int) -> None:
         items = whole_number("the number of items to follow", items, 1, 2**20)
-        self._native, self._arena, self._taken = native.Tap(), Arena(), 0
-        self._counters, self.address = self._native.count, ctypes.addressof(self._native)
+        self._native, self._arena, self._taken = native.Tracker(), Arena(), 0
+        self._counters = self._native.count
         self._counters.every, self._counters.share = 1, 1.0
         self._arrays = {
-            name: self._arena.array(getattr(self._native, name), count, dtype)
-            for name, count, dtype in (
-                ("rows", self.ROWS, _ROW),
-                ("weight_counts", native.WEIGHT_BINS, np.dtype(np.int64)),
-                ("age_counts", native.AGE_BINS, np.dtype(np.int64)),
-                ("slots", items, np.dtype(np.int64)),
-                ("expected", items, np.dtype(np.float64)),
-                ("lives", items, _LIFE),
-                ("departed", items * _DEPARTED_PER_WATCHED, _LIFE),
+            name: self._arena.allocate(getattr(self._native, name), count)
+            for name, count in (
+                ("rows", self.ROWS),
+                ("weight_counts", native.WEIGHT_BINS),
+                ("age_counts", native.AGE_BINS),
+                ("slots", items),
+                ("expected", items),
+                ("lives", items),
+                ("departed", items * _DEPARTED_PER_WATCHED),
             )
         }
+
+    def connect(self, state: SamplerState) -> None:
+        """Have this state's kernels count from now on."""
+        hooks = native.track_arrival, native.track_departure, native.track_batch
+        state.native.hooks.enable(*hooks, plans.probabilities_of)
+        self._state, state.native.tracker = state, ctypes.addressof(self._native)
 
     def slots(self) -> NDArray[np.int64]:
         """Those of the stored items that are followed, in order."""
@@ -103,8 +98,8 @@ class Tap:
         departed = ring[np.arange(max(gone - len(ring), 0), gone) % len(ring)]
         stored = self._arrays["lives"][:watched].copy()
         stored["expected"] = self._arrays["expected"][:watched]
-        stored["observed"] = self.core.records["replays"][self._arrays["slots"][:watched]]
-        stored["lifetime"] = self.core.counters.steps - stored["born"]
+        stored["observed"] = self._state.records["replays"][self._arrays["slots"][:watched]]
+        stored["lifetime"] = self._state.counters.steps - stored["born"]
         lives = np.concatenate([departed, stored[np.argsort(stored["id"])]])
         items = np.empty(len(lives), _ITEM)
         for name in ("id", "expected", "observed", "lifetime", "first_replay"):
@@ -123,16 +118,18 @@ class Tap:
         return {"counters": counters, "taken": self._taken, **arrays}
 
     @classmethod
-    def from_data(cls, data: dict[str, Any]) -> "Tap":
-        tap = cls(len(data["slots"]))
-        for name, array in tap._arrays.items():
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        tracker = cls(len(data["slots"]))
+        for name, array in tracker._arrays.items():
             for field in array.dtype.names or ():
                 array[field] = data[name][field]
             if not array.dtype.names:
                 array[:] = data[name]
-        counters, tap._taken = data["counters"], data["taken"]
-        tap.every, tap._counters.share = counters["every"], counters["share"]
-        tap._counters.watched = whole_number("watched", counters["watched"], 0, len(data["slots"]))
+        counters, tracker._taken = data["counters"], data["taken"]
+        tracker.every, tracker._counters.share = counters["every"], counters["share"]
+        tracker._counters.watched = whole_number(
+            "watched", counters["watched"], 0, len(data["slots"])
+        )
         for name in ("written", "departed"):
-            setattr(tap._counters, name, whole_number(name, counters[name], 0, 2**62))
-        return tap
+            setattr(tracker._counters, name, whole_number(name, counters[name], 0, 2**62))
+        return tracker

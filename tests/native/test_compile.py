@@ -50,9 +50,9 @@ def test_it_runs_with_no_writable_folder(run, tmp_path):
 
 def test_the_bounds_check_covers_spans_even_with_a_warm_cache(run):
     past_the_end = (
-        "import ctypes, numpy as np, pertools as pt; from pertools.kernels import sum_tree"
+        "import numpy as np, pertools as pt; from pertools.kernels import sum_tree"
         "; t = pt.SumTree(3)"
-        "; sum_tree.set_leaves.run(ctypes.addressof(t._forest), np.array([8]), np.ones(1))"
+        "; sum_tree.set_leaves.run(t._forest, np.array([8]), np.ones(1))"
     )
     assert run(TOTAL) == ["3.0"]
     assert "IndexError: outside a span" in run(past_the_end, NUMBA_BOUNDSCHECK="1")

@@ -1,0 +1,257 @@
+"""Joins the kernels to Python objects, so that `add`, `sample` and `update` are one call each.
+
+At a batch of 32, building eight arrays and a dict in Python costs more than drawing and copying
+the items. Each call checks all of its input before its first write, and Python cannot interrupt
+it, so it has either happened or not.
+"""
+
+from pertools.kernels.draws import FLOAT32_MAX
+from pertools.kernels.rows import BOOL, FLOAT32, FLOAT64, INT64, RowField, Rows, gather, write_row
+from pertools.kernels.slots import add_item, add_items
+from pertools.kernels.state import BAD_VALUE, NO_MEMORY, UNREADABLE, State
+from pertools.kernels.updates import are_valid, update_items
+from pertools.native.compile import entry, kernel
+from pertools.native.cpython import (
+    C_CONTIGUOUS,
+    HEADER,
+    as_object,
+    dict_copy,
+    dict_get,
+    dict_set,
+    dict_size,
+    float_value,
+    int_object,
+    int_value,
+    interpreter,
+    list_get,
+    list_new,
+    list_set,
+    list_size,
+    new_array,
+    object_at,
+    release,
+    release_gil,
+    take_gil,
+    tuple_new,
+    tuple_set,
+    vector_length,
+)
+from pertools.native.memory import LINE, allocate, free, scratch_ints
+from pertools.native.structs import (
+    Floats,
+    Ints,
+    address_of,
+    bytes_at,
+    float32s_at,
+    floats_at,
+    ints_at,
+    part,
+)
+
+
+@entry
+def add(state: State, rows: Rows, item: object, error: float) -> int:
+    """Store one item with a checked `error`, or NaN for none. Returns its id, or UNREADABLE."""
+    if not _bind_item(rows, address_of(item), -1):
+        return UNREADABLE
+    thread = _release_gil_for(address_of(item), 1, rows.stride)
+    new_id = add_item(state, error)
+    write_row(rows, new_id & ((1 << state.slot_bits) - 1), 0)
+    take_gil(thread)
+    return new_id
+
+
+@entry
+def extend(
+    state: State,
+    rows: Rows,
+    items: object,
+    has_axis: int,
+    ids: Ints,
+    errors: Floats,
+    priorities: Floats,
+    masses: Floats,
+    ends: Floats,
+    follows: Ints,
+    flags: int,
+) -> int:
+    """Store an item for each place of `ids`. Returns 0, UNREADABLE or BAD_VALUE."""
+    if not _bind_item(rows, address_of(items), len(ids) if has_axis else -1):
+        return UNREADABLE
+    if not are_valid(state.settings, errors, priorities, masses):
+        return BAD_VALUE
+    thread = _release_gil_for(address_of(items), len(ids), rows.stride)
+    add_items(state, rows, ids, errors, priorities, masses, ends, follows, flags)
+    take_gil(thread)
+    return 0
+
+
+@entry
+def sample(state: State, rows: Rows, n: int, beta: float) -> object:
+    """(data, ids, weights, probabilities), or else TOO_FEW or NO_MEMORY."""
+    python, shape, arrays = interpreter(), part(scratch_ints(), 0, 1), scratch_ints()
+    batch, shape[0] = tuple_new(4), n
+    for place in range(4 if batch else 0):
+        # Arrays of their own, so that whoever keeps the ids does not keep the items too.
+        dtype = python.int64 if place == 1 else python.float32 if place == 2 else python.float64
+        arrays[place] = new_array(dtype, shape, 0, 0) if place else _bind_new_data(rows, n)
+        if arrays[place] == 0:
+            release(batch)
+            return as_object(0)
+        tuple_set(batch, place, arrays[place])
+    if batch:
+        ids, weights = (
+            ints_at(object_at(arrays[1]).data, n),
+            float32s_at(object_at(arrays[2]).data, n),
+        )
+        probabilities = floats_at(object_at(arrays[3]).data, n)
+        thread = release_gil(n, rows.stride)
+        status = state.hooks.draw_batch(state, rows, ids, weights, probabilities, beta)
+        take_gil(thread)
+        if status:
+            release(batch)
+            batch = int_object(status)
+    return as_object(batch)
+
+
+@entry
+def take_rows(rows: Rows, slots: Ints) -> object:
+    """The data of a batch for these slots, with zeros for -1. BAD_VALUE if one is outside."""
+    for i in range(len(slots) if rows.stride else 0):
+        if not -1 <= slots[i] < len(rows.bytes) // rows.stride:
+            return as_object(int_object(BAD_VALUE))
+    data = _bind_new_data(rows, len(slots))
+    if data != 0 and rows.stride != 0:
+        thread = release_gil(len(slots), rows.stride)
+        gather(rows, slots)
+        take_gil(thread)
+    return as_object(data)
+
+
+@entry
+def update(state: State, ids: object, errors: object, priorities: Floats, masses: Floats) -> int:
+    """Take new errors, float32 or float64. Returns 0, UNREADABLE, BAD_VALUE or NO_MEMORY."""
+    python, id_array = interpreter(), object_at(address_of(ids))
+    error_array, n = object_at(address_of(errors)), vector_length(id_array, python.int64)
+    narrow = vector_length(error_array, python.float32) == n
+    if n < 0 or not (narrow or vector_length(error_array, python.float64) == n):
+        return UNREADABLE
+    wide = floats_at(allocate(8 * n) if narrow else error_array.data, n)
+    if address_of(wide) == 0:
+        return NO_MEMORY
+    source = float32s_at(error_array.data, n if narrow else 0)
+    for i in range(len(source)):
+        wide[i] = source[i]
+    thread = release_gil(n, 0)
+    status = update_items(state, ints_at(id_array.data, n), wide, priorities, masses)
+    take_gil(thread)
+    if narrow:
+        free(address_of(wide))
+    return status
+
+
+@kernel
+def _release_gil_for(item: int, count: int, row_bytes: int) -> int:
+    """Only arrays in a list of pertools' own are sure to outlive another thread's turn."""
+    return release_gil(count, row_bytes) if object_at(item).type == interpreter().list else 0
+
+
+@kernel
+def _bind_item(rows: Rows, item: int, count: int) -> bool:
+    """Point each field at its bytes in `item`: a dict, or a list of the fields in order.
+
+    `count` is the length of the leading axis, or -1 for none. The answer is False if anything
+    is not plainly of the right dtype and shape; Python then converts it or says what is wrong.
+    """
+    python, fields, kind = interpreter(), rows.fields, object_at(item).type
+    keyed = kind == python.dict and rows.template != 0
+    if not (keyed or kind == python.list):
+        return False
+    if (dict_size(item) if keyed else list_size(item)) != len(fields):
+        return False
+    skipped = 1 if count < 0 else 0
+    for i in range(len(fields)):
+        field = fields[i]
+        value = dict_get(item, field.key) if keyed else list_get(item, i)
+        if value == 0:
+            return False
+        array, shape = object_at(value), field.shape
+        ndim = len(shape) - skipped
+        if array.type != python.ndarray:
+            if ndim != 0 or not _bind_scalar(field, value):
+                return False
+            continue
+        if array.dtype != field.dtype or array.ndim != ndim or not array.flags & C_CONTIGUOUS:
+            return False
+        shape[0] = count
+        given = ints_at(array.shape, ndim)
+        for axis in range(ndim):
+            if given[axis] != shape[axis + skipped]:
+                return False
+        field.array = array.data
+    return True
+
+
+@kernel
+def _bind_scalar(field: RowField, value: int) -> bool:
+    python, kind, cell = interpreter(), object_at(value).type, address_of(field.scalar)
+    if kind == field.scalar_type:
+        field.array = value + HEADER
+        return True
+    field.array = cell
+    if kind == python.float or kind == python.numpy_float:
+        number = float_value(value)
+        if field.kind != FLOAT64 and (field.kind != FLOAT32 or abs(number) > FLOAT32_MAX):
+            return False
+    elif kind == python.int or kind == python.bool:
+        field.scalar[0] = 0
+        whole = int_value(value, cell)
+        if field.scalar[0]:  # It overflowed.
+            return False
+        if field.kind == INT64:
+            field.scalar[0] = whole
+            return True
+        if field.kind == BOOL:
+            bytes_at(cell, 1)[0] = whole
+            return kind == python.bool
+        if not -(2**24) <= whole <= 2**24:
+            return False
+        number = whole * 1.0
+    else:
+        return False
+    if field.kind == FLOAT32:
+        float32s_at(cell, 1)[0] = number
+        return True
+    floats_at(cell, 1)[0] = number
+    return field.kind == FLOAT64
+
+
+@kernel
+def _bind_new_data(rows: Rows, count: int) -> int:
+    """A dict or list of empty arrays that share one fresh block, or 0 with MemoryError set."""
+    fields, size = rows.fields, part(scratch_ints(), 0, 1)
+    if len(fields) == 0:
+        return list_new(0)
+    size[0] = count * rows.width + LINE * len(fields)
+    block = new_array(interpreter().uint8, size, 0, 0)
+    if block == 0:
+        return 0
+    data = dict_copy(rows.template) if rows.template else list_new(len(fields))
+    address = object_at(block).data
+    for i in range(len(fields) if data else 0):
+        field = fields[i]
+        address += -address & (LINE - 1)
+        field.shape[0], field.array = count, address
+        array = new_array(field.dtype, field.shape, block, address)
+        if array == 0:
+            release(data)
+            data = 0
+            break
+        if rows.template:
+            dict_set(data, field.key, array)
+            release(array)
+        else:
+            list_set(data, i, array)
+        address += count * field.size
+    release(block)
+    return data

@@ -1,0 +1,171 @@
+"""Keeps the trees and indexes in step with the records."""
+
+from pertools.kernels.ranks import RankIndex, insert_slots, remove_slots
+from pertools.kernels.state import (
+    DIRTY,
+    DRAWABLE,
+    GIVEN_MASS,
+    NO_MASS,
+    RANK_POWER,
+    STORED,
+    Record,
+    State,
+    id_in,
+    slot_of,
+)
+from pertools.kernels.trees import repair, set_member
+from pertools.native.compile import entry, hook, kernel
+from pertools.native.memory import AHEAD, CHUNK, prefetch, scratch_floats, scratch_ints
+from pertools.native.power import TINY, raise_to
+from pertools.native.structs import Floats, Ints, address_of, part
+from pertools.native.vectors import FAN, node_max, node_min
+
+
+@hook
+def refresh(state: State, slots: Ints, given: Floats) -> None:
+    """Follow a change of these slots' priorities.
+
+    Under GIVEN_MASS, `given` has their masses. If it is empty they are 0 and dirty for now.
+    """
+    law, records, masses = state.settings.law, state.records, scratch_floats()
+    if law == RANK_POWER:
+        state.hooks.reindex(state, state.ranks, slots)
+    elif law != NO_MASS:
+        leaves = address_of(state.mass.levels[0])
+        for i in range(len(slots)):
+            prefetch(leaves + 8 * slots[i])
+            record = records[slots[i]]
+            masses[i] = record.priority if record.tag & DRAWABLE else 0.0
+        if law != GIVEN_MASS:
+            raise_to(masses, len(slots), state.settings.alpha)
+        else:
+            for i in range(len(slots)):
+                record = records[slots[i]]
+                masses[i] = given[i] if len(given) and record.tag & DRAWABLE else 0.0
+                record.tag &= ~DIRTY if len(given) else -1
+            if len(state.dirty) and not len(given):
+                state.hooks.mark_dirty(state, slots)
+        _write_masses(state, slots, masses)
+    if len(state.keys):
+        state.hooks.refresh_keys(state, slots)
+
+
+@kernel
+def refresh_members(state: State, slots: Ints, given: Floats) -> None:
+    """`refresh`, for slots that were also filled, emptied, or made drawable or not."""
+    for i in range(len(slots)):
+        is_drawable = state.records[slots[i]].tag & DRAWABLE != 0
+        state.drawable += set_member(state.drawable_slots, slots[i], is_drawable)
+    if not (state.count.in_ring or state.settings.evict_lowest):
+        repair(state.victims, slots)
+    if state.recency.root:
+        state.hooks.reindex(state, state.recency, slots)
+    state.hooks.refresh(state, slots, given)
+
+
+@kernel
+def _write_masses(state: State, leaves: Ints, masses: Floats) -> None:
+    level, positive = state.mass.levels[0], state.positive
+    for i in range(len(leaves)):
+        positive += (masses[i] > 0) - (level[leaves[i]] > 0)
+        level[leaves[i]] = masses[i]
+    state.positive = positive
+    repair(state.mass, leaves)
+    if state.least_mass.depth:
+        repair(state.least_mass, leaves)
+
+
+@kernel
+def key_of(record: Record) -> float:
+    """A tree reads 0 as an empty slot, so a priority of 0 stands as the next best thing."""
+    key = record.priority if record.priority > TINY else TINY
+    return key if record.tag & STORED else 0.0
+
+
+@hook
+def refresh_keys(state: State, slots: Ints) -> None:
+    """The part of `refresh` for the trees of the lowest, highest and mean priority."""
+    records, keys = state.records, state.keys
+    lows, highs, new_lows, new_highs = scratch_ints(), scratch_ints(), 0, 0
+    for ahead in range(len(slots) + AHEAD):
+        if ahead < len(slots):
+            prefetch(address_of(keys) + 8 * slots[ahead])
+        if ahead >= AHEAD:
+            slot = slots[ahead - AHEAD]
+            old, key = keys[slot], key_of(records[slot])
+            # Most writes leave their node's extremes as they were, and need no climb.
+            low, high = node_min(keys, slot & -FAN), node_max(keys, slot & -FAN)
+            keys[slot] = key
+            lows[new_lows] = highs[new_highs] = slot
+            new_lows += (old == low) | (key < low)
+            new_highs += (old == high) | (key > high)
+    if state.settings.evict_lowest:
+        repair(state.victims, part(lows, 0, new_lows))
+    repair(state.highest_key, part(highs, 0, new_highs))
+    repair(state.key_sum, slots)
+
+
+@hook
+def reindex(state: State, index: RankIndex, slots: Ints) -> None:
+    """Move these slots to where their records now put them in the index."""
+    staying, keys, serials, kept = scratch_ints(), scratch_floats(), scratch_floats(), 0
+    for i in range(len(slots)):
+        serials[i] = state.serials[slots[i]]  # Read early, so that the misses overlap.
+    remove_slots(index, slots)
+    for i in range(len(slots)):
+        record = state.records[slots[i]]
+        staying[kept], serials[kept] = slots[i], serials[i]
+        keys[kept] = record.priority if index.by_priority else 0.0
+        kept += record.tag & DRAWABLE != 0
+    insert_slots(index, part(staying, 0, kept), keys, serials)
+    if index.by_priority:
+        _resize_rank_law(state)
+
+
+@kernel
+def _resize_rank_law(state: State) -> None:
+    """The mass tree is indexed by rank, so it changes only when the number of items does."""
+    ranks, masses = scratch_ints(), scratch_floats()
+    while state.ranked != state.drawable:
+        count = min(abs(state.drawable - state.ranked), CHUNK)
+        growing = state.drawable > state.ranked
+        first = state.ranked if growing else state.ranked - count
+        for i in range(count):
+            ranks[i], masses[i] = first + i, first + i + 1 if growing else 0
+        raise_to(masses, count, -state.settings.alpha)
+        _write_masses(state, part(ranks, 0, count), masses)
+        state.ranked += count if growing else -count
+
+
+@hook
+def mark_dirty(state: State, slots: Ints) -> None:
+    """List these slots, any number of them, as needing their masses given again."""
+    for i in range(len(slots)):
+        record = state.records[slots[i]]
+        if record.tag & (STORED | DIRTY) == STORED:
+            if state.dirty_count == len(state.dirty):
+                _compact_dirty(state)
+            record.tag |= DIRTY
+            state.dirty[state.dirty_count] = id_in(record.tag, slots[i], state.slot_bits)
+            state.dirty_count += 1
+
+
+@kernel
+def _compact_dirty(state: State) -> None:
+    records, dirty, kept = state.records, state.dirty, 0
+    for i in range(state.dirty_count):
+        slot = slot_of(records, state.slot_bits, dirty[i])
+        if slot >= 0 and records[slot].tag & DIRTY:
+            records[slot].tag &= ~DIRTY  # For now, so that a repeat is dropped.
+            dirty[kept] = dirty[i]
+            kept += 1
+    for i in range(kept):
+        records[slot_of(records, state.slot_bits, dirty[i])].tag |= DIRTY
+    state.dirty_count = kept
+
+
+@entry
+def count_dirty(state: State) -> int:
+    """Leave in `state.dirty` just the items that are dirty still, each once."""
+    _compact_dirty(state)
+    return state.dirty_count

@@ -1,0 +1,154 @@
+"""New errors for stored items, and the columns that a scheme's own methods read.
+
+Every span here may have any length.
+"""
+
+from pertools.kernels.state import (
+    BAD_VALUE,
+    FLAG_BITS,
+    HAS_ERROR,
+    Settings,
+    State,
+    slot_of,
+)
+from pertools.kernels.trees import MAX_MASS
+from pertools.native.compile import entry, hook, kernel
+from pertools.native.memory import CHUNK, prefetch, scratch_floats, scratch_ints
+from pertools.native.structs import Floats, Ints, address_of, floats_at, part
+
+_SPREAD_AHEAD = 16  # items whose earlier steps are on their way from memory
+
+
+@kernel
+def priority_for(settings: Settings, error: float) -> float:
+    priority = abs(error) + settings.eps
+    return priority if priority < settings.clip else settings.clip
+
+
+@kernel
+def all_within(values: Floats, low: float, high: float) -> bool:
+    within = True
+    for i in range(len(values)):
+        within &= (values[i] >= low) & (values[i] <= high)
+    return within
+
+
+@kernel
+def are_valid(settings: Settings, errors: Floats, priorities: Floats, masses: Floats) -> bool:
+    return (
+        all_within(errors, -settings.max_error, settings.max_error)
+        & all_within(priorities, 0.0, settings.max_priority)
+        & all_within(masses, 0.0, MAX_MASS)
+    )
+
+
+@kernel
+def _all_issued(state: State, ids: Ints) -> bool:
+    records, shift, capacity = state.records, state.slot_bits, state.capacity
+    mask, issued = (1 << shift) - 1, True
+    for i in range(len(ids)):
+        slot = ids[i] & mask
+        if slot >= capacity:
+            return False
+        issued &= (ids[i] >= 0) & (ids[i] >> shift < records[slot].tag >> FLAG_BITS)
+    return issued
+
+
+@kernel
+def update_items(
+    state: State, ids: Ints, errors: Floats, priorities: Floats, masses: Floats
+) -> int:
+    """Returns 0 or BAD_VALUE. `priorities` and `masses` are empty unless the scheme gave them."""
+    records, shift, counters, settings = state.records, state.slot_bits, state.count, state.settings
+    if not (_all_issued(state, ids) & are_valid(settings, errors, priorities, masses)):
+        return BAD_VALUE
+    changed, given = scratch_ints(), part(scratch_floats(), 0, CHUNK if len(masses) else 0)
+    largest, steps, count, stale = counters.max_seen, counters.steps, 0, 0
+    for i in range(len(ids)):
+        slot = slot_of(records, shift, ids[i])
+        if slot < 0:
+            stale += 1
+        else:
+            priority = priorities[i] if len(priorities) else priority_for(settings, errors[i])
+            largest = priority if priority > largest else largest
+            record = records[slot]
+            record.tag |= HAS_ERROR
+            record.error, record.priority, record.updated = errors[i], priority, steps
+            changed[count] = slot
+            if len(masses):
+                given[count] = masses[i]
+            count += 1
+        if count == CHUNK or i + 1 == len(ids):
+            state.hooks.refresh(state, part(changed, 0, count), given)
+            count = 0
+    counters.max_seen = largest
+    counters.stale_updates += stale
+    if len(state.spread):
+        state.hooks.spread(state, ids, errors, priorities)
+    return 0
+
+
+@hook
+def spread(state: State, ids: Ints, errors: Floats, priorities: Floats) -> None:
+    """After an update, lift the steps before each item in its episode."""
+    records, follows, shift, factors = state.records, state.follows, state.slot_bits, state.spread
+    changed, lifted, none = scratch_ints(), 0, floats_at(0, 0)
+    masses, mask = address_of(state.mass.levels[0]), (1 << shift) - 1
+    for i in range(-_SPREAD_AHEAD, len(ids)):
+        if i + _SPREAD_AHEAD < len(ids):  # Steps of one episode are usually in neighbouring slots.
+            ahead = ids[i + _SPREAD_AHEAD] & mask
+            prefetch(address_of(follows) + 8 * ahead)
+            prefetch(address_of(follows) + 8 * (ahead - 4))
+            for back in range(1, 6, 2):
+                prefetch(address_of(records) + 32 * (ahead - back))
+        slot = slot_of(records, shift, ids[i]) if i >= 0 else -1
+        if slot < 0 or records[slot].error != errors[i]:  # Gone, or a later duplicate won.
+            continue
+        for back in range(len(factors)):
+            slot = slot_of(records, shift, follows[slot])
+            if slot < 0:
+                break
+            old, floor = records[slot].priority, factors[back] * priorities[i]
+            records[slot].priority = max(old, floor)
+            changed[lifted] = slot
+            prefetch(masses + 8 * slot * (floor > old))
+            lifted += floor > old
+            if lifted == CHUNK:
+                state.hooks.refresh(state, changed, none)
+                lifted = 0
+    state.hooks.refresh(state, part(changed, 0, lifted), none)
+
+
+@entry
+def set_masses(state: State, ids: Ints, masses: Floats) -> int:
+    """Returns 0 or BAD_VALUE."""
+    if not all_within(masses, 0.0, MAX_MASS):
+        return BAD_VALUE
+    changed, given, count = scratch_ints(), scratch_floats(), 0
+    for i in range(len(ids)):
+        changed[count], given[count] = slot_of(state.records, state.slot_bits, ids[i]), masses[i]
+        count += changed[count] >= 0
+        if count == CHUNK or i + 1 == len(ids):
+            state.hooks.refresh(state, part(changed, 0, count), given)
+            count = 0
+    return 0
+
+
+@entry
+def read_columns(state: State, ids: Ints, errors: Floats, keep_priority: int, out: Floats) -> None:
+    """Fill the rows error, priority and replays of `out`, as they are or with these `errors`.
+
+    Any id is safe: one that is not stored reads as a new item of priority 1.
+    """
+    n, records = len(ids), state.records
+    for i in range(n):
+        slot = slot_of(records, state.slot_bits, ids[i])
+        error, priority, replays = 1.0, 1.0, 0.0
+        if slot >= 0:
+            record = records[slot]
+            priority, replays = record.priority, float(record.replays)
+            error = record.error if record.tag & HAS_ERROR else priority
+        if len(errors):
+            error = errors[i]
+            priority = priority if keep_priority else priority_for(state.settings, error)
+        out[i], out[n + i], out[2 * n + i] = error, priority, replays

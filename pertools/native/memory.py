@@ -1,0 +1,113 @@
+"""Memory for kernels: aligned arrays, scratch, prefetches and copies."""
+
+import mmap
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numpy.typing import DTypeLike, NDArray
+
+from pertools.native.structs import (
+    I8,
+    I32,
+    I64,
+    POINTER,
+    Bytes,
+    Emitter,
+    Floats,
+    Ints,
+    Span,
+    instruction,
+)
+
+LINE = 64  # bytes of a cache line
+# Lines to have on their way from memory. Some processors drop the prefetches of a longer burst.
+AHEAD = 24
+CHUNK = 256  # Long inputs pass through scratch of this length, which stays in the cache.
+_HUGE_PAGE = 2 << 20
+
+
+def zeros(count: int, dtype: DTypeLike) -> NDArray[Any]:
+    """A zeroed array that starts on a cache line and takes memory only where it is written."""
+    size = count * np.dtype(dtype).itemsize
+    boundary = _HUGE_PAGE if size >= _HUGE_PAGE else LINE
+    block: NDArray[np.uint8]
+    if boundary == LINE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        block = np.zeros(size + boundary, np.uint8)
+    else:
+        pages = mmap.mmap(-1, size + boundary, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        block = np.frombuffer(pages, np.uint8)
+        with suppress(OSError):  # Huge pages spare each random read a walk of the page table.
+            pages.madvise(mmap.MADV_HUGEPAGE, -block.ctypes.data % boundary, size)
+    start = -block.ctypes.data % boundary
+    return block[start : start + size].view(dtype)
+
+
+class Arena:
+    """Gives spans their arrays, and keeps those arrays alive."""
+
+    def __init__(self) -> None:
+        self._arrays: list[NDArray[Any]] = []
+
+    def allocate(self, span: Span, count: int) -> NDArray[Any]:
+        """Point `span` at a new array of zeros, which is returned."""
+        self._arrays.append(zeros(count, span.element))
+        span.point_at(self._arrays[-1])
+        return self._arrays[-1]
+
+
+def _scratch(emit: Emitter) -> Any:
+    with emit.builder.goto_entry_block():
+        block = emit.builder.alloca(ir.ArrayType(I64, CHUNK))
+        block.align = LINE
+    return emit.span(emit.builder.bitcast(block, POINTER), I64(CHUNK))
+
+
+# Each gives CHUNK values of no fixed content, which last until the calling kernel returns.
+scratch_ints, scratch_floats = instruction(Ints)(_scratch), instruction(Floats)(_scratch)
+
+# Longer scratch, from the heap. `allocate` gives the address of so many bytes, or 0.
+allocate = instruction(int, int)(lambda emit, size: emit.call("PyMem_RawMalloc", I64, size))
+free = instruction(None, int)(lambda emit, at: emit.call("PyMem_RawFree", ir.VoidType(), at))
+
+
+@instruction(None, int)
+def prefetch(emit: Emitter, address: Any) -> None:
+    """Start to load a cache line. Any address is safe."""
+    pointer = emit.builder.inttoptr(address, POINTER)
+    emit.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+
+@instruction(None, Bytes)
+def zero_bytes(emit: Emitter, target: Any) -> None:
+    builder = emit.builder
+    cgutils.memset(
+        builder, builder.extract_value(target, 0), builder.extract_value(target, 1), I8(0)
+    )
+
+
+@instruction(None, Bytes, Bytes)
+def copy_bytes(emit: Emitter, target: Any, source: Any) -> None:
+    """Fill `target` from the start of `source`.
+
+    A short field is two overlapping moves of a fixed width, which beats a call of memcpy.
+    """
+    builder = emit.builder
+    size = builder.extract_value(target, 1)
+    ends = builder.extract_value(target, 0), emit.pointer(source, I64(0), 1, size)
+    done = builder.append_basic_block()
+    for width in (4, 8, 1, 2):
+        with builder.if_then(builder.icmp_unsigned("==", size, I64(width))):
+            cgutils.raw_memcpy(builder, *ends, I64(width), 1)
+            builder.branch(done)
+    for width in (64, 32, 16, 8, 4):
+        beyond = builder.sub(size, I64(width))
+        with builder.if_then(builder.icmp_unsigned("<=", beyond, I64(width))):
+            cgutils.raw_memcpy(builder, *ends, I64(width), 1)
+            cgutils.raw_memcpy(builder, *(builder.gep(e, [beyond]) for e in ends), I64(width), 1)
+            builder.branch(done)
+    cgutils.raw_memcpy(builder, *ends, size, 1)
+    builder.branch(done)
+    builder.position_at_end(done)

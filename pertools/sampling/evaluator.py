@@ -1,0 +1,290 @@
+"""Calls a scheme's own `priority`, `mass` and `plan`, and checks what they return."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pertools.kernels import masses as mass_kernels
+from pertools.kernels import updates
+from pertools.kernels.state import DRAWABLE, HAS_ERROR, STORED
+from pertools.kernels.trees import MAX_CAPACITY, MAX_MASS
+from pertools.sampling.history import SamplerHistory
+from pertools.sampling.state import Ids, SamplerState
+from pertools.schemes.base import COLUMNS, BatchPlan, Floats, Scheme, extremes, replaces, with_alpha
+from pertools.schemes.spec import keywords
+from pertools.support.arrays import check_range, reals
+from pertools.support.checks import real_number, suggestion, whole_number
+
+Columns = dict[str, Floats]
+
+_FLOAT64 = np.dtype(np.float64)
+_OF_ITEM_ALONE = ("error", "priority", "replays")
+_BEFORE_RANKING = (*_OF_ITEM_ALONE, "age")
+_SPOT_CHECK_EVERY = 256
+# Keywords that have no say in how an error becomes a priority.
+_OTHER_KEYWORDS = ("alpha", "beta", "draw", "initial", "normalize", "evict")
+
+
+class Evaluator:
+    """Does for one state what the kernels cannot: the scheme's own methods, on the right rows.
+
+    A mass with `depends_on` is evaluated for the rows that the kernels have marked dirty. One
+    without is evaluated for all rows, before each draw.
+    """
+
+    def __init__(self, state: SamplerState) -> None:
+        self._state, self._scheme, self._name = state, state.active, type(state.scheme).__name__
+        self._by_row = state.own_mass and state.scheme.depends_on is not None
+        if self._by_row:
+            self._try_declaration()
+        self.refresh_masses()
+
+    def for_errors(self, ids: Ids | None, errors: Floats) -> tuple[Floats, Floats | None]:
+        """The priorities and masses that errors give to stored items or, for None, to new ones."""
+        state, columns = self._state, self._read(ids, errors)
+        try:
+            if state.own_priority:
+                derive = partial(self._derived, ids, columns)
+                columns["priority"] = _priorities(self._scheme, columns, derive)
+            return columns["priority"], self._row_masses(columns) if self._by_row else None
+        except Exception:
+            self.check(errors=errors)  # Bad input is not the scheme's fault.
+            raise
+
+    def for_priorities(self, ids: Ids | None, priorities: Floats) -> Floats | None:
+        """The checked masses that items will have with these priorities and no error."""
+        if not self._by_row:
+            return None
+        shown = _read_only(priorities)
+        masses = self._row_masses(self._read(ids, shown) | {"priority": shown})
+        self.check(masses=masses)
+        return masses
+
+    def refresh_masses(self) -> None:
+        """Evaluate the masses that are out of date."""
+        state, native = self._state, self._state.native
+        if self._by_row and native.dirty_count:
+            ids = state.dirty[: mass_kernels.count_dirty.run(native)]
+        elif state.own_mass and not self._by_row:
+            slots = state.slots_by_age()
+            ids = state.ids_in(slots[state.records["tag"][slots] & DRAWABLE != 0])
+        else:
+            return
+        if len(ids):
+            columns = self._read(ids, None)
+            masses = self._masses(columns, partial(self._derived, ids, columns))
+            if updates.set_masses.run(native, ids, masses):
+                self.check(masses=masses)
+        native.dirty_count = 0
+
+    def follow_plan(self) -> bool:
+        """Hand the next batch's plan to the kernels. False if the state has to index by recency."""
+        state = self._state
+        plan = checked_plan(self._scheme, state.counters.steps, state.native.drawable)
+        if needs_recency(plan) and not state.by_recency:
+            return False
+        native = state.native.plan
+        native.uniform_share, native.with_newest = plan.uniform, bool(plan.newest)
+        native.window = 0 if plan.window is None else min(int(plan.window), MAX_CAPACITY)
+        return True
+
+    def check(self, errors: Any = None, priorities: Any = None, masses: Any = None) -> None:
+        """Name the value that a kernel has refused, if it is among these arrays."""
+        settings = self._state.settings
+        if errors is not None:
+            check_range(errors, "errors", -settings.max_error, settings.max_error)
+        if priorities is not None:
+            check_range(priorities, f"the priority from {self._name}", 0.0, settings.max_priority)
+        if masses is not None:
+            check_range(masses, f"the mass from {self._name}", 0.0, MAX_MASS)
+
+    def _read(self, ids: Ids | None, errors: Any) -> Columns:
+        """The stored columns. New `errors` change the priority, unless the scheme has its own."""
+        state = self._state
+        if ids is None:
+            table = np.zeros((3, len(errors)), np.float64)
+            table[0] = errors
+            if not state.own_priority:
+                table[1] = self._scheme.bounded(np.abs(errors))
+        else:
+            table = np.empty((3, len(ids)), np.float64)
+            updates.read_columns.run(state.native, ids, errors, state.own_priority, table)
+        table.setflags(write=False)
+        return {"error": table[0], "priority": table[1], "replays": table[2]}
+
+    def _derived(self, ids: Ids | None, columns: Columns, name: str) -> Floats:
+        """The age or the rank, which cost more and are seldom read."""
+        state, values = self._state, np.zeros(len(columns["error"]), np.float64)
+        if ids is not None:
+            stored = state.stored(ids)
+            values[stored] = state.counters.added - state.serials[ids[stored] & state.slot_mask]
+        if name == "rank":
+            values[np.lexsort((values, -columns["priority"]))] = np.arange(1, len(values) + 1)
+        return values
+
+    def _masses(self, columns: Columns, derive: Any = None) -> Floats:
+        scheme = self._scheme
+        readable = COLUMNS if scheme.depends_on is None else scheme.depends_on
+        items = ItemColumns(scheme, readable, columns, derive)
+        return _result(scheme, "mass", scheme.mass(items), len(items))
+
+    def _row_masses(self, columns: Columns) -> Floats:
+        masses, steps = self._masses(columns), self._state.counters.steps
+        # A mass may depend on other items only for values that the made-up ones lack.
+        if (steps < 8 or steps % _SPOT_CHECK_EVERY == 0) and len(masses) > 1:
+            self._check_alone(masses, columns, steps % len(masses))
+        return masses
+
+    def _check_alone(self, masses: Floats, columns: Columns, row: int) -> None:
+        alone = self._masses({name: column[row : row + 1] for name, column in columns.items()})[0]
+        if np.isfinite(masses[row]) and not abs(alone - masses[row]) <= 1e-6 * abs(masses[row]):
+            raise ValueError(
+                f"{self._name} declares depends_on, but an item's mass is {masses[row]:g} "
+                f"among other items and {alone:g} alone; remove the declaration"
+            )
+
+    def _try_declaration(self) -> None:
+        """Try `depends_on` on made-up items, before any real one relies on it."""
+        declared, name = self._scheme.depends_on, self._name
+        if not isinstance(declared, tuple | list | set | frozenset):
+            raise TypeError(
+                f"{name}.depends_on must be a tuple such as ('priority',), not {declared!r}"
+            )
+        errors = np.array([0.7, -0.02, 3.0, 1e-3, -40.0, 0.3, 1.0, 900.0])
+        made_up = {"error": errors, "priority": np.abs(errors), "replays": np.arange(8.0) * 3 % 8}
+        for column in declared:
+            if column in ("age", "rank"):
+                raise ValueError(
+                    f"{name}.depends_on names {column!r}, which changes for all items at once; "
+                    "remove it, and the mass is evaluated over all items for each batch"
+                )
+            if column not in made_up:
+                raise ValueError(
+                    f"{name}.depends_on names {column!r}: {suggestion(column, made_up)}"
+                )
+        columns = {column: _read_only(values) for column, values in made_up.items()}
+        with np.errstate(all="ignore"):
+            masses = self._masses(columns)
+            for row in range(len(errors)):
+                self._check_alone(masses, columns, row)
+
+
+class ItemColumns:
+    """The `items` that a scheme's method sees: the `known` columns, and others from `derive`."""
+
+    def __init__(
+        self,
+        scheme: Scheme,
+        readable: Collection[str],
+        known: Mapping[str, Floats],
+        derive: Callable[[str], Floats],
+    ) -> None:
+        self._scheme, self._readable, self._derive = scheme, readable, derive
+        self._count = len(known["error"])
+        for name in readable:
+            if name in known:
+                setattr(self, name, known[name])
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getattr__(self, name: str) -> Floats:
+        if name not in COLUMNS:
+            raise AttributeError(f"items have no column {name!r}: {suggestion(name, COLUMNS)}")
+        scheme = type(self._scheme).__name__
+        if name == "rank" and self._readable is _BEFORE_RANKING:
+            raise ValueError(f"{scheme}.priority cannot read the rank; mass can")
+        if name not in self._readable:
+            raise ValueError(
+                f"{scheme}.mass reads items.{name}, but declares depends_on = "
+                f"{self._readable!r}; correct the declaration, or remove it"
+            )
+        setattr(self, name, column := _read_only(self._derive(name)))
+        return column
+
+
+def checked_plan(scheme: Scheme, step: int, size: int) -> BatchPlan:
+    plan, name = scheme.plan(step, size), type(scheme).__name__
+    if not isinstance(plan, BatchPlan):
+        raise TypeError(f"{name}.plan must return a BatchPlan, not {plan!r}")
+    share, window, _ = plan
+    if type(share) is not float or not 0 <= share <= 1:
+        real_number(f"the uniform share from {name}.plan", share, high=1)
+    if window is not None and (type(window) is not int or window < 1):
+        whole_number(f"the window from {name}.plan", window, 1)
+    return plan
+
+
+def needs_recency(plan: BatchPlan) -> bool:
+    return bool(plan.newest) or plan.window is not None
+
+
+def first_max_seen(scheme: Scheme) -> float:
+    return min(1.0, scheme.clip or 1.0)
+
+
+def carried_over(history: SamplerHistory, old: Scheme, new: Scheme) -> SamplerHistory:
+    """The history that a new scheme starts from. A schedule that is new starts afresh.
+
+    Under another rule, a priority comes from the item's last error alone. An item that has had
+    no error keeps its priority, up to `clip`.
+    """
+    (alpha_origin, beta_origin), steps = history.origins, history.counters["steps"]
+    origins = (
+        alpha_origin if new.alpha == old.alpha else steps,
+        beta_origin if new.beta == old.beta else steps,
+    )
+    if _priority_rule(new) == _priority_rule(old):
+        return replace(history, origins=origins)
+    records, clip = history.records.copy(), new.clip or np.inf
+    records["priority"] = np.minimum(records["priority"], clip)
+    slots = np.flatnonzero(records["tag"] & (STORED | HAS_ERROR) == STORED | HAS_ERROR)
+    if len(slots):
+        columns = {
+            "error": records["error"][slots],
+            "priority": np.zeros(len(slots), np.float64),
+            "replays": records["replays"][slots].astype(np.float64),
+            "age": history.counters["added"] - history.serials[slots],
+        }
+        known = {name: _read_only(column) for name, column in columns.items()}
+        priorities = _priorities(with_alpha(new, extremes(new.alpha)[0]), known, None)
+        check_range(priorities, f"the priority from {type(new).__name__}", 0.0, np.inf)
+        records["priority"][slots] = priorities
+    stored = records["priority"][records["tag"] & STORED != 0]
+    largest = max(min(history.counters["max_seen"], clip), stored.max(initial=first_max_seen(new)))
+    return replace(history, origins=origins, records=records).with_counters(max_seen=float(largest))
+
+
+def _priority_rule(scheme: Scheme) -> object:
+    if not (replaces(scheme, "priority") or replaces(scheme, "bounded")):
+        return scheme.eps, scheme.clip, tuple(scheme.spread())
+    return type(scheme), {k: v for k, v in keywords(scheme).items() if k not in _OTHER_KEYWORDS}
+
+
+def _priorities(scheme: Scheme, columns: Columns, derive: Any) -> Floats:
+    items = ItemColumns(scheme, _BEFORE_RANKING, columns, derive)
+    return _read_only(_result(scheme, "priority", scheme.priority(items), len(items)))
+
+
+def is_plain_vector(values: Any, dtype: np.dtype[Any]) -> bool:
+    """Whether the kernels can take it as it is."""
+    is_vector = type(values) is np.ndarray and values.dtype is dtype and values.ndim == 1
+    return is_vector and (flags := values.flags).c_contiguous and flags.aligned
+
+
+def _result(scheme: Scheme, method: str, values: Any, count: int) -> Floats:
+    if is_plain_vector(values, _FLOAT64) and len(values) == count:
+        return values
+    name = f"what {type(scheme).__name__}.{method} returns"
+    if np.ndim(values) != 1:
+        raise ValueError(f"{name} must have shape ({count},), not {np.shape(values)}")
+    return reals(values, name, count, "item")
+
+
+def _read_only(column: Floats) -> Floats:
+    view = column.view()
+    view.setflags(write=False)
+    return view

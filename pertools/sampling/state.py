@@ -1,0 +1,255 @@
+"""A history under one scheme at one α: the memory that the kernels work on.
+
+Changing the scheme or α builds a new state and swaps it in, so a failure changes nothing.
+"""
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pertools.kernels import draws, masses, plans, ranks, slots, updates
+from pertools.kernels import state as layout
+from pertools.kernels.state import DRAWABLE, HAS_ERROR, STORED, id_in
+from pertools.kernels.trees import MAX, MAX_MASS, MIN, SUM, padded
+from pertools.native.memory import Arena
+from pertools.sampling.history import COUNTERS, SamplerHistory
+from pertools.schemes import RankBased, Schedule, Scheme, ShareOfTotal, Uniform, UntilFull
+from pertools.schemes.base import (
+    DRAWS,
+    INITIALS,
+    MAX_EXPONENT,
+    NORMALIZATIONS,
+    extremes,
+    replaces,
+    with_alpha,
+)
+from pertools.support.arrays import check_range
+from pertools.support.checks import real_number
+
+Ids = NDArray[np.int64]
+# The masses that the kernels work out by themselves. Any other `mass` is called from Python.
+_LAWS = {
+    Scheme.mass: layout.PRIORITY_POWER,
+    RankBased.mass: layout.RANK_POWER,
+    Uniform.mass: layout.NO_MASS,
+}
+
+
+class SamplerState:
+    """Owns the kernels' `State`, as `native`, and reads it with NumPy.
+
+    Args:
+        scheme: The scheme to follow.
+        history: What has happened so far. It is copied.
+        by_recency: Index the drawable items by age, which a plan's window or newest item needs.
+    """
+
+    def __init__(self, scheme: Scheme, history: SamplerHistory, *, by_recency: bool) -> None:
+        self.scheme, self.origins, self._arena = scheme, history.origins, Arena()
+        self.native = native = layout.State(capacity=history.capacity, min_size=history.min_size)
+        self.counters, self.settings = native.count, native.settings
+        for name in COUNTERS:
+            setattr(self.counters, name, history.counters[name])
+        native.slot_bits = (history.capacity - 1).bit_length()
+        self.slot_mask = (1 << native.slot_bits) - 1
+        self.active = with_alpha(scheme, self.scheduled_alpha())
+        self.own_priority = replaces(scheme, "priority") or replaces(scheme, "bounded")
+        self.own_mass = type(scheme).mass not in _LAWS
+        self.by_recency = by_recency
+        self._order: tuple[object, Ids] = None, np.zeros(0, np.int64)
+        self._read_keywords()
+        self._allocate_slots(history)
+        self._allocate_trees()
+        self._enable_hooks()
+        ids = self.ids_in(self.slots_with(STORED))
+        native.size = len(ids)
+        if len(ids):
+            slots.edit.run(native, slots.RESTORE, ids, None)
+
+    def _read_keywords(self) -> None:
+        settings, scheme, initial = self.settings, self.active, self.active.initial
+        settings.law = _LAWS.get(type(scheme).mass, layout.GIVEN_MASS)
+        settings.alpha, settings.eps = scheme.alpha, scheme.eps
+        settings.draw = DRAWS.index(scheme.draw)
+        settings.normalize = NORMALIZATIONS.index(scheme.normalize)
+        settings.evict_lowest = scheme.evict == "lowest"
+        settings.has_plan = replaces(scheme, "plan")
+        settings.mass_reads_replays = self.own_mass and "replays" in (scheme.depends_on or ())
+        steepest = max(1.0, scheme.alpha, *extremes(self.scheme.alpha))
+        limit = MAX_MASS ** (1 / steepest) if settings.law == layout.PRIORITY_POWER else MAX_MASS
+        settings.max_priority, settings.clip = limit, min(scheme.clip or limit, limit)
+        unbounded = self.own_priority or settings.clip < limit
+        settings.max_error = sys.float_info.max if unbounded else limit - scheme.eps
+        if isinstance(initial, str):
+            settings.initial = INITIALS.index(initial)
+        elif isinstance(initial, ShareOfTotal):
+            settings.initial = layout.SHARE_OF_TOTAL
+            settings.initial_value, settings.initial_cap = initial.batch_size, initial.cap
+        elif isinstance(initial, UntilFull):
+            settings.initial, settings.initial_value = layout.UNTIL_FULL, initial.priority
+        else:
+            settings.initial, settings.initial_value = layout.FIXED, initial
+        first = settings.initial_cap or settings.initial_value
+        if (largest := max(first, scheme.eps, self.counters.max_seen)) > limit:
+            raise ValueError(
+                f"a priority of {largest:g} overflows under {self.scheme!r}, which takes at most "
+                f"{limit:.3g}; lower alpha, or the priorities"
+            )
+
+    def _allocate_slots(self, history: SamplerHistory) -> None:
+        native, allocate = self.native, self._arena.allocate
+        capacity, known = history.capacity, len(history.records)
+        self.records = allocate(native.records, capacity)
+        self.serials = allocate(native.serials, padded(capacity))
+        self._free_slots = allocate(native.free_slots, capacity)
+        self.records[:known], self.serials[:known] = history.records, history.serials
+        self._free_slots[: len(history.free_slots)] = history.free_slots
+        if self.own_mass and self.scheme.depends_on is not None:
+            self.dirty = allocate(native.dirty, 2 * capacity)
+        factors = np.asarray(self.active.spread(), np.float64).reshape(-1)
+        check_range(factors, f"{type(self.scheme).__name__}.spread()", 0.0, 1.0)
+        allocate(native.spread, len(factors))[:] = factors
+        self.follows: Ids | None = None
+        if len(factors) or history.follows is not None:
+            self.follows = allocate(native.follows, capacity)
+            self.follows[:known] = -1 if history.follows is None else history.follows
+
+    def _allocate_trees(self) -> None:
+        native, settings, arena = self.native, self.settings, self._arena
+        capacity, leaves = native.capacity, native.mass.levels[0]
+        native.drawable_slots.allocate(arena, capacity)
+        if settings.law != layout.NO_MASS:
+            self._masses = arena.allocate(leaves, padded(capacity))
+            native.mass.allocate(arena, SUM, leaves)
+            if settings.normalize == layout.BY_BUFFER:
+                native.least_mass.allocate(arena, MIN, leaves)
+        needs_highest = settings.initial in (layout.MAX_STORED, layout.UNTIL_FULL)
+        if settings.evict_lowest or needs_highest or settings.initial == layout.MEAN:
+            arena.allocate(native.keys, padded(capacity))
+        if needs_highest:
+            native.highest_key.allocate(arena, MAX, native.keys)
+        if settings.initial == layout.MEAN:
+            native.key_sum.allocate(arena, SUM, native.keys)
+        native.victims.allocate(
+            arena, MIN, native.keys if settings.evict_lowest else native.serials
+        )
+        if settings.law == layout.RANK_POWER:
+            native.ranks.allocate(arena, capacity, by_priority=True)
+        if self.by_recency:
+            native.recency.allocate(arena, capacity, by_priority=False)
+
+    def _enable_hooks(self) -> None:
+        """Only those that this scheme can reach, since each takes time to compile."""
+        native, settings, enable = self.native, self.settings, self.native.hooks.enable
+        enable(slots.insert, masses.refresh, draws.draw_batch, draws.draw_uniformly)
+        if settings.evict_lowest:
+            enable(slots.choose_victims)
+        if native.keys.length:
+            enable(masses.refresh_keys)
+        if native.dirty.length:
+            enable(masses.mark_dirty)
+        if native.spread.length:
+            enable(updates.spread)
+        if settings.law == layout.RANK_POWER or self.by_recency:
+            enable(masses.reindex, ranks.slots_at_ranks, ranks.ranks_of_slots)
+        if settings.has_plan or settings.draw == layout.WITHOUT_REPLACEMENT:
+            enable(plans.draw_planned, plans.probabilities_of)
+            if settings.normalize == layout.BY_BUFFER:
+                enable(plans.least_probability)
+
+    def history(self) -> SamplerHistory:
+        """Views of this state's memory, valid until it next changes."""
+        known = min(self.counters.added, self.native.capacity)
+        return SamplerHistory(
+            self.native.capacity,
+            self.native.min_size,
+            self.origins,
+            {name: getattr(self.counters, name) for name in COUNTERS},
+            self.records[:known],
+            self.serials[:known],
+            self._free_slots[: self.counters.free],
+            None if self.follows is None else self.follows[:known],
+        )
+
+    def scheduled_alpha(self) -> float:
+        return self._scheduled("alpha", self.scheme.alpha, self.origins[0])
+
+    def scheduled_beta(self) -> float:
+        return self._scheduled("beta", self.scheme.beta, self.origins[1])
+
+    def _scheduled(self, name: str, setting: float | Schedule, origin: int) -> float:
+        if not isinstance(setting, Schedule):
+            return setting
+        value = setting(self.counters.steps - origin)
+        if type(value) is float and 0 <= value <= MAX_EXPONENT:
+            return value
+        return real_number(f"{name} from {setting!r}", value, high=MAX_EXPONENT)
+
+    def slots_with(self, flag: int) -> Ids:
+        return np.flatnonzero(self.records["tag"][: self.counters.used] & flag)
+
+    def ids_in(self, slots: Ids) -> Ids:
+        return id_in(self.records["tag"][slots], slots, self.native.slot_bits)
+
+    def issued(self, ids: Ids) -> NDArray[np.bool_]:
+        return (ids >= 0) & (ids <= self._latest(ids)[0])
+
+    def stored(self, ids: Ids) -> NDArray[np.bool_]:
+        latest, tags = self._latest(ids)
+        return (ids == latest) & (tags & STORED != 0)
+
+    def _latest(self, ids: Ids) -> tuple[Ids, Ids]:
+        """The last id that each id's slot was given (negative for none), and the slot's tag."""
+        slots = ids & self.slot_mask
+        exists = slots < self.native.capacity
+        tags = self.records["tag"][slots * exists] * exists
+        return id_in(tags, slots, self.native.slot_bits), tags
+
+    def slots_by_age(self, positions: Ids | None = None) -> Ids:
+        """The slots at these positions, 0 the oldest; O(1) each while slots form a ring."""
+        size = self.native.size
+        if self.counters.in_ring:
+            start = self.counters.cursor if size == self.native.capacity else 0
+            return ((np.arange(size) if positions is None else positions) + start) % max(size, 1)
+        moment = self.counters.added, size
+        if self._order[0] != moment:
+            slots = self.slots_with(STORED)
+            self._order = moment, slots[np.argsort(self.serials[slots])]
+        return self._order[1].copy() if positions is None else self._order[1][positions]
+
+    def scattered_slots(self, count: int) -> Ids:
+        """About `count` stored slots in O(count), one from each of as many equal stretches."""
+        used = self.counters.used
+        stretches = min(count * used // self.native.size, used)
+        edges = np.arange(stretches + 1) * used // stretches
+        # The golden ratio keeps the picks out of step with any pattern in the items.
+        offsets = np.arange(stretches) * 2654435769 & 0xFFFFFFFF
+        slots = edges[:-1] + (offsets * np.diff(edges) >> 32)
+        return slots[self.records["tag"][slots] & STORED != 0] if self.counters.free else slots
+
+    def probabilities(self, slots: Ids) -> NDArray[np.float64]:
+        native, out = self.native, np.zeros(len(slots), np.float64)
+        if native.drawable and (self.settings.has_plan or self.settings.law == layout.RANK_POWER):
+            native.hooks.enable(plans.probabilities_of)
+            plans.read_probabilities.run(native, slots, out)
+        elif native.mass.top > 0:
+            out = self._masses[slots] / native.mass.top
+        elif native.drawable:
+            out = (self.records["tag"][slots] & DRAWABLE != 0) / native.drawable
+        return out
+
+    def columns(self, slots: Ids) -> dict[str, NDArray[Any]]:
+        records = self.records.take(slots)
+        return {
+            "id": self.ids_in(slots),
+            "slot": slots,
+            "age": self.counters.added - self.serials.take(slots).astype(np.int64),
+            "error": np.where(records["tag"] & HAS_ERROR, records["error"], np.nan),
+            "priority": records["priority"].copy(),
+            "probability": self.probabilities(slots),
+            "replays": records["replays"].astype(np.int64),
+            "since_update": (self.counters.steps - records["updated"].astype(np.int64)) % 2**32,
+            "drawable": records["tag"] & DRAWABLE != 0,
+        }
