@@ -107,6 +107,14 @@ def test_pandas_labels_are_matched_as_keys_are(on_disk, tmp_path):
         buffer.add(first.rename({"time": "tim"}))
 
 
+def test_labels_are_learnt_from_the_first_row_that_has_any():
+    buffer, row = holding(np.array([1.0, 2.0])), pd.Series({"reward": 1.0, "cost": 2.0})
+    with pytest.raises(ValueError, match="NaN"):
+        buffer.add(row[::-1], np.nan)
+    buffer.add(row), buffer.add(row[::-1])
+    assert buffer.at(slice(None)).tolist() == [[1, 2]] * 3
+
+
 def test_a_window_that_moves_along_a_series_is_read_by_position():
     for index in (range(6), pd.date_range("2020", periods=6)):
         prices = pd.Series(np.arange(6.0), index)

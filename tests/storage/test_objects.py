@@ -117,9 +117,18 @@ def test_evicted_objects_are_let_go():
         references.append(weakref.ref(episode))
         buffer.add(episode)
     del episode
-    assert 80 <= sum(reference() is not None for reference in references) <= 90
+    alive = [reference() is not None for reference in references]
+    assert alive == [False] * 920 + [True] * 80  # Each leaves with its item, and none in a sweep.
     buffer.clear()
     assert not any(reference() for reference in references)
+
+
+def test_of_more_texts_than_the_capacity_the_last_are_kept(make):
+    buffer = make()
+    buffer.add({"text": "first", "number": -1})
+    buffer.extend({"text": list("abcdefghij"), "number": range(10)})
+    data = buffer.at(slice(None))
+    assert (data["text"].tolist(), data["number"].tolist()) == (list("ghij"), [6, 7, 8, 9])
 
 
 @every_scheme
