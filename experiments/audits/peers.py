@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 
 from pertools.auditing import audit
-from pertools.auditing.probe import Make, as_array
+from pertools.auditing.probe import Make
 from pertools.auditing.subjects import PEERS, pertools_subject
+from pertools.support.arrays import to_numpy
 
 EXPERIMENTS = Path(__file__).parents[1]
 
@@ -30,10 +31,11 @@ def mean_weight(make: Make, errors: np.ndarray, batch_size: int = 64, batches: i
     seen = np.zeros(len(errors), bool)
     while not seen.all():
         tags, handles, _ = subject.sample(20 * len(errors))
-        drawn = as_array(tags).ravel()
+        drawn = to_numpy(tags, "tags").ravel()
         subject.update(handles, errors[drawn])
         seen[drawn] = True
-    return float(np.mean([as_array(subject.sample(batch_size)[2]).mean() for _ in range(batches)]))
+    weights = [to_numpy(subject.sample(batch_size)[2], "weights") for _ in range(batches)]
+    return float(np.mean([batch.mean() for batch in weights]))
 
 
 def main() -> None:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pertools.auditing.evidence import Fault
 from pertools.auditing.judge import Judge
 from pertools.auditing.oracle import Oracle
-from pertools.auditing.trial import Trial
+from pertools.auditing.report import Fault
+from pertools.auditing.trial import AuditTrial
 from pertools.schemes import Scheme
 from pertools.schemes.base import DRAWS, EVICTIONS, INITIALS, NORMALIZATIONS
 
@@ -28,7 +28,7 @@ class _Rival(NamedTuple):
     older_first: bool = False
 
 
-def _rivals(scheme: Scheme, trials: list[Trial]) -> Iterator[_Rival]:
+def _rivals(scheme: Scheme, trials: list[AuditTrial]) -> Iterator[_Rival]:
     estimated = [(name, float(value)) for trial in trials for name, value in trial.judge.guesses]
     usual = [(name, value) for name, values in _USUAL.items() for value in values]
     for name, value in [*list(dict.fromkeys(estimated))[:8], *usual]:
@@ -42,7 +42,7 @@ def _rivals(scheme: Scheme, trials: list[Trial]) -> Iterator[_Rival]:
         yield _Rival("the older item ranked first among equal priorities", scheme, True)
 
 
-def _explains(rival: _Rival, trial: Trial, threshold: float) -> bool:
+def _explains(rival: _Rival, trial: AuditTrial, threshold: float) -> bool:
     oracle = Oracle(rival.scheme, trial.capacity, older_first=rival.older_first)
     judge, seen = Judge(oracle, trial.judge.check, trial.judge_seed), 0
     try:
@@ -56,7 +56,7 @@ def _explains(rival: _Rival, trial: Trial, threshold: float) -> bool:
     return True
 
 
-def diagnose(scheme: Scheme, trials: list[Trial], threshold: float) -> str | None:
+def diagnose(scheme: Scheme, trials: list[AuditTrial], threshold: float) -> str | None:
     """Replays what was seen under neighbouring schemes, without calling the subject again."""
     against = [[e.check for e in t.judge.evidence if e.refutes(threshold)] for t in trials]
     failed = [trial for trial, checks in zip(trials, against, strict=True) if checks]

@@ -1,5 +1,6 @@
-"""Follows what was done to one subject with an oracle, and collects the evidence against it."""
+"""Follows one subject with an oracle, collects the evidence, and says what it does instead."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.auditing import statistics
-from pertools.auditing.estimates import explain_weights, exponent_of_draws
-from pertools.auditing.evidence import Evidence, Fault
-from pertools.auditing.law import Floats, Ints, Law
-from pertools.auditing.oracle import Oracle, value_at
-from pertools.auditing.structure import Structure
-from pertools.auditing.tally import TWINS, Tally, name_item
-from pertools.schemes import Schedule
+from pertools.auditing.draws import TWINS, BatchTests, CountTests, name_item
+from pertools.auditing.oracle import Floats, Ints, Law, Oracle, value_at
+from pertools.auditing.report import Evidence, Fault
+from pertools.schemes import RankBased, Schedule, Scheme, Uniform
+from pertools.schemes.base import replaces
 
+Guesses = list[tuple[str, float]]
+_BISECTIONS = 30
 WEIGHT_TOLERANCE = 1.5e-4
 # Trials long enough to meet a rare fault, which the next update may cover up again.
 _ALWAYS_WEIGHED = ("updates", "schedules", "drift")
@@ -38,8 +39,8 @@ class Judge:
         """Settings that would explain what was seen."""
         self.situation = ""
         self._rng = np.random.default_rng(seed)
-        self._tally: Tally | None = None
-        self._told: set[str] = set()
+        self._count_tests: CountTests | None = None
+        self._contradicted: set[str] = set()
 
     def _owner(self, check: str) -> str:
         return check if self.check == "draws" else self.check
@@ -55,42 +56,43 @@ class Judge:
 
     def contradict(self, check: str, text: str) -> None:
         """Note a plain contradiction; the first of each check is enough."""
-        if check not in self._told:
-            self._told.add(check)
+        if check not in self._contradicted:
+            self._contradicted.add(check)
             self.evidence.append(Evidence(check, f"{text} ({self.where})"))
 
     def begin(self, situation: str) -> None:
         self.situation = situation
-        self._tally, self._structure = Tally(self.oracle.scheme.draw), Structure(self._rng)
+        self._count_tests = CountTests(self.oracle.scheme.draw)
+        self._batch_tests = BatchTests(self._rng)
         self._bias = np.zeros(4)
 
     def add(self, count: int) -> None:
         self.oracle.add(count)
-        self._moved()
+        self._law_moved()
 
     def update(self, items: Ints, errors: Floats) -> None:
         self.oracle.update(items, errors)
-        self._moved()
+        self._law_moved()
 
-    def _moved(self) -> None:
-        if self._tally is not None:
-            self._tally.adaptive = True
+    def _law_moved(self) -> None:
+        if self._count_tests is not None:
+            self._count_tests.adaptive = True
 
     def batches(self, items: Ints, weights: NDArray | None) -> None:
         """Take in consecutive batches, one a row."""
-        oracle, tally = self.oracle, self._tally
+        oracle, tests = self.oracle, self._count_tests
         slots = self._stored(items)
-        if tally is None and self.check in _ALWAYS_WEIGHED:
+        if tests is None and self.check in _ALWAYS_WEIGHED:
             for law, rows in self._runs(slots):
                 if law.certain:
                     self._weigh(law, slots[rows], None if weights is None else weights[rows])
             return
-        if tally is None:
+        if tests is None:
             oracle.drew(slots)
             oracle.steps += len(slots)
             return
         first, counts = oracle.law(), np.zeros((3, oracle.size))
-        tally.adaptive |= "replays" in oracle.reads
+        tests.adaptive |= "replays" in oracle.reads
         for law, rows in self._runs(slots):
             if not law.certain:
                 continue
@@ -99,8 +101,8 @@ class Judge:
                 continue
             self._weigh(law, slots[rows], None if weights is None else weights[rows])
             self._count(law, free, counts)
-            tally.tight &= not law.plan.uniform
-        tally.add(oracle, first.chances, counts, len(slots))
+            tests.tight &= not law.plan.uniform
+        tests.add(oracle, first.chances, counts, len(slots))
         for check in {self._owner(name) for name in ("draws", "reachable", "batches", "weights")}:
             self.exercised[check] += items.size
 
@@ -165,7 +167,7 @@ class Judge:
         else:
             counts[2] += nominal
         if self.check == "draws":
-            self._structure.add(law, slots)
+            self._batch_tests.add(law, slots)
 
     def _weigh(self, law: Law, slots: Ints, weights: NDArray | None) -> None:
         oracle, beta = self.oracle, self.oracle.scheme.beta
@@ -186,7 +188,7 @@ class Judge:
         bounded = np.minimum(due, float(kind.max))
         gaps = np.abs(np.minimum(seen, float(kind.max)) - bounded)
         wrong = ~(gaps <= tolerance * bounded + float(kind.tiny))
-        if wrong.any() and self._owner("weights") not in self._told:
+        if wrong.any() and self._owner("weights") not in self._contradicted:
             row = int(wrong.any(axis=1).argmax())
             text, guesses = explain_weights(oracle, slots[row], seen[row], due[row], betas[row])
             if isinstance(beta, Schedule):
@@ -210,18 +212,18 @@ class Judge:
         self.exercised["unbiased"] += slots.size
 
     def end(self) -> None:
-        oracle, tally, where = self.oracle, self._tally, self.where
-        assert tally is not None
-        if unstratified := self._structure.unstratified():
+        oracle, tests, where = self.oracle, self._count_tests, self.where
+        assert tests is not None
+        if unstratified := self._batch_tests.unstratified():
             self.contradict("batches", unstratified)
-            tally.tight = False
-        found = list(tally.evidence(oracle, self._owner("draws"), self._owner("reachable"), where))
+            tests.tight = False
+        found = list(tests.evidence(oracle, self._owner("draws"), self._owner("reachable"), where))
         off = [e for e in found if e.check == "draws" and e.refutes(1e-3)]
-        if off and not tally.adaptive and (fit := exponent_of_draws(oracle, tally)):
-            self.guesses += fit.guesses
-            found = [replace(e, exponent=f"{fit.text} ({where})") if e in off else e for e in found]
+        if off and not tests.adaptive and (fit := exponent_of_draws(oracle, tests)):
+            self.guesses += fit[1]
+            found = [replace(e, exponent=f"{fit[0]} ({where})") if e in off else e for e in found]
         self.evidence += found
-        for text, p in self._structure.tests(oracle.scheme.draw, oracle.items):
+        for text, p in self._batch_tests.tests(oracle.scheme.draw, oracle.items):
             self.evidence.append(Evidence("batches", f"{text} ({where})", min(p, 1.0)))
         draws, gap, variance, reach = self._bias
         if draws and np.isfinite(self._bias).all():
@@ -229,4 +231,90 @@ class Judge:
             text = f"a weighted mean is {1 + gap / draws / 1.5:.4g} times the plain one ({where})"
             p = statistics.bernstein(beyond, variance, reach)
             self.evidence.append(Evidence("unbiased", text, p))
-        self._tally, self.situation = None, ""
+        self._count_tests, self.situation = None, ""
+
+
+def _log_bases(oracle: Oracle) -> Floats | None:
+    """The logarithm of what α is the exponent of, where the law is a plain power."""
+    scheme = oracle.scheme
+    if replaces(scheme, "plan") or isinstance(scheme.alpha, Schedule):
+        return None
+    if type(scheme).mass is RankBased.mass:
+        return -np.log(oracle.ranks)
+    priorities = oracle.priorities[: oracle.size]
+    plain = type(scheme).mass in (Scheme.mass, Uniform.mass)
+    return np.log(priorities) if plain and priorities.all() else None
+
+
+def _inclusion(chances: Floats, n: float) -> Floats:
+    """Nearly the chance to be among n draws without replacement: 1 − e^(−tP), summing to n."""
+    t = n
+    for _ in range(_BISECTIONS):
+        left = np.exp(-t * chances)
+        t += (n - (1 - left).sum()) / max(chances @ left, 1e-300)
+    return -np.expm1(-t * chances)
+
+
+def exponent_of_draws(oracle: Oracle, tests: CountTests) -> tuple[str, Guesses] | None:
+    """The maximum-likelihood α, if it is not the claimed one and does fit the counts."""
+    bases, observed = _log_bases(oracle), tests.by_slot(oracle)
+    if bases is None or np.ptp(bases) < 1e-3 or not 5 <= len(bases) <= 10_000:
+        return None
+    draws = observed.sum()
+
+    def expected(alpha: float) -> Floats:
+        chances = np.exp(alpha * bases - (alpha * bases).max())
+        chances /= chances.sum()
+        if tests.simulated:
+            return tests.batches * _inclusion(chances, draws / tests.batches)
+        return draws * chances
+
+    low, high = -4.0, 4.0 + 2 * oracle.scheme.alpha
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if (observed - expected(middle)) @ bases > 0 else (low, middle)
+    fitted = expected(low)
+    information = (expected(low + 1e-3) - fitted) @ bases / 1e-3
+    cells = statistics.pool(fitted)
+    fit = statistics.goodness_of_fit(
+        statistics.pooled(cells, observed), statistics.pooled(cells, fitted)
+    )
+    error = 1 / math.sqrt(information) if information > 0 else math.inf
+    if not fit > 1e-3 or abs(low - oracle.scheme.alpha) < 3 * error:
+        return None
+    digits = 2 if error >= 0.005 else 3
+    shown = f"{round(low, digits) + 0:.{digits}f} ± {max(error, 0.001):.{digits}f}"
+    guesses = [("alpha", round(max(low, 0), places)) for places in (1, 2)]
+    return f"draws follow α = {shown}, not {oracle.scheme.alpha:g}", guesses
+
+
+def explain_weights(
+    oracle: Oracle, slots: Ints, seen: Floats, due: Floats, beta: float
+) -> tuple[str, Guesses]:
+    """What is wrong with the weights of one batch."""
+    usable = np.isfinite(seen) & (seen > 0)
+    if not usable.all():
+        at = int(usable.argmin())
+        return f"a weight is {seen[at]:g}, where {due[at]:.4g} is expected", []
+    logs, due_logs = np.log(seen), np.log(np.clip(due, 1e-300, 1e300))
+    if np.ptp(logs - due_logs) < 1e-4:
+        ratio = math.exp(min((logs - due_logs).mean(), 700))
+        how = f"normalize={oracle.scheme.normalize!r}"
+        return f"all weights of a batch are {ratio:.5g} times those of {how}", []
+    if len(np.unique(due_logs.round(3))) >= 4:
+        slope, offset = np.polyfit(due_logs, logs, 1)
+        if np.abs(offset + slope * due_logs - logs).max() < 1e-4:
+            alpha, found = oracle.active.alpha, round(slope * beta, 5) + 0
+            text = (
+                f"weights follow β = {found:.5g}, not {beta:.5g}, "
+                f"or else α = {round(slope * alpha, 5) + 0:.4g}, not {alpha:g}"
+            )
+            return text, [("beta", round(found, 4)), ("alpha", round(slope * alpha, 4))]
+    # Normalising moves all weights with one, so blame the item that stands out from the rest.
+    gaps = logs - due_logs
+    _, distinct = np.unique(slots, return_index=True)
+    at = int(np.abs(gaps - np.median(gaps[distinct])).argmax())
+    if abs(gaps[at]) < 1e-4:
+        at = int(np.abs(gaps).argmax())
+    name = name_item(oracle, oracle.items[slots[at]])
+    return f"{name} has the weight {seen[at]:.5g}, where {due[at]:.5g} is expected", []

@@ -1,4 +1,7 @@
-"""What a sampler that follows a scheme would hold, kept in plain NumPy with O(N) formulas."""
+"""What a sampler that follows a scheme would hold and draw, in plain NumPy with O(N) formulas.
+
+It repeats the buffer's logic on purpose: a check that shared its code would share its faults.
+"""
 
 import copy
 from functools import cached_property
@@ -6,11 +9,98 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.auditing.law import Floats, Ints, Law
-from pertools.schemes import Schedule, Scheme, ShareOfTotal, UntilFull
+from pertools.schemes import BatchPlan, Schedule, Scheme, ShareOfTotal, UntilFull
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
+_RACE_CELLS = 1 << 20
+_LONGEST_RACE = 5000
+_REDRAW_ROUNDS = 8
+
+
+class Law:
+    """`chances[slot]` is the probability of one free draw. `newest` is a slot forced in."""
+
+    def __init__(
+        self, scheme: Scheme, plan: BatchPlan, masses: Floats, items: Ints, *, certain: bool
+    ):
+        self.alpha, self.plan, self.certain = scheme.alpha, plan, certain
+        self.draw, self.normalize = scheme.draw, scheme.normalize
+        size = len(masses)
+        if plan.window is not None:
+            masses = (items >= np.sort(items)[-plan.window]).astype(np.float64)
+        largest = masses.max()
+        masses = masses / largest if largest > 0 else np.ones(size)
+        self.chances: Floats = masses / masses.sum()
+        if plan.uniform:
+            self.chances = (1 - plan.uniform) * self.chances + plan.uniform / size
+        self.newest = int(items.argmax()) if plan.newest else None
+
+    @cached_property
+    def free_chances(self) -> Floats:
+        """The chances of the first free draw: without replacement the forced item is taken."""
+        if self.newest is None or self.draw != "without_replacement":
+            return self.chances
+        chances = self.chances.copy()
+        chances[self.newest] = 0
+        return chances / (chances.sum() or 1)
+
+    def weights(self, slots: Ints, betas: Floats) -> Floats:
+        """The closed form for batches (rows of `slots`), each with its own β."""
+        chances, n = self.chances, slots.shape[1]
+        if self.newest is not None:
+            chances = chances * ((n - 1) / n)
+            chances[self.newest] += 1 / n
+        drawn = chances[slots]
+        if self.normalize == "batch":
+            unit = drawn.min(axis=1, keepdims=True)
+        elif self.normalize == "buffer":
+            unit = chances[chances > 0].min()
+        else:
+            unit = 1 / len(chances)
+        with np.errstate(all="ignore"):
+            return (drawn / unit) ** -betas[:, None]
+
+    def simulate(self, rng: np.random.Generator, batches: int, n: int) -> Ints:
+        """Free draws as the law makes them: independent, or one after another from the rest."""
+        chances = self.free_chances
+        if self.draw != "without_replacement":
+            return _independent(rng, chances.cumsum(), (batches, n))
+        if len(chances) > max(16 * n, _LONGEST_RACE):
+            running = chances.cumsum()
+            return np.array([_redraw(rng, chances, running, n) for _ in range(batches)])
+        step = max(1, _RACE_CELLS // len(chances))
+        parts = [_race(rng, chances, min(step, batches - at), n) for at in range(0, batches, step)]
+        return np.concatenate(parts)
+
+
+def _independent(rng: np.random.Generator, running: Floats, shape: tuple[int, ...]) -> Ints:
+    return running.searchsorted(rng.random(shape) * running[-1], "right")
+
+
+def _race(rng: np.random.Generator, chances: Floats, batches: int, n: int) -> Ints:
+    """The first n of exponential clocks that run at the rates `chances`."""
+    with np.errstate(divide="ignore", over="ignore"):
+        times = rng.standard_exponential((batches, len(chances))) / chances
+    return times.argpartition(n - 1, axis=1)[:, :n].copy()
+
+
+def _redraw(rng: np.random.Generator, chances: Floats, running: Floats, n: int) -> Ints:
+    """The same law as `_race` without its O(N): repeats are dropped and drawn again."""
+    taken = np.empty(0, np.int64)
+    for _ in range(_REDRAW_ROUNDS):
+        taken = np.union1d(taken, _independent(rng, running, (n - len(taken),)))
+        if len(taken) == n:
+            return taken
+    rest = chances.copy()
+    rest[taken] = 0
+    return np.append(taken, _race(rng, rest, 1, n - len(taken)))
+
 
 # Priorities this close may be ordered either way by a sampler that rounds to float32.
 NEAR_TIE = 2e-6
+_ARRAYS = {"priority": "priorities", "replays": "replays", "rank": "ranks"}
 
 
 def value_at(setting: float | Schedule, step: int) -> float:
@@ -23,33 +113,17 @@ class _Columns:
     def __init__(self, oracle: "Oracle", slots: Ints | slice, errors: Floats | None = None):
         self._oracle, self._slots, self._errors = oracle, slots, errors
 
-    def _own(self, column: NDArray) -> Floats:
-        return column[self._slots].astype(np.float64)
-
-    @property
-    def error(self) -> Floats:
-        if self._errors is not None:
-            return self._errors.copy()
-        errors = self._own(self._oracle.errors)
-        return np.where(np.isnan(errors), self.priority, errors)
-
-    @property
-    def priority(self) -> Floats:
-        return self._own(self._oracle.priorities)
-
-    @property
-    def age(self) -> Floats:
-        return self._oracle.added - 1 - self._own(self._oracle.items)
-
-    @property
-    def replays(self) -> Floats:
-        self._oracle.reads.add("replays")
-        return self._own(self._oracle.replays)
-
-    @property
-    def rank(self) -> Floats:
-        self._oracle.reads.add("rank")
-        return self._own(self._oracle.ranks)
+    def __getattr__(self, name: str) -> Floats:
+        oracle, slots = self._oracle, self._slots
+        if name == "error":
+            errors = oracle.errors[slots] if self._errors is None else self._errors
+            return np.where(np.isnan(errors), oracle.priorities[slots], errors)
+        if name == "age":
+            return oracle.added - 1.0 - oracle.items[slots]
+        if name not in _ARRAYS:
+            raise AttributeError(f"items have no column {name!r}")
+        oracle.reads.add(name)
+        return getattr(oracle, _ARRAYS[name])[slots].astype(np.float64)
 
     def __len__(self) -> int:
         return len(self._oracle.items[self._slots])

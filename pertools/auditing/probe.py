@@ -1,6 +1,9 @@
-"""Calls a subject, and trusts nothing that comes back."""
+"""Calls a subject, and trusts neither what comes back nor that anything does."""
 
+import ctypes
 import reprlib
+import threading
+import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -9,9 +12,50 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.auditing.evidence import Fault
-from pertools.auditing.law import Floats, Ints
-from pertools.auditing.watchdog import Hang, Watchdog
+from pertools.auditing.oracle import Floats, Ints
+from pertools.auditing.report import Fault
+from pertools.support.arrays import to_numpy
+
+_TICK = 0.1
+
+
+class Hang(BaseException):
+    """Not an Exception, so that a subject's own `except Exception` cannot swallow it."""
+
+
+class Watchdog:
+    """Turns a call that never returns, such as a retry loop over a drifted tree, into `Hang`.
+
+    It interrupts Python code in the thread that made it; native code cannot be interrupted.
+
+    Args:
+        patience: Seconds of CPU time, so that a busy machine or a breakpoint is no hang.
+        on_tick: Gets the number of calls so far, also while one of them lasts.
+    """
+
+    def __init__(self, patience: float, on_tick: Callable[[int], None]):
+        self.patience, self.calls, self.in_call, self.fired = patience, 0, False, False
+        self._done = threading.Event()
+        arguments = threading.get_ident(), on_tick
+        self._thread = threading.Thread(target=self._watch, args=arguments, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._done.set()
+        self._thread.join()
+
+    def _watch(self, thread: int, on_tick: Callable[[int], None]) -> None:
+        watched, since = -1, 0.0
+        while not self._done.wait(_TICK):
+            on_tick(self.calls)
+            now = time.process_time()
+            if not self.in_call or self.calls != watched:
+                watched, since = self.calls, now
+            elif now - since > self.patience:
+                self.fired, since = True, now
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(thread), ctypes.py_object(Hang)
+                )
 
 
 class Subject(Protocol):
@@ -35,19 +79,10 @@ class Reply(NamedTuple):
     returned: tuple[Any, Any, Any]
 
 
-def as_array(values: Any) -> NDArray:
-    if hasattr(values, "detach"):
-        values = values.detach().cpu()
-        if str(values.dtype) == "torch.bfloat16":
-            values = values.float()
-        values = values.numpy()
-    return np.asarray(values)
-
-
 def fingerprint(values: Any) -> bytes | None:
     """The bytes of an array, to see later whether it has changed; None for anything else."""
     try:
-        array = as_array(values)
+        array = to_numpy(values, "an array")
     except Exception:
         return None
     return None if array.dtype == object else array.tobytes()
@@ -69,24 +104,22 @@ class Probe:
         subject = self._call(f"make({capacity}, seed)", make, capacity, seed)
         for method in ("add", "sample", "update"):
             if not callable(getattr(subject, method, None)):
-                raise Fault(
-                    "calls", f"make returned a {type(subject).__name__}, which has no {method}()"
-                )
+                text = f"make returned a {type(subject).__name__}, which has no {method}()"
+                raise Fault("calls", text)
         self._subject = subject
 
     def _call(self, name: str, function: Callable[..., Any], *arguments: object) -> Any:
         self._watchdog.calls += 1
-        self._watchdog.call = object()
+        self._watchdog.in_call = True
         try:
             return function(*arguments)
         except Hang:
-            raise Fault(
-                "calls", f"{name} did not return in {self._watchdog.patience:g} s"
-            ) from None
+            text = f"{name} did not return in {self._watchdog.patience:g} s"
+            raise Fault("calls", text) from None
         except (Exception, SystemExit) as error:
             raise Fault("calls", f"{name} raised {_describe(error)}") from error
         finally:
-            self._watchdog.call = None
+            self._watchdog.in_call = False
 
     def refuses(self, method: str, *arguments: object) -> bool:
         """Whether the call raises."""
@@ -104,10 +137,8 @@ class Probe:
     def sample(self, n: int) -> Reply:
         returned = self._call(f"sample({n})", self._subject.sample, n)
         if not isinstance(returned, tuple | list) or len(returned) != 3:
-            raise Fault(
-                "calls",
-                f"sample({n}) must return (tags, handles, weights), not {reprlib.repr(returned)}",
-            )
+            shown = reprlib.repr(returned)
+            raise Fault("calls", f"sample({n}) must return (tags, handles, weights), not {shown}")
         tags, handles, weights = returned
         numbers = _numbers("tags", tags, n)
         if numbers.dtype.kind == "f":
@@ -128,17 +159,14 @@ class Probe:
 
 def _numbers(name: str, values: Any, n: int) -> NDArray:
     try:
-        array = values if type(values) is np.ndarray else as_array(values)
+        array = to_numpy(values, name)
         if array.dtype == object:
             array = np.array(array.tolist())
     except Exception:
         array = np.asarray(None)
     if array.dtype.kind not in "iuf":
-        raise Fault("calls", f"sample({n}) returned {name} that are no numbers: {_brief(values)}")
+        shown = " ".join(reprlib.repr(values).split())
+        raise Fault("calls", f"sample({n}) returned {name} that are no numbers: {shown}")
     if array.size != n or array.shape not in ((n,), (n, 1), ()):
         raise Fault("calls", f"sample({n}) returned {name} of shape {array.shape}, not ({n},)")
     return array.reshape(n)
-
-
-def _brief(values: Any) -> str:
-    return " ".join(reprlib.repr(values).split())

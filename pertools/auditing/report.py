@@ -1,4 +1,4 @@
-"""An audit's outcome, for a program, a terminal and a notebook."""
+"""The checks, what speaks against them, and the outcome for a program, terminal or notebook."""
 
 import base64
 import html
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from pertools.auditing.evidence import Counts
+from pertools.auditing.oracle import Floats
 from pertools.schemes import Scheme
 
 if TYPE_CHECKING:
@@ -21,6 +21,59 @@ if TYPE_CHECKING:
 _WIDTH = 100
 _BAND = 3.0
 _MOST_POINTS = 5000
+# In the order of the report: a fault of an earlier one often shows in the later ones too.
+CHECKS = {
+    "calls": "every call returned, with sensible values",
+    "contents": "nothing evicted or never added came back",
+    "reachable": "every item that should be drawn is, and no other",
+    "draws": "draws fit the law",
+    "batches": "batches are of the claimed kind and independent of each other",
+    "weights": "weights equal the closed form",
+    "unbiased": "a weighted mean equals the plain mean of the buffer",
+    "updates": "an update reaches the item that was drawn",
+    "duplicates": "of several errors for one item, the last wins",
+    "new items": "new items get the claimed priority",
+    "eviction": "eviction takes the claimed item",
+    "schedules": "α and β move as claimed",
+    "drift": "nothing drifts after many updates",
+    "arrays": "the caller's arrays and earlier batches are untouched",
+    "isolation": "two buffers do not disturb each other",
+    "late updates": "an update for an evicted item reaches no other",
+    "seed": "the seed decides the draws, and NumPy's global state is left alone",
+    "bad input": "bad input is refused and changes nothing",
+    "real capacity": "no item is starved at the real capacity",
+}
+
+
+class Counts(NamedTuple):
+    """How often each item was drawn in one state of a buffer, and how often it should have been."""
+
+    situation: str
+    expected: Floats
+    observed: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """One test's outcome. `p` is None for a plain contradiction, which needs no statistics."""
+
+    check: str
+    text: str
+    p: float | None = None
+    counts: Counts | None = None
+    exponent: str | None = None
+    """The same finding as a fitted α, where one fits."""
+
+    def refutes(self, threshold: float) -> bool:
+        return self.p is None or self.p < threshold
+
+
+class Fault(Exception):
+    """The subject did something after which the oracle cannot follow it."""
+
+    def __init__(self, check: str, text: str):
+        super().__init__(text)
+        self.check, self.text = check, text
 
 
 class Verdict(NamedTuple):
@@ -33,14 +86,23 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AuditReport:
-    """What `audit` found. Print it, show it in a notebook, or read `passed` and `table`."""
+    """What `audit` found. Print it, show it in a notebook, or read `passed` and `table`.
+
+    Args:
+        expect: The scheme that was claimed.
+        verdicts: One for each check, as in `table`.
+        diagnosis: The one changed setting under which the sampler would have passed, or None.
+        counts: The draws that `plot` shows.
+        false_alarm: The most that a correct sampler fails.
+        seed: The audit's seed.
+        draws: How many draws were judged.
+        seconds: How long the audit took.
+    """
 
     expect: Scheme
     verdicts: tuple[Verdict, ...]
     diagnosis: str | None
-    """The one changed setting under which the sampler would have passed, if there is one."""
     counts: Counts | None
-    """What `plot` shows."""
     false_alarm: float
     seed: int
     draws: int
@@ -48,6 +110,7 @@ class AuditReport:
 
     @property
     def passed(self) -> bool:
+        """Whether every check passed. It is also the report's truth value."""
         return all(verdict.passed for verdict in self.verdicts)
 
     def __bool__(self) -> bool:
@@ -120,7 +183,11 @@ class AuditReport:
         return figure
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Expected against observed draws of each item, in the first state whose counts failed."""
+        """Expected against observed draws of each item, in the first state whose counts failed.
+
+        Args:
+            ax: The axes to draw on. By default a new pyplot figure's.
+        """
         if ax is None:
             import matplotlib.pyplot as plt
 

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -9,12 +10,10 @@ import numpy as np
 from tqdm import tqdm
 
 from pertools.auditing.diagnosis import diagnose
-from pertools.auditing.evidence import CHECKS, Evidence
-from pertools.auditing.probe import Make
-from pertools.auditing.report import AuditReport, Verdict
+from pertools.auditing.probe import Make, Watchdog
+from pertools.auditing.report import CHECKS, AuditReport, Evidence, Verdict
 from pertools.auditing.scenarios import scenarios
-from pertools.auditing.trial import Setup, Trial, error_range
-from pertools.auditing.watchdog import Watchdog
+from pertools.auditing.trial import AuditTrial, Setup, error_range
 from pertools.schemes import Scheme
 from pertools.support.checks import fits_in_memory, real_number, whole_number
 
@@ -41,16 +40,21 @@ def audit(
 ) -> AuditReport:
     """Test from outside whether a sampler follows the scheme `expect`.
 
-    `make(capacity, seed)` returns a fresh object with `add(tag)`,
-    `sample(n) -> (tags, handles, weights)` and `update(handles, errors)`.
-
-    A correct sampler fails with probability `false_alarm` at most, over all checks together.
-    Three checks are opt-in: `late_updates` uses handles after further adds, `seeded` asks for the
-    same draws from the same seed, and `bad_input` asks that a NaN error and the like be refused.
-    `capacity` turns on the thorough mode, which fills a buffer of that size too. `effort` scales
-    the number of draws. A call that takes over `timeout` seconds of CPU time (ten times that in
-    the first trials and at the real capacity) fails the audit and ends it. An audit that lasts
-    over a few seconds shows a progress bar: in a terminal, or as `progress` says.
+    Args:
+        make: `make(capacity, seed)` returns a fresh object with `add(tag)`,
+            `sample(n) -> (tags, handles, weights)` and `update(handles, errors)`.
+        expect: The scheme that it claims to follow.
+        seed: Decides the errors and the subjects' seeds. Default 0.
+        false_alarm: The most that a correct sampler fails, over all checks together. Default 0.001.
+        late_updates: Also use handles after further adds. Default False.
+        seeded: Also ask for the same draws from the same seed. Default False.
+        bad_input: Also ask that a NaN error and the like be refused. Default False.
+        capacity: Turns on the thorough mode, which also fills a buffer of this size (up to 2^25).
+        effort: Scales the number of draws, about 600,000 at the default of 1.
+        timeout: Seconds of CPU time after which a call counts as hung, which fails the audit and
+            ends it; ten times that in the first trials and at the real capacity. Default 15.
+        progress: Whether an audit that lasts over three seconds shows a progress bar. By default
+            it does in a terminal.
 
     >>> from pertools import Proportional
     >>> from pertools.auditing.subjects import pertools_subject
@@ -74,7 +78,7 @@ def audit(
     began = time.perf_counter()
     wanted = {"late updates": late_updates, "seed": seeded, "bad input": bad_input}
     planned = [s for s in scenarios(expect, capacity) if wanted.get(s.check, True)]
-    trials: list[Trial] = []
+    trials: list[AuditTrial] = []
     bar = tqdm(
         total=len(planned), delay=PROGRESS_DELAY, leave=False, miniters=0, mininterval=0.5,
         disable=None if progress is None else not progress,
@@ -86,13 +90,13 @@ def audit(
             bar.set_postfix_str(f"{calls:,} calls, {trials[-1].judge.check}", refresh=False)
             bar.update(len(trials) - 1 - bar.n)
 
-    with bar, Watchdog(timeout, show_progress) as watchdog:
+    with bar, closing(Watchdog(timeout, show_progress)) as watchdog:
         setup = Setup(make, expect, effort, watchdog, error_range(expect))
         seeds = np.random.SeedSequence(seed).spawn(len(planned))
         for (check, size, script), stream in zip(planned, seeds, strict=True):
             slow = len(trials) < _COLD_TRIALS or size == capacity
             watchdog.patience = timeout * (10 if slow else 1)
-            trials.append(Trial(setup, check, size, stream))
+            trials.append(AuditTrial(setup, check, size, stream))
             trials[-1].run(script)
             if watchdog.fired:
                 break
@@ -106,13 +110,7 @@ def audit(
     diagnosis = diagnose(expect, trials, threshold)
     if diagnosis is None or "alpha=" in diagnosis:
         evidence = [replace(found, text=found.exponent or found.text) for found in evidence]
-    verdicts = [
-        _verdict(
-            check, [e for e in evidence if e.check == check], exercised[check], threshold, tests
-        )
-        for check in CHECKS
-        if check in due
-    ]
+    verdicts = [_verdict(c, evidence, exercised[c], threshold, tests) for c in CHECKS if c in due]
     counted = [found for found in evidence if found.counts is not None]
     shown = [found for found in counted if found.refutes(threshold)] or counted
     return AuditReport(
@@ -130,6 +128,7 @@ def audit(
 def _verdict(
     check: str, evidence: list[Evidence], draws: int, threshold: float, tests: int
 ) -> Verdict:
+    evidence = [found for found in evidence if found.check == check]
     against = [found for found in evidence if found.refutes(threshold)]
     values = [min(found.p * tests, 1.0) for found in evidence if found.p is not None]
     p = min(values, default=np.nan)
@@ -142,7 +141,13 @@ def _verdict(
 
 
 def assert_sampler(make: Make, expect: Scheme, **options: Any) -> AuditReport:
-    """`audit` for a test suite: raises AssertionError, with the report as its message."""
+    """`audit` for a test suite: raises AssertionError, with the report as its message.
+
+    Args:
+        make: Builds the sampler, as for `audit`.
+        expect: The scheme that it claims to follow.
+        **options: Any keywords of `audit`.
+    """
     __tracebackhide__ = True
     report = audit(make, expect, **options)
     if not report.passed:

@@ -1,32 +1,35 @@
 """The states that a subject is put in. Each is built to make one kind of fault large."""
 
 import copy
+import pickle
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from pertools.auditing import conduct
-from pertools.auditing.law import Floats, Ints
-from pertools.auditing.trial import Trial
+from pertools.auditing.oracle import Floats, Ints
+from pertools.auditing.probe import fingerprint
+from pertools.auditing.report import Fault
+from pertools.auditing.trial import AuditTrial
 from pertools.schemes import Linear, Schedule, Scheme
+from pertools.support.arrays import to_numpy
 
 
 class Scenario(NamedTuple):
     check: str
     capacity: int
-    script: Callable[[Trial], None]
+    script: Callable[[AuditTrial], None]
 
 
-def _law(trial: Trial, *, count: int, size: float, batches: dict[int, int]) -> None:
+def _law(trial: AuditTrial, *, count: int, size: float, batches: dict[int, int]) -> None:
     trial.load(count)
     trial.assign(trial.around(size, 1.5), rounds=2 if size < 1 else 1)
     for n, calls in batches.items():
         trial.measure(f"errors near {size:g}", n, calls)
 
 
-def _two_levels(trial: Trial) -> None:
+def _two_levels(trial: AuditTrial) -> None:
     """Half the mass on a few large errors: the split between the levels is the best gauge of α."""
     alpha = trial.oracle.active.alpha
     gap = 3.4 / max(alpha, 0.3)
@@ -38,7 +41,7 @@ def _two_levels(trial: Trial) -> None:
     trial.measure("a few large errors among small ones", 64, 900)
 
 
-def _batch_sizes(trial: Trial) -> None:
+def _batch_sizes(trial: AuditTrial) -> None:
     """Mild errors, under which a batch that recurs or depends on another stands out."""
     trial.load(trial.capacity + 45)
     trial.assign(trial.around(1, 0.3))
@@ -49,7 +52,7 @@ def _batch_sizes(trial: Trial) -> None:
             trial.draw(n, 1)
 
 
-def _extremes(trial: Trial) -> None:
+def _extremes(trial: AuditTrial) -> None:
     trial.load(45)
     # Above α = 1, the ratio of two masses would leave float32's range.
     for decades in np.array([4, 12]) / max(1, trial.oracle.active.alpha):
@@ -61,7 +64,7 @@ def _extremes(trial: Trial) -> None:
         trial.measure(f"errors from 1e-{decades:.2g} to 1e{decades:.2g}", 256, 80)
 
 
-def _bounds(trial: Trial) -> None:
+def _bounds(trial: AuditTrial) -> None:
     """Errors where eps and clip decide the law."""
     scheme = trial.scheme
     trial.load(19)
@@ -72,7 +75,7 @@ def _bounds(trial: Trial) -> None:
         trial.measure("errors near clip", 256, 60)
 
 
-def _zeros(trial: Trial) -> None:
+def _zeros(trial: AuditTrial) -> None:
     trial.load(11)
     usual = trial.around(100 * trial.scheme.eps or 1.0)
     # The first and last slots are among the zeros: a faulty descent ends there.
@@ -84,7 +87,7 @@ def _zeros(trial: Trial) -> None:
     trial.measure("all errors 0 but one", 32, 10)
 
 
-def _updates(trial: Trial) -> None:
+def _updates(trial: AuditTrial) -> None:
     trial.load(trial.capacity * 3 // 2)
     trial.assign(trial.around(1, 0.3))
     for n in (1, 2, 7):
@@ -101,7 +104,7 @@ def _updates(trial: Trial) -> None:
             trial.learn(4, trial.around(1, 2.5))
 
 
-def _duplicates(trial: Trial) -> None:
+def _duplicates(trial: AuditTrial) -> None:
     trial.load(9)
     for n in (12, 40, 300):
         reply = trial.sample(n)
@@ -109,7 +112,7 @@ def _duplicates(trial: Trial) -> None:
         trial.measure(f"after {n} different errors for {trial.oracle.size} items", 256, 8)
 
 
-def _new_items(trial: Trial, *, count: int) -> None:
+def _new_items(trial: AuditTrial, *, count: int) -> None:
     """The largest priority falls below 1, rises, and falls again, which tells the rules apart."""
     trial.load(count)
     trial.measure("no error yet", 64, 10)
@@ -130,7 +133,7 @@ def _new_items(trial: Trial, *, count: int) -> None:
     trial.measure("nearly all items added after the last update", 256, 6)
 
 
-def _largest_leaves(trial: Trial) -> None:
+def _largest_leaves(trial: AuditTrial) -> None:
     """The oldest item has by far the largest priority when its turn comes to be evicted."""
     trial.load(trial.capacity)
     usual = trial.around(2, 0.3)
@@ -142,24 +145,17 @@ def _largest_leaves(trial: Trial) -> None:
     trial.measure("an item added after the largest error fell", 256, 6)
 
 
-def _eviction(trial: Trial) -> None:
+def _eviction(trial: AuditTrial) -> None:
     """Looks at the buffer on both sides of each wrap."""
     capacity = trial.capacity
-    for goal in (
-        capacity - 1,
-        capacity,
-        capacity + 1,
-        2 * capacity,
-        2 * capacity + 1,
-        5 * capacity,
-    ):
+    for goal in [*(capacity + k for k in (-1, 0, 1, capacity, capacity + 1)), 5 * capacity]:
         if goal > trial.oracle.added:
             trial.add(goal - trial.oracle.added)
             trial.measure(f"after add number {trial.oracle.added}", 64, 2 + capacity // 2)
             trial.assign(trial.around(0.4, 0.7))
 
 
-def _agent(trial: Trial, *, steps: int, n: int) -> None:
+def _agent(trial: AuditTrial, *, steps: int, n: int) -> None:
     """Adds, draws and updates in turn, so that anything refreshed too late is out of date."""
     trial.add(min(trial.capacity, 4))
     with trial.phase(f"adds, batches of {n} and updates in turn"):
@@ -172,7 +168,7 @@ def _agent(trial: Trial, *, steps: int, n: int) -> None:
     trial.measure("after adds, batches and updates in turn", 128, 20)
 
 
-def _schedules(trial: Trial, *, most: int) -> None:
+def _schedules(trial: AuditTrial, *, most: int) -> None:
     """Runs past the end of a schedule, where it can be reached."""
     scheme = trial.scheme
     ends = [s.steps for s in (scheme.alpha, scheme.beta) if isinstance(s, Linear)]
@@ -186,7 +182,7 @@ def _schedules(trial: Trial, *, most: int) -> None:
         trial.measure(f"after {trial.oracle.steps:,} sample calls", 256, 16)
 
 
-def _drift(trial: Trial, *, count: int, rounds: int, n: int) -> None:
+def _drift(trial: AuditTrial, *, count: int, rounds: int, n: int) -> None:
     """Sums kept by differences lose the small masses whenever a huge one passes through."""
     trial.load(count)
     trial.assign(trial.around(1))
@@ -204,7 +200,7 @@ def _drift(trial: Trial, *, count: int, rounds: int, n: int) -> None:
         trial.measure(f"errors near 0.001 after some near {huge:g}", 256, 12)
 
 
-def _late_updates(trial: Trial, *, adds: int) -> None:
+def _late_updates(trial: AuditTrial, *, adds: int) -> None:
     trial.load(trial.capacity + 3)
     trial.assign(trial.around(0.3, 0.3))
     late = trial.sample(trial.capacity // 2)
@@ -214,7 +210,7 @@ def _late_updates(trial: Trial, *, adds: int) -> None:
     trial.measure(f"an update that came {adds} add{'s' * (adds > 1)} late", 256, 12)
 
 
-def _real_capacity(trial: Trial) -> None:
+def _real_capacity(trial: AuditTrial) -> None:
     """Masses of 1 and 0.02: beyond a total of 2^18, float32 cannot resolve the small ones."""
     trial.keeps_log = False
     capacity, alpha = trial.capacity, trial.oracle.active.alpha
@@ -227,6 +223,87 @@ def _real_capacity(trial: Trial) -> None:
     trial.measure(f"errors of 1 and {small:.2g} mixed", n, max(100, 16 * capacity // n))
     trial.assign(trial.around(1, 1.5))
     trial.measure("errors near 1", n, max(30, capacity // n))
+
+
+# How a subject treats its caller
+
+
+def _arrays(trial: AuditTrial) -> None:
+    trial.load(trial.capacity)
+    trial.assign(trial.around(1))
+    for n in (32, 32, 8, 1, 256):
+        kept = trial.sample(n)
+        before = [fingerprint(part) for part in kept.returned]
+        for _ in range(3):
+            trial.learn(n, trial.around(1))
+        trial.add(trial.capacity // 2)
+        names = zip(("tags", "handles", "weights"), kept.returned, before, strict=True)
+        if changed := [name for name, part, was in names if fingerprint(part) != was]:
+            text = f"later calls overwrite the {' and '.join(changed)} of a batch that was kept"
+            trial.judge.contradict("arrays", text)
+    handles = kept.returned[1]
+    kind = to_numpy(handles, "handles").dtype if fingerprint(handles) is not None else None
+    if kind in (np.float16, np.float32):
+        text = f"handles are {kind}, which names the wrong item above 2^{np.finfo(kind).nmant + 1}"
+        trial.judge.contradict("calls", text)
+    trial.judge.exercised["arrays"] += trial.judge.exercised["contents"]
+
+
+def _isolation(trial: AuditTrial) -> None:
+    trial.load(trial.capacity)
+    trial.assign(trial.around(0.3))
+    other = trial.subject(trial.seed // 2)
+    for tag in range(trial.capacity):
+        other.add(trial.first_tag + 10_000 + tag)
+    other.update(other.sample(4).returned[1], trial.around(100)(np.arange(4)))
+    trial.add(2)
+    trial.measure("while a second buffer is in use", 128, 12)
+
+
+def _seed(trial: AuditTrial) -> None:
+    def global_state() -> bytes:
+        return pickle.dumps(np.random.get_state(legacy=False))  # noqa: NPY002
+
+    def draws(seed: int) -> list[int]:
+        subject = trial.subject(seed)
+        for tag in range(trial.capacity):
+            subject.add(trial.first_tag + tag)
+        n = 1 if trial.scheme.draw == "without_replacement" else 3
+        return [tag for _ in range(50) for tag in subject.sample(n).tags.tolist()]
+
+    before = global_state()
+    first, again, other = draws(trial.seed), draws(trial.seed), draws(trial.seed + 1)
+    trial.judge.exercised["seed"] += 3 * len(first)
+    if global_state() != before:
+        trial.judge.contradict("seed", "NumPy's global random state is used or changed")
+    if first != again:
+        trial.judge.contradict("seed", "the same seed gives other draws")
+    if first == other and len(set(first)) > 10:
+        trial.judge.contradict("seed", "another seed gives the same draws")
+
+
+def _bad_input(trial: AuditTrial) -> None:
+    def demand_refusal(what: str, method: str, *arguments: object) -> None:
+        if not trial.probe.refuses(method, *arguments):
+            raise Fault("bad input", f"{what} is accepted")
+
+    demand_refusal("a sample from an empty buffer", "sample", 4)
+    trial.load(trial.capacity)
+    trial.assign(trial.around(1, 0.3))
+    demand_refusal("a batch size of -1", "sample", -1)
+    if trial.scheme.draw == "without_replacement":
+        demand_refusal("a batch of more distinct items than exist", "sample", trial.capacity + 1)
+    reply = trial.sample(4)
+    n, handles = len(reply.tags), reply.returned[1]
+    for value in (np.nan, np.inf):
+        demand_refusal(
+            f"an error of {value}", "update", handles, np.append([50.0] * (n - 1), value)
+        )
+    for count in sorted({1, n // 2, n + 2} - {0, n}):
+        what = f"an array of length {count} as the errors of {n} handles"
+        demand_refusal(what, "update", handles, np.full(count, 50.0))
+    trial.add(1)
+    trial.measure("after calls that were refused", 128, 20)
 
 
 def scenarios(scheme: Scheme, capacity: int | None) -> Iterator[Scenario]:
@@ -258,10 +335,10 @@ def scenarios(scheme: Scheme, capacity: int | None) -> Iterator[Scenario]:
     yield Scenario("updates", 48, partial(_agent, steps=200, n=8))
     if isinstance(scheme.alpha, Schedule) or isinstance(scheme.beta, Schedule):
         yield Scenario("schedules", 16, partial(_schedules, most=10**6 if capacity else 20_000))
-    yield Scenario("arrays", 40, conduct.arrays)
-    yield Scenario("isolation", 12, conduct.isolation)
-    yield Scenario("seed", 40, conduct.seed)
-    yield Scenario("bad input", 12, conduct.bad_input)
+    yield Scenario("arrays", 40, _arrays)
+    yield Scenario("isolation", 12, _isolation)
+    yield Scenario("seed", 40, _seed)
+    yield Scenario("bad input", 12, _bad_input)
     for adds in (1, 9, 24, 48):
         yield Scenario("late updates", 24, partial(_late_updates, adds=adds))
     if capacity is not None:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from pertools.auditing.law import Floats, Ints
+from pertools.auditing.oracle import Floats, Ints
 
 # Below this expected count, the far tail of a G statistic is no longer that of a chi-square.
 POOLED_CELL = 30

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from pertools.auditing.law import Floats
+from pertools.auditing.oracle import Floats
 from pertools.auditing.probe import Make
 from pertools.schemes import Scheme, presets
 
@@ -52,25 +52,40 @@ class _Pertools:
         self.buffer = ReplayBuffer(capacity, scheme, seed=seed)
 
     def add(self, tag: int) -> None:
+        """Store an item that carries `tag`."""
         self.buffer.add({"tag": tag})
 
     def sample(self, n: int) -> Drawn:
+        """The tags, handles and weights of `n` draws."""
         batch = self.buffer.sample(n)
         return batch.data["tag"], batch.ids, batch.weights
 
     def update(self, handles: Any, errors: Floats) -> None:
+        """Give the items of `handles` their signed `errors`."""
         self.buffer.update(handles, errors)
 
 
 def pertools_subject(scheme: Scheme) -> Make:
-    """The `make` for a `ReplayBuffer` that follows `scheme`."""
+    """The `make` for a `ReplayBuffer` that follows `scheme`.
+
+    Args:
+        scheme: Any scheme, your own included.
+    """
     if not isinstance(scheme, Scheme):
         raise TypeError(f"scheme must be a scheme, such as Proportional(), not {scheme!r}")
     return partial(_Pertools, scheme)
 
 
 class Cpprb:
-    """cpprb's PrioritizedReplayBuffer, which takes no seed. `copy` shields kept batches."""
+    """cpprb's PrioritizedReplayBuffer, as a subject of the audit.
+
+    Args:
+        capacity: The buffer's size.
+        seed: Ignored, since cpprb takes none.
+        beta: The β of every `sample`. Default 0.4.
+        copy: Copy each batch, which shields those that are kept. Default False.
+        **options: Passed to cpprb, such as `alpha` and `eps`.
+    """
 
     expect = presets.cpprb()
     needs = "cpprb"
@@ -84,20 +99,31 @@ class Cpprb:
         self.beta, self.copy = beta, copy
 
     def add(self, tag: int) -> None:
+        """Store an item that carries `tag`."""
         self.buffer.add(tag=tag)
 
     def sample(self, n: int) -> Drawn:
+        """The tags, handles and weights of `n` draws."""
         batch = self.buffer.sample(n, beta=self.beta)
         if self.copy:
             batch = {name: values.copy() for name, values in batch.items()}
         return batch["tag"], batch["indexes"], batch["weights"]
 
     def update(self, handles: Any, errors: Floats) -> None:
+        """Give the items of `handles` their signed `errors`."""
         self.buffer.update_priorities(handles, np.abs(errors))
 
 
 class Tianshou:
-    """Tianshou's PrioritizedReplayBuffer."""
+    """Tianshou's PrioritizedReplayBuffer, as a subject of the audit.
+
+    Args:
+        capacity: The buffer's size.
+        seed: Seeds its draws.
+        alpha: The priority exponent. Default 0.6.
+        beta: The weights' exponent. Default 0.4.
+        **options: Passed to Tianshou.
+    """
 
     expect = presets.tianshou()
     needs = "tianshou.data"
@@ -110,19 +136,30 @@ class Tianshou:
         self.stream = np.random.PCG64(seed)
 
     def add(self, tag: int) -> None:
+        """Store an item that carries `tag`."""
         self.buffer.add(self.data.Batch(obs=tag, act=0, rew=0.0, terminated=False, truncated=False))
 
     def sample(self, n: int) -> Drawn:
+        """The tags, handles and weights of `n` draws."""
         with _as_global(self.stream):
             batch, indices = self.buffer.sample(n)
         return batch.obs, indices, batch.weight
 
     def update(self, handles: Any, errors: Floats) -> None:
+        """Give the items of `handles` their signed `errors`."""
         self.buffer.update_weight(handles, errors)
 
 
 class TorchRL:
-    """TorchRL's ReplayBuffer with a PrioritizedSampler."""
+    """TorchRL's ReplayBuffer with a PrioritizedSampler, as a subject of the audit.
+
+    Args:
+        capacity: The buffer's size.
+        seed: Seeds its draws.
+        alpha: The priority exponent. Default 0.6.
+        beta: The weights' exponent. Default 0.4.
+        **options: Passed to TorchRL.
+    """
 
     expect = presets.torchrl()
     needs = "torchrl.data"
@@ -140,14 +177,17 @@ class TorchRL:
         self.stream = np.random.PCG64(seed)
 
     def add(self, tag: int) -> None:
+        """Store an item that carries `tag`."""
         self.buffer.add(self.torch.tensor(tag))
 
     def sample(self, n: int) -> Drawn:
+        """The tags, handles and weights of `n` draws."""
         with _as_global(self.stream):
             tags, info = self.buffer.sample(n, return_info=True)
         return tags, info["index"], info["priority_weight"]
 
     def update(self, handles: Any, errors: Floats) -> None:
+        """Give the items of `handles` their signed `errors`."""
         priorities = self.torch.as_tensor(np.abs(errors), dtype=self.buffer.sampler.dtype)
         self.buffer.update_priority(handles, priorities)
 

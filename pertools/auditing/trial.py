@@ -8,12 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from pertools.auditing.evidence import Fault
 from pertools.auditing.judge import Judge
-from pertools.auditing.law import Floats, Ints
-from pertools.auditing.oracle import NEAR_TIE, Oracle
-from pertools.auditing.probe import Make, Probe, Reply
-from pertools.auditing.watchdog import Watchdog
+from pertools.auditing.oracle import NEAR_TIE, Floats, Ints, Oracle
+from pertools.auditing.probe import Make, Probe, Reply, Watchdog
+from pertools.auditing.report import Fault
 from pertools.schemes import Schedule, Scheme, ShareOfTotal
 from pertools.schemes.base import replaces
 
@@ -55,7 +53,7 @@ def error_range(scheme: Scheme) -> tuple[float, float]:
     return low, next((e for e in (1e30, 1e12, 1e6, 1e3, 30.0, 5.0) if fits(e)), 1.5)
 
 
-class Trial:
+class AuditTrial:
     """`log` holds every call to the judge, so that other schemes can be tried on it."""
 
     def __init__(self, setup: Setup, check: str, capacity: int, seeds: np.random.SeedSequence):
@@ -82,16 +80,16 @@ class Trial:
     def subject(self, seed: int) -> Probe:
         return Probe(self.setup.make, self.capacity, seed, self.setup.watchdog)
 
-    def _tell(self, method: str, *arguments: Any) -> None:
+    def _to_judge(self, method: str, *arguments: Any) -> None:
         if self.keeps_log:
             self.log.append((method, arguments))
         getattr(self.judge, method)(*arguments)
 
     @contextmanager
     def phase(self, situation: str) -> Iterator[None]:
-        self._tell("begin", situation)
+        self._to_judge("begin", situation)
         yield
-        self._tell("end")
+        self._to_judge("end")
 
     def times(self, count: int) -> int:
         """`count` at the default effort."""
@@ -118,7 +116,7 @@ class Trial:
         oracle = self.oracle
         goal = oracle.added + count
         while oracle.added < goal:
-            if not any(self._add_clear(goal - oracle.added) for _ in range(_TIE_BREAKS)):
+            if not any(self._add_untied(goal - oracle.added) for _ in range(_TIE_BREAKS)):
                 return
 
     def load(self, count: int) -> None:
@@ -129,7 +127,7 @@ class Trial:
                 self.assign(self.around(0.3))
             self.add(count - self.capacity)
 
-    def _add_clear(self, wanted: int) -> bool:
+    def _add_untied(self, wanted: int) -> bool:
         """Add items whose fate is certain, or else move some priorities and return False."""
         oracle = self.oracle
         stored, count = oracle.priorities[: oracle.size], wanted
@@ -143,7 +141,7 @@ class Trial:
             return False
         for item in range(oracle.added, oracle.added + count):
             self.probe.add(self.first_tag + item)
-        self._tell("add", count)
+        self._to_judge("add", count)
         return True
 
     def _tied_victims(self) -> int:
@@ -165,22 +163,22 @@ class Trial:
 
     def sample(self, n: int) -> Reply:
         reply = self.probe.sample(self._possible(n))
-        self._hand_over([reply])
+        self._judge_batches([reply])
         return reply
 
-    def _hand_over(self, replies: list[Reply]) -> None:
+    def _judge_batches(self, replies: list[Reply]) -> None:
         items = np.array([reply.tags for reply in replies]) - self.first_tag
         given = [reply.weights for reply in replies if reply.weights is not None]
         if 0 < len(given) < len(replies):
             ones = np.ones(items.shape[1], np.float32)
             given = [ones if reply.weights is None else reply.weights for reply in replies]
-        self._tell("batches", items, np.array(given) if given else None)
+        self._to_judge("batches", items, np.array(given) if given else None)
 
     def update(self, reply: Reply, errors: Floats, handles: Any = None) -> None:
         changed = self.probe.update(reply.returned[1] if handles is None else handles, errors)
         if changed:
             self.judge.contradict("arrays", f"update changes the caller's {changed} in place")
-        self._tell("update", self.items(reply), errors)
+        self._to_judge("update", self.items(reply), errors)
 
     def items(self, reply: Reply) -> Ints:
         return reply.tags - self.first_tag
@@ -210,7 +208,9 @@ class Trial:
         block = 1 if one_by_one else max(1, _BLOCK_DRAWS // n)
         for done in range(0, batches, block):
             size = self._possible(n)
-            self._hand_over([self.probe.sample(size) for _ in range(min(block, batches - done))])
+            self._judge_batches(
+                [self.probe.sample(size) for _ in range(min(block, batches - done))]
+            )
 
     def measure(self, situation: str, n: int, batches: int) -> None:
         """Judge `batches` batches of n, or of as many as suit draws without replacement."""
@@ -223,7 +223,7 @@ class Trial:
         with self.phase(f"{situation}, batches of {self._possible(n):,}"):
             self.draw(n, self.times(batches))
 
-    def run(self, script: Callable[["Trial"], None]) -> None:
+    def run(self, script: Callable[["AuditTrial"], None]) -> None:
         try:
             self.probe = self.subject(self.seed)
             script(self)

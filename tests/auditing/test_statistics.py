@@ -8,7 +8,7 @@ from scipy import stats
 
 import pertools as pt
 from pertools.auditing import statistics
-from pertools.auditing.law import Law
+from pertools.auditing.oracle import Law
 
 
 @pytest.mark.parametrize("hits", [0, 3, 20, 41, 100])
