@@ -122,7 +122,15 @@ def learning_curves(
     step_label: str = "step",
     log_scale: bool = False,
 ) -> Axes:
-    """A study's `curves`. A run that stopped early keeps its last value."""
+    """A study's `curves`. A run that stopped early keeps its last value.
+
+    Args:
+        curves: A table of `step` and `value`, with `arm` and `seed` if there are several.
+        ax: The axes to draw on. By default a new pyplot figure's.
+        label: Names the values.
+        step_label: Names the steps.
+        log_scale: Put the values on a logarithmic axis. Default False.
+    """
     style.require(curves, ["step", "value"], "a study's curves")
     ax = style.prepare(ax, step_label, label)
     draw_lines(ax, curves, "step", "value", hold=True, log_y=log_scale)
@@ -131,7 +139,13 @@ def learning_curves(
 
 @with_fonts
 def over_time(table: pd.DataFrame, ax: Axes | None = None, *, column: str = "ess_fraction") -> Axes:
-    """Any column of `distribution`, `batches` or `staleness` against the step."""
+    """Any column of `distribution`, `batches` or `staleness` against the step.
+
+    Args:
+        table: One of those tables of a recorder or a study.
+        ax: The axes to draw on. By default a new pyplot figure's.
+        column: The column to draw. Default `"ess_fraction"`.
+    """
     style.require(table, ["step", column], "a recorder's table over time")
     ax = style.prepare(ax, STEP_LABEL, LABELS.get(column, column.replace("_", " ")))
     share = column in _SHARES
@@ -147,13 +161,24 @@ def over_time(table: pd.DataFrame, ax: Axes | None = None, *, column: str = "ess
 def staleness(
     staleness: pd.DataFrame, ax: Axes | None = None, *, column: str = "rank_correlation"
 ) -> Axes:
-    """How far stored priorities lag over time. See also `column="total_variation"`."""
+    """How far stored priorities lag over time.
+
+    Args:
+        staleness: `recorder.staleness()`, or a study's table of that name.
+        ax: The axes to draw on. By default a new pyplot figure's.
+        column: `"rank_correlation"` (default), `"total_variation"` or any other of its columns.
+    """
     style.require(staleness, ["step", "rank_correlation"], "recorder.staleness()")
     return over_time(staleness, ax, column=column)
 
 
 def weights_over_time(batches: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """The mean weight of a batch; for one arm, also its smallest and largest weight."""
+    """The mean weight of a batch; for one arm, also its smallest and largest weight.
+
+    Args:
+        batches: `recorder.batches()`, or a study's table of that name.
+        ax: The axes to draw on. By default a new pyplot figure's.
+    """
     style.require(
         batches, ["step", "weight_min", "weight_mean", "weight_max"], "recorder.batches()"
     )
@@ -176,7 +201,13 @@ def weights_over_time(batches: pd.DataFrame, ax: Axes | None = None) -> Axes:
 
 @with_fonts
 def bias(bias: pd.DataFrame, ax: Axes | None = None, *, column: str = "bias") -> Axes:
-    """Against β: the estimate's `bias`, `variance_ratio` or `scale`, the median over a run."""
+    """Against β: the estimate's `bias`, `variance_ratio` or `scale`, the median over a run.
+
+    Args:
+        bias: `recorder.bias()`, or a study's table of that name.
+        ax: The axes to draw on. By default a new pyplot figure's.
+        column: `"bias"` (default), `"variance_ratio"`, `"scale"` or any other of its columns.
+    """
     style.require(bias, ["beta", column], "recorder.bias()")
     ax = style.prepare(ax, "β", LABELS.get(column, column.replace("_", " ")))
     keys = [name for name in ("arm", "scheme", "variant", "seed", "beta") if name in bias]

@@ -82,14 +82,24 @@ def _histogram(ax: Axes, rows: pd.DataFrame, *, last_look: bool) -> Axes:
 
 @with_fonts
 def priority_histogram(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """The stored priorities at each run's last look. Filter on `step` for an earlier one."""
+    """The stored priorities at each run's last look. Filter on `step` for an earlier one.
+
+    Args:
+        histograms: `recorder.histograms()`, or a study's table of that name.
+        ax: The axes to draw on. By default a new pyplot figure's.
+    """
     rows = _select(histograms, "priority")
     return _histogram(style.prepare(ax, "priority", "share of items"), rows, last_look=True)
 
 
 @with_fonts
 def weight_histogram(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """The importance weights of all draws."""
+    """The importance weights of all draws.
+
+    Args:
+        histograms: `recorder.histograms()`, or a study's table of that name.
+        ax: The axes to draw on. By default a new pyplot figure's.
+    """
     rows = _select(histograms, "weight")
     return _histogram(style.prepare(ax, _LABELS["weight"], "share of draws"), rows, last_look=False)
 
@@ -101,6 +111,11 @@ def histogram_over_time(
     """One run's histogram of `"priority"`, `"weight"` or `"age"`, a column a look.
 
     Of several seeds it shows the first.
+
+    Args:
+        histograms: `recorder.histograms()`, or a study's table of that name.
+        ax: The axes to draw on. By default a new pyplot figure's.
+        quantity: `"priority"` (default), `"weight"` or `"age"`.
     """
     rows = _select(histograms, one_of("quantity", quantity, _LABELS))
     arms = style.arms(rows)
@@ -139,7 +154,12 @@ def histogram_over_time(
 
 @with_fonts
 def age_of_draws(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """How often items of each age were drawn, over how often uniform replay would draw them."""
+    """How often items of each age were drawn, over how often uniform replay would draw them.
+
+    Args:
+        histograms: `recorder.histograms()`, or a study's table of that name.
+        ax: The axes to draw on. By default a new pyplot figure's.
+    """
     rows = _select(histograms, "age", "age_uniform")
     ax = style.prepare(ax, _LABELS["age"], "draws / uniform replay's")
     entries, ratios, oldest = [], [], 0.0

@@ -32,7 +32,12 @@ def _poisson_quantile(level: float, means: Any) -> Any:
 
 @with_fonts
 def expected_vs_observed(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """Each followed item's draws against the sum of its probabilities, in a Poisson band."""
+    """Each followed item's draws against the sum of its probabilities, in a Poisson band.
+
+    Args:
+        items: `recorder.items()`, or a study's table of that name.
+        ax: The axes to draw on. By default a new pyplot figure's.
+    """
     style.require(items, ["expected", "observed"], "recorder.items()")
     ax = style.prepare(ax, "expected draws", "observed draws")
     if items.empty:
@@ -60,7 +65,12 @@ def expected_vs_observed(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
 
 @with_fonts
 def stored_vs_true(errors: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """Each item's stored priority against the one that its true error would give it."""
+    """Each item's stored priority against the one that its true error would give it.
+
+    Args:
+        errors: `recorder.errors()`, or a study's table of that name.
+        ax: The axes to draw on. By default a new pyplot figure's.
+    """
     style.require(errors, ["priority", "fresh_priority"], "recorder.errors()")
     ax = style.prepare(ax, "priority from the true error", "stored priority")
     if errors.empty:
@@ -88,7 +98,13 @@ def stored_vs_true(errors: pd.DataFrame, ax: Axes | None = None) -> Axes:
 
 @with_fonts
 def lorenz_curve(lorenz: pd.DataFrame, ax: Axes | None = None, *, column: str = "replays") -> Axes:
-    """The share of `"replays"` (or `"probability"`) that the least favoured items hold."""
+    """The share of `"replays"` (or `"probability"`) that the least favoured items hold.
+
+    Args:
+        lorenz: `recorder.lorenz()`, or a study's table of that name.
+        ax: The axes to draw on. By default a new pyplot figure's.
+        column: `"replays"` (default) or `"probability"`.
+    """
     style.require(lorenz, ["items", column], "recorder.lorenz()")
     ax = style.prepare(ax, "share of items, least favoured first", f"share of {column}")
     if draw_lines(ax, lorenz, "items", column, log_x=False, log_y=False):
@@ -112,6 +128,10 @@ def time_to_first_replay(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
 
     An item that is still stored and waiting counts only for as long as it has waited
     (Kaplan–Meier). One that was evicted unseen counts as never replayed.
+
+    Args:
+        items: `recorder.items()`, or a study's table of that name.
+        ax: The axes to draw on. By default a new pyplot figure's.
     """
     style.require(items, ["first_replay", "lifetime", "stored"], "recorder.items()")
     ax = style.prepare(ax, "sample calls since the item was added", "share replayed at least once")
@@ -132,7 +152,12 @@ def time_to_first_replay(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
 
 @with_fonts
 def replays_by_eviction(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """The distribution of replays over a whole life; so far, where nothing has left yet."""
+    """The distribution of replays over a whole life; so far, where nothing has left yet.
+
+    Args:
+        items: `recorder.items()`, or a study's table of that name.
+        ax: The axes to draw on. By default a new pyplot figure's.
+    """
     style.require(items, ["observed", "stored"], "recorder.items()")
     left = items[~items["stored"].astype(bool)]
     label = "replays by the time of eviction" if len(left) else "replays so far (none evicted)"

@@ -26,7 +26,14 @@ def run_report(
     title: str = "Replay report",
     subtitle: str = "",
 ) -> Path:
-    """Write the page for one run, from `recorder.tables()` or `pertools.record.load(folder)`."""
+    """Write the page for one run, and return its path.
+
+    Args:
+        tables: `recorder.tables()` or `pertools.record.load(folder)`.
+        path: The file to write. Default `report.html`.
+        title: The page's heading.
+        subtitle: A line below it.
+    """
     if not isinstance(tables, Mapping):
         raise TypeError(f"tables must be recorder.tables(), not {type(tables).__name__}")
     if Path(path).is_dir():

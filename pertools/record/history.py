@@ -1,4 +1,8 @@
-"""What a recorder has kept so far, and the rows that one more look would add."""
+"""What a recorder has kept so far, and the rows that one more look would add.
+
+Priorities are counted at a look. Weights and ages are kept as running totals, so that thinning the
+looks loses no draw: `_since_look_before` turns the totals into counts.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,10 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.record import histograms, tables
-from pertools.record.tables import Rows, Thinned
+from pertools.record import tables
+from pertools.record.tables import QUANTITIES, Floats, Rows, Thinned
+from pertools.sampling.tracking import AGE_EDGES, WEIGHT_EDGES
 
-Floats = NDArray[np.float64]
+BINS_PER_DECADE = 10
+RUNNING_EDGES = {"weight": WEIGHT_EDGES, "age": AGE_EDGES, "age_uniform": AGE_EDGES}
 
 
 @dataclass(frozen=True)
@@ -37,20 +43,13 @@ class History:
             "bias": Thinned("bias", max_histograms, every),
         }
         self.looked_at = 0
-        self.totals = {
-            quantity: np.zeros(len(edges) - 1)
-            for quantity, edges in histograms.RUNNING_EDGES.items()
-        }
+        self.totals = {name: np.zeros(len(edges) - 1) for name, edges in RUNNING_EDGES.items()}
         self.consecutive = np.zeros_like(self.totals["age"])  # since the last look
         self.age_shares = np.zeros((2, len(self.consecutive)))
 
     def add_batches(self, batches: Rows) -> None:
         self.series["batches"].append(batches)
-        self.consecutive = self._consecutive_with(batches)
-
-    def _consecutive_with(self, batches: Rows) -> Floats:
-        more = histograms.consecutive_ages(batches["size"], batches["batch_size"])
-        return self.consecutive + more
+        self.consecutive = self.consecutive + _consecutive_ages(batches)
 
     def uniform_ages(self, batches: Rows, age_shares: Floats) -> Floats:
         """The running total of the ages that uniform draws would have had.
@@ -58,7 +57,7 @@ class History:
         Each batch's size gives that exactly while ages are consecutive. Where they are not, the
         looks at both ends of the stretch say how far they are from it.
         """
-        exact = self._consecutive_with(batches)
+        exact = self.consecutive + _consecutive_ages(batches)
         seen, consecutive = self.age_shares + age_shares
         counts = seen * np.divide(
             exact / max(exact.sum(), 1), consecutive / consecutive.sum(),
@@ -80,7 +79,7 @@ class History:
         if present and latest is not None:
             earlier = rows[rows["step"] < present.step] if len(rows) else rows
             rows = tables.join(table, [earlier, latest])
-        return histograms.windows(rows) if table == "histograms" else rows
+        return _since_look_before(rows) if table == "histograms" else rows
 
     def news(self, look: Look) -> dict[str, Rows]:
         """The look's rows, with histograms of the draws since the look before."""
@@ -88,8 +87,8 @@ class History:
         if look.step == self.looked_at:
             del news["histograms"]
         else:
-            both = [*histograms.of_totals(self.looked_at, self.totals), look.rows["histograms"]]
-            rows = histograms.windows(tables.join("histograms", both))
+            both = [*total_bins(self.looked_at, self.totals), look.rows["histograms"]]
+            rows = _since_look_before(tables.join("histograms", both))
             news["histograms"] = rows[rows["step"] == look.step]
         return news
 
@@ -109,3 +108,63 @@ class History:
         self.totals = {name: np.array(state["totals"][name]) for name in self.totals}
         self.age_shares = np.array(state["age_shares"])
         self.consecutive = np.array(state["consecutive"])
+
+
+def _bins(step: int, quantity: str, edges: Floats, counts: Floats) -> Rows:
+    used = counts > 0
+    return tables.make(
+        "histograms", step=step, quantity=QUANTITIES.index(quantity), low=edges[:-1][used],
+        high=edges[1:][used], count=counts[used], share=counts[used] / counts.sum(),
+    )  # fmt: skip
+
+
+def priority_bins(step: int, priorities: Floats) -> Rows:
+    """Log bins on one grid for every look and run. Zeros have the bin from 0 to 0."""
+    positive = priorities[priorities > 0]
+    bins = np.floor(np.log10(positive) * BINS_PER_DECADE).astype(np.int64)
+    first = bins.min() if len(bins) else 0
+    counts = np.bincount(bins - first)
+    edges = 10.0 ** ((first + np.arange(len(counts) + 1)) / BINS_PER_DECADE)
+    counts = np.append([len(priorities) - len(positive), 0], counts)
+    return _bins(step, "priority", np.append([0.0, 0.0], edges), counts)
+
+
+def total_bins(step: int, totals: dict[str, Floats]) -> list[Rows]:
+    return [_bins(step, name, edges, totals[name]) for name, edges in RUNNING_EDGES.items()]
+
+
+def _consecutive_ages(batches: Rows) -> Floats:
+    """Uniform draws by age bin, from buffers that hold every age below their size once."""
+    distinct, place = np.unique(batches["size"], return_inverse=True)
+    each_item = np.bincount(place, batches["batch_size"]) / distinct
+    used = AGE_EDGES[: np.searchsorted(AGE_EDGES, distinct.max(initial=0)) + 1]
+    below = (np.minimum(used[:, None], distinct) * each_item).sum(axis=1)
+    counts = np.zeros(len(AGE_EDGES) - 1)
+    counts[: len(used) - 1] = np.diff(below)
+    return counts
+
+
+def age_shares(ages: NDArray[np.int64], count: int, size: int) -> Floats:
+    """Two rows of shares by age bin: of the `count` drawable items, and of `size` consecutive ages.
+
+    `ages` are those of some or all of the drawable items.
+    """
+    consecutive = np.minimum(AGE_EDGES, size)
+    # Where the ages are consecutive, do without the sample: it misses the narrow, young bins.
+    dense = count == size and ages.max() < size
+    below = consecutive if dense else np.searchsorted(np.sort(ages), AGE_EDGES)
+    return np.array([np.diff(below) / below[-1], np.diff(consecutive) / size])
+
+
+def _since_look_before(rows: Rows) -> Rows:
+    """Turn running totals into counts since the step before."""
+    parts = [rows[rows["quantity"] == QUANTITIES.index("priority")]]
+    for quantity, edges in RUNNING_EDGES.items():
+        chosen = rows[rows["quantity"] == QUANTITIES.index(quantity)]
+        steps, place = np.unique(chosen["step"], return_inverse=True)
+        totals = np.zeros((len(steps) + 1, len(edges) - 1))
+        totals[place + 1, np.searchsorted(edges, chosen["low"])] = chosen["count"]
+        for step, counts in zip(steps, np.diff(totals, axis=0), strict=True):
+            parts.append(_bins(step, quantity, edges, counts))
+    joined = tables.join("histograms", parts)
+    return joined[np.argsort(joined["step"], kind="stable")]

@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from pertools.record import distribution, histograms, tables
-from pertools.record.history import Floats, History, Look
-from pertools.record.tables import Columns, Rows
+from pertools.record import tables
+from pertools.record.history import History, Look, age_shares, priority_bins, total_bins
+from pertools.record.tables import Columns, Floats, Rows
 from pertools.sampling import Sampler
 from pertools.schemes.base import replaces
 
 EXACT_ITEMS = 2**17  # looks during a run see every item up to this many ...
 SAMPLED_ITEMS = 2**14  # ... and this many of more
+LORENZ_POINTS = np.linspace(0, 1, 101)
 
 
 def spacing(steps: int, size: int) -> int:
@@ -36,23 +37,16 @@ def without_newest(sampler: Sampler, items: Columns, count: int) -> Columns:
 
 
 def describe(
-    sampler: Sampler,
-    items: Columns,
-    compared: Columns,
-    drawn: dict[str, Floats],
-    history: History,
-    batches: Rows,
+    sampler: Sampler, items: Columns, drawn: dict[str, Floats], history: History, batches: Rows
 ) -> Look:
-    """`drawn` has the running histograms of all draws, and `batches` those not yet in `history`."""
-    step, size, drawable = sampler.steps, len(sampler), sampler.drawable
-    age_shares = histograms.age_shares(items["age"], drawable, size)
-    totals = {**drawn, "age_uniform": history.uniform_ages(batches, age_shares)}
-    bins = [histograms.of_priorities(step, items["priority"]), *histograms.of_totals(step, totals)]
-    rows = {
-        "distribution": distribution.summary(compared, step, size, len(items["id"]) / drawable),
-        "histograms": tables.join("histograms", bins),
-    }
-    return Look(step, rows, totals, age_shares)
+    """A look with its histograms.
+
+    `drawn` has the running histograms of all draws, and `batches` those not yet in `history`.
+    """
+    step, shares = sampler.steps, age_shares(items["age"], sampler.drawable, len(sampler))
+    totals = {**drawn, "age_uniform": history.uniform_ages(batches, shares)}
+    bins = [priority_bins(step, items["priority"]), *total_bins(step, totals)]
+    return Look(step, {"histograms": tables.join("histograms", bins)}, totals, shares)
 
 
 def scalars_of(look: Look, batches: Rows) -> dict[str, float]:
@@ -67,3 +61,62 @@ def scalars_of(look: Look, batches: Rows) -> dict[str, float]:
         if len(rows) and name not in ("step", "looked")
     }
     return {name: value for name, value in scalars.items() if np.isfinite(value)}
+
+
+def gini(ascending: Floats) -> float:
+    """0 when all values are equal, towards 1 when one holds everything."""
+    count, total = len(ascending), ascending.sum()
+    if total == 0 or ascending[0] == ascending[-1]:
+        return 0.0
+    return float((np.arange(1 - count, count, 2) * ascending).sum() / (count * total))
+
+
+def _lorenz_curve(values: Floats) -> Floats:
+    """The share of the total that each smallest fraction of the values holds."""
+    running = np.concatenate([[0.0], np.cumsum(np.sort(values), dtype=np.float64)])
+    if running[-1] == 0:
+        return LORENZ_POINTS
+    return np.interp(LORENZ_POINTS * len(values), np.arange(len(running)), running / running[-1])
+
+
+def normalized(masses: Floats) -> Floats:
+    """Probabilities in proportion to the masses, and equal ones where all are 0."""
+    largest = masses.max()
+    scaled = masses / largest if largest > 0 else np.ones(len(masses))
+    return scaled / scaled.sum()
+
+
+def distribution(items: Columns, step: int, size: int, share_seen: float) -> Rows:
+    """A row of the `distribution` table. `items` is `share_seen` of those that can be drawn."""
+    count = len(items["id"])
+    probability = normalized(items["probability"])
+    ascending = np.sort(probability)
+    positive = ascending[np.searchsorted(ascending, 0, side="right") :]
+    replays = np.sort(items["replays"])
+    priorities = np.sort(items["priority"])
+    ess = 1 / np.square(positive).sum()
+    whole, part = divmod(count, 100)
+    top = ascending[count - whole :].sum() + ascending[count - whole - 1] * part / 100
+    return tables.make(
+        "distribution",
+        step=step,
+        size=size,
+        looked=count,
+        entropy=abs((positive * np.log(positive)).sum()) - np.log(share_seen),
+        ess=ess / share_seen,
+        ess_fraction=ess / count,
+        gini=gini(ascending),
+        top1_mass=top,
+        zero_probability=1 - len(positive) / count,
+        never_replayed=np.count_nonzero(replays == 0) / count,
+        replay_gini=gini(replays.astype(np.float64)),
+        age_drawn=(probability * items["age"]).sum(),
+        age_uniform=items["age"].mean(),
+        priority_median=priorities[(count - 1) // 2] / 2 + priorities[count // 2] / 2,
+        priority_max=priorities[-1],
+    )
+
+
+def lorenz(items: Columns) -> Rows:
+    replays, mass = map(_lorenz_curve, (items["replays"], normalized(items["probability"])))
+    return tables.make("lorenz", items=LORENZ_POINTS, replays=replays, probability=mass)

@@ -10,12 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.record import tables
-from pertools.record.distribution import normalized
-from pertools.record.tables import Columns, Rows
+from pertools.record.looks import normalized
+from pertools.record.tables import Columns, Floats, Rows
 from pertools.sampling import Sampler
 from pertools.schemes import Scheme
-
-Floats = NDArray[np.float64]
+from pertools.support.arrays import to_numpy
 
 BETAS = np.arange(11) / 10
 CHUNK = 1024  # items given to `true_errors` at once
@@ -34,15 +33,10 @@ def even_sample(items: Columns, at_most: int) -> Columns:
     return {name: column[places] for name, column in items.items()}
 
 
-def measure_errors(
-    true_errors: Callable[[Any], Any], fetch: Callable[[Any], Any], ids: NDArray[np.int64]
-) -> Floats | None:
+def measure_errors(true_errors: Callable[[Any], Any], ids: NDArray[np.int64]) -> Floats | None:
     """The current errors of these items, or None (and a warning) if some are not finite."""
-    parts = []
-    for start in range(0, len(ids), CHUNK):
-        chunk = ids[start : start + CHUNK].copy()
-        parts.append(_as_errors(true_errors(fetch(chunk)), len(chunk)))
-    errors = np.concatenate(parts)
+    chunks = np.split(ids.copy(), range(CHUNK, len(ids), CHUNK))
+    errors = np.concatenate([_as_errors(true_errors(chunk), len(chunk)) for chunk in chunks])
     if np.isfinite(errors).all():
         return errors
     # A diverged network is a result. It must not cost the user the other tables.
@@ -52,10 +46,7 @@ def measure_errors(
 
 
 def _as_errors(result: Any, count: int) -> Floats:
-    if hasattr(result, "detach"):
-        result = result.detach().cpu().double()
-        result = result.numpy()
-    errors = np.asarray(result)
+    errors = to_numpy(result, "the result of true_errors")
     if errors.dtype.kind not in "fiu":
         raise TypeError(f"true_errors must return an array of numbers, not {result!r:.60}")
     if errors.shape not in ((count,), (count, 1)):
@@ -190,17 +181,15 @@ def examine(sampler: Sampler, items: Columns, errors: Floats, batch_size: int) -
         "since_update_max": since.max(),
         "never_updated": np.isnan(items["error"]).mean(),
     }
-    share_seen = len(errors) / size
     pairs = {
         **items,
         "stored_error": items["error"],
         "true_error": errors,
         "fresh_priority": fresh_priority,
-        "fresh_probability": fresh * share_seen,
+        "fresh_probability": fresh * (len(errors) / size),
     }
-    bias = {name: column[:-1] for name, column in by_beta.items()}
     return {
-        "staleness": tables.make("staleness", staleness),
-        "bias": tables.make("bias", {"step": step, **bias}),
-        "errors": tables.make("errors", even_sample(pairs, ERROR_ROWS)),
+        "staleness": tables.make("staleness", **staleness),
+        "bias": tables.make("bias", step=step, **{k: column[:-1] for k, column in by_beta.items()}),
+        "errors": tables.make("errors", **even_sample(pairs, ERROR_ROWS)),
     }

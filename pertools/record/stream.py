@@ -124,7 +124,14 @@ def _read_marker(folder: Path) -> dict[str, object]:
 
 
 def load(folder: str | os.PathLike[str]) -> "dict[str, pd.DataFrame]":
-    """The unthinned tables that `Recorder(folder=...)` has written, also while it runs."""
+    """The unthinned tables that `Recorder(folder=...)` has written, also while it runs.
+
+    Args:
+        folder: The recorder's folder.
+
+    Returns:
+        Each table by name, as from `Recorder.tables`.
+    """
     import pandas as pd
 
     root = Path(folder).expanduser()

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     import pandas as pd
 
+Floats = NDArray[np.float64]
 Rows = NDArray[np.void]
 Columns = Mapping[str, NDArray[Any]]
 
@@ -27,13 +28,13 @@ LAYOUTS = {
         whole="step size batch_size unique",
         real="beta weight_min weight_mean weight_max weight_std weight_ess age_mean",
     ),
+    "items": _layout(whole="id observed lifetime", real="expected first_replay", flag="stored"),
     "distribution": _layout(
         whole="step size looked",
         real="entropy ess ess_fraction gini top1_mass zero_probability never_replayed "
         "replay_gini age_drawn age_uniform priority_median priority_max",
     ),
     "histograms": _layout(whole="step", code="quantity", real="low high count share"),
-    "items": _layout(whole="id observed lifetime", real="expected first_replay", flag="stored"),
     "lorenz": _layout(real="items replays probability"),
     "staleness": _layout(
         whole="step looked",
@@ -58,8 +59,8 @@ def empty(table: str) -> Rows:
     return np.empty(0, LAYOUTS[table])
 
 
-def make(table: str, columns: Any) -> Rows:
-    """Rows from anything indexed by column name. Scalars are repeated; extras are left out."""
+def make(table: str, /, **columns: Any) -> Rows:
+    """Rows from their columns. Scalars are repeated; extras are left out."""
     names = LAYOUTS[table].names or ()
     rows = np.empty(np.size(columns[names[-1]]), LAYOUTS[table])
     for name in names:
@@ -106,7 +107,7 @@ class Thinned:
         if not len(rows):
             return
         self._parts.append(rows)
-        self._steps += _distinct_steps(rows)
+        self._steps += 1 + int(np.count_nonzero(np.diff(rows["step"])))
         if self._steps > self.limit:
             kept = self.rows()
             self._parts, self._steps = [], 0
@@ -128,9 +129,4 @@ class Thinned:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.stride = int(state["stride"])
-        self.append(make(self.table, state["rows"]))
-
-
-def _distinct_steps(rows: Rows) -> int:
-    steps = rows["step"]
-    return 1 + int(np.count_nonzero(steps[1:] != steps[:-1]))
+        self.append(make(self.table, **state["rows"]))
