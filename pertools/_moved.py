@@ -11,6 +11,7 @@ from typing import Any
 
 # "old.module:name": "new.module:name"
 MOVED: dict[str, str] = {
+    "pertools.auditing.evidence:Counts": "pertools.auditing.report:Counts",
     "pertools.batch:Batch": "pertools.buffer:Batch",
     "pertools.checkpoint.contents:restore": "pertools.buffer.buffer:restore",
     "pertools.laber:LaBER": "pertools.buffer:LaBER",
