@@ -1,7 +1,9 @@
 import copy
+import gc
 import pickle
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -243,3 +245,90 @@ buffer.sample(2)
 assert not {"pandas", "matplotlib", "torch"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("order", ["add sample update", "sample update add", "add update sample"])
+def test_the_last_row_is_taken_at_the_same_point_of_the_loop_as_the_others(order):
+    errors = np.random.default_rng(0).lognormal(size=4000)
+    errors[0] = 300  # New items start there, and the first update brings them down.
+    recorder = pt.Recorder(every=50, true_errors=lambda data: errors[data["tag"]])
+    buffer = pt.ReplayBuffer(500, pt.Proportional(alpha=1), seed=0, recorder=recorder)
+    buffer.extend({"tag": np.arange(600)}, errors[:600])
+    buffer.update(buffer.ids([0]), [300])
+    batch = buffer.sample(32)
+    for tag in range(600, 1025):
+        for call in order.split():
+            if call == "add":
+                buffer.add({"tag": tag})
+            elif call == "sample":
+                batch = buffer.sample(32)
+            else:
+                buffer.update(batch.ids, errors[batch.data["tag"]])
+    *earlier, last = recorder.distribution().ess_fraction[-5:]
+    assert last == pytest.approx(np.mean(earlier), rel=0.15)
+    *earlier, last = recorder.staleness().total_variation[-5:]
+    assert last == pytest.approx(np.mean(earlier), abs=0.03)
+
+
+def test_a_look_whose_update_never_comes_keeps_its_step(loop):
+    run = loop(every=10)
+    run.run(15)
+    for _ in range(20):
+        run.buffer.sample(4)
+    assert run.recorder.distribution().step.tolist() == [10, 20, 30, 35]
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_a_dropped_buffer_is_freed_at_once_and_its_tables_still_read(loop, no_collector):
+    run = loop(true_errors=loop.truth)
+    run.run(21)
+    recorder, before = run.recorder, run.recorder.tables()
+    parts = [weakref.ref(part) for part in (run.buffer, run.buffer.sampler)]
+    del run
+    assert [part() for part in parts] == [None, None]
+    assert_same_tables(recorder.tables(), before)
+    with pytest.raises(ValueError, match="already watches"):
+        pt.ReplayBuffer(5, recorder=recorder)
+
+
+class Agent:
+    def __init__(self, buffer=None):
+        recorder = pt.Recorder(true_errors=self.errors, callback=self.log, every=5)
+        self.buffer, self.steps = buffer or pt.ReplayBuffer(9, recorder=recorder), []
+
+    def errors(self, data):
+        return data["x"]
+
+    def log(self, step, scalars):
+        self.steps.append(step)
+
+
+def train(buffer):
+    for step in range(12):
+        buffer.add({"x": float(step)})
+        buffer.update(buffer.sample(2).ids, [1, 2])
+
+
+def test_an_agents_methods_do_not_keep_its_buffer_alive(no_collector):
+    agent = Agent()
+    train(agent.buffer)
+    assert agent.steps == [5, 10]
+    recorder, buffer = agent.buffer.recorder, weakref.ref(agent.buffer)
+    del agent
+    assert buffer() is None
+    assert recorder.staleness().step.tolist() == [5, 10]
+    assert recorder.errors().true_error.tolist() == list(range(1, 10))
+
+
+def test_an_object_that_only_the_recorder_holds_is_kept():
+    buffer = pt.ReplayBuffer(9, recorder=pt.Recorder(every=5))
+    buffer.add({"x": 0.0})
+    buffer.recorder.connect(true_errors=Agent(buffer).errors)
+    train(buffer)
+    assert buffer.recorder.staleness().step.tolist() == [5, 10, 12]
