@@ -272,6 +272,8 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
                 irreducible = self._losses(self._values(samples, lagging=True), targets)
             return (self._losses(values, targets) - irreducible).cpu().numpy().max(1)
         errors = (targets - values).cpu().numpy()
+        if errors.shape[1] == 1:
+            return errors[:, 0]
         return errors[np.arange(len(errors)), np.abs(errors).argmax(1)]
 
     def _slopes(self, data: dict[str, Any]) -> NDArray[np.float32]:

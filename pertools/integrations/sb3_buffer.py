@@ -90,21 +90,31 @@ class SB3Buffer(buffers.ReplayBuffer):
         self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[Any]
     ) -> None:
         """Store one step of each environment."""
-        ended = np.asarray(done, bool).reshape(self.n_envs)
-        cut = np.zeros(self.n_envs, bool)
-        if self.handle_timeout_termination and ended.any():
-            cut = ended & [bool(info.get("TimeLimit.truncated")) for info in infos]
+        # The writer costs most of a step's time here, and only n-step items and links need it.
+        direct = self.n_step is None and not self.buffer.sampler.tracks_episodes
+        lead = () if direct and self.n_envs == 1 else (self.n_envs,)
+        ended, cut = np.asarray(done, bool).reshape(lead), np.zeros(lead, bool)
+        terminated = ended
+        if self.handle_timeout_termination and any(done):
+            timeouts = [bool(info.get("TimeLimit.truncated")) for info in infos]
+            cut = ended & np.reshape(timeouts, lead)
+            terminated = ended & ~cut
         # Action noise makes float64 of a Box's actions, which no network takes.
         dtype = np.float32 if isinstance(self.action_space, spaces.Box) else None
         step = {
-            "obs": self._rows(obs),
-            "action": np.asarray(action, dtype).reshape(self.n_envs, self.action_dim),
-            "reward": self._kept_apart(np.asarray(reward, np.float32).reshape(self.n_envs)),
-            "next_obs": self._rows(next_obs),
-            "terminated": ended & ~cut,
+            "obs": self._rows(obs, lead),
+            "action": np.asarray(action, dtype).reshape(*lead, self.action_dim),
+            "reward": self._kept_apart(np.asarray(reward, np.float32).reshape(lead)),
+            "next_obs": self._rows(next_obs, lead),
+            "terminated": terminated,
             "truncated": cut,
         }
-        self.writer.add(step)
+        if not direct:
+            self.writer.add(step)
+        elif lead:
+            self.buffer.extend(step)
+        else:
+            self.buffer.add(step)
         self._note_position()
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
@@ -133,14 +143,14 @@ class SB3Buffer(buffers.ReplayBuffer):
     def _note_position(self) -> None:
         self.pos, self.full = self.buffer.sampler.added % self.buffer_size, self.buffer.full
 
-    def _rows(self, obs: Any) -> Any:
-        def rows(value: Any, space: spaces.Space, shape: tuple[int, ...]) -> Any:
-            return np.asarray(value, space.dtype).reshape(self.n_envs, *shape)
-
-        space = self.observation_space
-        if isinstance(space, spaces.Dict):
-            return {key: rows(obs[key], space[key], shape) for key, shape in self.obs_shape.items()}
-        return rows(obs, space, self.obs_shape)
+    def _rows(self, obs: Any, lead: tuple[int, ...]) -> Any:
+        space, shapes = self.observation_space, self.obs_shape
+        if isinstance(shapes, dict):
+            return {
+                key: np.asarray(obs[key], space[key].dtype).reshape(lead + shape)  # type: ignore[index]
+                for key, shape in shapes.items()
+            }
+        return np.asarray(obs, space.dtype).reshape(lead + shapes)
 
     # VecNormalize clips each step's reward when it is sampled, so an n-step item must keep its
     # rewards apart. Each of n steps in a row writes (r, 1) to a column of its own, and the
