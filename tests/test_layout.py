@@ -28,8 +28,8 @@ LAYERS = [
     "plots",
     "record",
     "auditing",
-    "study",
     "integrations",
+    "study",
     "cli",
     "__main__",
 ]

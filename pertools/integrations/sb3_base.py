@@ -21,8 +21,8 @@ from torch import Tensor
 from pertools.buffer import Batch, LaBER, ReplayBuffer
 from pertools.integrations.sb3_buffer import SB3Buffer, read_buffer
 from pertools.schemes import LearnerLoss, Proportional, Scheme, Uniform
+from pertools.storage import Disk
 from pertools.storage.folder import INDEX
-from pertools.storage.parts import Disk
 from pertools.writers import NStep
 
 FORMAT_VERSION = 1
@@ -189,7 +189,7 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
             buffer = ReplayBuffer(self.buffer_size, self.scheme, **options)
             if self._loaded:  # A recorder counts from the step at which it is attached.
                 buffer.sampler.progress = self._saved_progress()
-                buffer.sampler.attach(self.recorder, buffer.get)
+                buffer.recorder = self.recorder
         setting = self.observation_space, self.action_space, self.device, self.n_envs
         adapter = SB3Buffer(buffer, *setting, self._n_step(), **self.replay_buffer_kwargs)
         return self._adopted(adapter, end_episodes=True) if reopen else adapter

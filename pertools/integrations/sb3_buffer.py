@@ -7,6 +7,7 @@ import pickle
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,7 +19,7 @@ from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 from pertools.buffer import ReplayBuffer
-from pertools.storage.parts import Disk
+from pertools.storage import Disk, map_leaves
 from pertools.writers import NStep, StepWriter
 
 WRITER = "StepWriter"
@@ -123,12 +124,7 @@ class SB3Buffer(buffers.ReplayBuffer):
 
     def samples_of(self, data: dict[str, Any], env: Any = None) -> Any:
         """Stored items as tensors, normalized by the `VecNormalize` in `env` if there is one."""
-
-        def tensor(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {key: tensor(part) for key, part in value.items()}
-            return self.to_torch(value, copy=False)
-
+        tensor = partial(map_leaves, partial(self.to_torch, copy=False))
         rewards = self._returns(data["reward"], lambda reward: self._normalize_reward(reward, env))
         kind = DictReplayBufferSamples if isinstance(data["obs"], dict) else ReplayBufferSamples
         return kind(

@@ -6,11 +6,12 @@ from pertools.study.definition.grid import Arm
 from pertools.study.results import Results, load
 from pertools.study.running import dry_run, run
 from pertools.study.trial import Trial
-from pertools.study.workloads import DQN, Cliffwalk, Custom, NoisyChain, Trace
+from pertools.study.workloads import DQN, SB3, Cliffwalk, Custom, NoisyChain, Trace
 from pertools.study.workloads.trace import alpha_for_ess, ess_fraction
 
 __all__ = [
     "DQN",
+    "SB3",
     "Arm",
     "Cliffwalk",
     "Custom",

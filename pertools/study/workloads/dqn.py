@@ -11,7 +11,13 @@ from pertools.schemes import LearnerLoss, Scheme
 from pertools.study.settings import BufferSettings, Labels, flag, store, table, text
 from pertools.study.trial import Trial
 from pertools.study.workloads.base import Workload, buffer_sizes, check_enough, enough_items
-from pertools.study.workloads.environments import make_env, observation_size, require, spaces_of
+from pertools.study.workloads.environments import (
+    make_env,
+    network_sizes,
+    observation_size,
+    require,
+    spaces_of,
+)
 from pertools.support.checks import one_of, real_number, whole_number
 
 CURVE_POINTS = 50
@@ -133,12 +139,9 @@ class DQN(Workload):
 
     def sizes(self, buffer: BufferSettings) -> dict[str, int]:
         values, size = observation_size(spaces_of(self.env, self.env_options).observations)
-        widths = (values, *self.hidden)
-        parameters = sum(a * b for a, b in itertools.pairwise(widths))
-        network = f"a network with hidden = {list(self.hidden)} on batches of {self.batch_size:,}"
         return {
             **buffer_sizes(buffer, item_bytes=2 * size + 24, batch_size=self.batch_size),
-            network: 20 * parameters + 16 * self.batch_size * sum(widths),
+            **network_sizes(values, self.hidden, self.batch_size),
         }
 
     def run(self, trial: Trial) -> dict[str, Any]:

@@ -1,5 +1,6 @@
-"""Gymnasium environments, for the workloads that train an agent."""
+"""What the workloads that train an agent share: Gymnasium environments, and their sizes."""
 
+import itertools
 import json
 import warnings
 from functools import lru_cache
@@ -51,3 +52,13 @@ def observation_size(space: Any) -> tuple[int, int]:
     from gymnasium.spaces import flatdim, flatten_space
 
     return flatdim(space), flatdim(space) * flatten_space(space).dtype.itemsize  # type: ignore[union-attr]
+
+
+def network_sizes(
+    inputs: int, hidden: tuple[int, ...], batch_size: int, networks: int = 1
+) -> dict[str, int]:
+    """The bytes of dense layers with their target copy, gradient, optimizer and activations."""
+    widths = (inputs, *hidden)
+    parameters = sum(a * b for a, b in itertools.pairwise(widths))
+    name = f"a network with hidden = {list(hidden)} on batches of {batch_size:,}"
+    return {name: networks * (20 * parameters + 16 * batch_size * sum(widths))}
