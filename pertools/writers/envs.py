@@ -247,7 +247,7 @@ class EnvWriter(EpisodeWriter):
         """One object for each environment, from a vector environment's nest of batches."""
         if isinstance(value, Mapping):
             parts = [self._split(part, f"{path}.{key}") for key, part in value.items()]
-            rows = [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)]
+            rows: Any = [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)]
         elif isinstance(value, tuple) and not self._is_per_env(value, path, True):
             parts = [self._split(part, f"{path}.{key}") for key, part in enumerate(value)]
             rows = [tuple.__new__(type(value), row) for row in zip(*parts, strict=True)]

@@ -105,7 +105,8 @@ def _rows(name: str, value: Any, num_envs: int | None, objects: bool) -> NDArray
 def object_rows(values: Any) -> NDArray[Any]:
     """One object for each row of a list or an array. Anything else has no leading axis."""
     listed = isinstance(values, Sequence) and not isinstance(values, str | bytes)
-    return np.fromiter(values, object) if listed or getattr(values, "ndim", 0) else np.array(None)
+    several = listed or getattr(values, "ndim", 0) > 0
+    return np.fromiter(values, object) if several else np.array(None)
 
 
 def in_label_order(name: str, value: Any, batched: bool, labels: Labels) -> Any:

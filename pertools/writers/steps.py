@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pertools.buffer import ReplayBuffer
+from pertools.storage import Field, Layout
 from pertools.support.arrays import check_range, reals, to_numpy
 from pertools.support.checks import whole_number
 from pertools.writers.base import Writer
@@ -59,7 +60,8 @@ class EpisodeWriter(Writer):
             num_envs = whole_number("num_envs", num_envs, 1, MAX_ENVS)
         self._n_step, self._sequences, self.num_envs = n_step, sequences, num_envs
         self._span = (sequences.length if sequences else 1) + (n_step.n - 1 if n_step else 0)
-        self._envs, self._objects = num_envs or 1, getattr(buffer, "object_fields", frozenset())
+        self._envs = num_envs or 1
+        self._objects: frozenset[str] = getattr(buffer, "object_fields", frozenset())
         if "" in self._objects:
             raise ValueError(
                 "a writer makes items with fields, but Objects() stores each item whole: name the "
@@ -167,19 +169,22 @@ class EpisodeWriter(Writer):
             checked, with_errors = reals(errors, "errors", self._envs, "environment"), True
             check_range(checked, "errors", -_MAX_ERROR, _MAX_ERROR)
         cutter.ring.put(cutter.ring.origins + count % self._span, leaves, checked)
-        if self._span > 1:
-            self._check_early(cutter, active)
+        layout = self.buffer.layout
+        if self._span > 1 and self._trusted != (cutter, layout):
+            self._check_early(cutter, layout, active)
         count = count + (1 if active is None else active)
         progress = Progress(count, start, previous, steps + 1, with_errors, cutter, held)
         return self._advance(progress, ended)
 
-    def _check_early(self, cutter: Cutter, active: Flags | None) -> None:
+    def _check_early(self, cutter: Cutter, layout: Layout | None, active: Flags | None) -> None:
         """Refuse now a step that the buffer would refuse later, and then again at every step."""
         envs = np.arange(self._envs) if active is None else active.nonzero()[0]
         if len(envs):
             now = self._progress.length[envs]
             items, _ = cutter.items(Due(envs, now, now), False)
             self.buffer.check(items)
+            if layout and all(map(_holds_any, layout.fields, layout.structure.flatten(items))):
+                self._trusted = cutter, layout
 
     def _advance(self, progress: Progress, ended: Flags) -> Indices:
         """Store the items that are due, and make `progress` the writer's."""
@@ -224,6 +229,14 @@ class EpisodeWriter(Writer):
         """The ids of the last n items added; -1 for those that did not fit."""
         kept = min(n, self.buffer.capacity)
         return np.concatenate([np.full(n - kept, -1), self.buffer.ids(np.arange(-kept, 0))])
+
+
+def _holds_any(field: Field, leaf: Any) -> bool:
+    """Whether a buffer's field takes every value of this leaf's dtype."""
+    if not field.is_numeric:
+        return field.kind == "object" and not field.began_as_none
+    alike = leaf.dtype.kind in ("b", field.dtype.kind)
+    return alike and np.can_cast(leaf.dtype, field.dtype) and not field.finite
 
 
 class StepWriter(EpisodeWriter):

@@ -236,6 +236,7 @@ def test_bad_input_changes_nothing(change, keywords, message):
     [
         ({"storage": pt.Finite()}, {"reward": np.nan}, "reward"),
         ({"example": step(0, obs=np.uint8(0), discount=0.0)}, {"obs": 300}, "cannot hold 300"),
+        ({"example": step(0, obs=np.float32(0), discount=0.0)}, {"obs": 2**24 + 1}, "cannot hold"),
     ],
 )
 def test_what_the_buffer_would_refuse_later_is_refused_at_once(keywords, change, message):
@@ -287,6 +288,15 @@ def test_a_first_step_that_cannot_work_is_refused(parts, first, message):
 def test_bad_settings_are_refused(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def test_a_closed_buffer_takes_no_step(tmp_path):
+    with pt.ReplayBuffer(9, storage=pt.Disk(tmp_path)) as buffer:
+        writer = pt.StepWriter(buffer, sequences=pt.Sequences(2))
+        for t in range(4):
+            writer.add(step(t))
+    with pytest.raises(ValueError, match="closed"):
+        writer.add(step(4))
 
 
 def test_clearing_the_buffer_drops_the_pending_steps():
