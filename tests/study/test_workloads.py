@@ -142,11 +142,15 @@ def test_a_new_items_priority_decides_whether_it_is_seen(tmp_path):
     assert eager < 0.05 and shy > 0.5
 
 
-@pytest.mark.parametrize("path", sorted(EXPERIMENTS.glob("studies/*.toml")), ids=lambda p: p.stem)
-def test_each_stored_result_is_of_its_study_file(path):
-    if '"dqn"' in path.read_text(encoding="utf-8"):
-        for package in ("torch", "gymnasium", "minatar"):
-            pytest.importorskip(package, reason="the DQN workload is an extra")
+NEEDS = {'"dqn"': ("torch", "minatar"), '"sb3"': ("stable_baselines3",), "MuJoCo": ("mujoco",)}
+
+
+@pytest.mark.parametrize("name", sorted(p.parent.name for p in EXPERIMENTS.glob("*/*/study.json")))
+def test_each_stored_result_is_of_its_study_file(name):
+    path = EXPERIMENTS / "studies" / f"{name}.toml"
+    for word, packages in NEEDS.items():
+        for package in packages if word in path.read_text(encoding="utf-8") else ():
+            pytest.importorskip(package, reason=f"this study needs {package}")
     runs = pt.study.load(EXPERIMENTS / "results" / path.stem).table("runs")
     study = read(path)
     assert set(zip(runs.arm, runs.seed, strict=True)) == set(study.runs())
