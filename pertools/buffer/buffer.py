@@ -241,19 +241,20 @@ class ReplayBuffer:
     def _write(self, items: Any, n: int | None, *options: Any) -> Any:
         """Add what the kernel cannot take as it is: `n` items, or for None one without an axis."""
         sampler, store = self._sampler, self._store
-        store.check_open()
+        if store.folder is not None:
+            store.check_open()
         if store.is_crowded(n or 1):
             self._make_room()
         before, added = store.arrangement, sampler.added
         try:
             if before is None:
                 store.adopt(Layout.of(items, store.parts, batched=n is not None))
-            leaves = dict(enumerate(store.layout.structure.flatten(items)))
+            leaves = dict(enumerate(store.rows.structure.flatten(items)))
             store.encode(leaves, n)
-            ids = None if store.plain else self._write_rows(leaves, n, *options)
+            ids = None if store.plain else self._write_rows(leaves, n, options)
             if ids is None:
                 store.convert(leaves, n, min(added, store.capacity))
-                ids = self._write_rows(leaves, n, *options)
+                ids = self._write_rows(leaves, n, options)
             if store.writes_by_slot:
                 store.write(leaves, self._slots_of_new(ids))
             return ids
@@ -265,22 +266,21 @@ class ReplayBuffer:
                 store.write(leaves, newest["slot"][newest["age"] < sampler.added - added])
             raise
 
-    def _write_rows(
-        self, leaves: Leaves, n: int | None, errors: Any, drawable: bool, ends: Any, follows: Any
-    ) -> Any:
+    def _write_rows(self, leaves: Leaves, n: int | None, options: tuple[Any, ...]) -> Any:
         """The new id or ids, or None if the leaves need converting first."""
-        sampler, rows = self._sampler, self._store.rows
-        values = [leaves[i] for i in rows.fields]
+        sampler, rows, (errors, drawable, ends, _) = self._sampler, self._store.rows, options
+        values = list(map(leaves.__getitem__, rows.fields))
         if n is None and ends is None:
             return sampler.add_row(rows.native, values, errors, drawable)
-        return sampler.extend_rows(rows.native, values, n, errors, drawable, ends, follows)
+        return sampler.extend_rows(rows.native, values, n, *options)
 
-    def _slots_of_new(self, ids: Any) -> Ids:
+    def _slots_of_new(self, ids: Any) -> Ids | list[int]:
         """The slots of those items of one add that found room, which are the last."""
-        ids = np.array(ids, np.int64, ndmin=1)
+        if type(ids) is int:
+            return [ids & self._sampler.slot_mask]
         if len(ids) > 1 and not self._sampler.contains(ids[:1])[0]:
             ids = ids[self._sampler.contains(ids)]
-        return self._sampler.slots(ids)
+        return ids & self._sampler.slot_mask
 
     def check(self, items: Any) -> None:
         """Raise what `extend` would for these items' fields and values, and store nothing.
@@ -317,12 +317,13 @@ class ReplayBuffer:
 
     def _sample_and_decode(self, n: int, beta: float | None) -> Batch:
         sampler, store, layout = self._sampler, self._store, self.layout
-        n = whole_number("the batch size", n, 1)
+        if type(n) is not int:
+            n = whole_number("the batch size", n, 1)
         if layout is None:
             return Batch(*sampler.sample_rows(NO_ROWS, n, beta))  # This says that it is empty.
         fits_in_memory("this batch", n * layout.item_bytes, "draw a smaller one")
         columns, ids, weights, probabilities = sampler.sample_rows(store.rows.native, n, beta)
-        return Batch(store.decode(columns, sampler.slots(ids)), ids, weights, probabilities)
+        return Batch(store.decode(columns, ids & sampler.slot_mask), ids, weights, probabilities)
 
     def choose(self, n: int, *, beta: float | None = None) -> Draw:
         """`sample` without fetching the items; `get` fetches them.

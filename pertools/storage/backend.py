@@ -23,8 +23,8 @@ class Backend:
     def __init__(self, fields: dict[int, Field], handles: dict[int, Field]) -> None:
         self.fields, self.handles = fields, handles
 
-    def own(self, leaves: Leaves) -> list[int]:
-        return [i for i in self.fields if i in leaves]
+    def own(self, leaves: Leaves) -> set[int]:
+        return self.fields.keys() & leaves.keys()
 
     def encode(self, leaves: Leaves, count: int | None) -> None:
         """Check the values, and replace them by handles or by what `write` takes.
@@ -33,7 +33,7 @@ class Backend:
         """
         raise NotImplementedError
 
-    def write(self, leaves: Leaves, slots: Slots) -> None:
+    def write(self, leaves: Leaves, slots: Slots | list[int]) -> None:
         """Store the last `len(slots)` encoded values by slot. It may be called twice."""
 
     def read(self, leaves: Leaves, slots: Slots) -> None:

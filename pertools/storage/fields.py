@@ -88,6 +88,8 @@ class Field:
     def objects(self, value: Any, count: int | None) -> list[Any]:
         """The `count` values of a text or object field, or for None its one value, as a list."""
         name = self.name
+        if count is None and type(value) is str:
+            return [value]
         if count is not None and length_of(name, value) != count:
             raise ValueError(f"field {name!r} must hold {count} values, not {len(value)}")
         values = [value] if count is None else listed(value)

@@ -74,6 +74,10 @@ class Layout:
         return [field.name for field in self.fields]
 
     @cached_property
+    def places(self) -> tuple[int, ...]:
+        return tuple(range(len(self.fields)))
+
+    @cached_property
     def finite(self) -> list[int]:
         return [i for i, field in enumerate(self.fields) if field.finite]
 
@@ -101,7 +105,11 @@ class Layout:
         """
         layout = self
         for i in self._with_axes:
-            if i in leaves and type(value := leaves[i]) is not np.ndarray and not is_tensor(value):
+            if (
+                type(value := leaves.get(i)) is not np.ndarray
+                and i in leaves
+                and not is_tensor(value)
+            ):
                 field = self.fields[i]
                 labelled = field.labelled(value, len(field.shape) + (count is not None))
                 leaves[i] = labelled.shaped(value, count)

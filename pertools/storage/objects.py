@@ -22,8 +22,9 @@ class _ObjectBackend(Backend):
         self._only_none = {i for i, field in fields.items() if field.began_as_none}
 
     def _checked(self, i: int, value: Any, count: int | None) -> list[Any]:
-        name, values = self.fields[i].name, self.fields[i].objects(value, count)
+        values = self.fields[i].objects(value, count)
         if i in self._only_none and (given := [v for v in values if v is not None]):
+            name = self.fields[i].name
             if is_numbers(given[0]):
                 warnings.warn(
                     f"field {name!r} was None when the buffer took its layout, so its numbers are "
@@ -53,11 +54,11 @@ class MemoryObjects(_ObjectBackend):
         for i in self.own(leaves):
             leaves[i] = _copies(self.fields[i], self._checked(i, leaves[i], count))
 
-    def write(self, leaves: Leaves, slots: Slots) -> None:
+    def write(self, leaves: Leaves, slots: Slots | list[int]) -> None:
         for i in self.own(leaves):
             column, values = self._columns[i], leaves[i]
-            for place, slot in enumerate(slots.tolist(), len(values) - len(slots)):
-                column[slot] = values[place]
+            for slot, value in zip(slots, values[len(values) - len(slots) :], strict=True):
+                column[slot] = value
 
     def read(self, leaves: Leaves, slots: Slots) -> None:
         for i in self.own(leaves):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pertools.kernels.bridge import take_rows
 from pertools.kernels.rows import Rows
 from pertools.native.memory import zeros
 from pertools.storage.fields import Field
@@ -35,14 +36,29 @@ class PackedRows:
             "lower the capacity, or use storage=Frames() or storage=Disk(folder)",
         )
         self.bytes = zeros(capacity * self.stride, np.uint8)
-        described = [(field.dtype, field.shape) for field in fields.values()]
-        self.native = Rows(self.bytes, described, structure.keys if self.keyed else None)
+        self._described = [(field.dtype, field.shape) for field in fields.values()]
+        self.native = Rows(self.bytes, self._described, structure.keys if self.keyed else None)
+        self._subsets: dict[tuple[int, ...], Rows] = {}
         self.columns: dict[int, NDArray[Any]] = {}
         rows, offset = self.bytes.reshape(capacity, self.stride), 0
         for i, field in fields.items():
             column = rows[:, offset : offset + field.size].view(field.dtype)
             self.columns[i] = column.reshape(capacity, *field.shape)
             offset += field.size
+
+    def take(self, slots: NDArray[np.int64], places: tuple[int, ...]) -> list[NDArray[Any]]:
+        """Copies of these fields of these rows, from one compiled gather. Slot -1 is zeros."""
+        subset = self._subsets.get(places)
+        if subset is None:
+            only = [list(self.fields).index(i) for i in places]
+            subset = self._subsets[places] = Rows(self.bytes, self._described, only=only)
+        if len(slots) > subset.small_batch:
+            fits_in_memory("this batch", len(slots) * subset.width, "ask for a smaller one")
+            subset.prepare_large_batch(len(slots))
+        columns = take_rows.run(subset, slots)
+        if type(columns) is not list:
+            raise IndexError(f"slots must be from -1 to {self.capacity - 1}")
+        return columns
 
     def widened(self, fields: dict[int, Field], used: int) -> "PackedRows":
         """A copy of the first `used` rows, with these fields in place of the old."""

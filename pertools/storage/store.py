@@ -1,6 +1,6 @@
 """The items of one buffer: their layout, the packed rows, and the backends behind those."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from pertools.storage.streams import CHUNK_BYTES, ArrayStream, ValueStream, requ
 from pertools.support.checks import fits_in_memory
 
 _INDEX_BYTES = 48  # what a flush writes for each item, beside its row
+_HELD_AS = {float: np.dtype(np.float64), bool: np.dtype(bool)}  # These need no converting.
 
 
 class Arrangement(NamedTuple):
@@ -43,6 +44,7 @@ class Store:
     def __init__(self, capacity: int, parts: tuple[Any, ...], folder: Folder | None) -> None:
         self.capacity, self.parts, self.folder = capacity, parts, folder
         self.arrangement: Arrangement | None = None
+        self.rows: Any = None
         self.plain: PackedRows | None = None
         self.writes_by_slot = False
 
@@ -51,10 +53,6 @@ class Store:
     @property
     def layout(self) -> Layout:
         return self._arranged().layout
-
-    @property
-    def rows(self) -> PackedRows:
-        return self._arranged().rows
 
     @property
     def pools(self) -> list[Pool]:
@@ -69,12 +67,17 @@ class Store:
         return self.arrangement
 
     def use(self, arrangement: Arrangement | None) -> None:
-        plain, by_slot = None, False
+        rows, plain, by_slot = None, None, False
         if arrangement is not None:
             layout, rows, backends = arrangement
             plain = None if backends or layout.finite or self.folder else rows
             by_slot = len(rows.fields) < len(layout.fields)
-        self.arrangement, self.plain, self.writes_by_slot = arrangement, plain, by_slot
+        self.arrangement, self.rows, self.plain, self.writes_by_slot = (
+            arrangement,
+            rows,
+            plain,
+            by_slot,
+        )
 
     def adopt(self, layout: Layout) -> None:
         """Take a first layout and set its room aside, or say how much room it would take."""
@@ -135,6 +138,8 @@ class Store:
         wider = {}
         for i in filter(leaves.__contains__, rows.fields):
             field = rows.fields[i]
+            if count is None and not field.shape and field.dtype is _HELD_AS.get(type(leaves[i])):
+                continue
             array = field.shaped(leaves[i], count)
             if (fitting := field.widened(array, rows.columns[i][:used])) is not field:
                 wider[i] = fitting
@@ -142,9 +147,9 @@ class Store:
         if wider:
             self.use(Arrangement(layout.replacing(wider), rows.widened(wider, used), backends))
 
-    def write(self, leaves: Leaves, slots: Slots) -> None:
+    def write(self, leaves: Leaves, slots: Slots | list[int]) -> None:
         """Finish an add whose rows are written: store what is kept by slot."""
-        for backend in self._backends():
+        for backend in self._arranged().backends:
             backend.write(leaves, slots)
 
     def is_crowded(self, items: int) -> bool:
@@ -170,29 +175,31 @@ class Store:
     def decode(self, columns: Any, slots: Slots) -> Any:
         """The items in these slots, from the columns that the compiled gather gave."""
         layout, rows, backends = self._arranged()
-        leaves: Leaves = dict.fromkeys(range(len(layout.fields)))
+        leaves: Leaves = dict.fromkeys(layout.places)
         leaves.update(zip(rows.fields, columns.values() if rows.keyed else columns, strict=True))
         for backend in backends:
             backend.read(leaves, slots)
         return layout.structure.unflatten(iter(leaves.values()))
 
-    def read(self, slots: Slots, places: Sequence[int]) -> list[Any]:
+    def read(self, slots: Slots, places: tuple[int, ...]) -> list[Any]:
         """Copies of these fields of the items in these slots."""
-        columns = self.rows.columns
-        leaves = {
-            i: np.ascontiguousarray(columns[i][slots]) if i in columns else None for i in places
-        }
-        for backend in self._backends():
+        _, rows, backends = self._arranged()
+        if not backends:
+            return rows.take(slots, places)
+        leaves: Leaves = dict.fromkeys(places)
+        if held := tuple(filter(rows.fields.__contains__, places)):
+            leaves.update(zip(held, rows.take(slots, held), strict=True))
+        for backend in backends:
             backend.read(leaves, slots)
         return [leaves[i] for i in places]
 
     def fetch(self, slots: Slots, field: str | None = None) -> Any:
         """The items in these slots, or one field of them, such as `obs.image`."""
         self.check_open()
-        layout = self.layout
+        layout, slots = self.layout, np.ascontiguousarray(slots, np.int64)
         if field is not None:
-            return self.read(slots, [layout.place(field)])[0]
-        return layout.structure.unflatten(iter(self.read(slots, range(len(layout.fields)))))
+            return self.read(slots, (layout.place(field),))[0]
+        return layout.structure.unflatten(iter(self.read(slots, layout.places)))
 
     # The saved state
 
@@ -232,7 +239,7 @@ class Store:
 
     def _pieces(self, i: int, slots: Slots) -> Iterator[Any]:
         for chunk in _chunks(slots, self.layout.fields[i].size):
-            yield self.read(chunk, [i])[0]
+            yield self.read(chunk, (i,))[0]
 
     def restore(self, state: dict[str, Any], slots: Slots, *, in_place: bool) -> None:
         """Hold what `state` gave for these slots."""
