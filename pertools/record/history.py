@@ -16,6 +16,7 @@ from pertools.record.tables import QUANTITIES, Floats, Rows, Thinned
 from pertools.sampling.tracking import AGE_EDGES, WEIGHT_EDGES
 
 BINS_PER_DECADE = 10
+_RUNNING = ("histograms", "groups")
 RUNNING_EDGES = {"weight": WEIGHT_EDGES, "age": AGE_EDGES, "age_uniform": AGE_EDGES}
 
 
@@ -32,13 +33,14 @@ class Look:
 class History:
     """Reading never changes it, so a table read mid-run leaves no trace in later ones."""
 
-    latest_errors = tables.empty("errors")
+    latest_errors, latest_groups = tables.empty("errors"), tables.empty("groups")
 
     def __init__(self, max_batches: int, max_looks: int, max_histograms: int, every: int) -> None:
         self.series = {
             "batches": Thinned("batches", max_batches),
             "distribution": Thinned("distribution", max_looks, every),
             "staleness": Thinned("staleness", max_looks, every),
+            "groups": Thinned("groups", max_looks, every),
             "histograms": Thinned("histograms", max_histograms, every),
             "bias": Thinned("bias", max_histograms, every),
         }
@@ -69,6 +71,7 @@ class History:
         for table in self.series.keys() & look.rows.keys():
             self.series[table].append(look.rows[table])
         self.latest_errors = look.rows.get("errors", self.latest_errors)
+        self.latest_groups = look.rows.get("groups", self.latest_groups)
         self.looked_at, self.totals, self.age_shares = look.step, look.totals, look.age_shares
         self.consecutive = np.zeros_like(self.consecutive)
 
@@ -82,11 +85,14 @@ class History:
         return _since_look_before(rows) if table == "histograms" else rows
 
     def news(self, look: Look) -> dict[str, Rows]:
-        """The look's rows, with histograms of the draws since the look before."""
-        news = dict(look.rows)
-        if look.step == self.looked_at:
-            del news["histograms"]
-        else:
+        """The look's rows, with histograms of the draws since the look before.
+
+        The groups' rows are the totals of both looks.
+        """
+        news = {table: rows for table, rows in look.rows.items() if table not in _RUNNING}
+        if look.step > self.looked_at and "groups" in look.rows:
+            news["groups"] = tables.join("groups", [self.latest_groups, look.rows["groups"]])
+        if look.step > self.looked_at and "histograms" in look.rows:
             both = [*total_bins(self.looked_at, self.totals), look.rows["histograms"]]
             rows = _since_look_before(tables.join("histograms", both))
             news["histograms"] = rows[rows["step"] == look.step]
@@ -99,11 +105,14 @@ class History:
             "totals": dict(self.totals),
             "age_shares": self.age_shares,
             "consecutive": self.consecutive,
+            "latest_groups": tables.to_columns(self.latest_groups),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        for table, series in self.series.items():
-            series.restore(state["series"][table])
+        for table, series in state["series"].items():
+            self.series[table].restore(series)
+        if "latest_groups" in state:  # Version 0.1 had no groups.
+            self.latest_groups = tables.make("groups", **state["latest_groups"])
         self.looked_at = int(state["looked_at"])
         self.totals = {name: np.array(state["totals"][name]) for name in self.totals}
         self.age_shares = np.array(state["age_shares"])

@@ -1,5 +1,7 @@
 """A look at the whole buffer: how often one is taken, what it sees, and what it yields."""
 
+from typing import Any
+
 import numpy as np
 
 from pertools.record import tables
@@ -18,10 +20,13 @@ def spacing(steps: int, size: int) -> int:
     return 1 << (max(8, steps // 32, size // 256).bit_length() - 1)
 
 
-def drawable_items(sampler: Sampler, *, exact: bool) -> Columns:
+def stored_items(sampler: Sampler, *, exact: bool) -> Columns:
     whole = exact or len(sampler) <= EXACT_ITEMS
-    items = sampler.columns(at_most=None if whole else SAMPLED_ITEMS)
-    if sampler.drawable == len(sampler):
+    return sampler.columns(at_most=None if whole else SAMPLED_ITEMS)
+
+
+def drawable_items(items: Columns) -> Columns:
+    if items["drawable"].all():
         return items
     return {name: column[items["drawable"]] for name, column in items.items()}
 
@@ -49,17 +54,19 @@ def describe(
     return Look(step, {"histograms": tables.join("histograms", bins)}, totals, shares)
 
 
-def scalars_of(look: Look, batches: Rows) -> dict[str, float]:
+def scalars_of(news: dict[str, Any]) -> dict[str, float]:
     """A look's finite numbers, and the means over the latest batches, as `table/column`."""
-    sources = {"batches": batches} | {
-        table: look.rows[table] for table in ("distribution", "staleness") if table in look.rows
-    }
     scalars = {
         f"{table}/{name}": float(rows[name].mean())
-        for table, rows in sources.items()
-        for name in rows.dtype.names or ()
-        if len(rows) and name not in ("step", "looked")
+        for table in ("batches", "distribution", "staleness")
+        if len(rows := news.get(table, ()))
+        for name in rows.dtype.names
+        if name not in ("step", "looked")
     }
+    groups = news.get("groups", {"by": (), "group": ()})
+    for row, (by, label) in enumerate(zip(groups["by"], groups["group"], strict=True)):
+        for name in ("stored", "drawn", "weight_mean"):
+            scalars[f"groups/{by}={label}/{name}"] = float(groups[name][row])
     return {name: value for name, value in scalars.items() if np.isfinite(value)}
 
 

@@ -4,20 +4,21 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from pertools.record import looks, microscope, tables
+from pertools.record import groups, looks, microscope, tables
+from pertools.record.groups import By, Grouping
 from pertools.record.history import History, Look
 from pertools.record.stream import Stream
 from pertools.record.tables import LAYOUTS, MICROSCOPE_TABLES, Rows
+from pertools.record.tensorboard_log import TensorBoardLog
 from pertools.record.weak_methods import OwnerDropped, weakened
 from pertools.sampling import Sampler
-from pertools.storage.store import Store
 from pertools.support.checks import whole_number
 
 if TYPE_CHECKING:
@@ -28,9 +29,11 @@ Callback = Callable[[int, dict[str, float]], object]
 Folder = str | os.PathLike[str]
 
 STATE_FORMAT = 1
+_WITHOUT_MICROSCOPE = LAYOUTS.keys() - MICROSCOPE_TABLES
 # The attributes that a copy goes without, and those that a checkpoint holds as they are.
 _LINKS = (
-    "_sampler", "_itself", "_detached", "_tap", "_fetch", "_true_errors", "_callback", "_stream",
+    "_sampler", "_itself", "_detached", "_tap", "_reader", "_true_errors", "_callback",
+    "_stream", "_board",
 )  # fmt: skip
 _PROGRESS = (
     "due", "waiting", "_next_look", "_start", "_observed", "_batch_size", "_identity", "_updates",
@@ -56,12 +59,18 @@ class Recorder:
     Args:
         true_errors: Turns on the microscope. Given stored items (as `Batch.data`; ids, for a
             bare `Sampler`), it returns their current TD errors.
+        by: What `groups()` groups the items by: names of scalar fields, such as
+            `["task", "terminated"]` or `"info.level"`, or a dict that gives names to functions
+            which take a batch's data and return a label a row. Each may have 256 labels.
+        tensorboard: A folder, or your `SummaryWriter`, that gets each look's scalars and
+            histograms. A folder needs the `tensorboard` extra.
         callback: Called as `callback(step, scalars)` after each look at the buffer.
         folder: A new or empty folder, to which every row is streamed. See `record.load`.
         every: Sample calls between looks. By default this grows with the buffer and the run.
         exact: Look at every item of a buffer of more than 2^17, not at an even sample.
         max_batches: Rows of `batches()`, past which every other one is dropped. Default 200,000.
-        max_looks: Likewise, the looks in `distribution()` and `staleness()`. Default 1,000.
+        max_looks: Likewise, the looks in `distribution()`, `staleness()` and `groups()`.
+            Default 1,000.
         max_histograms: Likewise, the looks in `histograms()` and `bias()`. Default 32.
         microscope_items: The most items whose true errors one look asks for. Default 4,096.
 
@@ -78,6 +87,8 @@ class Recorder:
         self,
         *,
         true_errors: TrueErrors | None = None,
+        by: By | None = None,
+        tensorboard: Any = None,
         callback: Callback | None = None,
         folder: Folder | None = None,
         every: int | None = None,
@@ -100,7 +111,6 @@ class Recorder:
         self._history = History(**self._limits, every=self._every or 1)
         self.due = 0  # the sampler calls `observe` once it has made this many sample calls
         self.waiting = False  # a look is due, and waits for the update that follows its draw
-        self.wants_batches = False
         self._updates = False  # whether the loop calls `update` between looks
         self._added_at_update: int | None = None
         self._most_between_updates = 0  # adds
@@ -112,16 +122,21 @@ class Recorder:
         self._last_snapshot, self._detached = Snapshot(), False
         self._sampler: Callable[[], Any] = lambda: None  # weak, so that a buffer can be freed
         self._tap: Any = None
-        self._fetch: Callable[..., Any] | None = None
+        self._reader: Any = None
+        self._groupings: list[Grouping] = []
+        self._board: TensorBoardLog | None = None
         self._true_errors: TrueErrors | None = None
         self._callback: Callback | None = None
         self._stream: Stream | None = None
-        self.connect(true_errors=true_errors, callback=callback, folder=folder)
+        outputs = {"tensorboard": tensorboard, "callback": callback, "folder": folder}
+        self.connect(true_errors=true_errors, by=by, **outputs)
 
     def connect(
         self,
         *,
         true_errors: TrueErrors | None = None,
+        by: By | None = None,
+        tensorboard: Any = None,
         callback: Callback | None = None,
         folder: Folder | None = None,
     ) -> None:
@@ -129,6 +144,8 @@ class Recorder:
 
         Args:
             true_errors: As for `Recorder`.
+            by: As for `Recorder`. A copy keeps the fields that it groups by, but no function.
+            tensorboard: As for `Recorder`.
             callback: As for `Recorder`.
             folder: As for `Recorder`. Given the folder that it wrote before, a restored recorder
                 drops the rows that came after its checkpoint, and goes on from there.
@@ -136,11 +153,17 @@ class Recorder:
         for name, function in (("true_errors", true_errors), ("callback", callback)):
             if function is not None and not callable(function):
                 raise TypeError(f"{name} must be a function, not {function!r:.60}")
+        sources = {} if by is None else groups.checked_by(by)
+        board = self._board if tensorboard is None else TensorBoardLog(tensorboard)
         if folder is not None:
             self._stream = Stream(folder, self._identity, self._observed)
             self._identity = self._stream.identity
         self._true_errors = self._true_errors if true_errors is None else true_errors
         self._callback = self._callback if callback is None else callback
+        for grouping in self._groupings:
+            grouping.source = sources.pop(grouping.name, grouping.source)
+        self._groupings += [Grouping(name, source) for name, source in sources.items()]
+        self._board, self.wants_batches = board, bool(self._groupings)
 
     # The tables
 
@@ -160,6 +183,29 @@ class Recorder:
         """A row per followed item: expected and observed draws, first replay and lifetime."""
         return self._read("items")[0]
 
+    def groups(self) -> "DataFrame":
+        """A row per look, `by` and `group`: its share of the items and of the draws. Needs `by`.
+
+        `stored` is the group's share of the stored items. `draws` is its exact count of draws since
+        the look before, evicted items included; `drawn` is its share of those draws, and
+        `weight_mean` their mean weight.
+
+        >>> import pertools as pt
+        >>> recorder = pt.Recorder(by=["task"])
+        >>> buffer = pt.ReplayBuffer(100, pt.Proportional(alpha=1, eps=0), recorder=recorder)
+        >>> ids = buffer.extend({"task": [0, 1]}, errors=[1, 3])
+        >>> batch = buffer.sample(32)
+        >>> recorder.groups()[["group", "stored", "draws", "drawn"]]
+           group  stored  draws  drawn
+        0      0     0.5      8   0.25
+        1      1     0.5     24   0.75
+        """
+        if not self._groupings:
+            raise ValueError("groups() needs something to group by: use Recorder(by=[...])")
+        if refusals := [grouping.refusal for grouping in self._groupings if grouping.refusal]:
+            raise ValueError("; ".join(refusals))
+        return self._read("groups")[0]
+
     def lorenz(self) -> "DataFrame":
         """The share of replays, and of probability, that the least favoured items now hold."""
         return self._read("lorenz")[0]
@@ -178,7 +224,9 @@ class Recorder:
 
     def tables(self) -> "dict[str, DataFrame]":
         """Every table by name, from one look at the present state."""
-        names = [t for t in LAYOUTS if t not in MICROSCOPE_TABLES or self._has_microscope()]
+        absent = [] if self._groupings else ["groups"]
+        absent += [] if self._has_microscope() else MICROSCOPE_TABLES
+        names = [name for name in LAYOUTS if name not in absent]
         return dict(zip(names, self._read(*names), strict=True))
 
     def report(self, path: Folder = "report.html", *, title: str = "Replay report") -> Path:
@@ -195,23 +243,26 @@ class Recorder:
         return run_report(self.tables(), path, title=title, subtitle=subtitle)
 
     def flush(self) -> None:
-        """Bring `folder` up to the present. Without this it ends at the last look."""
-        if self._stream is None:
+        """Bring `folder` and `tensorboard` up to the present, from the last look."""
+        if self._stream is None and self._board is None:
             raise ValueError("there is nowhere to flush to: use Recorder(folder=...)")
         with self._locked() as sampler:
             if sampler is not None or self._detached:
                 look = self._look()
-                self._write(self._taken, look, final=False)
+                self._publish(self._taken, look, final=False)
 
     def _read(self, *names: str) -> "list[DataFrame]":
-        examine = any(name in MICROSCOPE_TABLES for name in names)
-        if examine and not self._has_microscope():
+        if names[0] in MICROSCOPE_TABLES and not self._has_microscope():
             raise ValueError(f"{names[0]}() needs the microscope: use Recorder(true_errors=...)")
         with self._locked():
             self._take()
             needs_look = set(names) - {"batches", "items"}
-            now = self._snapshot(self._look(examine=examine) if needs_look else None)
-            found = {name: self._history.table(name, now.look) for name in needs_look}
+            now = self._snapshot(self._look(needs_look) if needs_look else None)
+            found: dict[str, Any] = {
+                name: self._history.table(name, now.look) for name in needs_look
+            }
+            if "groups" in names:
+                found["groups"] = groups.columns_of(self._groupings, found["groups"])
             if "batches" in names:
                 found["batches"] = self._history.series["batches"].plus(self._taken)
         return [tables.to_frame(found.get(name, now.items), now.scheme) for name in names]
@@ -232,8 +283,10 @@ class Recorder:
         """Called once by the `sampler` that was given this recorder. `fetch` reads its items."""
         if self._detached or self._sampler() not in (None, sampler):
             raise ValueError("this Recorder already watches a buffer: give each its own")
+        if fetch is None and any(isinstance(g.source, str) for g in self._groupings):
+            raise ValueError(groups.NO_FIELDS)
         self._sampler, self._itself = weakref.ref(sampler), weakref.ref(self)
-        self._fetch, self._tap = fetch, sampler.watch()
+        self._reader, self._tap = groups.ItemReader(fetch, sampler.slot_mask), sampler.watch()
         if self._start is None:
             self._start = self._observed = sampler.steps
             self._tap.every = 1
@@ -251,11 +304,11 @@ class Recorder:
             with sampler.lock:
                 self._last_snapshot = self._snapshot(self._look())
         except Exception as error:  # There is no caller to raise it to.
-            self._last_snapshot = self._snapshot(self._look(examine=False))
-            message = f"the microscope leaves out the dropped buffer's last look: {error!r}"
+            self._last_snapshot = self._snapshot(self._look(["distribution"]))
+            message = f"the last look at a dropped buffer has no microscope or groups: {error!r}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         finally:
-            self._sampler, self._fetch, self._tap = lambda: None, None, None
+            self._sampler, self._reader, self._tap = lambda: None, None, None
 
     def observe(self) -> None:
         """Called by the sampler after the draw that reaches `due`, and before one if `waiting`."""
@@ -276,13 +329,24 @@ class Recorder:
         batches, self._taken, self._observed = self._taken, tables.empty("batches"), step
         self._history.add_batches(batches)
         try:
-            self._write(batches, look, final=True)
+            scalars = self._publish(batches, look, final=True)
         finally:
             if look:
                 self._history.keep(look)
         if look and self._callback is not None:
             with self._unless_owner_dropped():
-                self._callback(step, looks.scalars_of(look, batches))
+                self._callback(step, scalars)
+
+    def observe_batch(self, ids: Any, weights: Any) -> None:
+        """Called by the sampler with each draw's `ids` and `weights`, if `wants_batches`."""
+        failure = None
+        for grouping in self._groupings:
+            try:
+                grouping.add(self._reader, ids, weights)
+            except groups.TooManyGroupsError as error:  # The others still count this batch.
+                failure = error
+        if failure:
+            raise failure
 
     def observe_update(self, added: int) -> None:
         """Called by the sampler after each update, with the number of items `added` so far."""
@@ -302,8 +366,10 @@ class Recorder:
         self.due = min(self._next_look, (step // self._tap.ROWS + 1) * self._tap.ROWS)
 
     def _weaken_functions(self) -> None:
-        functions = [self._true_errors, self._callback]
-        self._true_errors, self._callback = weakened(functions, self._sampler())
+        functions = [self._true_errors, self._callback, *(g.source for g in self._groupings)]
+        self._true_errors, self._callback, *sources = weakened(functions, self._sampler())
+        for grouping, source in zip(self._groupings, sources, strict=True):
+            grouping.source = source
 
     @contextmanager
     def _unless_owner_dropped(self) -> Iterator[None]:
@@ -327,16 +393,23 @@ class Recorder:
     def _counts_of_tap(self) -> dict[str, Any]:
         return {"weight": 1.0 * self._tap.weight_counts, "age": 1.0 * self._tap.age_counts}
 
-    def _look(self, *, exact: bool = True, examine: bool = True) -> Look | None:
-        """`examine` asks for the microscope's rows too."""
+    def _look(self, wanted: Collection[str] = LAYOUTS, *, exact: bool = True) -> Look | None:
+        """The groups' and the microscope's rows run the user's code, so only if `wanted`."""
         if (sampler := self._sampler()) is None:
             return self._last_snapshot.look
         self._take()
-        items = looks.drawable_items(sampler, exact=exact)
+        items, rows = looks.stored_items(sampler, exact=exact), {}
+        if "groups" in wanted and self._groupings:
+            arguments = sampler.steps, self._reader, items["id"]
+            parts = (g.totals(place, *arguments) for place, g in enumerate(self._groupings))
+            rows["groups"] = tables.join("groups", parts)
+        items = looks.drawable_items(items)
         if not len(items["id"]):
-            return None
+            history = self._history
+            return Look(sampler.steps, rows, history.totals, history.age_shares) if rows else None
         drawn = {name: now - self._before[name] for name, now in self._counts_of_tap().items()}
         look = looks.describe(sampler, items, drawn, self._history, self._taken)
+        look.rows.update(rows)
         if exact or self._stream:
             look.rows["lorenz"] = looks.lorenz(items)
         share_seen = len(items["id"]) / sampler.drawable
@@ -345,25 +418,18 @@ class Recorder:
         if self._updates and since_update <= self._most_between_updates:
             items = looks.without_newest(sampler, items, since_update)
         look.rows["distribution"] = looks.distribution(items, look.step, len(sampler), share_seen)
-        if examine and (true_errors := self._true_errors) is not None:
+        true_errors = self._true_errors
+        if true_errors is not None and any(name in wanted for name in MICROSCOPE_TABLES):
             items = microscope.even_sample(items, self._microscope_items)
             look.rows["errors"] = self._history.latest_errors
             with self._unless_owner_dropped():
                 errors = microscope.measure_errors(
-                    lambda ids: true_errors(self._data(ids)), items["id"]
+                    lambda ids: true_errors(self._reader.data(ids)), items["id"]
                 )
                 del look.rows["errors"]
                 if errors is not None:
                     look.rows.update(microscope.examine(sampler, items, errors, self._batch_size))
         return look
-
-    def _data(self, ids: Any) -> Any:
-        """The items with these ids, shaped like a batch's data; a bare sampler has only ids."""
-        if self._fetch is None:
-            return ids
-        # A buffer lends its store, which goes by slots and so does not keep the sampler alive.
-        by_slot = isinstance(getattr(self._fetch, "__self__", None), Store)
-        return self._fetch(self._sampler().slots(ids) if by_slot else ids)
 
     def _snapshot(self, look: Look | None) -> Snapshot:
         if (sampler := self._sampler()) is None:
@@ -373,11 +439,23 @@ class Recorder:
         description = f"{sampler.scheme!r}, capacity {sampler.capacity:,}"
         return Snapshot(look, items, type(sampler.scheme).__name__, description)
 
-    def _write(self, batches: Rows, look: Look | None, *, final: bool) -> None:
+    def _publish(self, batches: Rows, look: Look | None, *, final: bool) -> dict[str, float]:
+        """Send what is new to the folder and to TensorBoard, and return it as scalars."""
+        if self._stream is None and self._board is None and self._callback is None:
+            return {}
+        news: dict[str, Any] = {"batches": batches}
+        if look:
+            news |= self._history.news(look)
+        if look and "groups" in news:
+            both = groups.columns_of(self._groupings, news["groups"])
+            news["groups"] = {name: both[name][both["step"] == look.step] for name in both}
         if self._stream is not None:
-            now, news = self._snapshot(look), self._history.news(look) if look else {}
-            news |= {"batches": batches, "items": now.items}
-            self._stream.write(news, now.scheme, final=final)
+            now = self._snapshot(look)
+            self._stream.write(news | {"items": now.items}, now.scheme, final=final)
+        scalars = looks.scalars_of(news)
+        if self._board is not None and look and "histograms" in news:
+            self._board.write(look.step, scalars, news["histograms"])
+        return scalars
 
     # Checkpoints and copies
 
@@ -391,6 +469,7 @@ class Recorder:
             "before": dict(self._before),
             "taken": tables.to_columns(self._taken),
             "history": self._history.state(),
+            "groups": [grouping.state() for grouping in self._groupings],
         }
 
     @classmethod
@@ -408,12 +487,14 @@ class Recorder:
         recorder._before = {name: np.array(counts) for name, counts in state["before"].items()}
         recorder._taken = tables.make("batches", **state["taken"])
         recorder._history.restore(state["history"])
+        recorder._groupings = list(map(Grouping.from_state, state.get("groups", ())))
+        recorder.wants_batches = bool(recorder._groupings)
         return recorder
 
     def __getstate__(self) -> dict[str, Any]:
         """A copied buffer attaches its copy again. One copied alone keeps its last look."""
         with self._locked():
-            snapshot = self._snapshot(self._look(examine=False))
+            snapshot = self._snapshot(self._look(_WITHOUT_MICROSCOPE))
             kept = {name: value for name, value in vars(self).items() if name not in _LINKS}
             return kept | {"_last_snapshot": snapshot}
 
@@ -422,3 +503,5 @@ class Recorder:
         vars(self).update({name: value for name, value in saved.items() if name not in _LINKS})
         if "_parting" in saved:
             self._last_snapshot = Snapshot(*vars(self).pop("_parting"))
+        every, most = self._every or 1, self._limits["max_looks"]
+        self._history.series.setdefault("groups", tables.Thinned("groups", most, every))

@@ -10,8 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from pertools.record import tables
-from pertools.record.tables import LAYOUTS, MICROSCOPE_TABLES, MOMENT_TABLES, Rows
+from pertools.record.tables import LAYOUTS, MICROSCOPE_TABLES, MOMENT_TABLES, Columns, Rows
 from pertools.support.files import atomic_write, check_free_folder
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ class Stream:
             raise TypeError(f"folder must be a path, not {folder!r}")
         self.folder = Path(folder).expanduser().absolute()
         self.identity = identity or uuid.uuid4().hex
-        self._open: dict[str, Rows] = {}
+        self._open: dict[str, Columns] = {}  # the rows of each table's newest part
         self._tails: dict[str, Path] = {}
         self._marked = False
         self._process = os.getpid()
@@ -62,7 +64,7 @@ class Stream:
                     break
                 path.unlink()
 
-    def write(self, new: Mapping[str, Rows], scheme: str, *, final: bool) -> None:
+    def write(self, new: Mapping[str, Rows | Columns], scheme: str, *, final: bool) -> None:
         """Add rows. Those that are not `final` stand only until the next write."""
         if os.getpid() != self._process:
             message = (
@@ -79,17 +81,21 @@ class Stream:
             self._marked = True
         while self._tails:
             self._tails.popitem()[1].unlink(missing_ok=True)
-        for table, rows in new.items():
-            if not len(rows):
+        for table, given in new.items():
+            rows = dict(given) if isinstance(given, Mapping) else tables.to_columns(given)
+            if not len(next(iter(rows.values()))):
                 continue
+            if table == "groups":  # A Parquet column has one type, and labels have any.
+                rows["group"] = np.array([json.dumps(label) for label in rows["group"]], object)
             if table in MOMENT_TABLES:
                 path = self.folder / table / "latest.parquet"
             elif not final:
                 path = self._tails[table] = self.folder / table / "tail.parquet"
             else:
-                rows = tables.join(table, [self._open.pop(table, rows[:0]), rows])
+                if earlier := self._open.pop(table, None):
+                    rows = {name: np.append(earlier[name], rows[name]) for name in rows}
                 path = self.folder / table / f"{rows['step'][0]:015d}.parquet"
-                if len(rows) < PART_ROWS:
+                if len(rows["step"]) < PART_ROWS:
                     self._open[table] = rows
             _replace(path, tables.to_frame(rows, None))
 
@@ -139,7 +145,7 @@ def load(folder: str | os.PathLike[str]) -> "dict[str, pd.DataFrame]":
     loaded = {}
     for table in LAYOUTS:
         parts = _read_parts(root / table)
-        if not parts and table in MICROSCOPE_TABLES:
+        if not parts and table in (*MICROSCOPE_TABLES, "groups"):
             continue
         parts = parts or [tables.to_frame(tables.empty(table), None)]
         if len(parts) > 1 and table != "batches":
@@ -147,4 +153,6 @@ def load(folder: str | os.PathLike[str]) -> "dict[str, pd.DataFrame]":
             parts[-2] = parts[-2][parts[-2]["step"] < parts[-1]["step"].iloc[0]]
         loaded[table] = pd.concat(parts, ignore_index=True)
         loaded[table].attrs["scheme"] = scheme
+    if "groups" in loaded:
+        loaded["groups"]["group"] = tables.typed_labels(map(json.loads, loaded["groups"]["group"]))
     return loaded

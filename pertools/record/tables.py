@@ -18,6 +18,7 @@ QUANTITIES = ("priority", "weight", "age", "age_uniform")
 
 def _layout(**names_by_kind: str) -> np.dtype[np.void]:
     kinds = {"whole": np.int64, "real": np.float64, "flag": np.bool_, "code": np.int8}
+    kinds |= {"count": np.int64, "share": np.float64}
     return np.dtype(
         [(name, kinds[kind]) for kind, names in names_by_kind.items() for name in names.split()]
     )
@@ -35,6 +36,9 @@ LAYOUTS = {
         "replay_gini age_drawn age_uniform priority_median priority_max",
     ),
     "histograms": _layout(whole="step", code="quantity", real="low high count share"),
+    "groups": _layout(
+        whole="step by group", share="stored", count="draws", real="drawn weight_mean"
+    ),
     "lorenz": _layout(real="items replays probability"),
     "staleness": _layout(
         whole="step looked",
@@ -76,16 +80,26 @@ def to_columns(rows: Rows) -> dict[str, NDArray[Any]]:
     return {name: rows[name].copy() for name in rows.dtype.names or ()}
 
 
-def to_frame(rows: Rows, scheme: str | None) -> "pd.DataFrame":
+def to_frame(rows: Rows | Columns, scheme: str | None) -> "pd.DataFrame":
     import pandas as pd
 
-    columns = to_columns(rows)
+    columns = dict(rows) if isinstance(rows, Mapping) else to_columns(rows)
     if "quantity" in columns:
         columns["quantity"] = np.array(QUANTITIES)[columns["quantity"]]
     frame = pd.DataFrame(columns, copy=False)
+    if "group" in frame:
+        frame["group"] = typed_labels(columns["group"])
     if scheme:
         frame.attrs["scheme"] = scheme  # gives the figures their colour
     return frame
+
+
+def typed_labels(labels: Iterable[Any]) -> "pd.Series":
+    """A column of the labels' own type if they share one, and of objects otherwise."""
+    import pandas as pd
+
+    column = pd.Series(list(labels), dtype=object)
+    return column.infer_objects() if len(set(map(type, column))) == 1 else column
 
 
 class Thinned:

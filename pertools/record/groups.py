@@ -1,0 +1,250 @@
+"""Which items are replayed: exact counts of the draws by a label, such as the task."""
+
+import enum
+import json
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pertools.kernels.labels import CELLS, DONE, OUTSIDE, count_labels
+from pertools.record import tables
+from pertools.record.tables import Columns, Floats, Rows
+from pertools.record.weak_methods import OwnerDropped
+from pertools.storage import Store
+from pertools.support.arrays import to_numpy
+
+By = str | Iterable[str] | Mapping[str, str | Callable[[Any], Any]]
+Ints = NDArray[np.int64]
+
+MAX_GROUPS = 256
+NO_FIELDS = "a bare Sampler has no fields: give `by` a dict of functions, which get the ids"
+_CHUNK = 1024  # items given to a function at once
+
+
+class TooManyGroupsError(ValueError):
+    """A `by` has more labels than the recorder keeps."""
+
+
+def checked_by(by: By) -> dict[str, Any]:
+    """Each name's source of labels: a field's name or a function."""
+    if isinstance(by, Mapping):
+        pairs = list(by.items())
+    else:
+        several = isinstance(by, Iterable) and not isinstance(by, str)
+        pairs = [(name, name) for name in (by if several else [by])]
+    if not all(isinstance(n, str) and (isinstance(s, str) or callable(s)) for n, s in pairs):
+        raise TypeError(
+            "by must be field names, as in ['task'], or a dict that names functions, as in "
+            f"{{'won': lambda data: data['reward'] > 0}}, not {by!r:.80}"
+        )
+    return {str(name): str(s) if isinstance(s, str) else s for name, s in pairs}
+
+
+class ItemReader:
+    """Reads stored items by id, through the `fetch` that the recorder was attached with.
+
+    A buffer lends its store, which goes by slots and so does not keep the sampler alive.
+    """
+
+    def __init__(self, fetch: Any, slot_mask: int) -> None:
+        owner = getattr(fetch, "__self__", None)
+        self._fetch, self.slot_mask = fetch, slot_mask
+        self._store = owner if isinstance(owner, Store) else None
+        self._in_rows: dict[str, tuple[Any, Any]] = {}
+
+    def data(self, ids: Ints) -> Any:
+        """Shaped like a batch's data. A bare sampler has only ids."""
+        if self._fetch is None:
+            return ids.copy()
+        return self._fetch(ids if self._store is None else ids & self.slot_mask)
+
+    def field(self, ids: Ints, name: str) -> Any:
+        if self._fetch is None:
+            raise ValueError(NO_FIELDS)
+        if self._store is None:
+            return self._fetch(ids)[name]
+        return self._fetch(ids & self.slot_mask, name)
+
+    def in_rows(self, name: str) -> tuple[NDArray[Any], NDArray[np.uint8]] | None:
+        """A scalar field's column and the rows' bytes from its start, if it lies there as it is."""
+        if (store := self._store) is None:
+            return None
+        rows, found = self._in_rows.get(name, (self, None))
+        if rows is not store.rows:  # The rows are replaced when a field widens.
+            place, rows, found = store.layout.place(name), store.rows, None
+            field = store.layout.fields[place]
+            if rows.fields.get(place) == field and not field.shape and _fits_a_key(field.dtype):
+                column = rows.columns[place]
+                found = column, rows.bytes[column.ctypes.data - rows.bytes.ctypes.data :]
+            self._in_rows[name] = rows, found
+        return found
+
+
+class Grouping:
+    """One `by`: running totals of each label's draws and weights, so that thinning loses none."""
+
+    def __init__(self, name: str, source: Any) -> None:
+        self.name = name
+        self.source = source  # None for a function that a checkpoint could not hold
+        self.codes: dict[Any, int] = {}
+        self.draws, self.weights = np.zeros(MAX_GROUPS, np.int64), np.zeros(MAX_GROUPS, np.float64)
+        self.refusal = ""  # why it has stopped counting
+        self._tables: dict[np.dtype[Any], Ints] = {}
+
+    def add(self, reader: ItemReader, ids: Ints, weights: NDArray[np.float32]) -> None:
+        """Count a batch now, since its items may be gone by the next look."""
+        if not self.refusal and not self._count(reader, ids, weights, self.draws):
+            message = (
+                f"draws are not counted by {self.name!r}, whose function a copy or checkpoint does "
+                "not hold, or whose object is gone: call recorder.connect(by=...)"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+
+    def totals(self, place: int, step: int, reader: ItemReader, ids: Ints) -> Rows:
+        """A look's rows, from the stored items' `ids`, with running totals for `columns_of`."""
+        counts, stride = np.zeros_like(self.draws), _CHUNK if callable(self.source) else 2**16
+        chunks = (ids[start : start + stride] for start in range(0, len(ids), stride))
+        known = not self.refusal and all(self._count(reader, some, None, counts) for some in chunks)
+        used = len(self.codes)
+        return tables.make(
+            "groups", step=step, by=place, group=np.arange(used),
+            stored=counts[:used] / max(len(ids), 1) if known else np.nan,
+            draws=self.draws[:used], drawn=np.nan, weight_mean=self.weights[:used],
+        )  # fmt: skip
+
+    def _count(self, reader: ItemReader, ids: Ints, weights: Any, counts: Ints) -> bool:
+        """False if the function is not there."""
+        found, mask = type(self.source) is str and reader.in_rows(self.source), reader.slot_mask
+        if found:
+            labels, rows = found
+        elif (labels := self._labels(reader, ids)) is None:
+            return False
+        elif _fits_a_key(labels.dtype):
+            rows, ids, mask = labels, np.arange(len(ids)), -1
+        else:
+            codes = np.array([self._code(label) for label in labels.tolist()])
+            np.add.at(counts, codes, 1)
+            if weights is not None:
+                np.add.at(self.weights, codes, weights.astype(np.float64))
+            return True
+        if (table := self._tables.get(labels.dtype)) is None:
+            table = self._tables[labels.dtype] = np.zeros(2 * CELLS, np.int64)
+        layout = rows, labels.strides[0], labels.itemsize
+        while True:
+            stop = count_labels.run(table, *layout, ids, mask, weights, counts, self.weights)
+            if stop == DONE:
+                return True
+            if stop == OUTSIDE:
+                raise ValueError("an id names no slot of this buffer")
+            at, cell = divmod(stop, CELLS)
+            ids, weights = ids[at:], None if weights is None else weights[at:]
+            table[CELLS + cell] = self._code(labels[ids[0] & mask]) + 1
+            if np.count_nonzero(table[CELLS:]) > CELLS // 2:  # NaN has many bit patterns.
+                table[:] = 0
+
+    def _labels(self, reader: ItemReader, ids: Ints) -> Any:
+        try:
+            if isinstance(self.source, str):
+                result = reader.field(ids, self.source)
+            elif self.source is not None:
+                result = self.source(reader.data(ids))
+            else:
+                return None
+        except OwnerDropped:
+            return None
+        labels = to_numpy(result, f"by={self.name!r}")
+        if labels.shape not in (ids.shape, (*ids.shape, 1)):
+            raise ValueError(
+                f"by={self.name!r} must give one label for each of {len(ids)} items, not shape "
+                f"{labels.shape}: name a scalar field, or a function that returns a label a row"
+            )
+        return labels.flatten()
+
+    def _code(self, label: Any) -> int:
+        """Labels are kept as JSON holds them. NaN, which equals nothing, becomes None."""
+        if isinstance(label, np.generic):
+            label = label.item()
+        if isinstance(label, enum.Enum):
+            label = label.name
+        elif isinstance(label, bytes):
+            label = label.decode(errors="backslashreplace")
+        elif not isinstance(label, int | float | str | None):
+            raise TypeError(f"by={self.name!r} must give numbers, bools or text, not {label!r:.60}")
+        label = label if label == label else None
+        if label not in self.codes and len(self.codes) == MAX_GROUPS:
+            self.refusal = (
+                f"by={self.name!r} has more than {MAX_GROUPS} different values, which is too many "
+                f"groups: put them in bins with a function, as in by={{{self.name!r}: function}}"
+            )
+            raise TooManyGroupsError(self.refusal)
+        return self.codes.setdefault(label, len(self.codes))
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "field": self.source if isinstance(self.source, str) else None,
+            "labels": json.dumps(list(self.codes)),
+            "draws": self.draws.copy(),
+            "weights": self.weights.copy(),
+            "refusal": self.refusal,
+        }
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "Grouping":
+        grouping = cls(state["name"], state["field"])
+        for label in json.loads(state["labels"]):
+            grouping._code(label)
+        grouping.draws[:], grouping.weights[:] = state["draws"], state["weights"]
+        grouping.refusal = state["refusal"]
+        return grouping
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.from_state, (self.state(),)
+
+
+def columns_of(groupings: list[Grouping], rows: Rows) -> Columns:
+    """The `groups` table, from the running totals of consecutive looks."""
+    parts = (
+        _since_look_before(rows[rows["by"] == place], list(grouping.codes))
+        for place, grouping in enumerate(groupings)
+        if not grouping.refusal
+    )
+    joined = tables.join("groups", parts)
+    joined = joined[np.argsort(joined["step"], kind="stable")]
+    names, labels = np.empty(len(groupings), object), np.empty((len(groupings), MAX_GROUPS), object)
+    for place, grouping in enumerate(groupings):
+        names[place], labels[place, : len(grouping.codes)] = grouping.name, list(grouping.codes)
+    named = {"by": names[joined["by"]], "group": labels[joined["by"], joined["group"]]}
+    return tables.to_columns(joined) | named
+
+
+def _since_look_before(rows: Rows, labels: list[Any]) -> Rows:
+    """One grouping's rows, in the order of their labels. Groups with nothing to tell have none."""
+    steps, look = np.unique(rows["step"], return_inverse=True)
+
+    def matrix(column: str) -> Floats:
+        values = np.zeros((len(steps), len(labels)))
+        values[look, rows["group"]] = rows[column]
+        return values
+
+    def rank(code: int) -> tuple[Any, ...]:
+        return labels[code] is None, isinstance(labels[code], str), labels[code]
+
+    order = np.array(sorted(range(len(labels)), key=rank), np.int64)
+    stored = matrix("stored")
+    draws, weights = (np.diff(matrix(name), axis=0, prepend=0) for name in ("draws", "weight_mean"))
+    at, code = np.nonzero(((stored > 0) | (draws > 0))[:, order])
+    code = order[code]
+    with np.errstate(invalid="ignore"):
+        return tables.make(
+            "groups", step=steps[at], by=rows["by"][:1], group=code, stored=stored[at, code],
+            draws=draws[at, code], drawn=draws[at, code] / draws.sum(axis=1)[at],
+            weight_mean=weights[at, code] / draws[at, code],
+        )  # fmt: skip
+
+
+def _fits_a_key(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biuf" and dtype.itemsize <= 8
