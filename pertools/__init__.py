@@ -16,7 +16,7 @@ _HOMES = {
         "Items", "LearnerLoss", "Linear", "Proportional", "RankBased", "ReLo", "Schedule", "Scheme",
         "ShareOfTotal", "Uniform", "UniformMixing", "UntilFull",
     ),
-    "sampling": ("Draw", "Placement", "Sampler", "SumTree"),
+    "sampling": ("Draw", "Episodes", "Placement", "Sampler", "SumTree"),
     "buffer": ("Batch", "LaBER", "ReplayBuffer"),
     "storage": ("Disk", "Finite", "Frames", "Objects"),
     "checkpoint": ("CheckpointError",),
@@ -29,13 +29,51 @@ _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 
 # Spelt out, since type checkers evaluate nothing.
 __all__ = [
-    "CER", "ERE", "LAP", "PSER", "AuditReport", "Batch", "BatchPlan", "CheckpointError",
-    "CuriousReplay", "DequePriority", "DictPriority", "Disk", "Draw", "EnvWriter", "Finite",
-    "Frames", "Items", "LaBER", "LearnerLoss", "Linear", "NStep", "Objects", "Placement",
+    "CER",
+    "ERE",
+    "LAP",
+    "PSER",
+    "AuditReport",
+    "Batch",
+    "BatchPlan",
+    "CheckpointError",
+    "CuriousReplay",
+    "DequePriority",
+    "DictPriority",
+    "Disk",
+    "Draw",
+    "EnvWriter",
+    "Episodes",
+    "Finite",
+    "Frames",
+    "Items",
+    "LaBER",
+    "LearnerLoss",
+    "Linear",
+    "NStep",
+    "Objects",
+    "Placement",
     "Proportional",
-    "RankBased", "ReLo", "Recorder", "ReplayBuffer", "Sampler", "Schedule", "Scheme", "Sequences",
-    "ShareOfTotal", "StepWriter", "SumTree", "Uniform", "UniformMixing", "UntilFull",
-    "assert_sampler", "audit", "plots", "presets", "sequence_errors", "study",
+    "RankBased",
+    "ReLo",
+    "Recorder",
+    "ReplayBuffer",
+    "Sampler",
+    "Schedule",
+    "Scheme",
+    "Sequences",
+    "ShareOfTotal",
+    "StepWriter",
+    "SumTree",
+    "Uniform",
+    "UniformMixing",
+    "UntilFull",
+    "assert_sampler",
+    "audit",
+    "plots",
+    "presets",
+    "sequence_errors",
+    "study",
 ]  # fmt: skip
 
 
@@ -49,7 +87,7 @@ if TYPE_CHECKING:
     from pertools.buffer import Batch, LaBER, ReplayBuffer
     from pertools.checkpoint import CheckpointError
     from pertools.record import Recorder
-    from pertools.sampling import Draw, Placement, Sampler, SumTree
+    from pertools.sampling import Draw, Episodes, Placement, Sampler, SumTree
     from pertools.schemes import (
         CER,
         ERE,

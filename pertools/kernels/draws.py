@@ -51,6 +51,7 @@ def draw_batch(
     if state.tracker:
         hooks.track_batch(state, ids, weights, beta)
     state.count.steps += 1
+    state.drawn += n
     return 0
 
 

@@ -64,6 +64,13 @@ def refresh_members(state: State, slots: Ints, given: Floats) -> None:
 
 
 @kernel
+def refresh_one(state: State, slot: int, given: Floats) -> None:
+    slots = part(scratch_ints(), 0, 1)
+    slots[0] = slot
+    refresh_members(state, slots, given)
+
+
+@kernel
 def _write_masses(state: State, leaves: Ints, masses: Floats) -> None:
     level, positive = state.mass.levels[0], state.positive
     for i in range(len(leaves)):

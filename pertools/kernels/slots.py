@@ -2,7 +2,7 @@
 
 import math
 
-from pertools.kernels.masses import key_of, refresh_members
+from pertools.kernels.masses import key_of, refresh_members, refresh_one
 from pertools.kernels.rows import Rows, write_row
 from pertools.kernels.state import (
     DRAWABLE,
@@ -27,7 +27,7 @@ from pertools.native.memory import CHUNK, scratch_ints
 from pertools.native.power import TINY
 from pertools.native.structs import Floats, Ints, floats_at, part
 
-REMOVE, HOLD, RELEASE, SET_PRIORITY, RESTORE = range(5)  # what `edit` does
+REMOVE, HOLD, RELEASE, END, SET_PRIORITY, RESTORE = range(6)  # what `edit` does
 
 
 @kernel
@@ -84,6 +84,10 @@ def _vacate(state: State, slot: int) -> None:
     record = state.records[slot]
     if record.tag & TRACKED:
         state.hooks.track_departure(state, slot)
+    if state.order.is_kept:
+        state.hooks.order_departure(state, slot)
+    if len(state.links):
+        state.hooks.link_departure(state, slot)
     record.tag &= -(1 << FLAG_BITS)
     state.size -= 1
 
@@ -118,9 +122,11 @@ def insert(
         state.follows[slot] = follows
     if state.tracker:
         state.hooks.track_arrival(state, slot)
-    slots = part(scratch_ints(), 0, 1)
-    slots[0] = slot
-    refresh_members(state, slots, mass)
+    if state.order.is_kept:
+        state.hooks.order_arrival(state, slot)
+    if len(state.links):
+        state.hooks.link_arrival(state, slot, follows)
+    refresh_one(state, slot, mass)
     return counters.last_id
 
 
@@ -162,7 +168,25 @@ def add_items(
         )
         write_row(rows, ids[i] & mask, i)
         if len(ends) and ends[i]:
-            counters.last_id = -1
+            _end_episode(state, ids[i], ids[i] & mask)
+
+
+@kernel
+def _end_episode(state: State, item: int, slot: int) -> None:
+    if len(state.links):
+        state.hooks.link_end(state, slot)
+    if item == state.count.last_id and not state.across:
+        state.count.last_id = -1
+
+
+@kernel
+def _hold(state: State, slot: int, held: bool) -> None:
+    if len(state.links):
+        state.links[slot].held = held
+        state.hooks.refresh_runs(state, slot)
+    else:
+        record = state.records[slot]
+        record.tag = record.tag & ~DRAWABLE if held else record.tag | DRAWABLE
 
 
 @kernel
@@ -199,9 +223,11 @@ def edit(state: State, action: int, ids: Ints, priorities: Floats) -> None:
             if action == REMOVE:
                 _remove(state, slot)
             elif action == HOLD:
-                record.tag &= ~DRAWABLE
+                _hold(state, slot, True)
             elif action == RELEASE:
-                record.tag |= DRAWABLE
+                _hold(state, slot, False)
+            elif action == END:
+                _end_episode(state, ids[i], slot)
             elif action == SET_PRIORITY:
                 record.tag &= ~HAS_ERROR
                 record.priority, record.updated = priorities[i], counters.steps

@@ -1,6 +1,6 @@
 """The memory layout of a sampler, shared by the kernels and by Python."""
 
-from ctypes import Structure, c_double, c_int64, c_uint32
+from ctypes import Structure, c_double, c_int32, c_int64, c_uint8, c_uint32
 from typing import Any
 
 from pertools.kernels.ranks import RankIndex
@@ -47,6 +47,30 @@ class Record(Structure):
     )
 
 
+class Link(Structure):
+    """A step's neighbours in time, each as its slot plus 1, or 0 for none."""
+
+    _fields_ = (
+        ("previous", c_int32),
+        ("next", c_int32),
+        ("ends", c_uint8),  # It is the last step of its episode.
+        ("held", c_uint8),  # It is not drawable, however long its run.
+    )
+
+
+class Links(Span):
+    element = Link
+
+
+class AgeOrder(Structure):
+    _fields_ = (
+        *int_fields("is_kept length"),
+        ("slots", Int32s),  # in the order of their items' arrival
+        ("places", Int32s),  # where each slot's item is in `slots`
+        ("stored", Bitset),  # the places whose items have not left
+    )
+
+
 class Counters(Structure):
     """With the records, serials, links and free slots, all that a checkpoint needs."""
 
@@ -77,6 +101,8 @@ class Hooks(HookTable):
         *int_fields("draw_batch draw_uniformly draw_planned least_probability probabilities_of"),
         *int_fields("reindex slots_at_ranks ranks_of_slots"),
         *int_fields("track_arrival track_departure track_batch"),
+        *int_fields("link_arrival link_departure link_end refresh_runs"),
+        *int_fields("order_arrival order_departure"),
     )
 
 
@@ -89,6 +115,7 @@ class State(Structure):
         ("plan", Plan),
         ("hooks", Hooks),
         *int_fields("capacity slot_bits min_size size drawable"),
+        ("drawn", c_int64),  # items, since the sampler was built or loaded
         ("positive", c_int64),  # leaves of `mass` above 0
         ("ranked", c_int64),  # ranks that have their mass
         ("tracker", c_int64),  # the address of a recorder's `Tracker`
@@ -99,6 +126,9 @@ class State(Structure):
         ("keys", Floats),  # priorities, for the trees that need them side by side
         ("follows", Ints),  # the id of the step before, in the same episode
         ("spread", Floats),
+        ("links", Links),
+        *int_fields("horizon across"),
+        ("order", AgeOrder),
         ("free_slots", Int32s),
         ("drawable_slots", Bitset),
         *((name, Tree) for name in ("mass", "least_mass", "highest_key", "key_sum")),

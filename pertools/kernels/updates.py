@@ -54,6 +54,14 @@ def _all_issued(state: State, ids: Ints) -> bool:
     return issued
 
 
+@entry
+def would_update(
+    state: State, ids: Ints, errors: Floats, priorities: Floats, masses: Floats
+) -> int:
+    """Whether `update_items` would take these."""
+    return _all_issued(state, ids) & are_valid(state.settings, errors, priorities, masses)
+
+
 @kernel
 def update_items(
     state: State, ids: Ints, errors: Floats, priorities: Floats, masses: Floats

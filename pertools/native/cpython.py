@@ -98,6 +98,11 @@ _ADDRESSES = _find_addresses()
 binding.add_symbol("pertools_interpreter", ctypes.addressof(_ADDRESSES))
 
 
+def leak(value: object) -> None:
+    """Keep an object from ever being finalized, even when the interpreter exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
 def _interpreter(emit: Emitter) -> Any:
     module, name = emit.builder.module, "pertools_interpreter"
     return module.globals.get(name) or ir.GlobalVariable(module, I8, name)

@@ -1,5 +1,6 @@
 """The state that follows a scheme: priorities, ids, eviction, random stream and weights."""
 
+from pertools.sampling.episodes import Episodes
 from pertools.sampling.sampler import (
     DEFAULT_SCHEME,
     NO_ROWS,
@@ -16,6 +17,7 @@ __all__ = [
     "DEFAULT_SCHEME",
     "NO_ROWS",
     "Draw",
+    "Episodes",
     "Observer",
     "Placement",
     "Sampler",

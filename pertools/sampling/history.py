@@ -1,20 +1,20 @@
 """What a sampler knows apart from its scheme. Every tree is a function of this and the scheme."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.kernels.state import DIRTY, FLAG_BITS, STORED, Counters, Record
+from pertools.kernels.state import DIRTY, FLAG_BITS, STORED, Counters, Link, Record
 from pertools.kernels.trees import MAX_CAPACITY, MAX_MASS
+from pertools.sampling.episodes import Episodes
 from pertools.support.checks import fits_in_memory, whole_number
 
-VERSION = 1
+VERSION = 2  # A sampler that uses nothing new is saved as version 1, which older releases read.
 BYTES_PER_SLOT = 64
 COUNTERS = tuple(name for name, *_ in Counters._fields_)
-_RECORD = np.dtype(Record)
-_RECORD_FIELDS = tuple(name for name, *_ in Record._fields_)
+_RECORD, _LINK = np.dtype(Record), np.dtype(Link)
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class SamplerHistory:
     serials: NDArray[np.float64]
     free_slots: NDArray[np.int32]
     follows: NDArray[np.int64] | None = None
+    episodes: Episodes | None = None
+    links: NDArray[Any] | None = None
 
     @classmethod
     def blank(cls, capacity: int, min_size: int, random: int, max_seen: float) -> Self:
@@ -36,6 +38,19 @@ class SamplerHistory:
         empty = np.zeros(0, _RECORD), np.zeros(0, np.float64), np.zeros(0, np.int32)
         return cls(*_checked_sizes(capacity, min_size), (0, 0), counters, *empty)
 
+    def with_episodes(self, episodes: Episodes | None) -> Self:
+        """For a blank history."""
+        if episodes is None:
+            return self
+        if not isinstance(episodes, Episodes):
+            raise TypeError(f"episodes must be Episodes(...) or None, not {episodes!r}")
+        if episodes.horizon > self.capacity:
+            raise ValueError(
+                f"no run of horizon={episodes.horizon:,} steps fits in a capacity of "
+                f"{self.capacity:,}; lower the horizon, or raise the capacity"
+            )
+        return replace(self, episodes=episodes, links=np.zeros(0, _LINK))
+
     def with_counters(self, **changes: Any) -> Self:
         return replace(self, counters={**self.counters, **changes})
 
@@ -43,34 +58,36 @@ class SamplerHistory:
         """Copies, as plain numbers and arrays."""
         slots = {
             "counters": dict(self.counters),
-            **{name: self.records[name].copy() for name in _RECORD_FIELDS},
+            **to_columns(self.records),
             "serials": self.serials.copy(),
             "free_slots": self.free_slots.copy(),
             "follows": None if self.follows is None else self.follows.copy(),
         }
         slots["tag"] &= ~DIRTY  # Masses are not saved, so all are out of date when they load.
-        sizes = {"capacity": self.capacity, "min_size": self.min_size}
-        return {"version": VERSION, **sizes, "origins": list(self.origins), "history": slots}
+        data = {"capacity": self.capacity, "min_size": self.min_size, "origins": list(self.origins)}
+        new: dict[str, Any] = {}
+        if self.episodes is not None:
+            new |= {"episodes": asdict(self.episodes), "links": to_columns(self.links)}
+        return {"version": VERSION if new else 1, **data, "history": slots, **new}
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
         """The inverse of `to_data`. Kernels trust a history, so a damaged one stops here."""
-        if data["version"] != VERSION:
+        if data["version"] not in (1, VERSION):
             raise ValueError(f"sampler format {data['version']} is newer: upgrade pertools")
         slots, (alpha_origin, beta_origin) = data["history"], data["origins"]
-        records = np.zeros(len(slots["tag"]), _RECORD)
-        for name in _RECORD_FIELDS:
-            records[name] = slots[name]
         history = cls(
             *_checked_sizes(data["capacity"], data["min_size"]),
             (alpha_origin, beta_origin),
             {name: slots["counters"][name] for name in COUNTERS},
-            records,
+            from_columns(slots, _RECORD),
             np.asarray(slots["serials"], np.float64),
             np.asarray(slots["free_slots"], np.int32),
             None if slots["follows"] is None else np.asarray(slots["follows"], np.int64),
+            Episodes(**data["episodes"]) if "episodes" in data else None,
+            from_columns(data["links"], _LINK) if "episodes" in data else None,
         )
-        if not history._is_sound():
+        if not (history._is_sound() and history._links_are_sound()):
             raise ValueError("the saved sampler is damaged: its slots and counters disagree")
         return history
 
@@ -97,6 +114,31 @@ class SamplerHistory:
             and ((priorities >= 0) & (priorities <= MAX_MASS)).all()
             and 0 <= count["max_seen"] <= MAX_MASS
         )
+
+    def _links_are_sound(self) -> bool:
+        """Each link is stored at both of its ends, and leads to a later item."""
+        if self.links is None:
+            return True
+        earlier = np.flatnonzero(self.links["next"])
+        later = self.links["next"][earlier] - 1
+        return bool(
+            len(self.links) == len(self.records)
+            and np.array_equal(np.sort(later), np.flatnonzero(self.links["previous"]))
+            and np.array_equal(self.links["previous"][later] - 1, earlier)
+            and ((self.serials[earlier] > 0) & (self.serials[earlier] < self.serials[later])).all()
+        )
+
+
+def to_columns(records: Any) -> dict[str, NDArray[Any]]:
+    """A structured array as one plain array for each field, which is how files hold it."""
+    return {name: records[name].copy() for name in records.dtype.names}
+
+
+def from_columns(columns: dict[str, Any], dtype: Any) -> NDArray[Any]:
+    records = np.zeros(len(columns[dtype.names[0]]), dtype)
+    for name in dtype.names:
+        records[name] = columns[name]
+    return records
 
 
 def _checked_sizes(capacity: int, min_size: int) -> tuple[int, int]:

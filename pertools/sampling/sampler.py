@@ -11,9 +11,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pertools.kernels import bridge
+from pertools.kernels.episodes import link_steps
 from pertools.kernels.rows import Rows
-from pertools.kernels.slots import HOLD, RELEASE, REMOVE, SET_PRIORITY, edit, next_priority
+from pertools.kernels.slots import END, HOLD, RELEASE, REMOVE, SET_PRIORITY, edit, next_priority
 from pertools.kernels.state import BAD_VALUE, DRAWABLE, NO_MEMORY, STORED, TRACKED, UNREADABLE
+from pertools.kernels.updates import would_update
+from pertools.sampling.episodes import Episodes
 from pertools.sampling.evaluator import (
     Evaluator,
     carried_over,
@@ -102,6 +105,7 @@ class Sampler:
             fresh one.
         recorder: A `Recorder`, which watches the draws. By default there is none.
         min_size: `sample` refuses until this many items can be drawn. The default is 1.
+        episodes: An `Episodes`, to draw only the steps that start a run. By default None.
     """
 
     _recorder: Observer | None = None
@@ -116,6 +120,7 @@ class Sampler:
     _compiled_draw: bool
     _moving_alpha: bool
     tracks_episodes: bool
+    links: Any  # With `episodes`, each slot's `Link`. Read it under the lock.
 
     def __init__(
         self,
@@ -125,9 +130,11 @@ class Sampler:
         seed: Any = None,
         recorder: Observer | None = None,
         min_size: int = 1,
+        episodes: Episodes | None = None,
     ) -> None:
         max_seen = first_max_seen(checked_scheme(scheme))
-        self._start(scheme, SamplerHistory.blank(capacity, min_size, _stream(seed), max_seen), None)
+        history = SamplerHistory.blank(capacity, min_size, _stream(seed), max_seen)
+        self._start(scheme, history.with_episodes(episodes), None)
         self.attach(recorder)
 
     def _start(self, scheme: Scheme, history: SamplerHistory, tracker: DrawTracker | None) -> None:
@@ -136,6 +143,7 @@ class Sampler:
         self._guard: StorageGuard | None = None
         self._guarded = self._is_silent_copy = self._shares_stream = False
         self._rebuild(scheme, history)
+        self.episodes = history.episodes
         self.slot_mask = self._state.slot_mask  # An id's low bits are its slot.
         processes.call_in_child(self)
         if processes.is_being_spawned():
@@ -149,6 +157,7 @@ class Sampler:
         evaluator, settings = Evaluator(state), state.settings
         if self._tracker is not None:
             self._tracker.connect(state)
+        state.native.drawn = self.drawn if hasattr(self, "_native") else 0
         moving_alpha, moving_beta = (isinstance(x, Schedule) for x in (scheme.alpha, scheme.beta))
         vars(self).update(
             _state=state,
@@ -161,7 +170,8 @@ class Sampler:
             _compiled_update=not (state.own_priority or state.own_mass or scheme.spread()),
             _compiled_draw=not (state.own_mass or settings.has_plan or moving_alpha),
             _moving_alpha=moving_alpha,
-            tracks_episodes=state.follows is not None,
+            tracks_episodes=state.follows is not None or state.links is not None,
+            links=state.links,
         )
 
     @property
@@ -208,6 +218,20 @@ class Sampler:
     def added(self) -> int:
         """Items added so far."""
         return self._state.counters.added
+
+    @property
+    def drawn(self) -> int:
+        """Items drawn since this sampler was built or loaded."""
+        return self._native.drawn
+
+    @property
+    def last_step(self) -> int:
+        """The id of the step that the next item follows unless it says otherwise, or -1."""
+        return self._state.counters.last_id
+
+    @last_step.setter
+    def last_step(self, item: int) -> None:
+        self._state.counters.last_id = item
 
     @property
     def stale_updates(self) -> int:
@@ -319,11 +343,15 @@ class Sampler:
             raise ValueError("the errors changed while they were being read")
         return None if status == UNREADABLE else ids
 
-    def end_episode(self) -> None:
-        """The next item does not follow the last. Only schemes that spread priorities care."""
+    def end_episode(self, ids: ArrayLike | None = None) -> None:
+        """Say that an episode has ended, for `episodes` and for schemes that spread priorities.
+
+        Args:
+            ids: The last steps of their episodes. By default the newest item is one.
+        """
         with self.lock:
-            self._check_change()
-            self._state.counters.last_id = -1
+            last = np.array([self.last_step])
+            self._edit(END, last if ids is None else self._issued(ids))
 
     def link(self, ids: ArrayLike, previous: ArrayLike) -> None:
         """Say afterwards which step each item follows.
@@ -334,12 +362,10 @@ class Sampler:
         """
         with self.lock:
             self._check_change()
-            state, checked, earlier = self._state, self._issued(ids), integers(previous, "previous")
+            checked, earlier = self._issued(ids), integers(previous, "previous")
             if len(earlier) != len(checked):
                 raise ValueError(f"previous must hold {len(checked)} ids, not {len(earlier)}")
-            if state.follows is not None:
-                stored = state.stored(checked)
-                state.follows[checked[stored] & self.slot_mask] = earlier[stored]
+            link_steps.run(self._native, checked, earlier)
 
     # Drawing
 
@@ -386,6 +412,16 @@ class Sampler:
                 recorder.observe()
         return batch
 
+    def check_sample(self, n: int) -> None:
+        """Under the lock: raise what a draw of `n` items would, and draw nothing."""
+        if self._guarded:
+            self._check_draw()
+        if not self._compiled_draw:
+            self._prepare_draw()
+        distinct = self.scheme.draw == "without_replacement"
+        if self.drawable < self.min_size or (distinct and n > self._state.count_possible(n)):
+            raise self._too_few(n)
+
     def _prepare_draw(self) -> None:
         """Do what only Python can: follow α, ask for the plan, and evaluate masses."""
         if self._moving_alpha:
@@ -405,11 +441,20 @@ class Sampler:
         if not len(self):
             return ValueError("cannot sample from an empty buffer: add items first")
         if self.drawable < self.min_size:
+            if self.episodes is not None and self.episodes.horizon > 1:
+                other = (
+                    "" if self.episodes.across else ", or go on over their ends with across=True"
+                )
+                return ValueError(
+                    f"cannot sample yet: {self.drawable:,} of {len(self):,} stored steps start a "
+                    f"run of horizon={self.episodes.horizon:,} steps, and min_size is "
+                    f"{self.min_size:,}; add more, or for short episodes lower the horizon{other}"
+                )
             return ValueError(
                 f"cannot sample yet: {self.drawable:,} of {len(self):,} stored items can be "
                 f"drawn, and min_size is {self.min_size:,}; add more first"
             )
-        possible = np.count_nonzero(self._state.probabilities(self.stored_slots()))
+        possible = self._state.count_possible(n)
         return ValueError(
             f"cannot draw {n:,} distinct items without replacement: only {possible:,} can be "
             "drawn; ask for fewer, or use draw='iid'"
@@ -461,9 +506,20 @@ class Sampler:
         if len(ids) and not self._compiled_update:
             given = self._evaluator.for_errors(ids, errors)
         if len(ids) and bridge.update.run(self._native, ids, errors, *given):
-            self._issued(ids)
-            self._evaluator.check(errors, *given)
-            raise ValueError("ids or errors changed while update was reading them")
+            self._refuse_update(ids, errors, *given)
+
+    def check_update(self, ids: Ids, errors: Floats) -> None:
+        """Under the lock: raise what `update` would for these `ids` and float64 `errors`."""
+        if self._guarded:
+            self._check_change()
+        given = (None, None) if self._compiled_update else self._evaluator.for_errors(ids, errors)
+        if len(errors) != len(ids) or not would_update.run(self._native, ids, errors, *given):
+            self._refuse_update(ids, as_errors(errors, len(ids), "id"), *given)
+
+    def _refuse_update(self, ids: Ids, *values: Any) -> None:
+        self._issued(ids)
+        self._evaluator.check(*values)
+        raise ValueError("ids or errors changed while update was reading them")
 
     def set_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
         """Write priorities as they are, without `eps` or `clip`. The items' errors are dropped.
@@ -565,6 +621,11 @@ class Sampler:
                     "evicted or removed"
                 )
             return checked & self.slot_mask
+
+    def still_stored(self, ids: ArrayLike) -> NDArray[np.bool_]:
+        """Under the lock, before a change to items: `contains`, for `ids` that must be issued."""
+        self._check_change()
+        return self._state.stored(self._issued(ids))
 
     def stored_slots(self) -> Ids:
         """The slots that hold an item, in rising order."""

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.kernels import draws, masses, plans, ranks, slots, updates
+from pertools.kernels import ages, draws, episodes, masses, plans, ranks, slots, updates
 from pertools.kernels import state as layout
 from pertools.kernels.state import DRAWABLE, HAS_ERROR, STORED, id_in
-from pertools.kernels.trees import MAX, MAX_MASS, MIN, SUM, padded
+from pertools.kernels.trees import MAX, MAX_CAPACITY, MAX_MASS, MIN, SUM, padded
 from pertools.native.memory import Arena
 from pertools.sampling.history import COUNTERS, SamplerHistory
 from pertools.schemes import RankBased, Schedule, Scheme, ShareOfTotal, Uniform, UntilFull
@@ -58,7 +58,6 @@ class SamplerState:
         self.own_priority = replaces(scheme, "priority") or replaces(scheme, "bounded")
         self.own_mass = type(scheme).mass not in _LAWS
         self.by_recency = by_recency
-        self._order: tuple[object, Ids] = None, np.zeros(0, np.int64)
         self._read_keywords()
         self._allocate_slots(history)
         self._allocate_trees()
@@ -115,6 +114,12 @@ class SamplerState:
         if len(factors) or history.follows is not None:
             self.follows = allocate(native.follows, capacity)
             self.follows[:known] = -1 if history.follows is None else history.follows
+        self.episodes = history.episodes
+        self.links: NDArray[Any] | None = None
+        if history.episodes is not None:
+            native.horizon, native.across = history.episodes.horizon, history.episodes.across
+            self.links = allocate(native.links, capacity)
+            self.links[:known] = history.links
 
     def _allocate_trees(self) -> None:
         native, settings, arena = self.native, self.settings, self._arena
@@ -152,6 +157,13 @@ class SamplerState:
             enable(masses.mark_dirty)
         if native.spread.length:
             enable(updates.spread)
+        if native.links.length:
+            enable(
+                episodes.link_arrival,
+                episodes.link_departure,
+                episodes.link_end,
+                episodes.refresh_runs,
+            )
         if settings.law == layout.RANK_POWER or self.by_recency:
             enable(masses.reindex, ranks.slots_at_ranks, ranks.ranks_of_slots)
         if settings.has_plan or settings.draw == layout.WITHOUT_REPLACEMENT:
@@ -171,6 +183,8 @@ class SamplerState:
             self.serials[:known],
             self._free_slots[: self.counters.free],
             None if self.follows is None else self.follows[:known],
+            self.episodes,
+            None if self.links is None else self.links[:known],
         )
 
     def scheduled_alpha(self) -> float:
@@ -208,16 +222,28 @@ class SamplerState:
         return id_in(tags, slots, self.native.slot_bits), tags
 
     def slots_by_age(self, positions: Ids | None = None) -> Ids:
-        """The slots at these positions, 0 the oldest; O(1) each while slots form a ring."""
+        """The slots at these positions, 0 the oldest, or all. `positions` is overwritten."""
         size = self.native.size
         if self.counters.in_ring:
             start = self.counters.cursor if size == self.native.capacity else 0
             return ((np.arange(size) if positions is None else positions) + start) % max(size, 1)
-        moment = self.counters.added, size
-        if self._order[0] != moment:
+        if positions is None:
             slots = self.slots_with(STORED)
-            self._order = moment, slots[np.argsort(self.serials[slots])]
-        return self._order[1].copy() if positions is None else self._order[1][positions]
+            return slots[np.argsort(self.serials[slots], kind="stable")]
+        if not self.native.order.is_kept:
+            self._start_order()
+        ages.slots_at_positions.run(self.native, positions)
+        return positions
+
+    def _start_order(self) -> None:
+        """O(N), and then not again until as many items as the capacity have been added."""
+        order, capacity, self._order_arena = self.native.order, self.native.capacity, Arena()
+        room = min(2 * capacity, MAX_CAPACITY)
+        self._order_arena.allocate(order.slots, room)
+        self._order_arena.allocate(order.places, capacity)
+        order.stored.allocate(self._order_arena, room)
+        self.native.hooks.enable(ages.order_arrival, ages.order_departure)
+        ages.start_order.run(self.native, self.slots_by_age())
 
     def scattered_slots(self, count: int) -> Ids:
         """About `count` stored slots in O(count), one from each of as many equal stretches."""
@@ -239,6 +265,16 @@ class SamplerState:
         elif native.drawable:
             out = (self.records["tag"][slots] & DRAWABLE != 0) / native.drawable
         return out
+
+    def count_possible(self, enough: int) -> int:
+        """How many items have a probability above 0; exact only below `enough`."""
+        native = self.native
+        if (
+            not self.settings.has_plan
+            or min(native.positive, native.plan.window or enough) >= enough
+        ):
+            return native.positive or native.drawable
+        return int(np.count_nonzero(self.probabilities(self.slots_with(DRAWABLE))))
 
     def columns(self, slots: Ids) -> dict[str, NDArray[Any]]:
         records = self.records.take(slots)

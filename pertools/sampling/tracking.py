@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from pertools.kernels import plans
 from pertools.kernels import tracking as native
 from pertools.native.memory import Arena
+from pertools.sampling.history import from_columns, to_columns
 from pertools.sampling.state import SamplerState
 from pertools.support.checks import whole_number
 
@@ -109,9 +110,7 @@ class DrawTracker:
 
     def to_data(self) -> dict[str, Any]:
         arrays = {
-            name: {field: array[field].copy() for field in array.dtype.names}
-            if array.dtype.names
-            else array.copy()
+            name: to_columns(array) if array.dtype.names else array.copy()
             for name, array in self._arrays.items()
         }
         counters = {name: getattr(self._counters, name) for name in _COUNTERS}
@@ -121,10 +120,7 @@ class DrawTracker:
     def from_data(cls, data: dict[str, Any]) -> Self:
         tracker = cls(len(data["slots"]))
         for name, array in tracker._arrays.items():
-            for field in array.dtype.names or ():
-                array[field] = data[name][field]
-            if not array.dtype.names:
-                array[:] = data[name]
+            array[:] = from_columns(data[name], array.dtype) if array.dtype.names else data[name]
         counters, tracker._taken = data["counters"], data["taken"]
         tracker.every, tracker._counters.share = counters["every"], counters["share"]
         tracker._counters.watched = whole_number(

@@ -173,3 +173,18 @@ def test_a_damaged_state_never_reaches_a_kernel(key, value):
     state["history"][key][1] = value
     with pytest.raises(ValueError, match="damaged"):
         pt.Sampler.from_state(state, sampler.scheme)
+
+
+@pytest.mark.parametrize("scheme", [pt.Proportional(), pt.DictPriority()], ids=repr)
+def test_positions_stay_right_through_removals_and_evictions(scheme, monkeypatch):
+    rng, sampler = np.random.default_rng(0), pt.Sampler(300, scheme)
+    arrivals = sampler.extend(300, rng.random(300)).id.tolist()
+    sampler.remove(arrivals[5:6])
+    sorts, argsort = [], np.argsort
+    monkeypatch.setattr(np, "argsort", lambda *a, **k: sorts.append(1) or argsort(*a, **k))
+    for _ in range(400):
+        arrivals += sampler.extend(2, rng.random(2)).id.tolist()
+        sampler.remove(sampler.ids(rng.integers(len(sampler))))
+        stored = np.array(arrivals)[sampler.contains(arrivals)]
+        assert sampler.ids(np.arange(len(stored))).tolist() == stored.tolist()
+    assert len(sorts) <= 3  # once for each capacity's worth of new items
