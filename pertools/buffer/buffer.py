@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -21,6 +21,7 @@ from pertools.sampling import (
     DEFAULT_SCHEME,
     NO_ROWS,
     Draw,
+    Episodes,
     Observer,
     Sampler,
     as_errors,
@@ -40,9 +41,16 @@ from pertools.support.files import file_path
 
 Ids = NDArray[np.int64]
 _RECORDER, _WRITER = "pertools.record.recorder:Recorder", "pertools.writers.base:Writer"
-_OWN_STATE = ("_sampler", "_store", "_writers", "lock", "end_flags")
+_OWN_STATE = ("_sampler", "_store", "_writers", "_view_streams", "lock", "end_flags")
 _on_disk: "weakref.WeakSet[ReplayBuffer]" = weakref.WeakSet()
 _new_tuple = tuple.__new__
+
+
+class View(Protocol):
+    """What shapes drawn steps as they are read: a `Window`, `NStep` or `Hindsight`."""
+
+    def check(self, layout: Layout, end_flags: EndFlags) -> Callable[..., Any]:
+        """Refuse a layout that does not fit, or return `read(store, links, slots, random)`."""
 
 
 class ReplayBuffer:
@@ -69,6 +77,8 @@ class ReplayBuffer:
             numbers lie in one row of memory.
         end_flags: Fields that end an episode, besides those with a usual name, each with its
             meaning: "terminated", "truncated" or "done" (either). `None` makes a field no flag.
+        episodes: With `Episodes()` each item is one step, the buffer knows which follows which,
+            and `sample` and `get` take a `view`.
 
     Attributes:
         lock: Every call holds it. Hold it yourself to make several calls as one.
@@ -85,9 +95,10 @@ class ReplayBuffer:
         example: Any = None,
         storage: Storage = None,
         end_flags: Mapping[str, str | None] | None = None,
+        episodes: Episodes | None = None,
     ) -> None:
         wanted, disk = parts.split(storage)
-        sampler = Sampler(capacity, scheme, seed=seed, min_size=min_size)
+        sampler = Sampler(capacity, scheme, seed=seed, min_size=min_size, episodes=episodes)
         parts.check_eviction(wanted, scheme.evict)
         flags = EndFlags(end_flags)
         layout = None
@@ -106,6 +117,7 @@ class ReplayBuffer:
         self._sampler, self._store, self.end_flags = sampler, store, end_flags
         self.lock = sampler.lock
         self._writers: dict[str, Any] = {}
+        self._view_streams = 0  # how many random streams views have been given
         sampler.serve_storage(_Guard(store))
 
     @property
@@ -198,6 +210,7 @@ class ReplayBuffer:
         *,
         drawable: bool = True,
         follows: ArrayLike | None = None,
+        ends: ArrayLike | None = None,
         rows: bool | None = None,
     ) -> Ids:
         """Store several items and return their ids. Of more than the capacity, the last are kept.
@@ -213,8 +226,10 @@ class ReplayBuffer:
                 field. A pandas frame is columns.
             errors: One signed error an item. By default each gets the `initial` priority.
             drawable: With `False` they are held back until `sampler.set_drawable`.
-            follows: Each item's previous step as an id, or -1, for a scheme that spreads
-                priorities. By default that is the item before, unless it ended an episode.
+            follows: Each item's previous step as an id, or -1 for none. By default that is the
+                item before, unless it ended an episode.
+            ends: Which items end an episode. By default their end flags tell. Only `episodes=` and
+                schemes that spread priorities use `follows` and `ends`.
             rows: `True` reads a list as items, and `False` as columns. By default a list of plain
                 tuples is whichever alone fits; where both do it is columns, with a warning.
         """
@@ -228,8 +243,7 @@ class ReplayBuffer:
             n = count_items(structure, leaves)
             if n == 0 and layout is None:
                 return sampler.extend(0, errors).id
-            ends = None
-            if follows is None and sampler.tracks_episodes:
+            if ends is None and sampler.tracks_episodes and (follows is None or sampler.episodes):
                 ends = self.end_flags.ends_of(items, n)
             if store.plain is not None:
                 native = store.plain.native
@@ -294,36 +308,60 @@ class ReplayBuffer:
             store.check(as_columns(items, None, store.parts, structure, store.check))
 
     def end_episode(self) -> None:
-        """The next item does not follow the last. Only schemes that spread priorities care."""
+        """Make the last item the end of its episode, so that the next does not follow it."""
         self._sampler.end_episode()
 
     # Drawing and updating
 
-    def sample(self, n: int, *, beta: float | None = None) -> Batch:
+    def sample(self, n: int, *, beta: float | None = None, view: View | None = None) -> Batch:
         """Draw n items, with their ids, importance weights and probabilities.
 
         Args:
             n: The batch size.
             beta: The exponent of the weights for this call. By default the scheme's.
+            view: A `Window`, `NStep` or `Hindsight` that shapes each drawn step, in a buffer with
+                `episodes=`. Ids, weights and probabilities stay the drawn steps'.
         """
         with self.lock:
             rows = self._store.plain
-            if rows is None:
-                return self._sample_and_decode(n, beta)
+            if rows is None or view is not None:
+                return self._sample_and_read(n, beta, view)
             batch = self._sampler.sample_rows(rows.native, n, beta)
         if rows.keyed:
             return _new_tuple(Batch, batch)
         return Batch(rows.structure.unflatten(iter(batch[0])), *batch[1:])
 
-    def _sample_and_decode(self, n: int, beta: float | None) -> Batch:
+    def _sample_and_read(self, n: int, beta: float | None, view: View | None) -> Batch:
         sampler, store, layout = self._sampler, self._store, self.layout
-        if type(n) is not int:
-            n = whole_number("the batch size", n, 1)
+        read = None if view is None else self._reader(view, layout)
         if layout is None:
             return Batch(*sampler.sample_rows(NO_ROWS, n, beta))  # This says that it is empty.
+        if type(n) is not int:
+            n = whole_number("the batch size", n, 1)
         fits_in_memory("this batch", n * layout.item_bytes, "draw a smaller one")
-        columns, ids, weights, probabilities = sampler.sample_rows(store.rows.native, n, beta)
-        return Batch(store.decode(columns, ids & sampler.slot_mask), ids, weights, probabilities)
+        if read is None:
+            columns, ids, weights, probabilities = sampler.sample_rows(store.rows.native, n, beta)
+            data = store.decode(columns, ids & sampler.slot_mask)
+        else:
+            _, ids, weights, probabilities = sampler.sample_rows(NO_ROWS, n, beta)
+            data = read(store, sampler.links, ids & sampler.slot_mask, self._view_stream)
+        return _new_tuple(Batch, (data, ids, store.like(weights), probabilities))
+
+    def _reader(self, view: View, layout: Layout | None) -> Callable[..., Any] | None:
+        """Refuse a view that this buffer cannot serve. Without a layout there is no reader."""
+        if isinstance(view, type) or not hasattr(view, "check"):
+            raise TypeError(f"view must be a Window, an NStep or a Hindsight, not {view!r:.60}")
+        if self._sampler.episodes is None:
+            raise ValueError(
+                f"{type(view).__name__} as a view needs to know which step follows which: build "
+                "the buffer with episodes=Episodes()"
+            )
+        return None if layout is None else view.check(layout, self.end_flags)
+
+    def _view_stream(self) -> np.random.Generator:
+        """A stream apart from the draws', which yet follows the seed, `reseed` and a fork."""
+        self._view_streams += 1
+        return np.random.default_rng([self._sampler.random_position % 2**64, self._view_streams])
 
     def choose(self, n: int, *, beta: float | None = None) -> Draw:
         """`sample` without fetching the items; `get` fetches them.
@@ -385,19 +423,48 @@ class ReplayBuffer:
         Args:
             seed: Anything that seeds NumPy, or None for an unrepeatable stream.
         """
-        self._sampler.reseed(seed)
+        with self.lock:
+            self._sampler.reseed(seed)
+            self._view_streams = 0
 
     # The stored items
 
-    def get(self, ids: ArrayLike) -> Any:
+    def get(self, ids: ArrayLike, *, view: View | None = None) -> Any:
         """Copies of stored items, with a leading axis.
 
         Args:
             ids: One id or several. An item that has left is an error.
+            view: As in `sample`.
         """
         with self.lock:
-            self._store.check_open()
-            return self._store.fetch(self._sampler.slots(ids))
+            sampler, store, layout = self._sampler, self._store, self.layout
+            read = None if view is None else self._reader(view, layout)
+            slots = sampler.slots(ids)
+            if read is None:
+                return store.fetch(slots)
+            return read(store, sampler.links, slots, self._view_stream)
+
+    def set(self, ids: ArrayLike, fields: Any) -> None:
+        """Overwrite some fields of stored items. Their ids, priorities and episodes stay.
+
+        >>> buffer = ReplayBuffer(10)
+        >>> ids = buffer.extend({"obs": [1.0, 2.0], "state": [0.0, 0.0]})
+        >>> buffer.set(ids[1:], {"state": [0.5]})
+        >>> buffer.get(ids)["state"]
+        array([0. , 0.5])
+
+        Args:
+            ids: Of duplicates the last wins, and an item that has left is passed over.
+            fields: A dict of the new values, each with a leading axis; for one integer id they
+                need none. A nested field is `{"obs": {"image": ...}}` or `{"obs.image": ...}`.
+        """
+        with self.lock:
+            sampler, store, checked = self._sampler, self._store, integers(ids, "ids")
+            slots = np.where(sampler.still_stored(checked), checked & sampler.slot_mask, -1)
+            leaves = store.layout.some_leaves(fields, batched=np.ndim(ids) > 0)
+            if store.is_crowded(len(slots)):
+                self._make_room()
+            store.overwrite(leaves, slots, min(sampler.added, store.capacity))
 
     def ids(self, positions: ArrayLike | slice | None = None) -> Ids:
         """The ids of stored items.
@@ -533,6 +600,7 @@ class ReplayBuffer:
             "sampler": sampler.state(),
             "storage": [parts.to_data(part) for part in store.parts],
             "end_flags": self.end_flags.named,
+            "view_streams": self._view_streams,
             "folder": index_of and {"flush_every": index_of.flush_every},
             "items": store.state(sampler.stored_slots(), in_place=index_of is not None),
             "writers": [archive.with_class(writer) for writer in self.writers.values()],
@@ -651,7 +719,7 @@ def restore(
     if state["items"] is not None:
         store.restore(state["items"], sampler.stored_slots(), in_place=bool(state["folder"]))
     buffer._join(sampler, store, EndFlags(state.get("end_flags")))
-    buffer.recorder = recorder
+    buffer._view_streams, buffer.recorder = state.get("view_streams", 0), recorder
     for saved in state["writers"]:
         archive.saved_class(saved, _WRITER).from_state(buffer, saved["state"])
     return buffer

@@ -95,6 +95,17 @@ class Layout:
             raise ValueError(f"the items have no field {name!r}: {choices(name, self.names)}")
         return self.names.index(name)
 
+    def some_leaves(self, fields: Any, *, batched: bool) -> Leaves:
+        """The values of the fields that `fields` names, each with a leading axis."""
+        if self.structure.kind is None and isinstance(fields, Mapping) and list(fields) == ["item"]:
+            fields = fields["item"]
+        leaves = {self.place(name): v for name, v in self.structure.some_leaves(fields).items()}
+        for i, value in () if batched else leaves.items():
+            field = self.fields[i]
+            has_axis = field.kind != "object" and np.ndim(value) > len(field.shape)
+            leaves[i] = value if has_axis else [value]
+        return leaves
+
     def replacing(self, fields: dict[int, Field]) -> "Layout":
         return replace(self, fields=tuple(fields.get(i, f) for i, f in enumerate(self.fields)))
 

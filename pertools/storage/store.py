@@ -17,6 +17,7 @@ from pertools.storage.streams import CHUNK_BYTES, ArrayStream, ValueStream, requ
 from pertools.support.checks import fits_in_memory
 
 _INDEX_BYTES = 48  # what a flush writes for each item, beside its row
+_BLANKS = {"text": "", "object": None}
 _HELD_AS = {float: np.dtype(np.float64), bool: np.dtype(bool)}  # These need no converting.
 
 
@@ -152,6 +153,32 @@ class Store:
         for backend in self._arranged().backends:
             backend.write(leaves, slots)
 
+    def overwrite(self, leaves: Leaves, slots: Slots, used: int) -> None:
+        """Replace some fields of stored items. Where a slot is -1, the value is only checked."""
+        before = self.arrangement
+        try:
+            self.encode(leaves, len(slots))
+            self.convert(leaves, len(slots), used)
+        except BaseException:
+            self.use(before)
+            raise
+        # Of duplicates the last wins, which not every library's indexing promises.
+        distinct, from_end = np.unique(slots[::-1], return_index=True)
+        if len(kept := len(slots) - 1 - from_end[distinct >= 0]) < len(slots):
+            slots = slots[kept]
+            for i, values in leaves.items():
+                leaves[i] = [values[k] for k in kept] if type(values) is list else values[kept]
+        try:
+            self._replace(leaves, slots)
+        except BaseException:  # An interrupt must not leave some of the fields changed.
+            self._replace(leaves, slots)
+            raise
+
+    def _replace(self, leaves: Leaves, slots: Slots) -> None:
+        for i in self.rows.fields.keys() & leaves.keys():
+            self.rows.columns[i][slots] = leaves[i]
+        self.write(leaves, slots)
+
     def is_crowded(self, items: int) -> bool:
         """Whether to flush and sweep before this many items are encoded."""
         if self.arrangement is None:
@@ -192,6 +219,32 @@ class Store:
         for backend in backends:
             backend.read(leaves, slots)
         return [leaves[i] for i in places]
+
+    def take(self, slots: Slots, places: tuple[int, ...] | None = None) -> list[Any]:
+        """`read` for a view: `slots` has any shape, and -1 gives zeros, "" or None."""
+        layout, _, backends = self._arranged()
+        flat, places = slots.ravel(), layout.places if places is None else places
+        if backends and len(flat) and flat.min() < 0:
+            absent = flat < 0
+            leaves = self.read(np.where(absent, flat.max(), flat), places)
+            for i, leaf in zip(places, leaves, strict=True):
+                leaf[absent] = _BLANKS.get(layout.fields[i].kind, 0)
+        else:
+            leaves = self.read(flat, places)
+        if slots.ndim == 1:
+            return leaves
+        return [leaf.reshape(slots.shape + leaf.shape[1:]) for leaf in leaves]
+
+    def column(self, i: int) -> NDArray[Any] | None:
+        """One field of every slot, as a view of the rows. None if it lives in a backend."""
+        in_backend = any(i in backend.fields for backend in self._backends())
+        return None if in_backend else self.rows.columns[i]
+
+    def like(self, array: NDArray[Any]) -> Any:
+        """An array of the host's, in the form and place in which `read` gives numbers."""
+        for backend in self._backends():
+            array = backend.like(array)
+        return array
 
     def fetch(self, slots: Slots, field: str | None = None) -> Any:
         """The items in these slots, or one field of them, such as `obs.image`."""

@@ -97,6 +97,15 @@ class Structure:
                 leaves += child.flatten(part, _joined(path, key))
         return leaves
 
+    def some_leaves(self, item: Any, path: str = "") -> dict[str, Any]:
+        """The leaves of a part of an item, by name. A dict may lack keys, or have unknown ones."""
+        if self.kind is None or not isinstance(item, Mapping):
+            return dict(zip(self.names(path), self.flatten(item, path), strict=True))
+        children, leaves = dict(zip(self.keys, self.children, strict=True)), {}
+        for key, part in item.items():
+            leaves |= children.get(key, Structure()).some_leaves(part, _joined(path, key))
+        return leaves
+
     def unflatten(self, leaves: Iterator[Any]) -> Any:
         if self.kind is None:
             return next(leaves)

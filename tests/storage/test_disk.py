@@ -194,6 +194,7 @@ CHANGES = {
     "update": lambda b, ids: b.update(ids, [9.0]),
     "recompute": lambda b, ids: b.recompute(lambda data: data["number"]),
     "priorities": lambda b, ids: b.priorities.update({ids[0]: 9.0}),
+    "set": lambda b, ids: b.set(ids, {"number": [9]}),
     "remove": lambda b, ids: b.remove(ids),
     "clear": lambda b, ids: b.clear(),
     "end_episode": lambda b, ids: b.end_episode(),
