@@ -1,6 +1,5 @@
 """The folder of a buffer on disk: its lock, its files, and the room that they need."""
 
-import ctypes
 import gc
 import mmap
 import os
@@ -15,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from pertools.native.cpython import leak
 from pertools.storage.parts import Disk
 from pertools.support.checks import TooLargeError
 from pertools.support.files import check_free_folder
@@ -51,8 +51,8 @@ class Folder:
 
     def after_fork(self) -> None:
         """Leak what the parent has open. Closing it would write to the database, or unlock."""
-        for inherited in (self._database, self._lock):
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+        leak(self._database)
+        leak(self._lock)
 
     @classmethod
     @contextmanager
