@@ -15,7 +15,7 @@ class Batch(NamedTuple):
     Attributes:
         data: The items, nested as they were added.
         ids: What `update` takes.
-        weights: The importance weights, as float32.
+        weights: The importance weights, as float32. Under `Device` they and the data are tensors.
         probabilities: The chance that one place in the batch held each item.
     """
 

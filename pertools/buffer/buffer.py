@@ -6,7 +6,8 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -29,8 +30,9 @@ from pertools.sampling import (
 )
 from pertools.schemes import Scheme
 from pertools.schemes.spec import from_spec, to_spec
-from pertools.storage import Disk, Layout, Storage, Store, Structure, map_leaves, parts
+from pertools.storage import Device, Disk, Layout, Storage, Store, Structure, map_leaves, parts
 from pertools.storage.backend import Leaves
+from pertools.storage.device import torch_device, usable_here
 from pertools.storage.folder import INDEX, Folder
 from pertools.storage.layout import as_columns, count_items
 from pertools.storage.streams import drained
@@ -73,8 +75,8 @@ class ReplayBuffer:
         recorder: A `Recorder`, which watches the draws.
         min_size: `sample` refuses until this many items can be drawn, 1 by default.
         example: An item that fixes the fields, shapes and dtypes. By default the first one does.
-        storage: `Frames`, `Disk`, `Objects` or `Finite`, or a list of them. By default an item's
-            numbers lie in one row of memory.
+        storage: `Frames`, `Disk`, `Device`, `Objects` or `Finite`, or a list of them. By default
+            an item's numbers lie in one row of memory.
         end_flags: Fields that end an episode, besides those with a usual name, each with its
             meaning: "terminated", "truncated" or "done" (either). `None` makes a field no flag.
         episodes: With `Episodes()` each item is one step, the buffer knows which follows which,
@@ -524,7 +526,7 @@ class ReplayBuffer:
             if folder is not None:
                 folder.check_open()
                 folder.sync()
-                self._save(folder.index, folder)
+                archive.write(folder.index, self._checkpoint(folder))
                 folder.flushed = time.monotonic()
             if store.plain is None:  # Only now does no index need what evicted items took.
                 store.sweep(self._sampler.stored_slots())
@@ -578,20 +580,20 @@ class ReplayBuffer:
             path: The file. Its folder is made if need be.
         """
         with self.lock:
-            self._store.check_open()
             folder = self._store.folder
             if folder is not None and file_path(path).resolve() in (folder.path, folder.index):
                 self.flush()
             else:
-                self._save(path, None)
+                archive.write(path, self._checkpoint())
 
-    def _save(self, path: str | os.PathLike[str], index_of: Folder | None) -> None:
+    def _checkpoint(self, index_of: Folder | None = None) -> dict[str, Any]:
+        """What a file holds. The index of a folder leaves out what the folder's other files do."""
+        self._store.check_open()
         recorder = self.recorder
         if recorder is not None and not hasattr(recorder, "state"):
             raise TypeError(f"the recorder {recorder!r:.60} cannot be saved: it has no state()")
         saved = None if recorder is None else archive.with_class(recorder)
-        tree = {"scheme": to_spec(self.scheme), "recorder": saved, **self._state(index_of)}
-        archive.write(path, tree)
+        return {"scheme": to_spec(self.scheme), "recorder": saved, **self._state(index_of)}
 
     def _state(self, index_of: Folder | None = None) -> dict[str, Any]:
         """All but the scheme and the recorder. Hold the lock until the streams are used up."""
@@ -612,7 +614,7 @@ class ReplayBuffer:
         path: str | os.PathLike[str],
         *,
         allow_pickle: bool = False,
-        storage: Disk | None = None,
+        storage: Disk | Device | None = None,
         scheme: Scheme | None = None,
     ) -> Self:
         """The buffer that `save` wrote to a file, or that lives in a `Disk` folder.
@@ -623,32 +625,21 @@ class ReplayBuffer:
             path: The file or the folder.
             allow_pickle: Needed for items that are Python objects, but not for numbers and text.
                 Unpickling can run any code.
-            storage: A `Disk` to load a file's items into, instead of memory.
+            storage: A `Disk` or `Device` to load a file's items into. By default they go to memory,
+                or to the saved `Device`; on a machine without it, to the CPU with a warning.
             scheme: The saved scheme, if its class is your own and has moved. `load` imports none
                 of your modules, so otherwise import that one first.
 
         Raises:
             CheckpointError: The file is damaged, newer, or no checkpoint.
         """
-        if not isinstance(storage, Disk | None):
-            raise TypeError(
-                f"a checkpoint knows its storage; only a Disk is added, not {storage!r}"
-            )
-        if not isinstance(allow_pickle, bool):
-            raise TypeError(f"allow_pickle must be True or False, not {allow_pickle!r}")
-        source, scheme = file_path(path), None if scheme is None else checked_scheme(scheme)
+        source = file_path(path)
         if not source.is_dir():
-            with archive.read(source, allow_pickle=allow_pickle) as state:
-                scheme, recorder = _scheme_and_recorder(state, source, scheme, allow_pickle)
-                if state["folder"]:
-                    raise CheckpointError(
-                        f"{source} is the index of a buffer on disk: load its folder instead"
-                    )
-                with Folder.creating(storage) as folder:
-                    buffer = cls._restored(state, scheme, recorder, folder, source)
-                    if folder is not None:
-                        buffer.flush()
-            return buffer
+            with (
+                archive.read(source, allow_pickle=allow_pickle) as state,
+                cls._loading(state, source, allow_pickle, storage, scheme) as buffer,
+            ):
+                return buffer
         if not (source / INDEX).is_file():
             raise CheckpointError(f"the folder {source} holds no buffer: it has no {INDEX}")
         if storage is not None:
@@ -664,6 +655,31 @@ class ReplayBuffer:
                 raise CheckpointError(f"{folder.index} is a whole checkpoint: load it as a file")
             folder.flush_every = state["folder"]["flush_every"]
             return cls._restored(state, scheme, recorder, folder, source)
+
+    @classmethod
+    @contextmanager
+    def _loading(
+        cls, state: Any, source: Path, allow_pickle: bool, storage: Any, scheme: Scheme | None
+    ) -> Iterator[Self]:
+        """The buffer of a whole checkpoint. If the block fails, a new folder is left empty."""
+        if not isinstance(storage, Disk | Device | None):
+            raise TypeError(
+                f"a checkpoint knows its storage; only a Disk or Device is added, not {storage!r}"
+            )
+        scheme, recorder = _scheme_and_recorder(state, source, scheme, allow_pickle)
+        if state["folder"]:
+            raise CheckpointError(
+                f"{source} is the index of a buffer on disk: load its folder instead"
+            )
+        if isinstance(storage, Device):
+            torch_device(storage)  # One that was asked for gets no stand-in.
+        if storage is not None:
+            state["storage"] = parts.moved(state["storage"], storage)
+        with Folder.creating(storage if isinstance(storage, Disk) else None) as folder:
+            buffer = cls._restored(state, scheme, recorder, folder, source)
+            if folder is not None:
+                buffer.flush()
+            yield buffer
 
     @classmethod
     def _restored(
@@ -715,7 +731,8 @@ def restore(
 ) -> Any:
     """The buffer that had this state. Pickles name this function and its arguments."""
     buffer, sampler = cls.__new__(cls), Sampler.from_state(state["sampler"], scheme)
-    store = Store(sampler.capacity, tuple(map(parts.from_data, state["storage"])), folder)
+    wanted = usable_here(tuple(map(parts.from_data, state["storage"])))
+    store = Store(sampler.capacity, wanted, folder)
     if state["items"] is not None:
         store.restore(state["items"], sampler.stored_slots(), in_place=bool(state["folder"]))
     buffer._join(sampler, store, EndFlags(state.get("end_flags")))
@@ -730,6 +747,8 @@ def _scheme_and_recorder(
 ) -> tuple[Scheme, Any]:
     """What a pickle holds as objects, and a checkpoint as plain data."""
     with archive.reading(source):
+        if "mix" in state:
+            raise CheckpointError(f"{source} holds a Mix: use Mix.load")
         spec, saved, _ = state["scheme"], state["recorder"], state["folder"]
         fields = state["items"]["fields"] if state["items"] else []
         if any(field["kind"] == "object" for field in fields):
@@ -741,7 +760,7 @@ def _scheme_and_recorder(
             raise CheckpointError(
                 f"cannot build the saved scheme: {error}, or pass it as load(path, scheme=...)"
             ) from error
-    elif _without_modules(to_spec(scheme)) != _without_modules(spec):
+    elif _without_modules(to_spec(checked_scheme(scheme))) != _without_modules(spec):
         raise ValueError(
             f"the buffer was saved under {spec}, not {scheme!r}; load it with that, and then call "
             "set_scheme"

@@ -61,7 +61,7 @@ class LaBER:
         if type(n) is not int or n < 1:
             n = whole_number("the batch size", n, 1)
         count = self.multiple * n
-        large = self.buffer.sample(count)
+        large: Any = self.buffer.sample(count)
         errors = reals(self.errors_of(large.data), "what errors_of returns", count, "item")
         places, probabilities = np.empty(n, np.int64), np.empty(n, np.float64)
         if resample.run(
@@ -70,7 +70,11 @@ class LaBER:
             check_range(errors, "the errors from errors_of", -MAX_MASS, MAX_MASS)
             raise ValueError("the errors from errors_of changed while they were being read")
         weights = (1 / count / probabilities).astype(np.float32)
-        data = map_leaves(lambda leaf: leaf.take(places, 0), large.data)
+        if type(large.weights) is np.ndarray:
+            data = map_leaves(lambda leaf: leaf.take(places, 0), large.data)
+        else:  # The buffer is on a `Device`.
+            data = map_leaves(lambda leaf: leaf[places], large.data)
+            weights = large.weights.new_tensor(weights)
         return Batch(data, large.ids.take(places), weights, probabilities)
 
     def _check_scheme(self) -> None:

@@ -58,6 +58,8 @@ def write(path: str | os.PathLike[str], tree: Any) -> None:
 @contextmanager
 def read(path: Path, *, allow_pickle: bool) -> Iterator[Any]:
     """The tree, whose streams can be read until the block ends."""
+    if not isinstance(allow_pickle, bool):
+        raise TypeError(f"allow_pickle must be True or False, not {allow_pickle!r}")
     with path.open("rb") as file:
         if file.read(2) not in (b"PK", b"P", b""):
             raise CheckpointError(f"{path} is not a pertools checkpoint, or its start is damaged")

@@ -6,11 +6,12 @@ lives elsewhere belongs to a `Backend`.
 
 from pertools.storage.fields import Field
 from pertools.storage.layout import Layout
-from pertools.storage.parts import Disk, Finite, Frames, Objects, Storage
+from pertools.storage.parts import Device, Disk, Finite, Frames, Objects, Storage
 from pertools.storage.store import Store
 from pertools.storage.structure import Structure, map_leaves
 
 __all__ = [
+    "Device",
     "Disk",
     "Field",
     "Finite",

@@ -26,10 +26,11 @@ class Backend:
     def own(self, leaves: Leaves) -> set[int]:
         return self.fields.keys() & leaves.keys()
 
-    def encode(self, leaves: Leaves, count: int | None) -> None:
+    def encode(self, leaves: Leaves, count: int | None) -> "Backend | None":
         """Check the values, and replace them by handles or by what `write` takes.
 
         No stored item may change. `count` is the length of the leading axis, or None for none.
+        A backend whose fields must widen for these values returns a wider copy of itself.
         """
         raise NotImplementedError
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pertools.storage.streams import require_intact
 from pertools.storage.structure import difference
-from pertools.support.arrays import as_pandas, is_array, plain, to_numpy
+from pertools.support.arrays import as_pandas, is_array, is_tensor, plain, to_numpy
 
 _EXACT = 2.0**53  # float64 holds every integer up to this
 _PLAIN_SETTINGS = ("name", "kind", "may_widen", "copy", "finite")
@@ -105,6 +105,8 @@ class Field:
         return values
 
     def check_finite(self, value: Any) -> None:
+        if is_tensor(value) and value.isfinite().all():
+            return
         array = numbers(self.name, value)
         if array.dtype.kind in "fc" and not (finite := np.isfinite(array)).all():
             place = tuple(np.argwhere(~finite)[0].tolist())

@@ -13,7 +13,7 @@ from pertools.storage.fields import Field, has_leading_axis, is_numbers, length_
 from pertools.storage.parts import Finite, Frames, Objects, object_fields
 from pertools.storage.streams import require_intact
 from pertools.storage.structure import Structure, a_few, choices
-from pertools.support.arrays import is_array, is_tensor, to_numpy
+from pertools.support.arrays import is_array, is_tensor, numpy_dtype, to_numpy
 
 FRAME_FIELDS = ("obs", "next_obs")
 
@@ -119,7 +119,7 @@ class Layout:
             if (
                 type(value := leaves.get(i)) is not np.ndarray
                 and i in leaves
-                and not is_tensor(value)
+                and not _has_tensors(value)
             ):
                 field = self.fields[i]
                 labelled = field.labelled(value, len(field.shape) + (count is not None))
@@ -142,7 +142,13 @@ class Layout:
                 field.objects(leaves[i], count)
 
 
+def _has_tensors(value: Any) -> bool:
+    return is_tensor(value[0] if type(value) is list and value else value)
+
+
 def _field_like(name: str, value: Any, batched: bool, declared: bool) -> Field:
+    if is_tensor(value):  # Only its form matters, and it may lie on a GPU.
+        value = np.broadcast_to(np.zeros((), numpy_dtype(value)), value.shape)
     kind = _kind_of(name, value, batched)
     if kind == "numbers":
         return Field.like(name, value, batched=batched, declared=declared)

@@ -114,23 +114,50 @@ class Disk:
         )
 
 
-Part = Frames | Objects | Finite | Disk
+@dataclass(frozen=True)
+class Device:
+    """Keeps the items' numbers in torch tensors on a device, such as a GPU.
+
+    `add`, `extend` and `set` take tensors there without a trip through the host. `sample` returns
+    its data and weights there, while ids and probabilities stay NumPy arrays. Text and objects stay
+    on the host. It does not combine with `Frames` or `Disk`.
+
+    Args:
+        device: A torch device or its name, "cuda" by default. "cpu" runs the same code.
+    """
+
+    device: Any = "cuda"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.device, str) and type(self.device).__module__ != "torch":
+            raise TypeError(f'Device takes a name such as "cuda:0", not {self.device!r:.60}')
+        vars(self).update(device=str(self.device))
+
+
+Part = Frames | Objects | Finite | Disk | Device
 Storage = Part | list[Any] | tuple[Any, ...] | None
-_SAVED = {kind.__name__: kind for kind in (Frames, Objects, Finite)}
+_SAVED = {kind.__name__: kind for kind in (Frames, Objects, Finite, Device)}
 
 
 def split(storage: Storage) -> tuple[tuple[Any, ...], Disk | None]:
-    """The parts that say how to store fields, and the one that says where."""
+    """The parts that a checkpoint keeps, and the `Disk`."""
     parts = [] if storage is None else storage if isinstance(storage, list | tuple) else [storage]
     for part in parts:
         if not isinstance(part, Part):
             raise TypeError(
-                "storage must be Frames(), Objects(), Finite(), Disk(folder) or a list of those, "
-                f"not {part!r}"
+                "storage must be Frames(), Objects(), Finite(), Disk(folder), Device(name) or a "
+                f"list of those, not {part!r}"
             )
     disks = [part for part in parts if isinstance(part, Disk)]
     if len(disks) > 1:
         raise ValueError("a buffer lives in one folder: give it one Disk")
+    for device in (part for part in parts if isinstance(part, Device)):
+        for other in parts:
+            if isinstance(other, Frames | Disk | Device) and other != device:
+                raise ValueError(
+                    f"{device!r} keeps whole arrays in that device's memory, so it does not "
+                    f"combine with {other!r}: choose one of the two"
+                )
     return tuple(p for p in parts if not isinstance(p, Disk)), disks[0] if disks else None
 
 
@@ -148,10 +175,16 @@ def check_eviction(parts: tuple[Any, ...], evict: str) -> None:
         )
 
 
+def moved(saved: list[dict[str, Any]], place: Disk | Device) -> list[dict[str, Any]]:
+    """A checkpoint's parts, for items that are to lie in `place` wherever they lay before."""
+    kept = [part for part in map(from_data, saved) if not isinstance(part, Device)]
+    return [to_data(part) for part in split([*kept, place])[0]]
+
+
 def to_data(part: Any) -> dict[str, Any]:
     return {"type": type(part).__name__, **vars(part)}
 
 
 def from_data(data: dict[str, Any]) -> Any:
     options = {name: value for name, value in data.items() if name not in ("type", "fields")}
-    return _SAVED[data["type"]](*data["fields"], **options)
+    return _SAVED[data["type"]](*data.get("fields", ()), **options)

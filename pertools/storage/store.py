@@ -7,13 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.storage.backend import Backend, Leaves, Slots
+from pertools.storage.device import Tensors, indexable, torch_device
 from pertools.storage.fields import Field
 from pertools.storage.folder import Folder
 from pertools.storage.layout import Layout
 from pertools.storage.objects import DiskObjects, MemoryObjects
 from pertools.storage.packed import PackedRows
+from pertools.storage.parts import Device
 from pertools.storage.pool import HANDLE, Pool, pools_for
 from pertools.storage.streams import CHUNK_BYTES, ArrayStream, ValueStream, require_intact
+from pertools.support.arrays import to_numpy
 from pertools.support.checks import fits_in_memory
 
 _INDEX_BYTES = 48  # what a flush writes for each item, beside its row
@@ -38,12 +41,13 @@ class Store:
 
     Args:
         capacity: The number of slots.
-        parts: The `Frames`, `Objects` and `Finite` that the user asked for.
+        parts: The `Frames`, `Objects`, `Finite` and `Device` that the user asked for.
         folder: Where the items lie, or None for memory.
     """
 
     def __init__(self, capacity: int, parts: tuple[Any, ...], folder: Folder | None) -> None:
         self.capacity, self.parts, self.folder = capacity, parts, folder
+        self.device = next((torch_device(p) for p in parts if isinstance(p, Device)), None)
         self.arrangement: Arrangement | None = None
         self.rows: Any = None
         self.plain: PackedRows | None = None
@@ -106,6 +110,9 @@ class Store:
                 backends.append(MemoryObjects(objects, self.capacity))
             else:
                 backends.append(DiskObjects(objects, self.folder))
+        if self.device is not None:
+            numeric = {i: field for i, field in in_rows.items() if field.is_numeric}
+            backends.append(Tensors(numeric, self.capacity, self.device))
         for backend in backends:
             in_rows = {i: f for i, f in in_rows.items() if i not in backend.fields}
             in_rows |= backend.handles
@@ -128,10 +135,14 @@ class Store:
     def encode(self, leaves: Leaves, count: int | None) -> None:
         """Check the leaves, and have the backends take theirs. No stored item changes."""
         layout, rows, backends = self._arranged()
-        if (labelled := layout.align(leaves, count)) is not layout:
-            self.use(Arrangement(labelled, rows, backends))
+        fitting = layout.align(leaves, count)
         for backend in backends:
-            backend.encode(leaves, count)
+            if (wider := backend.encode(leaves, count)) is not None:
+                fields = {i: f for i, f in wider.fields.items() if f is not backend.fields[i]}
+                fitting = fitting.replacing(fields)
+                backends = tuple(wider if other is backend else other for other in backends)
+        if fitting is not layout:
+            self.use(Arrangement(fitting, rows, backends))
 
     def convert(self, leaves: Leaves, count: int | None, used: int) -> None:
         """Give encoded leaves the rows' dtypes, widening the first `used` rows if they must."""
@@ -225,10 +236,10 @@ class Store:
         layout, _, backends = self._arranged()
         flat, places = slots.ravel(), layout.places if places is None else places
         if backends and len(flat) and flat.min() < 0:
-            absent = flat < 0
-            leaves = self.read(np.where(absent, flat.max(), flat), places)
+            absent = np.flatnonzero(flat < 0)
+            leaves = self.read(np.where(flat < 0, flat.max(), flat), places)
             for i, leaf in zip(places, leaves, strict=True):
-                leaf[absent] = _BLANKS.get(layout.fields[i].kind, 0)
+                indexable(leaf)[absent] = _BLANKS.get(layout.fields[i].kind, 0)
         else:
             leaves = self.read(flat, places)
         if slots.ndim == 1:
@@ -247,11 +258,11 @@ class Store:
         return array
 
     def fetch(self, slots: Slots, field: str | None = None) -> Any:
-        """The items in these slots, or one field of them, such as `obs.image`."""
+        """The items in these slots, or as a NumPy array one field of them, such as `obs.image`."""
         self.check_open()
         layout, slots = self.layout, np.ascontiguousarray(slots, np.int64)
         if field is not None:
-            return self.read(slots, (layout.place(field),))[0]
+            return to_numpy(self.read(slots, (layout.place(field),))[0], field)
         return layout.structure.unflatten(iter(self.read(slots, layout.places)))
 
     # The saved state
@@ -265,7 +276,7 @@ class Store:
         if self.arrangement is None:
             return None
         pools: list[dict[str, Any]] = []
-        numbering = {}
+        numbering: dict[int, NDArray[Any]] = {}
         for pool in self.pools:
             if in_place:
                 pools.append({"blocks": pool.blocks})
@@ -292,11 +303,12 @@ class Store:
 
     def _pieces(self, i: int, slots: Slots) -> Iterator[Any]:
         for chunk in _chunks(slots, self.layout.fields[i].size):
-            yield self.read(chunk, (i,))[0]
+            yield to_numpy(self.read(chunk, (i,))[0], "a stored field")
 
     def restore(self, state: dict[str, Any], slots: Slots, *, in_place: bool) -> None:
         """Hold what `state` gave for these slots."""
-        layout, handles = Layout.from_data(state), {}
+        layout = Layout.from_data(state)
+        handles: dict[int, NDArray[Any]] = {}  # what each saved handle is here
         if in_place:
             self.use(self._arrange(layout))
             for pool, saved in zip(self.pools, state["pools"], strict=True):
@@ -323,7 +335,8 @@ class Store:
     def _restore_piece(self, i: int, piece: Any, slots: Slots, in_place: bool) -> None:
         layout, rows, backends = self._arranged()
         leaves = {i: piece}
-        if not in_place and layout.fields[i].kind != "frames":
+        if not in_place and (field := layout.fields[i]).kind != "frames":
+            require_intact(not field.is_numeric or piece.dtype == field.dtype)
             for backend in backends:
                 backend.encode(leaves, len(slots))
             self.write(leaves, slots)

@@ -101,7 +101,8 @@ class Structure:
         """The leaves of a part of an item, by name. A dict may lack keys, or have unknown ones."""
         if self.kind is None or not isinstance(item, Mapping):
             return dict(zip(self.names(path), self.flatten(item, path), strict=True))
-        children, leaves = dict(zip(self.keys, self.children, strict=True)), {}
+        children = dict(zip(self.keys, self.children, strict=True))
+        leaves: dict[str, Any] = {}
         for key, part in item.items():
             leaves |= children.get(key, Structure()).some_leaves(part, _joined(path, key))
         return leaves

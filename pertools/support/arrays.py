@@ -67,6 +67,12 @@ def is_tensor(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def numpy_dtype(tensor: Any) -> np.dtype[Any]:
+    """The dtype that `to_numpy` would give this tensor."""
+    name = str(tensor.dtype).removeprefix("torch.")
+    return np.dtype("float32" if name.startswith(("bfloat", "float8")) else name)
+
+
 def as_pandas(value: Any) -> Any:
     """A pandas row or frame as it is, a pyarrow or polars table as a frame, and otherwise None."""
     pandas, kind = sys.modules.get("pandas"), type(value)
