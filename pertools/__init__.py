@@ -13,8 +13,8 @@ _moved.register()
 _HOMES = {
     "schemes": (
         "CER", "ERE", "LAP", "PSER", "BatchPlan", "CuriousReplay", "DequePriority", "DictPriority",
-        "Items", "LearnerLoss", "Linear", "Proportional", "RankBased", "ReLo", "Schedule", "Scheme",
-        "ShareOfTotal", "Uniform", "UniformMixing", "UntilFull",
+        "Fade", "Items", "LearnerLoss", "Linear", "Proportional", "RankBased", "ReLo", "Schedule",
+        "Scheme", "ShareOfTotal", "Uniform", "UniformMixing", "UntilFull",
     ),
     "sampling": ("Draw", "Episodes", "Placement", "Sampler", "SumTree"),
     "buffer": ("Batch", "LaBER", "ReplayBuffer"),
@@ -44,6 +44,7 @@ __all__ = [
     "Draw",
     "EnvWriter",
     "Episodes",
+    "Fade",
     "Finite",
     "Frames",
     "Items",
@@ -97,6 +98,7 @@ if TYPE_CHECKING:
         CuriousReplay,
         DequePriority,
         DictPriority,
+        Fade,
         Items,
         LearnerLoss,
         Linear,

@@ -51,12 +51,13 @@ from pertools.native.structs import (
 
 @entry
 def add(state: State, rows: Rows, item: object, error: float) -> int:
-    """Store one item with a checked `error`, or NaN for none. Returns its id, or UNREADABLE."""
+    """Store one item with a checked `error`, or NaN for none. Returns its id, or a failure."""
     if not _bind_item(rows, address_of(item), -1):
         return UNREADABLE
     thread = _release_gil_for(address_of(item), 1, rows.stride)
     new_id = add_item(state, error)
-    write_row(rows, new_id & ((1 << state.slot_bits) - 1), 0)
+    if new_id >= 0:
+        write_row(rows, new_id & ((1 << state.slot_bits) - 1), 0)
     take_gil(thread)
     return new_id
 
@@ -71,6 +72,7 @@ def extend(
     errors: Floats,
     priorities: Floats,
     masses: Floats,
+    signals: Floats,
     ends: Floats,
     follows: Ints,
     flags: int,
@@ -78,10 +80,12 @@ def extend(
     """Store an item for each place of `ids`. Returns 0, UNREADABLE or BAD_VALUE."""
     if not _bind_item(rows, address_of(items), len(ids) if has_axis else -1):
         return UNREADABLE
-    if not are_valid(state.settings, errors, priorities, masses):
+    if not are_valid(state.settings, errors, priorities, masses, signals):
         return BAD_VALUE
     thread = _release_gil_for(address_of(items), len(ids), rows.stride)
     add_items(state, rows, ids, errors, priorities, masses, ends, follows, flags)
+    if len(signals):
+        state.hooks.write_signals(state, ids, signals)
     take_gil(thread)
     return 0
 
@@ -129,7 +133,9 @@ def take_rows(rows: Rows, slots: Ints) -> object:
 
 
 @entry
-def update(state: State, ids: object, errors: object, priorities: Floats, masses: Floats) -> int:
+def update(
+    state: State, ids: object, errors: object, priorities: Floats, masses: Floats, signals: Floats
+) -> int:
     """Take new errors, float32 or float64. Returns 0, UNREADABLE, BAD_VALUE or NO_MEMORY."""
     python, id_array = interpreter(), object_at(address_of(ids))
     error_array, n = object_at(address_of(errors)), vector_length(id_array, python.int64)
@@ -143,7 +149,7 @@ def update(state: State, ids: object, errors: object, priorities: Floats, masses
     for i in range(len(source)):
         wide[i] = source[i]
     thread = release_gil(n, 0)
-    status = update_items(state, ints_at(id_array.data, n), wide, priorities, masses)
+    status = update_items(state, ints_at(id_array.data, n), wide, priorities, masses, signals)
     take_gil(thread)
     if narrow:
         free(address_of(wide))

@@ -9,6 +9,7 @@ from pertools.kernels.state import (
     RANK_POWER,
     STRATIFIED,
     TOO_FEW,
+    Ramp,
     State,
     id_in,
 )
@@ -26,10 +27,17 @@ FLOAT32_MAX = 3.4028234663852886e38
 def draw_batch(
     state: State, rows: Rows, ids: Ints, weights: Float32s, probabilities: Floats, beta: float
 ) -> int:
-    """Fill the three spans, of any length, and the rows' bound arrays. Returns 0 or a failure."""
+    """Fill the three spans, of any length, and the rows' bound arrays. Returns 0 or a failure.
+
+    `rows` may be at address 0, for none. A `beta` of NaN is the scheme's own.
+    """
     n, hooks = len(ids), state.hooks
     if state.drawable < state.min_size:
         return TOO_FEW
+    if len(state.fade.records):
+        hooks.faded_total(state)
+    if beta != beta:
+        beta = _value_at(state.settings.beta, state.count.steps)
     if hooks.draw_planned:
         status = hooks.draw_planned(state, ids, probabilities)
         if status:
@@ -43,7 +51,7 @@ def draw_batch(
                 state, quantiles, part(ids, first, count), part(probabilities, first, count)
             )
     _write_weights(weights, probabilities, _reference_probability(state, probabilities), beta)
-    if rows.stride:
+    if address_of(rows) and rows.stride:
         gather(rows, ids)
     if state.settings.mass_reads_replays:
         hooks.mark_dirty(state, ids)
@@ -53,6 +61,15 @@ def draw_batch(
     state.count.steps += 1
     state.drawn += n
     return 0
+
+
+@kernel
+def _value_at(ramp: Ramp, steps: int) -> float:
+    step = steps - ramp.origin
+    if step >= ramp.steps:
+        return ramp.end
+    share = step * ramp.jumps // ramp.steps / ramp.jumps if ramp.jumps else step / ramp.steps
+    return ramp.start + (ramp.end - ramp.start) * share
 
 
 @kernel

@@ -4,8 +4,10 @@ from pertools.kernels.ranks import RankIndex, insert_slots, remove_slots
 from pertools.kernels.state import (
     DIRTY,
     DRAWABLE,
-    GIVEN_MASS,
+    EQUAL_MASS,
     NO_MASS,
+    PINNED,
+    PRIORITY_POWER,
     RANK_POWER,
     STORED,
     Record,
@@ -36,18 +38,28 @@ def refresh(state: State, slots: Ints, given: Floats) -> None:
             prefetch(leaves + 8 * slots[i])
             record = records[slots[i]]
             masses[i] = record.priority if record.tag & DRAWABLE else 0.0
-        if law != GIVEN_MASS:
+        if law == PRIORITY_POWER:
             raise_to(masses, len(slots), state.settings.alpha)
         else:
-            for i in range(len(slots)):
-                record = records[slots[i]]
-                masses[i] = given[i] if len(given) and record.tag & DRAWABLE else 0.0
-                record.tag &= ~DIRTY if len(given) else -1
-            if len(state.dirty) and not len(given):
-                state.hooks.mark_dirty(state, slots)
-        _write_masses(state, slots, masses)
+            state.hooks.other_masses(state, slots, given, masses)
+        if len(state.fade.records):
+            state.hooks.fade_masses(state, slots, masses)
+        write_masses(state, slots, masses)
     if len(state.keys):
         state.hooks.refresh_keys(state, slots)
+
+
+@hook
+def other_masses(state: State, slots: Ints, given: Floats, masses: Floats) -> None:
+    """The part of `refresh` for masses that are no power of the priority."""
+    unknown = 1.0 if state.settings.law == EQUAL_MASS else 0.0
+    for i in range(len(slots)):
+        record, mass = state.records[slots[i]], unknown
+        if len(given):
+            record.tag, mass = record.tag & ~DIRTY, given[i]
+        masses[i] = mass if record.tag & DRAWABLE else 0.0
+    if len(state.dirty) and not len(given):
+        state.hooks.mark_dirty(state, slots)
 
 
 @kernel
@@ -56,8 +68,11 @@ def refresh_members(state: State, slots: Ints, given: Floats) -> None:
     for i in range(len(slots)):
         is_drawable = state.records[slots[i]].tag & DRAWABLE != 0
         state.drawable += set_member(state.drawable_slots, slots[i], is_drawable)
-    if not (state.count.in_ring or state.settings.evict_lowest):
-        repair(state.victims, slots)
+    if not state.settings.evict_lowest:
+        if len(state.eviction_keys):
+            state.hooks.refresh_victims(state, slots)
+        elif not state.count.in_ring:
+            repair(state.victims, slots)
     if state.recency.root:
         state.hooks.reindex(state, state.recency, slots)
     state.hooks.refresh(state, slots, given)
@@ -71,7 +86,7 @@ def refresh_one(state: State, slot: int, given: Floats) -> None:
 
 
 @kernel
-def _write_masses(state: State, leaves: Ints, masses: Floats) -> None:
+def write_masses(state: State, leaves: Ints, masses: Floats) -> None:
     level, positive = state.mass.levels[0], state.positive
     for i in range(len(leaves)):
         positive += (masses[i] > 0) - (level[leaves[i]] > 0)
@@ -107,9 +122,22 @@ def refresh_keys(state: State, slots: Ints) -> None:
             new_lows += (old == low) | (key < low)
             new_highs += (old == high) | (key > high)
     if state.settings.evict_lowest:
-        repair(state.victims, part(lows, 0, new_lows))
+        if len(state.eviction_keys):
+            state.hooks.refresh_victims(state, slots)
+        else:
+            repair(state.victims, part(lows, 0, new_lows))
     repair(state.highest_key, part(highs, 0, new_highs))
     repair(state.key_sum, slots)
+
+
+@hook
+def refresh_victims(state: State, slots: Ints) -> None:
+    """Keep the order of eviction, in which pinned items have no place."""
+    keys = state.keys if state.settings.evict_lowest else state.serials
+    for i in range(len(slots)):
+        is_pinned = state.records[slots[i]].tag & PINNED
+        state.eviction_keys[slots[i]] = 0.0 if is_pinned else keys[slots[i]]
+    repair(state.victims, slots)
 
 
 @hook
@@ -140,7 +168,7 @@ def _resize_rank_law(state: State) -> None:
         for i in range(count):
             ranks[i], masses[i] = first + i, first + i + 1 if growing else 0
         raise_to(masses, count, -state.settings.alpha)
-        _write_masses(state, part(ranks, 0, count), masses)
+        write_masses(state, part(ranks, 0, count), masses)
         state.ranked += count if growing else -count
 
 

@@ -5,12 +5,14 @@ import math
 from pertools.kernels.masses import key_of, refresh_members, refresh_one
 from pertools.kernels.rows import Rows, write_row
 from pertools.kernels.state import (
+    ALL_PINNED,
     DRAWABLE,
     FIXED,
     FLAG_BITS,
     HAS_ERROR,
     MAX_SEEN,
     MEAN,
+    PINNED,
     SHARE_OF_TOTAL,
     STORED,
     TRACKED,
@@ -27,7 +29,7 @@ from pertools.native.memory import CHUNK, scratch_ints
 from pertools.native.power import TINY
 from pertools.native.structs import Floats, Ints, floats_at, part
 
-REMOVE, HOLD, RELEASE, END, SET_PRIORITY, RESTORE = range(6)  # what `edit` does
+REMOVE, HOLD, RELEASE, PIN, UNPIN, END, SET_PRIORITY, RESTORE = range(8)  # what `edit` does
 
 
 @kernel
@@ -39,7 +41,8 @@ def initial_priority(state: State) -> float:
     if rule == FIXED or (rule == UNTIL_FULL and state.size < state.capacity):
         return settings.initial_value
     if rule == SHARE_OF_TOTAL:
-        share = state.mass.top / settings.initial_value
+        total = state.hooks.faded_total(state) if len(state.fade.records) else state.mass.top
+        share = total / settings.initial_value
         priority = math.pow(share, 1 / settings.alpha) if share > 0 else 1.0
         return priority if priority < settings.initial_cap else settings.initial_cap
     if state.size == 0:
@@ -88,6 +91,7 @@ def _vacate(state: State, slot: int) -> None:
         state.hooks.order_departure(state, slot)
     if len(state.links):
         state.hooks.link_departure(state, slot)
+    state.pinned -= record.tag & PINNED != 0
     record.tag &= -(1 << FLAG_BITS)
     state.size -= 1
 
@@ -120,6 +124,14 @@ def insert(
     state.serials[slot] = counters.added
     if len(state.follows):
         state.follows[slot] = follows
+    if flags & PINNED:
+        state.pinned, counters.in_ring = state.pinned + 1, 0
+    if len(state.fade.records):
+        birth = counters.steps if state.fade.by_samples else counters.added
+        state.hooks.fade_from(state, slot, birth)
+    defaults = state.default_signals
+    for signal in range(len(defaults)):
+        state.signals[slot * len(defaults) + signal] = defaults[signal]
     if state.tracker:
         state.hooks.track_arrival(state, slot)
     if state.order.is_kept:
@@ -132,7 +144,12 @@ def insert(
 
 @kernel
 def add_item(state: State, error: float) -> int:
-    """The usual add: one drawable item, whose priority and mass the kernels work out."""
+    """The usual add: one drawable item, whose priority and mass the kernels work out.
+
+    Returns its id, or ALL_PINNED.
+    """
+    if state.pinned == state.capacity:
+        return ALL_PINNED
     none = floats_at(0, 0)
     return state.hooks.insert(state, -1, error, math.nan, none, DRAWABLE, state.count.last_id)
 
@@ -149,9 +166,12 @@ def add_items(
     follows: Ints,
     flags: int,
 ) -> None:
-    """Store the staged rows, any number of them, and fill `ids`. The other spans may be empty."""
+    """Store the staged rows, any number of them, and fill `ids`. The other spans may be empty.
+
+    There must be a slot that is not pinned.
+    """
     n, counters, mask = len(ids), state.count, (1 << state.slot_bits) - 1
-    first_kept, first_victim = max(n - state.capacity, 0), n
+    first_kept, first_victim = max(n - state.capacity + state.pinned, 0), n
     for i in range(n):
         if i == first_kept and state.settings.evict_lowest and n > 1:
             # Chosen beforehand, so that items of one call never evict each other.
@@ -163,7 +183,7 @@ def add_items(
             errors[i] if len(errors) else math.nan,
             priorities[i] if len(priorities) else math.nan,
             part(masses, i, 1) if len(masses) else masses,
-            flags,
+            flags if i >= first_kept else flags & ~PINNED,
             follows[i] if len(follows) else counters.last_id,
         )
         write_row(rows, ids[i] & mask, i)
@@ -226,6 +246,14 @@ def edit(state: State, action: int, ids: Ints, priorities: Floats) -> None:
                 _hold(state, slot, True)
             elif action == RELEASE:
                 _hold(state, slot, False)
+            elif action == PIN:
+                state.pinned += record.tag & PINNED == 0
+                record.tag, counters.in_ring = record.tag | PINNED, 0
+            elif action == UNPIN:
+                state.pinned -= record.tag & PINNED != 0
+                record.tag &= ~PINNED
+            elif action == RESTORE and len(state.fade.records):
+                state.hooks.fade_from(state, slot, state.fade.records[slot].birth)
             elif action == END:
                 _end_episode(state, ids[i], slot)
             elif action == SET_PRIORITY:

@@ -19,8 +19,9 @@ from pertools.native.structs import (
 
 MAX_REPLAYS = 2**32 - 1
 
-# Where masses come from: nowhere, a power of the priority or of the rank, or the caller.
-NO_MASS, PRIORITY_POWER, RANK_POWER, GIVEN_MASS = range(4)
+# Where masses come from: nowhere, a power of the priority or of the rank, or the caller. Equal
+# masses need a tree only if they fade.
+NO_MASS, EQUAL_MASS, PRIORITY_POWER, RANK_POWER, GIVEN_MASS = range(5)
 MAX_SEEN, MAX_STORED, MEAN, FIXED, UNTIL_FULL, SHARE_OF_TOTAL = range(6)
 STRATIFIED, IID, WITHOUT_REPLACEMENT = range(3)
 BY_BATCH, BY_BUFFER, UNSCALED = range(3)
@@ -29,11 +30,12 @@ BY_BATCH, BY_BUFFER, UNSCALED = range(3)
 STORED, DRAWABLE, HAS_ERROR = 1, 2, 4
 TRACKED, REPLAYED = 8, 16  # A recorder follows the item's life, and has seen it drawn.
 SEEN = 32  # Marks repeats within one call.
+PINNED = 64
 DIRTY = 128  # Its given mass is out of date.
 FLAG_BITS = 8
 
 # What a call returns in place of its result. Nothing has changed.
-UNREADABLE, BAD_VALUE, TOO_FEW, NO_MEMORY = -1, -2, -3, -4
+UNREADABLE, BAD_VALUE, TOO_FEW, NO_MEMORY, ALL_PINNED = -1, -2, -3, -4, -5
 
 
 class Record(Structure):
@@ -71,6 +73,27 @@ class AgeOrder(Structure):
     )
 
 
+class FadeRecord(Structure):
+    """2^(birth / half_life) is `factor` × 2^`doublings`. `mass` is the one before fading."""
+
+    _fields_ = (*float_fields("mass factor birth"), ("doublings", c_int64))
+
+
+class Fading(Structure):
+    _fields_ = (
+        ("half_life", c_double),
+        *int_fields("by_samples shift"),
+        ("positive", c_int64),  # records with a mass above 0
+        ("records", span_of(FadeRecord)),
+    )
+
+
+class Ramp(Structure):
+    """A linear schedule that began at the step `origin`. With 0 `steps` it stays at its end."""
+
+    _fields_ = (*float_fields("start end"), *int_fields("steps jumps origin"))
+
+
 class Counters(Structure):
     """With the records, serials, links and free slots, all that a checkpoint needs."""
 
@@ -86,6 +109,7 @@ class Settings(Structure):
     _fields_ = (
         *int_fields("law initial draw normalize evict_lowest has_plan mass_reads_replays"),
         *float_fields("alpha eps clip max_error max_priority initial_value initial_cap"),
+        ("beta", Ramp),
     )
 
 
@@ -97,12 +121,13 @@ class Plan(Structure):
 
 class Hooks(HookTable):
     _fields_ = (
-        *int_fields("insert choose_victims refresh refresh_keys mark_dirty spread"),
+        *int_fields("insert choose_victims refresh other_masses refresh_keys mark_dirty spread"),
         *int_fields("draw_batch draw_uniformly draw_planned least_probability probabilities_of"),
         *int_fields("reindex slots_at_ranks ranks_of_slots"),
         *int_fields("track_arrival track_departure track_batch"),
         *int_fields("link_arrival link_departure link_end refresh_runs"),
         *int_fields("order_arrival order_departure"),
+        *int_fields("fade_from fade_masses faded_total refresh_victims write_signals"),
     )
 
 
@@ -114,7 +139,7 @@ class State(Structure):
         ("settings", Settings),
         ("plan", Plan),
         ("hooks", Hooks),
-        *int_fields("capacity slot_bits min_size size drawable"),
+        *int_fields("capacity slot_bits min_size size drawable pinned has_storage"),
         ("drawn", c_int64),  # items, since the sampler was built or loaded
         ("positive", c_int64),  # leaves of `mass` above 0
         ("ranked", c_int64),  # ranks that have their mass
@@ -126,6 +151,10 @@ class State(Structure):
         ("keys", Floats),  # priorities, for the trees that need them side by side
         ("follows", Ints),  # the id of the step before, in the same episode
         ("spread", Floats),
+        ("signals", Floats),  # a row for each slot
+        ("default_signals", Floats),
+        ("eviction_keys", Floats),  # With pins, `victims` has these leaves: 0 for a pinned item.
+        ("fade", Fading),
         ("links", Links),
         *int_fields("horizon across"),
         ("order", AgeOrder),

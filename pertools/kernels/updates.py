@@ -3,6 +3,8 @@
 Every span here may have any length.
 """
 
+import sys
+
 from pertools.kernels.state import (
     BAD_VALUE,
     FLAG_BITS,
@@ -16,6 +18,7 @@ from pertools.native.compile import entry, hook, kernel
 from pertools.native.memory import CHUNK, prefetch, scratch_floats, scratch_ints
 from pertools.native.structs import Floats, Ints, address_of, floats_at, part
 
+FLOAT64_MAX = sys.float_info.max
 _SPREAD_AHEAD = 16  # items whose earlier steps are on their way from memory
 
 
@@ -34,11 +37,14 @@ def all_within(values: Floats, low: float, high: float) -> bool:
 
 
 @kernel
-def are_valid(settings: Settings, errors: Floats, priorities: Floats, masses: Floats) -> bool:
+def are_valid(
+    settings: Settings, errors: Floats, priorities: Floats, masses: Floats, signals: Floats
+) -> bool:
     return (
         all_within(errors, -settings.max_error, settings.max_error)
         & all_within(priorities, 0.0, settings.max_priority)
         & all_within(masses, 0.0, MAX_MASS)
+        & all_within(signals, -FLOAT64_MAX, FLOAT64_MAX)
     )
 
 
@@ -56,20 +62,22 @@ def _all_issued(state: State, ids: Ints) -> bool:
 
 @entry
 def would_update(
-    state: State, ids: Ints, errors: Floats, priorities: Floats, masses: Floats
+    state: State, ids: Ints, errors: Floats, priorities: Floats, masses: Floats, signals: Floats
 ) -> int:
     """Whether `update_items` would take these."""
-    return _all_issued(state, ids) & are_valid(state.settings, errors, priorities, masses)
+    return _all_issued(state, ids) & are_valid(state.settings, errors, priorities, masses, signals)
 
 
 @kernel
 def update_items(
-    state: State, ids: Ints, errors: Floats, priorities: Floats, masses: Floats
+    state: State, ids: Ints, errors: Floats, priorities: Floats, masses: Floats, signals: Floats
 ) -> int:
-    """Returns 0 or BAD_VALUE. `priorities` and `masses` are empty unless the scheme gave them."""
+    """Returns 0 or BAD_VALUE. The last three spans are empty unless the scheme has its own."""
     records, shift, counters, settings = state.records, state.slot_bits, state.count, state.settings
-    if not (_all_issued(state, ids) & are_valid(settings, errors, priorities, masses)):
+    if not (_all_issued(state, ids) & are_valid(settings, errors, priorities, masses, signals)):
         return BAD_VALUE
+    if len(signals):
+        state.hooks.write_signals(state, ids, signals)
     changed, given = scratch_ints(), part(scratch_floats(), 0, CHUNK if len(masses) else 0)
     largest, steps, count, stale = counters.max_seen, counters.steps, 0, 0
     for i in range(len(ids)):
@@ -94,6 +102,16 @@ def update_items(
     if len(state.spread):
         state.hooks.spread(state, ids, errors, priorities)
     return 0
+
+
+@hook
+def write_signals(state: State, ids: Ints, signals: Floats) -> None:
+    """`signals` has a row for each signal, with a value for each id."""
+    width = len(state.default_signals)
+    for i in range(len(ids)):
+        slot = slot_of(state.records, state.slot_bits, ids[i])
+        for signal in range(width if slot >= 0 else 0):
+            state.signals[slot * width + signal] = signals[signal * len(ids) + i]
 
 
 @hook
@@ -128,12 +146,16 @@ def spread(state: State, ids: Ints, errors: Floats, priorities: Floats) -> None:
 
 
 @entry
-def set_masses(state: State, ids: Ints, masses: Floats) -> int:
-    """Returns 0 or BAD_VALUE."""
-    if not all_within(masses, 0.0, MAX_MASS):
+def set_masses(state: State, ids: Ints, masses: Floats, signals: Floats) -> int:
+    """Write masses, new signals, or both. Returns 0 or BAD_VALUE."""
+    if not (all_within(masses, 0.0, MAX_MASS) & all_within(signals, -FLOAT64_MAX, FLOAT64_MAX)):
         return BAD_VALUE
+    if len(signals):
+        state.hooks.write_signals(state, ids, signals)
+        for i in range(len(ids)):
+            state.count.stale_updates += slot_of(state.records, state.slot_bits, ids[i]) < 0
     changed, given, count = scratch_ints(), scratch_floats(), 0
-    for i in range(len(ids)):
+    for i in range(len(masses)):
         changed[count], given[count] = slot_of(state.records, state.slot_bits, ids[i]), masses[i]
         count += changed[count] >= 0
         if count == CHUNK or i + 1 == len(ids):
@@ -144,11 +166,13 @@ def set_masses(state: State, ids: Ints, masses: Floats) -> int:
 
 @entry
 def read_columns(state: State, ids: Ints, errors: Floats, keep_priority: int, out: Floats) -> None:
-    """Fill the rows error, priority and replays of `out`, as they are or with these `errors`.
+    """Fill `out` with the rows error, priority, replays and signals, given any new `errors`.
 
     Any id is safe: one that is not stored reads as a new item of priority 1.
     """
-    n, records = len(ids), state.records
+    n, records, width = len(ids), state.records, len(state.default_signals)
+    for i in range(n if width else 0):
+        prefetch(address_of(state.signals) + 8 * width * (ids[i] & ((1 << state.slot_bits) - 1)))
     for i in range(n):
         slot = slot_of(records, state.slot_bits, ids[i])
         error, priority, replays = 1.0, 1.0, 0.0
@@ -160,3 +184,6 @@ def read_columns(state: State, ids: Ints, errors: Floats, keep_priority: int, ou
             error = errors[i]
             priority = priority if keep_priority else priority_for(state.settings, error)
         out[i], out[n + i], out[2 * n + i] = error, priority, replays
+        signals = part(state.signals, slot * width, width) if slot >= 0 else state.default_signals
+        for signal in range(width):
+            out[(3 + signal) * n + i] = signals[signal]

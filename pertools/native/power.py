@@ -74,6 +74,13 @@ def _raise_line(emit: Emitter, values: Any, start: Any, stop: Any, exponent: Any
     result.where(x.compare(">", 0.0), 0.0).store(values, start)
 
 
+@instruction(float, int)
+def power_of_two(emit: Emitter, exponent: Any) -> Any:
+    """For an exponent from -1022 to 1023."""
+    builder = emit.builder
+    return builder.bitcast(builder.shl(builder.add(exponent, I64(1023)), I64(52)), F64)
+
+
 @kernel
 def raise_to(values: Floats, count: int, exponent: float) -> None:
     """values[:count] **= exponent, but 0 stays 0. The span is padded to a multiple of eight."""

@@ -1,5 +1,6 @@
 """The state that follows a scheme: priorities, ids, eviction, random stream and weights."""
 
+from pertools.sampling import jit  # noqa: F401  (It tells Numba of the two classes.)
 from pertools.sampling.episodes import Episodes
 from pertools.sampling.sampler import (
     DEFAULT_SCHEME,
@@ -10,6 +11,7 @@ from pertools.sampling.sampler import (
     Sampler,
     as_errors,
     checked_scheme,
+    stream_position,
 )
 from pertools.sampling.sum_tree import SumTree
 
@@ -24,4 +26,5 @@ __all__ = [
     "SumTree",
     "as_errors",
     "checked_scheme",
+    "stream_position",
 ]

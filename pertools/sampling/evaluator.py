@@ -11,18 +11,30 @@ from pertools.kernels import masses as mass_kernels
 from pertools.kernels import updates
 from pertools.kernels.state import DRAWABLE, HAS_ERROR, STORED
 from pertools.kernels.trees import MAX_CAPACITY, MAX_MASS
+from pertools.kernels.updates import FLOAT64_MAX
 from pertools.sampling.history import SamplerHistory
 from pertools.sampling.state import Ids, SamplerState
-from pertools.schemes.base import COLUMNS, BatchPlan, Floats, Scheme, extremes, replaces, with_alpha
+from pertools.schemes import Fade
+from pertools.schemes.base import (
+    COLUMNS,
+    BatchPlan,
+    Floats,
+    Scheme,
+    declared_signals,
+    extremes,
+    replaces,
+    with_alpha,
+)
 from pertools.schemes.spec import keywords
 from pertools.support.arrays import check_range, reals
 from pertools.support.checks import real_number, suggestion, whole_number
 
 Columns = dict[str, Floats]
+Given = tuple[Floats | None, Floats | None, Floats | None]  # priorities, masses and signals
+NOTHING_GIVEN: Given = None, None, None
 
 _FLOAT64 = np.dtype(np.float64)
 _OF_ITEM_ALONE = ("error", "priority", "replays")
-_BEFORE_RANKING = (*_OF_ITEM_ALONE, "age")
 _SPOT_CHECK_EVERY = 256
 # Keywords that have no say in how an error becomes a priority.
 _OTHER_KEYWORDS = ("alpha", "beta", "draw", "initial", "normalize", "evict")
@@ -38,30 +50,33 @@ class Evaluator:
     def __init__(self, state: SamplerState) -> None:
         self._state, self._scheme, self._name = state, state.active, type(state.scheme).__name__
         self._by_row = state.own_mass and state.scheme.depends_on is not None
+        self._names = (*_OF_ITEM_ALONE, *state.signals)
         if self._by_row:
             self._try_declaration()
         self.refresh_masses()
 
-    def for_errors(self, ids: Ids | None, errors: Floats) -> tuple[Floats, Floats | None]:
-        """The priorities and masses that errors give to stored items or, for None, to new ones."""
-        state, columns = self._state, self._read(ids, errors)
+    def for_errors(self, ids: Ids | None, errors: Floats, signals: Any) -> Given:
+        """What new errors and signals give to stored items or, for None, to new ones."""
+        columns, table = self._read(ids, len(errors), errors, signals)
         try:
-            if state.own_priority:
+            if self._state.own_priority:
                 derive = partial(self._derived, ids, columns)
                 columns["priority"] = _priorities(self._scheme, columns, derive)
-            return columns["priority"], self._row_masses(columns) if self._by_row else None
+            return columns["priority"], self._row_masses(columns) if self._by_row else None, table
         except Exception:
-            self.check(errors=errors)  # Bad input is not the scheme's fault.
+            self.check(errors=errors, signals=table)  # Bad input is not the scheme's fault.
             raise
 
-    def for_priorities(self, ids: Ids | None, priorities: Floats) -> Floats | None:
-        """The checked masses that items will have with these priorities and no error."""
-        if not self._by_row:
-            return None
-        shown = _read_only(priorities)
-        masses = self._row_masses(self._read(ids, shown) | {"priority": shown})
+    def without_errors(self, ids: Ids | None, priorities: Floats | None, signals: Any) -> Given:
+        """The same, checked, for items that get these priorities or keep their own."""
+        count = len(ids if priorities is None else priorities)  # type: ignore[arg-type]
+        columns, table = self._read(ids, count, None, signals)
+        if priorities is not None:
+            columns["error"] = columns["priority"] = _read_only(priorities)
+        self.check(signals=table)
+        masses = self._row_masses(columns) if self._by_row else None
         self.check(masses=masses)
-        return masses
+        return None, masses, table
 
     def refresh_masses(self) -> None:
         """Evaluate the masses that are out of date."""
@@ -74,9 +89,9 @@ class Evaluator:
         else:
             return
         if len(ids):
-            columns = self._read(ids, None)
+            columns, _ = self._read(ids, len(ids), None, None)
             masses = self._masses(columns, partial(self._derived, ids, columns))
-            if updates.set_masses.run(native, ids, masses):
+            if updates.set_masses.run(native, ids, masses, None):
                 self.check(masses=masses)
         native.dirty_count = 0
 
@@ -91,29 +106,47 @@ class Evaluator:
         native.window = 0 if plan.window is None else min(int(plan.window), MAX_CAPACITY)
         return True
 
-    def check(self, errors: Any = None, priorities: Any = None, masses: Any = None) -> None:
+    def check(
+        self, errors: Any = None, priorities: Any = None, masses: Any = None, signals: Any = None
+    ) -> None:
         """Name the value that a kernel has refused, if it is among these arrays."""
         settings = self._state.settings
         if errors is not None:
             check_range(errors, "errors", -settings.max_error, settings.max_error)
+        if signals is not None:
+            for name, values in zip(self._state.signals, signals, strict=True):
+                check_range(values, f"the signal {name!r}", -FLOAT64_MAX, FLOAT64_MAX)
         if priorities is not None:
             check_range(priorities, f"the priority from {self._name}", 0.0, settings.max_priority)
         if masses is not None:
             check_range(masses, f"the mass from {self._name}", 0.0, MAX_MASS)
 
-    def _read(self, ids: Ids | None, errors: Any) -> Columns:
-        """The stored columns. New `errors` change the priority, unless the scheme has its own."""
-        state = self._state
-        if ids is None:
-            table = np.zeros((3, len(errors)), np.float64)
-            table[0] = errors
-            if not state.own_priority:
-                table[1] = self._scheme.bounded(np.abs(errors))
-        else:
-            table = np.empty((3, len(ids)), np.float64)
+    def _read(self, ids: Ids | None, count: int, errors: Any, signals: Any) -> tuple[Columns, Any]:
+        """The stored columns with these changes, and a table of the signals if any were given.
+
+        New `errors` change the priority too, unless the scheme has a rule of its own.
+        """
+        state, names, changed = self._state, self._names, False
+        table = np.empty((len(names), count), np.float64)
+        if ids is not None:
             updates.read_columns.run(state.native, ids, errors, state.own_priority, table)
+        else:
+            table.T[:] = 0.0, 0.0, 0.0, *state.default_signals.values()
+            if errors is not None:
+                table[0] = errors
+                table[1] = 0.0 if state.own_priority else self._scheme.bounded(np.abs(errors))
+        for row in range(3, len(names) if signals is not None else 0):
+            if (name := names[row]) in signals:
+                values, changed = signals[name], True
+                is_plain = type(values) is np.ndarray and values.dtype.kind == "f"
+                if not (is_plain and values.shape == (count,)):
+                    values = reals(values, f"the signal {name!r}", count, "item")
+                table[row] = values
         table.setflags(write=False)
-        return {"error": table[0], "priority": table[1], "replays": table[2]}
+        columns = {"error": table[0], "priority": table[1], "replays": table[2]}
+        for row in range(3, len(names)):
+            columns[names[row]] = table[row]
+        return columns, table[3:] if changed else None
 
     def _derived(self, ids: Ids | None, columns: Columns, name: str) -> Floats:
         """The age or the rank, which cost more and are seldom read."""
@@ -127,7 +160,9 @@ class Evaluator:
 
     def _masses(self, columns: Columns, derive: Any = None) -> Floats:
         scheme = self._scheme
-        readable = COLUMNS if scheme.depends_on is None else scheme.depends_on
+        readable = (
+            (*COLUMNS, *self._state.signals) if scheme.depends_on is None else scheme.depends_on
+        )
         items = ItemColumns(scheme, readable, columns, derive)
         return _result(scheme, "mass", scheme.mass(items), len(items))
 
@@ -155,6 +190,8 @@ class Evaluator:
             )
         errors = np.array([0.7, -0.02, 3.0, 1e-3, -40.0, 0.3, 1.0, 900.0])
         made_up = {"error": errors, "priority": np.abs(errors), "replays": np.arange(8.0) * 3 % 8}
+        for signal, default in self._state.default_signals.items():
+            made_up[signal] = default + np.arange(8.0) * 5 % 8 / 8
         for column in declared:
             if column in ("age", "rank"):
                 raise ValueError(
@@ -183,7 +220,7 @@ class ItemColumns:
         derive: Callable[[str], Floats],
     ) -> None:
         self._scheme, self._readable, self._derive = scheme, readable, derive
-        self._count = len(known["error"])
+        self._known, self._count = known, len(known["error"])
         for name in readable:
             if name in known:
                 setattr(self, name, known[name])
@@ -192,10 +229,15 @@ class ItemColumns:
         return self._count
 
     def __getattr__(self, name: str) -> Floats:
-        if name not in COLUMNS:
-            raise AttributeError(f"items have no column {name!r}: {suggestion(name, COLUMNS)}")
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in (columns := dict.fromkeys([*COLUMNS, *self._known])):
+            raise AttributeError(
+                f"items have no column {name!r}: {suggestion(name, columns)}, and the signals "
+                "that the scheme declares"
+            )
         scheme = type(self._scheme).__name__
-        if name == "rank" and self._readable is _BEFORE_RANKING:
+        if name == "rank" and "age" in self._readable and name not in self._readable:
             raise ValueError(f"{scheme}.priority cannot read the rank; mass can")
         if name not in self._readable:
             raise ValueError(
@@ -249,6 +291,8 @@ def carried_over(history: SamplerHistory, old: Scheme, new: Scheme) -> SamplerHi
             "replays": records["replays"][slots].astype(np.float64),
             "age": history.counters["added"] - history.serials[slots],
         }
+        for name, default in declared_signals(new).items():
+            columns[name] = history.signals.get(name, np.full(len(records), default))[slots]
         known = {name: _read_only(column) for name, column in columns.items()}
         priorities = _priorities(with_alpha(new, extremes(new.alpha)[0]), known, None)
         check_range(priorities, f"the priority from {type(new).__name__}", 0.0, np.inf)
@@ -261,11 +305,14 @@ def carried_over(history: SamplerHistory, old: Scheme, new: Scheme) -> SamplerHi
 def _priority_rule(scheme: Scheme) -> object:
     if not (replaces(scheme, "priority") or replaces(scheme, "bounded")):
         return scheme.eps, scheme.clip, tuple(scheme.spread())
-    return type(scheme), {k: v for k, v in keywords(scheme).items() if k not in _OTHER_KEYWORDS}
+    settings = keywords(scheme).items()
+    return type(scheme), {
+        k: v for k, v in settings if k not in _OTHER_KEYWORDS and not isinstance(v, Fade)
+    }
 
 
 def _priorities(scheme: Scheme, columns: Columns, derive: Any) -> Floats:
-    items = ItemColumns(scheme, _BEFORE_RANKING, columns, derive)
+    items = ItemColumns(scheme, (*columns, "age"), columns, derive)
     return _read_only(_result(scheme, "priority", scheme.priority(items), len(items)))
 
 

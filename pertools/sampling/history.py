@@ -1,12 +1,12 @@
 """What a sampler knows apart from its scheme. Every tree is a function of this and the scheme."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.kernels.state import DIRTY, FLAG_BITS, STORED, Counters, Link, Record
+from pertools.kernels.state import DIRTY, FLAG_BITS, PINNED, STORED, Counters, Link, Record
 from pertools.kernels.trees import MAX_CAPACITY, MAX_MASS
 from pertools.sampling.episodes import Episodes
 from pertools.support.checks import fits_in_memory, whole_number
@@ -29,6 +29,10 @@ class SamplerHistory:
     follows: NDArray[np.int64] | None = None
     episodes: Episodes | None = None
     links: NDArray[Any] | None = None
+    signals: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+    unseen_signals: tuple[str, ...] = ()  # declared, and neither given nor warned of yet
+    births: NDArray[np.float64] | None = None  # in `sample` calls, if the scheme fades by those
+    fade_shift: int = 0
 
     @classmethod
     def blank(cls, capacity: int, min_size: int, random: int, max_seen: float) -> Self:
@@ -51,6 +55,10 @@ class SamplerHistory:
             )
         return replace(self, episodes=episodes, links=np.zeros(0, _LINK))
 
+    @property
+    def has_pins(self) -> bool:
+        return bool((self.records["tag"] & PINNED).any())
+
     def with_counters(self, **changes: Any) -> Self:
         return replace(self, counters={**self.counters, **changes})
 
@@ -68,7 +76,14 @@ class SamplerHistory:
         new: dict[str, Any] = {}
         if self.episodes is not None:
             new |= {"episodes": asdict(self.episodes), "links": to_columns(self.links)}
-        return {"version": VERSION if new else 1, **data, "history": slots, **new}
+        if self.signals:
+            new["signals"] = {name: values.copy() for name, values in self.signals.items()}
+            new["unseen_signals"] = list(self.unseen_signals)
+        if self.births is not None:
+            new["births"] = self.births.copy()
+        if self.fade_shift:
+            new["fade_shift"] = self.fade_shift
+        return {"version": VERSION if new or self.has_pins else 1, **data, "history": slots, **new}
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
@@ -86,6 +101,10 @@ class SamplerHistory:
             None if slots["follows"] is None else np.asarray(slots["follows"], np.int64),
             Episodes(**data["episodes"]) if "episodes" in data else None,
             from_columns(data["links"], _LINK) if "episodes" in data else None,
+            {name: np.asarray(s, np.float64) for name, s in data.get("signals", {}).items()},
+            tuple(data.get("unseen_signals", ())),
+            np.asarray(data["births"], np.float64) if "births" in data else None,
+            whole_number("the fade's shift", data.get("fade_shift", 0), -(2**61), 2**61),
         )
         if not (history._is_sound() and history._links_are_sound()):
             raise ValueError("the saved sampler is damaged: its slots and counters disagree")
@@ -99,6 +118,12 @@ class SamplerHistory:
         serials = self.serials[stored]
         return bool(
             (self.follows is None or self.follows.shape == (slots,))
+            and all(s.shape == (slots,) and np.isfinite(s).all() for s in self.signals.values())
+            and (self.births is None or self.births.shape == (slots,))
+            and (
+                self.births is None or ((self.births >= 0) & (self.births <= count["steps"])).all()
+            )
+            and not (count["in_ring"] and self.has_pins)
             and 0 <= count["cursor"] < self.capacity
             and count["steps"] >= 0
             and count["batch_size"] >= 1

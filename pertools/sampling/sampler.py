@@ -1,9 +1,10 @@
 """The buffer without storage."""
 
+import ctypes
 import math
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -13,12 +14,32 @@ from numpy.typing import ArrayLike, NDArray
 from pertools.kernels import bridge
 from pertools.kernels.episodes import link_steps
 from pertools.kernels.rows import Rows
-from pertools.kernels.slots import END, HOLD, RELEASE, REMOVE, SET_PRIORITY, edit, next_priority
-from pertools.kernels.state import BAD_VALUE, DRAWABLE, NO_MEMORY, STORED, TRACKED, UNREADABLE
-from pertools.kernels.updates import would_update
+from pertools.kernels.slots import (
+    END,
+    HOLD,
+    PIN,
+    RELEASE,
+    REMOVE,
+    SET_PRIORITY,
+    UNPIN,
+    edit,
+    next_priority,
+)
+from pertools.kernels.state import (
+    BAD_VALUE,
+    DRAWABLE,
+    NO_MEMORY,
+    PINNED,
+    STORED,
+    TRACKED,
+    UNREADABLE,
+)
+from pertools.kernels.updates import set_masses, would_update
 from pertools.sampling.episodes import Episodes
 from pertools.sampling.evaluator import (
+    NOTHING_GIVEN,
     Evaluator,
+    Given,
     carried_over,
     checked_plan,
     first_max_seen,
@@ -36,7 +57,11 @@ from pertools.support.checks import fits_in_memory, real_number, whole_number
 
 DEFAULT_SCHEME = Proportional()
 NO_ROWS = Rows(np.zeros(0, np.uint8), ())
+SLOW_SCAN = 20_000  # items, from which a mass over all of them costs far more than a usual draw
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
+
+
+Signals = Mapping[str, ArrayLike] | None
 
 
 class Placement(NamedTuple):
@@ -93,6 +118,8 @@ class StorageGuard(Protocol):
 class Sampler:
     """Says which slot of your own arrays to write and which to read. Threads may share it.
 
+    It can be passed to an `@numba.njit` function, where it has `add`, `sample`, `update` and `len`.
+
     >>> sampler, rewards = Sampler(4, seed=0), np.zeros(4)
     >>> rewards[sampler.add().slot] = 1.5
     >>> draw = sampler.sample(2)
@@ -113,7 +140,7 @@ class Sampler:
     _state: SamplerState
     _native: Any
     _evaluator: Evaluator
-    _fixed_beta: float | None
+    _default_beta: float | None  # NaN if the kernels work it out, and None if Python must
     _max_error: float
     _compiled_add: bool
     _compiled_update: bool
@@ -133,7 +160,7 @@ class Sampler:
         episodes: Episodes | None = None,
     ) -> None:
         max_seen = first_max_seen(checked_scheme(scheme))
-        history = SamplerHistory.blank(capacity, min_size, _stream(seed), max_seen)
+        history = SamplerHistory.blank(capacity, min_size, stream_position(seed), max_seen)
         self._start(scheme, history.with_episodes(episodes), None)
         self.attach(recorder)
 
@@ -141,7 +168,7 @@ class Sampler:
         self.lock = processes.fork_safe_lock()  # Hold it to make several calls as one.
         self._recorder, self._tracker = None, tracker
         self._guard: StorageGuard | None = None
-        self._guarded = self._is_silent_copy = self._shares_stream = False
+        self._guarded = self._is_silent_copy = self._shares_stream = self._scan_noted = False
         self._rebuild(scheme, history)
         self.episodes = history.episodes
         self.slot_mask = self._state.slot_mask  # An id's low bits are its slot.
@@ -149,25 +176,35 @@ class Sampler:
         if processes.is_being_spawned():
             self.after_fork()
 
-    def _rebuild(self, scheme: Scheme, history: SamplerHistory, by_recency: bool = False) -> None:
+    def _rebuild(
+        self,
+        scheme: Scheme,
+        history: SamplerHistory,
+        *,
+        by_recency: bool = False,
+        with_pins: bool = False,
+    ) -> None:
         """Swap in a new state. If that fails or is interrupted, the old one stays."""
         first = with_alpha(scheme, extremes(scheme.alpha)[0])
         plan = checked_plan(first, history.counters["steps"], history.capacity)
-        state = SamplerState(scheme, history, by_recency=by_recency or needs_recency(plan))
+        state = SamplerState(
+            scheme, history, by_recency=by_recency or needs_recency(plan), with_pins=with_pins
+        )
         evaluator, settings = Evaluator(state), state.settings
         if self._tracker is not None:
             self._tracker.connect(state)
         state.native.drawn = self.drawn if hasattr(self, "_native") else 0
-        moving_alpha, moving_beta = (isinstance(x, Schedule) for x in (scheme.alpha, scheme.beta))
+        moving_alpha = isinstance(scheme.alpha, Schedule)
+        compiled_add = not (state.own_priority or state.own_mass)
         vars(self).update(
             _state=state,
             _native=state.native,
             _evaluator=evaluator,
             # What the usual calls need to know, as plain attributes because those are fastest.
-            _fixed_beta=None if moving_beta else float(scheme.beta),
+            _default_beta=math.nan if state.compiled_beta else None,
             _max_error=settings.max_error,
-            _compiled_add=not (state.own_priority or state.own_mass),
-            _compiled_update=not (state.own_priority or state.own_mass or scheme.spread()),
+            _compiled_add=compiled_add,
+            _compiled_update=compiled_add and not (state.native.spread.length or state.signals),
             _compiled_draw=not (state.own_mass or settings.has_plan or moving_alpha),
             _moving_alpha=moving_alpha,
             tracks_episodes=state.follows is not None or state.links is not None,
@@ -251,16 +288,26 @@ class Sampler:
 
     # Adding
 
-    def add(self, error: Any = None, *, drawable: bool = True) -> Placement:
+    def add(
+        self,
+        error: Any = None,
+        *,
+        drawable: bool = True,
+        signals: Signals = None,
+        pinned: bool = False,
+    ) -> Placement:
         """Make room for one item, and say where it goes.
 
         Args:
             error: Its signed error. By default it gets the scheme's `initial` priority.
             drawable: False holds it back from draws until `set_drawable`. The default is True.
+            signals: A number for each of the scheme's signals that it names. The others start from
+                their declared values, and a name that the scheme does not declare is ignored.
+            pinned: True keeps it from eviction. The default is False.
         """
         self._check_no_storage()
         with self.lock:
-            new_id: Any = self.add_row(NO_ROWS, [], error, drawable)
+            new_id: Any = self.add_row(NO_ROWS, [], error, drawable, signals, pinned)
         return Placement(new_id & self.slot_mask, new_id)
 
     def extend(
@@ -271,8 +318,10 @@ class Sampler:
         drawable: bool = True,
         ends: ArrayLike | None = None,
         follows: ArrayLike | None = None,
+        signals: Signals = None,
+        pinned: bool = False,
     ) -> Placement:
-        """Make room for several items. Write them in order: past the capacity, slots repeat.
+        """Make room for several items. Write them in order: once room runs out, slots repeat.
 
         Args:
             n: How many.
@@ -281,31 +330,44 @@ class Sampler:
             ends: Which of them end an episode; by default none. An item follows the one before
                 unless that one did.
             follows: Or the id of each item's previous step, with -1 for none.
+            signals: As in `add`, with a number for each item.
+            pinned: True keeps them from eviction. The default is False.
         """
         n = whole_number("n", n)
         fits_in_memory(f"adding {n:,} items at once", 16 * n, "add them in parts")
         if n:
             self._check_no_storage()
         with self.lock:
-            ids: Any = self.extend_rows(NO_ROWS, [], n, errors, drawable, ends, follows)
+            ids: Any = self.extend_rows(
+                NO_ROWS, [], n, errors, drawable, ends, follows, signals, pinned
+            )
         return Placement(ids & self.slot_mask, ids)
 
-    def add_row(self, rows: Rows, item: Any, error: Any, drawable: bool) -> int | None:
+    def add_row(
+        self,
+        rows: Rows,
+        item: Any,
+        error: Any,
+        drawable: bool,
+        signals: Signals = None,
+        pinned: bool = False,
+    ) -> int | None:
         """For a buffer, which holds the lock: `add`, with `item` copied to `rows` in the same call.
 
         It returns None, and changes nothing, if the item needs converting first.
         """
         if self._guarded:
             self._check_change()
-        if self._compiled_add and drawable is True:
+        if self._compiled_add and drawable is True and signals is None and pinned is False:
             if error is not None and not isinstance(error, float | np.float32):
                 error = reals(error, "error", 1, "item")[0]
             if error is None or abs(float(error)) <= self._max_error:
                 new_id = bridge.add.run(
                     self._native, rows, item, math.nan if error is None else error
                 )
-                return None if new_id == UNREADABLE else new_id
-        ids = self.extend_rows(rows, item, None, error, drawable, None, None)
+                if new_id >= UNREADABLE:
+                    return None if new_id == UNREADABLE else new_id
+        ids = self.extend_rows(rows, item, None, error, drawable, None, None, signals, pinned)
         return None if ids is None else int(ids[0])
 
     def extend_rows(
@@ -317,31 +379,43 @@ class Sampler:
         drawable: bool,
         ends: Any,
         follows: Any,
+        signals: Signals = None,
+        pinned: bool = False,
     ) -> Ids | None:
         """Like `add_row`, for n items with a leading axis or, for None, one without."""
         if self._guarded:
             self._check_change()
-        count, evaluator = 1 if n is None else n, self._evaluator
-        ids, priorities, masses = np.empty(count, np.int64), None, None
-        if errors is not None:
-            errors = as_errors(errors, count, "item")
-            if count and not self._compiled_add:
-                priorities, masses = evaluator.for_errors(None, errors)
-        elif count and self._state.own_mass:
-            masses = evaluator.for_priorities(None, np.array([next_priority.run(self._native)]))
-            # Later items' priorities may differ, so theirs are evaluated before the next draw.
-            masses = masses if count == 1 else None
+        _check_signals(signals)
+        flags = (DRAWABLE if drawable else 0) | (PINNED if self._ready_to_pin(pinned) else 0)
+        count, state, evaluator = 1 if n is None else n, self._state, self._evaluator
+        if count and self._native.pinned == self.capacity:
+            raise ValueError(
+                f"all {self.capacity:,} slots are pinned, so there is no room: remove or unpin an "
+                "item, or raise the capacity"
+            )
+        errors = None if errors is None else as_errors(errors, count, "item")
+        ids, given = np.empty(count, np.int64), NOTHING_GIVEN
+        if count and (not self._compiled_add or (signals and state.signals)):
+            if errors is not None:
+                given = evaluator.for_errors(None, errors, signals)
+            elif state.own_mass or signals:
+                first = np.full(count if signals else 1, next_priority.run(self._native))
+                given = evaluator.without_errors(None, first, signals)
+                if count > 1:  # Later priorities may differ, so the masses wait for the next draw.
+                    given = None, None, given[2]
         ends = None if ends is None else reals(ends, "ends", count, "item")
         if follows is not None and len(follows := integers(follows, "follows")) != count:
             raise ValueError(f"follows must hold {count} ids (or -1 for none), not {len(follows)}")
-        given, flags = (errors, priorities, masses), DRAWABLE if drawable else 0
         status = bridge.extend.run(
-            self._native, rows, items, n is not None, ids, *given, ends, follows, flags
+            self._native, rows, items, n is not None, ids, errors, *given, ends, follows, flags
         )
+        if status == UNREADABLE:
+            return None
         if status == BAD_VALUE:
-            evaluator.check(*given)
-            raise ValueError("the errors changed while they were being read")
-        return None if status == UNREADABLE else ids
+            self._refuse(ids[:0], errors, given)
+        if signals and count and state.unseen_signals:
+            state.unseen_signals = [name for name in state.unseen_signals if name not in signals]
+        return ids
 
     def end_episode(self, ids: ArrayLike | None = None) -> None:
         """Say that an episode has ended, for `episodes` and for schemes that spread priorities.
@@ -390,7 +464,7 @@ class Sampler:
             fits_in_memory(f"a batch of {n:,}", size, "draw a smaller one")
             rows.prepare_large_batch(n)
         if beta is None:
-            beta = self._fixed_beta
+            beta = self._default_beta
             if beta is None:
                 beta = self._state.scheduled_beta()
         elif type(beta) is not float or not 0 <= beta <= MAX_EXPONENT:
@@ -399,6 +473,7 @@ class Sampler:
         if recorder is not None and recorder.waiting:
             recorder.observe()
         if not self._compiled_draw:
+            self._note_scan()
             self._prepare_draw()
         batch = bridge.sample.run(self._native, rows, n, beta)
         if type(batch) is int:
@@ -432,10 +507,24 @@ class Sampler:
             self._evaluator.follow_plan()
         self._evaluator.refresh_masses()
 
+    def _note_scan(self) -> None:
+        state = self._state
+        scans = state.own_mass and state.scheme.depends_on is None
+        if scans and not self._scan_noted and self.drawable >= SLOW_SCAN:
+            self._scan_noted = True
+            warnings.warn(
+                f"{type(state.scheme).__name__}.mass is evaluated over all {self.drawable:,} items "
+                "for every batch, which is O(N). To make it fast, declare the columns that it "
+                "reads, as in depends_on = ('priority', 'replays'); in place of items.age use "
+                "fade=Fade(half_life), and in place of items.rank, RankBased with its own mass",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
     def _follow_alpha(self) -> None:
         state = self._state
         if state.scheduled_alpha() != state.active.alpha:
-            self._rebuild(state.scheme, state.history(), state.by_recency)
+            self._rebuild(state.scheme, state.history(), by_recency=state.by_recency)
 
     def _too_few(self, n: int) -> ValueError:
         if not len(self):
@@ -468,7 +557,7 @@ class Sampler:
         """
         with self.lock:
             self._check_open()
-            self._state.counters.random, self._shares_stream = _stream(seed), False
+            self._state.counters.random, self._shares_stream = stream_position(seed), False
 
     @property
     def random_position(self) -> int:
@@ -479,14 +568,23 @@ class Sampler:
 
     # Updating
 
-    def update(self, ids: ArrayLike, errors: ArrayLike, *, reduce: str | None = None) -> None:
+    def update(
+        self,
+        ids: ArrayLike,
+        errors: ArrayLike | None,
+        *,
+        reduce: str | None = None,
+        signals: Signals = None,
+    ) -> None:
         """Give items new errors. Of duplicate ids the last wins; a late one is ignored.
 
         Args:
             ids: Ids as `add`, `extend` and `sample` returned them.
-            errors: One signed error each, of shape (n,) or (n, 1).
-            reduce: With `"mean"` an item may have several errors, and gets the mean of their
-                sizes. The default is None.
+            errors: One signed error each, of shape (n,) or (n, 1). None changes only `signals`.
+            reduce: With `"mean"` or `"max"` an item may have several errors, and gets the mean or
+                the largest of their sizes. The default is None.
+            signals: For each of the scheme's signals that it names, a number an item. The others
+                stay, and a name that the scheme does not declare is ignored.
         """
         with self.lock:
             if self._guarded:
@@ -494,32 +592,68 @@ class Sampler:
             if (
                 not self._compiled_update
                 or reduce is not None
-                or bridge.update.run(self._native, ids, errors, None, None)
+                or (signals is not None and type(signals) is not dict)
+                or bridge.update.run(self._native, ids, errors, None, None, None)
             ):
-                checked = _as_ids(ids)
-                self._update_converted(checked, as_errors(errors, len(checked), "id", reduce))
+                self._update_with_python(ids, errors, reduce, signals)
             if self._recorder is not None:
                 self._recorder.observe_update(self._state.counters.added)
 
-    def _update_converted(self, ids: Ids, errors: Floats) -> None:
-        given: tuple[Any, Any] = None, None
-        if len(ids) and not self._compiled_update:
-            given = self._evaluator.for_errors(ids, errors)
-        if len(ids) and bridge.update.run(self._native, ids, errors, *given):
-            self._refuse_update(ids, errors, *given)
+    def _update_with_python(self, ids: Any, errors: Any, reduce: str | None, signals: Any) -> None:
+        ids, errors, given = self._evaluate_update(ids, errors, reduce, signals)
+        state = self._state
+        if not len(ids):
+            return
+        if errors is None:
+            status = set_masses.run(self._native, ids, *given[1:])
+        else:
+            status = bridge.update.run(self._native, ids, errors, *given)
+        if status:
+            self._refuse(ids, errors, given)
+        if state.unseen_signals:
+            missing = [name for name in state.unseen_signals if name not in (signals or ())]
+            state.unseen_signals = []
+            if missing:
+                warnings.warn(
+                    f"{type(self.scheme).__name__} declares the signals {missing}, but no call has "
+                    "given them, so every item has the declared value; pass them as in "
+                    f"update(ids, errors, signals={{{missing[0]!r}: values}})",
+                    stacklevel=4,
+                )
 
-    def check_update(self, ids: Ids, errors: Floats) -> None:
-        """Under the lock: raise what `update` would for these `ids` and float64 `errors`."""
+    def _evaluate_update(
+        self, ids: Any, errors: Any, reduce: str | None, signals: Any
+    ) -> tuple[Ids, Any, Given]:
+        """An update's arrays as the kernels take them. Nothing changes."""
+        if signals is not None:
+            _check_signals(signals)
+            if errors is None:
+                ids = self._issued(ids)
+                some = len(ids) and self._state.signals
+                return (
+                    ids,
+                    None,
+                    self._evaluator.without_errors(ids, None, signals) if some else NOTHING_GIVEN,
+                )
+        ids = _as_ids(ids)
+        errors = as_errors(errors, len(ids), "id", reduce)
+        if self._compiled_update or not len(ids):
+            return ids, errors, NOTHING_GIVEN
+        return ids, errors, self._evaluator.for_errors(ids, errors, signals)
+
+    def check_update(self, ids: Any, errors: Any, signals: Signals = None) -> None:
+        """Under the lock: raise what `update` would for these `ids`, `errors` and `signals`."""
         if self._guarded:
             self._check_change()
-        given = (None, None) if self._compiled_update else self._evaluator.for_errors(ids, errors)
-        if len(errors) != len(ids) or not would_update.run(self._native, ids, errors, *given):
-            self._refuse_update(ids, as_errors(errors, len(ids), "id"), *given)
+        ids, errors, given = self._evaluate_update(ids, errors, None, signals)
+        if not would_update.run(self._native, ids, errors, *given):
+            self._refuse(ids, errors, given)
 
-    def _refuse_update(self, ids: Ids, *values: Any) -> None:
+    def _refuse(self, ids: Ids, errors: Floats | None, given: Given) -> None:
+        """Name what a kernel has refused."""
         self._issued(ids)
-        self._evaluator.check(*values)
-        raise ValueError("ids or errors changed while update was reading them")
+        self._evaluator.check(errors, *given)
+        raise ValueError("ids or errors changed while they were being read")
 
     def set_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
         """Write priorities as they are, without `eps` or `clip`. The items' errors are dropped.
@@ -533,7 +667,7 @@ class Sampler:
             values = reals(priorities, "priorities", len(checked), "id") + 0.0  # -0.0 becomes 0.0
             check_range(values, "priorities", 0.0, self._state.settings.max_priority)
             if len(checked):
-                self._evaluator.for_priorities(checked, values)
+                self._evaluator.without_errors(checked, values, None)
             self._edit(SET_PRIORITY, checked, values)
             if self._recorder is not None:
                 self._recorder.observe_update(self.added)
@@ -548,6 +682,27 @@ class Sampler:
         """
         with self.lock:
             self._edit(RELEASE if drawable else HOLD, self._issued(ids))
+
+    def pin(self, ids: ArrayLike, pinned: bool = True) -> None:
+        """Keep items from eviction. They are drawn like any other, and leave by `remove`.
+
+        Args:
+            ids: The items. One that has already left is passed over.
+            pinned: True, the default, pins them, and False lets them be evicted again.
+        """
+        with self.lock:
+            checked = self._issued(ids)
+            self._edit(PIN if self._ready_to_pin(pinned) else UNPIN, checked)
+
+    def _ready_to_pin(self, pinned: bool) -> bool:
+        """The first pin costs O(N), so that a sampler without any pays nothing for them."""
+        if not isinstance(pinned, bool | np.bool_):
+            raise TypeError(f"pinned must be True or False, not {pinned!r:.60}")
+        if pinned and not (state := self._state).with_pins:
+            self._rebuild(
+                state.scheme, state.history(), by_recency=state.by_recency, with_pins=True
+            )
+        return bool(pinned)
 
     def remove(self, ids: ArrayLike) -> None:
         """Free items' slots, which new items fill before anything is evicted.
@@ -729,7 +884,25 @@ class Sampler:
             if (recorder := survivor()) is not None:  # Only one that outlives this needs to know.
                 recorder.detach(self)
 
-    # Other owners: a buffer's storage, and child processes
+    # Other owners: compiled code, a buffer's storage, and child processes
+
+    def for_compiled_code(self) -> tuple[Any, int, Any]:
+        """Numba calls this when the sampler is passed to a compiled function."""
+        state, name = self._state, type(self.scheme).__name__
+        own_methods = (
+            not self._compiled_add or state.settings.has_plan or self._native.spread.length
+        )
+        for needs_python, reason in (
+            (own_methods, f"{name} has methods of its own, which are Python"),
+            (self._moving_alpha, "its alpha is a schedule, and each change rebuilds the tree"),
+            (not state.compiled_beta, "its beta is a schedule other than Linear"),
+            (self._tracker is not None, "it has a recorder"),
+        ):
+            if needs_python:
+                raise ValueError(f"this sampler cannot be passed to compiled code: {reason}")
+        self._check_draw()
+        self._native.has_storage = self._guard is not None
+        return self, ctypes.addressof(self._native), state
 
     def serve_storage(self, guard: StorageGuard) -> None:
         """Belong to a buffer from now on, whose storage, `guard`, is asked before each change."""
@@ -775,7 +948,7 @@ class Sampler:
             self._state.counters,
         )
         if seed is not None:
-            counters.random = _stream([counters.random % 2**64, seed])
+            counters.random = stream_position([counters.random % 2**64, seed])
 
     # Saving
 
@@ -823,22 +996,28 @@ def checked_scheme(scheme: Scheme) -> Scheme:
 def as_errors(errors: Any, count: int, per: str, reduce: str | None = None) -> Floats:
     """One float64 error for each of `count` items, which a message calls `per`."""
     if reduce is not None:
-        if reduce != "mean":
-            raise ValueError(f"reduce must be 'mean' or None, not {reduce!r}")
+        if reduce not in ("mean", "max"):
+            raise ValueError(f"reduce must be 'mean', 'max' or None, not {reduce!r}")
         several = to_numpy(errors, "errors")
         if several.ndim > 1 and several.size and several.dtype.kind in "fiub":
             # Sizes, not signed errors, which would cancel.
-            errors = np.abs(several.astype(np.float64)).reshape(len(several), -1).mean(axis=1)
+            sizes = np.abs(several.astype(np.float64)).reshape(len(several), -1)
+            errors = sizes.mean(axis=1) if reduce == "mean" else sizes.max(axis=1)
     elif type(errors) is np.ndarray and errors.shape == (count,) and errors.dtype.kind == "f":
         return errors if is_plain_vector(errors, _FLOAT64) else errors.astype(_FLOAT64, "C")
     return reals(errors, "errors", count, per)
+
+
+def _check_signals(signals: Any) -> None:
+    if not isinstance(signals, dict | Mapping | None):
+        raise TypeError(f"signals must be a dict such as {{'std': stds}}, not {signals!r:.60}")
 
 
 def _as_ids(ids: Any) -> Ids:
     return ids if is_plain_vector(ids, _INT64) else integers(ids, "ids")
 
 
-def _stream(seed: Any) -> int:
+def stream_position(seed: Any) -> int:
     """A position in the kernels' random stream, from anything that seeds NumPy."""
     try:
         if isinstance(seed, bool):

@@ -9,19 +9,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.kernels import ages, draws, episodes, masses, plans, ranks, slots, updates
+from pertools.kernels import ages, draws, episodes, fading, masses, plans, ranks, slots, updates
 from pertools.kernels import state as layout
-from pertools.kernels.state import DRAWABLE, HAS_ERROR, STORED, id_in
+from pertools.kernels.state import DRAWABLE, HAS_ERROR, PINNED, STORED, id_in
 from pertools.kernels.trees import MAX, MAX_CAPACITY, MAX_MASS, MIN, SUM, padded
 from pertools.native.memory import Arena
 from pertools.sampling.history import COUNTERS, SamplerHistory
-from pertools.schemes import RankBased, Schedule, Scheme, ShareOfTotal, Uniform, UntilFull
+from pertools.schemes import (
+    Fade,
+    Linear,
+    RankBased,
+    Schedule,
+    Scheme,
+    ShareOfTotal,
+    Uniform,
+    UntilFull,
+)
 from pertools.schemes.base import (
     DRAWS,
     INITIALS,
     MAX_EXPONENT,
     NORMALIZATIONS,
+    declared_signals,
     extremes,
+    fade_of,
     replaces,
     with_alpha,
 )
@@ -35,6 +46,7 @@ _LAWS = {
     RankBased.mass: layout.RANK_POWER,
     Uniform.mass: layout.NO_MASS,
 }
+_FADING_LAWS = {Scheme.mass: layout.PRIORITY_POWER, Uniform.mass: layout.EQUAL_MASS}
 
 
 class SamplerState:
@@ -44,9 +56,12 @@ class SamplerState:
         scheme: The scheme to follow.
         history: What has happened so far. It is copied.
         by_recency: Index the drawable items by age, which a plan's window or newest item needs.
+        with_pins: Allow for pins, though the history may have none yet.
     """
 
-    def __init__(self, scheme: Scheme, history: SamplerHistory, *, by_recency: bool) -> None:
+    def __init__(
+        self, scheme: Scheme, history: SamplerHistory, *, by_recency: bool, with_pins: bool
+    ) -> None:
         self.scheme, self.origins, self._arena = scheme, history.origins, Arena()
         self.native = native = layout.State(capacity=history.capacity, min_size=history.min_size)
         self.counters, self.settings = native.count, native.settings
@@ -56,20 +71,33 @@ class SamplerState:
         self.slot_mask = (1 << native.slot_bits) - 1
         self.active = with_alpha(scheme, self.scheduled_alpha())
         self.own_priority = replaces(scheme, "priority") or replaces(scheme, "bounded")
-        self.own_mass = type(scheme).mass not in _LAWS
-        self.by_recency = by_recency
+        self.fade, self.by_recency = fade_of(scheme), by_recency
+        self.with_pins = with_pins or history.has_pins
         self._read_keywords()
         self._allocate_slots(history)
+        self._allocate_signals(history)
+        if self.fade is not None:
+            self._allocate_fading(self.fade, history)
         self._allocate_trees()
         self._enable_hooks()
         ids = self.ids_in(self.slots_with(STORED))
-        native.size = len(ids)
+        native.size, native.pinned = len(ids), len(self.slots_with(PINNED))
         if len(ids):
             slots.edit.run(native, slots.RESTORE, ids, None)
 
     def _read_keywords(self) -> None:
         settings, scheme, initial = self.settings, self.active, self.active.initial
-        settings.law = _LAWS.get(type(scheme).mass, layout.GIVEN_MASS)
+        laws = _LAWS if self.fade is None else _FADING_LAWS
+        settings.law = laws.get(type(scheme).mass, layout.GIVEN_MASS)
+        self.own_mass = settings.law == layout.GIVEN_MASS
+        beta, self.compiled_beta = scheme.beta, True
+        if type(beta) is Linear and beta.steps * (beta.jumps or 1) < 2**53:
+            ramp = beta.start, beta.end, beta.steps, beta.jumps or 0, self.origins[1]
+            settings.beta = layout.Ramp(*ramp)
+        elif isinstance(beta, Schedule):
+            self.compiled_beta = False
+        else:
+            settings.beta.end = beta
         settings.alpha, settings.eps = scheme.alpha, scheme.eps
         settings.draw = DRAWS.index(scheme.draw)
         settings.normalize = NORMALIZATIONS.index(scheme.normalize)
@@ -121,6 +149,28 @@ class SamplerState:
             self.links = allocate(native.links, capacity)
             self.links[:known] = history.links
 
+    def _allocate_signals(self, history: SamplerHistory) -> None:
+        """A signal that the history lacks starts from its declared value."""
+        native, known = self.native, len(history.records)
+        self.default_signals = declared = declared_signals(self.scheme)
+        self._arena.allocate(native.default_signals, len(declared))[:] = [*declared.values()]
+        table = self._arena.allocate(native.signals, native.capacity * len(declared))
+        self.signals = {name: table[i :: len(declared)] for i, name in enumerate(declared)}
+        for name, values in self.signals.items():
+            values[:known] = history.signals.get(name, declared[name])
+        seen = history.signals.keys() - history.unseen_signals
+        self.unseen_signals = [name for name in declared if name not in seen]
+
+    def _allocate_fading(self, fade: Fade, history: SamplerHistory) -> None:
+        """Where the history has not counted `sample` calls, its items' ages start now."""
+        native, births = self.native.fade, history.serials
+        native.half_life, native.shift = fade.half_life, history.fade_shift
+        native.by_samples = fade.clock == "sample"
+        if native.by_samples:
+            births = self.counters.steps if history.births is None else history.births
+        self._births = self._arena.allocate(native.records, self.native.capacity)["birth"]
+        self._births[: len(history.records)] = births
+
     def _allocate_trees(self) -> None:
         native, settings, arena = self.native, self.settings, self._arena
         capacity, leaves = native.capacity, native.mass.levels[0]
@@ -137,9 +187,10 @@ class SamplerState:
             native.highest_key.allocate(arena, MAX, native.keys)
         if settings.initial == layout.MEAN:
             native.key_sum.allocate(arena, SUM, native.keys)
-        native.victims.allocate(
-            arena, MIN, native.keys if settings.evict_lowest else native.serials
-        )
+        eviction_keys = native.keys if settings.evict_lowest else native.serials
+        if self.with_pins:
+            arena.allocate(eviction_keys := native.eviction_keys, padded(capacity))
+        native.victims.allocate(arena, MIN, eviction_keys)
         if settings.law == layout.RANK_POWER:
             native.ranks.allocate(arena, capacity, by_priority=True)
         if self.by_recency:
@@ -153,6 +204,14 @@ class SamplerState:
             enable(slots.choose_victims)
         if native.keys.length:
             enable(masses.refresh_keys)
+        if settings.law in (layout.EQUAL_MASS, layout.GIVEN_MASS):
+            enable(masses.other_masses)
+        if self.fade is not None:
+            enable(fading.fade_from, fading.fade_masses, fading.faded_total)
+        if self.with_pins:
+            enable(masses.refresh_victims)
+        if self.signals:
+            enable(updates.write_signals)
         if native.dirty.length:
             enable(masses.mark_dirty)
         if native.spread.length:
@@ -185,6 +244,10 @@ class SamplerState:
             None if self.follows is None else self.follows[:known],
             self.episodes,
             None if self.links is None else self.links[:known],
+            {name: values[:known] for name, values in self.signals.items()},
+            tuple(self.unseen_signals),
+            self._births[:known] if self.native.fade.by_samples else None,
+            self.native.fade.shift,
         )
 
     def scheduled_alpha(self) -> float:
@@ -257,6 +320,8 @@ class SamplerState:
 
     def probabilities(self, slots: Ids) -> NDArray[np.float64]:
         native, out = self.native, np.zeros(len(slots), np.float64)
+        if self.fade is not None:
+            fading.prepare_faded.run(native)
         if native.drawable and (self.settings.has_plan or self.settings.law == layout.RANK_POWER):
             native.hooks.enable(plans.probabilities_of)
             plans.read_probabilities.run(native, slots, out)
@@ -269,6 +334,8 @@ class SamplerState:
     def count_possible(self, enough: int) -> int:
         """How many items have a probability above 0; exact only below `enough`."""
         native = self.native
+        if self.fade is not None:
+            fading.prepare_faded.run(native)
         if (
             not self.settings.has_plan
             or min(native.positive, native.plan.window or enough) >= enough
@@ -278,7 +345,7 @@ class SamplerState:
 
     def columns(self, slots: Ids) -> dict[str, NDArray[Any]]:
         records = self.records.take(slots)
-        return {
+        columns = {
             "id": self.ids_in(slots),
             "slot": slots,
             "age": self.counters.added - self.serials.take(slots).astype(np.int64),
@@ -289,3 +356,8 @@ class SamplerState:
             "since_update": (self.counters.steps - records["updated"].astype(np.int64)) % 2**32,
             "drawable": records["tag"] & DRAWABLE != 0,
         }
+        if self.native.pinned:
+            columns["pinned"] = records["tag"] & PINNED != 0
+        if self.native.fade.by_samples:
+            columns["sample_age"] = self.counters.steps - self._births[slots].astype(np.int64)
+        return columns | {name: values[slots] for name, values in self.signals.items()}

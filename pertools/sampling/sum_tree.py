@@ -1,5 +1,6 @@
 """The sum tree on its own."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from pertools.support.processes import fork_safe_lock
 class SumTree:
     """`capacity` values from 0 to 1e290, all 0 at first, with their sum, extremes and search.
 
+    It can be passed to an `@numba.njit` function, and has the same methods there.
+
     >>> tree = SumTree(4)
     >>> tree.set([1, 2], [0.5, 1.5])
     >>> tree.total, tree.find([0.0, 0.5, 2.0]).tolist()
@@ -28,7 +31,11 @@ class SumTree:
     def __init__(self, capacity: int) -> None:
         self._capacity = whole_number("capacity", capacity, 1, MAX_CAPACITY)
         fits_in_memory(f"a tree of {self._capacity:,}", 12 * self._capacity, "lower the capacity")
-        self._forest, self._arena, self._lock = sum_tree.Forest(), Arena(), fork_safe_lock()
+        self._forest, self._arena, self._lock = (
+            sum_tree.Forest(self._capacity),
+            Arena(),
+            fork_safe_lock(),
+        )
         forest, leaves = self._forest, self._forest.sum.levels[0]
         self._leaves = self._arena.allocate(leaves, padded(self._capacity))
         for tree, kind in ((forest.sum, SUM), (forest.min, MIN), (forest.max, MAX)):
@@ -62,7 +69,7 @@ class SumTree:
             values: One for each index, from 0 to 1e290.
         """
         checked = self._indices(indices)
-        numbers = reals(values, "values", len(checked), "index") + 0.0  # -0.0 becomes 0.0
+        numbers = reals(values, "values", len(checked), "index")
         check_range(numbers, "values", 0.0, MAX_MASS)
         with self._lock:
             sum_tree.set_leaves.run(self._forest, checked, numbers)
@@ -105,6 +112,10 @@ class SumTree:
                 f"{self._capacity - 1}"
             )
         return checked
+
+    def for_compiled_code(self) -> tuple[Any, int, Any]:
+        """Numba calls this when the tree is passed to a compiled function."""
+        return self, ctypes.addressof(self._forest), (self._forest, self._arena)
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:

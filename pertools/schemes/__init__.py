@@ -1,7 +1,7 @@
 """Frozen values that say what law to follow. They hold no state and run no kernel."""
 
 from pertools.schemes.base import BatchPlan, Items, LearnerLoss, Scheme
-from pertools.schemes.keywords import Linear, Schedule, ShareOfTotal, UntilFull
+from pertools.schemes.keywords import Fade, Linear, Schedule, ShareOfTotal, UntilFull
 from pertools.schemes.published import CER, ERE, LAP, PSER, CuriousReplay, ReLo, UniformMixing
 from pertools.schemes.standard import DequePriority, DictPriority, Proportional, RankBased, Uniform
 
@@ -14,6 +14,7 @@ __all__ = [
     "CuriousReplay",
     "DequePriority",
     "DictPriority",
+    "Fade",
     "Items",
     "LearnerLoss",
     "Linear",

@@ -1,7 +1,10 @@
 """What every scheme has: its keywords, and the four methods that a new one may replace."""
 
 import copy
-from dataclasses import dataclass, replace
+import inspect
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, field, make_dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +13,7 @@ from numpy.typing import NDArray
 from pertools.schemes.keywords import (
     MAX_PRIORITY,
     DefaultPriority,
+    Fade,
     Initial,
     Linear,
     Schedule,
@@ -22,6 +26,17 @@ from pertools.support.checks import one_of, real_number
 Floats = NDArray[np.float64]
 
 COLUMNS = ("error", "priority", "age", "replays", "rank")
+# No signal may bear the name of another column of a snapshot.
+_TAKEN_NAMES = (
+    *COLUMNS,
+    "id",
+    "slot",
+    "probability",
+    "since_update",
+    "drawable",
+    "pinned",
+    "sample_age",
+)
 DRAWS = ("stratified", "iid", "without_replacement")
 INITIALS = ("max_seen", "max_stored", "mean")
 NORMALIZATIONS = ("batch", "buffer", "none")
@@ -31,7 +46,10 @@ ALPHA_JUMPS = 20
 
 
 class Items(Protocol):
-    """Read-only columns with one row an item. All are float64, so that any power works."""
+    """Read-only columns with one row an item. All are float64, so that any power works.
+
+    Each signal that the scheme declares is a further column, under its name.
+    """
 
     @property
     def error(self) -> Floats:
@@ -52,6 +70,8 @@ class Items(Protocol):
     @property
     def rank(self) -> Floats:
         """1 for the largest priority; among equals the newer comes first."""
+
+    def __getattr__(self, signal: str) -> Floats: ...
 
     def __len__(self) -> int: ...
 
@@ -101,6 +121,9 @@ class LearnerLoss:
 class Scheme:
     """Base of all schemes. A new one is a frozen dataclass that replaces one method or more.
 
+    It may declare `signals`, a dict of the further numbers that the agent gives for an item, each
+    with its value until then; and `depends_on`, the columns that an item's own mass comes from.
+
     >>> @dataclass(frozen=True)
     ... class Tiring(Scheme):
     ...     depends_on = ("priority", "replays")
@@ -118,8 +141,27 @@ class Scheme:
     initial: Initial = "max_seen"
     normalize: str = "batch"
     evict: str = "oldest"
+    fade: Fade | None = field(default=None, metadata={"shared": True})
 
     depends_on: ClassVar[tuple[str, ...] | None] = None
+    _can_fade: ClassVar[bool] = True
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A scheme may have a `fade` of its own, which then is what it would be without ours."""
+        super().__init_subclass__(**options)
+        declared = inspect.get_annotations(cls)
+        if "fade" not in declared:
+            if not isinstance(cls.fade, Fade | None) and is_shared(
+                cls.__dataclass_fields__["fade"]
+            ):
+                cls.__annotations__["fade"] = ClassVar[Any]  # a method or a constant
+            return
+        if "fade" not in vars(cls):
+            cls.fade = field()  # It has no default.
+        # A field keeps the place where it first appears, so a last base lays down the order.
+        inherited = [name for name, f in cls.__dataclass_fields__.items() if not is_shared(f)]
+        names = dict.fromkeys([*inherited, *(name for name in declared if name != "_")], ClassVar)
+        cls.__bases__ += (make_dataclass("FieldOrder", [*names.items()], frozen=True),)
 
     def priority(self, items: Items) -> Floats:
         """Turn new errors (`items.error`) into priorities. `items.priority` is the old one."""
@@ -150,6 +192,34 @@ class Scheme:
 def replaces(scheme: Scheme, method: str) -> bool:
     """Whether the scheme has its own version of one of `Scheme`'s methods."""
     return getattr(type(scheme), method) is not getattr(Scheme, method)
+
+
+def is_shared(setting: Any) -> bool:
+    """Whether a dataclass field is the `fade` that all schemes have, and not one's own."""
+    return "shared" in setting.metadata
+
+
+def fade_of(scheme: Scheme) -> Fade | None:
+    return scheme.fade if isinstance(scheme.fade, Fade) else None
+
+
+def declared_signals(scheme: Scheme) -> dict[str, float]:
+    """The scheme's `signals`, unless it uses that name for something other than signals."""
+    signals, owner = getattr(scheme, "signals", None), type(scheme).__name__
+    if not isinstance(signals, Mapping) or not all(
+        isinstance(name, str) and isinstance(value, numbers.Real) for name, value in signals.items()
+    ):
+        return {}
+    for name in signals:
+        if name in _TAKEN_NAMES:
+            raise ValueError(f"{owner} declares the signal {name!r}, which is a column: rename it")
+        if not name.isidentifier() or name.startswith("_"):
+            raise ValueError(
+                f"{owner}'s signal {name!r} must be a name such as 'std', for items.std"
+            )
+    return {
+        n: real_number(f"{owner}'s signal {n!r}", float(v), -np.inf) for n, v in signals.items()
+    }
 
 
 def with_alpha(scheme: Scheme, alpha: float) -> Scheme:
@@ -185,6 +255,24 @@ def check_keywords(scheme: Scheme) -> None:
         checked["initial"] = real_number("initial", scheme.initial, high=MAX_PRIORITY)
     for name, value in checked.items():
         object.__setattr__(scheme, name, value)
+    _check_fade(scheme)
+
+
+def _check_fade(scheme: Scheme) -> None:
+    name = type(scheme).__name__
+    if is_shared(scheme.__dataclass_fields__["fade"]):
+        if type(scheme).fade is not None and scheme.fade is None:
+            del vars(scheme)["fade"]  # A subclass that is no dataclass has set its own.
+        elif type(scheme).fade is None and not isinstance(scheme.fade, Fade | None):
+            raise TypeError(f"fade must be Fade(half_life) or None, not {scheme.fade!r}")
+    if fade_of(scheme) is None:
+        return
+    if not scheme._can_fade:
+        raise ValueError(f"{name} draws by rank, so it takes no fade; use Proportional(fade=...)")
+    active = with_alpha(scheme, extremes(scheme.alpha)[0])
+    plans = [active.plan(step, 1000) for step in (0, 10**9)]
+    if all(isinstance(p, BatchPlan) and (p.window is not None or p.uniform == 1) for p in plans):
+        raise ValueError(f"{name}'s draws use no mass, so it takes no fade; use Uniform(fade=...)")
 
 
 def extremes(setting: float | Schedule) -> tuple[float, ...]:

@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import dataclass
 from typing import TypeVar
 
-from pertools.support.checks import real_number, whole_number
+from pertools.support.checks import one_of, real_number, whole_number
 
 Kind = TypeVar("Kind", bound=type)
 
@@ -113,6 +113,33 @@ class Linear(Schedule):
 
 Initial = str | float | UntilFull | ShareOfTotal
 
+
+@dataclass(frozen=True)
+class Fade:
+    """Multiplies each mass by 2^(-age / half_life), at no cost in the size of the buffer.
+
+    Priorities stay as they are; probabilities and weights follow the faded masses.
+
+    >>> import pertools as pt
+    >>> buffer = pt.ReplayBuffer(10, pt.Uniform(fade=Fade(half_life=1)))
+    >>> ids = buffer.extend({"reward": [0.0, 1.0, 2.0]})
+    >>> (7 * buffer.snapshot().probability).round(9).tolist()
+    [1.0, 2.0, 4.0]
+
+    Args:
+        half_life: The age at which a mass has halved, from 0.001 up.
+        clock: What age counts: with 'add', the default, the items added since this one, and with
+            'sample' the `sample` calls since it was added.
+    """
+
+    half_life: float
+    clock: str = "add"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "half_life", real_number("half_life", self.half_life, 1e-3))
+        one_of("clock", self.clock, ("add", "sample"))
+
+
 KEYWORD_HELP = {
     "alpha": "How strongly priorities count: a number from 0 (not at all) to 100, or a `Schedule`.",
     "beta": "How far the weights (N·P)^-β undo the priorities: from 0 (all are 1) through 1 "
@@ -127,6 +154,7 @@ KEYWORD_HELP = {
     "normalize": "Weights are divided by the largest in the 'batch', by the largest possible in "
     "the 'buffer', or by 'none'.",
     "evict": "What a full buffer gives up: its 'oldest' item, or its 'lowest' priority.",
+    "fade": "A `Fade`, which makes masses halve with age, or None.",
 }
 
 

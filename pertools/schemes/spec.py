@@ -1,18 +1,18 @@
 """Schemes as plain data, for study files, checkpoints and dataframe columns."""
 
 import dataclasses
-import importlib
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from pertools import schemes
-from pertools.schemes import Schedule, Scheme, ShareOfTotal, UntilFull
+from pertools.schemes import Fade, Schedule, Scheme, ShareOfTotal, UntilFull
+from pertools.schemes.base import fade_of, is_shared
 from pertools.support.checks import suggestion
+from pertools.support.imports import find_imported, import_object, import_path
 
-_BASES = (Scheme, Schedule, UntilFull, ShareOfTotal)
+_BASES = (Scheme, Schedule, UntilFull, ShareOfTotal, Fade)
 BUILT_IN: dict[str, type] = {
     name: kind
     for name in schemes.__all__
@@ -26,12 +26,17 @@ def type_name(kind: type) -> str:
     """`Proportional` for a class of ours, `package.module:Class` for anyone else's."""
     if BUILT_IN.get(kind.__name__) is kind:
         return kind.__name__
-    return f"{kind.__module__}:{kind.__qualname__}"
+    return import_path(kind)
 
 
 def keywords(value: Any) -> dict[str, Any]:
     """The keywords that build this scheme, schedule or rule again."""
-    return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
+    return {f.name: getattr(value, f.name) for f in _fields(value) if f.init}
+
+
+def _fields(value: Any) -> list[dataclasses.Field[Any]]:
+    """A `fade` of None is left out, so that stored specs and tables need not have it."""
+    return [f for f in dataclasses.fields(value) if not is_shared(f) or fade_of(value) is not None]
 
 
 def to_spec(value: Any) -> Any:
@@ -41,13 +46,15 @@ def to_spec(value: Any) -> Any:
         return {"type": type_name(type(value)), **settings}
     if isinstance(value, tuple | list):
         return [to_spec(part) for part in value]
+    if isinstance(value, Mapping) and all(type(key) is str and key != "type" for key in value):
+        return {"type": "dict", **{key: to_spec(part) for key, part in value.items()}}
     if isinstance(value, np.generic):
         return value.item()
     if value is None or isinstance(value, str | int | float):
         return float(value) if isinstance(value, float) else value
     raise TypeError(
         f"the setting {value!r} cannot be stored: a scheme's fields must be numbers, text, "
-        "None, schedules or tuples of those"
+        "None, schedules, or tuples or dicts of those"
     )
 
 
@@ -59,9 +66,11 @@ def from_spec(spec: Any, *, may_import: bool = False) -> Any:
         return spec
     if "type" not in spec:
         raise ValueError(f'{dict(spec)!r} needs a type, such as type = "Linear"')
+    settings = {name: setting for name, setting in spec.items() if name != "type"}
+    if spec["type"] == "dict":
+        return {name: from_spec(s, may_import=may_import) for name, s in settings.items()}
     kind = find_type(spec["type"], may_import=may_import)
     known = [f.name for f in dataclasses.fields(kind) if f.init]
-    settings = {name: setting for name, setting in spec.items() if name != "type"}
     for name in settings:
         if name not in known:
             raise ValueError(f"{kind.__name__} has no setting {name!r}: {suggestion(name, known)}")
@@ -72,23 +81,19 @@ def find_type(name: str, *, may_import: bool = False) -> type:
     """The class for a built-in name (in any case, with or without `_`) or an import path."""
     if not isinstance(name, str):
         raise TypeError(f"a type is named by text, not by {name!r}")
-    module_name, colon, path = name.partition(":")
+    module_name, colon, _ = name.partition(":")
     if not colon:
         plain = name.replace("_", "").replace("-", "").lower()
         for known, kind in BUILT_IN.items():
             if known.lower() == plain:
                 return kind
         raise ValueError(f"unknown type {name!r}: {suggestion(name, BUILT_IN)}, or 'module:Class'")
-    if not may_import and module_name not in sys.modules:
-        raise ValueError(f"{name!r} is not imported: import {module_name} first")
-    try:
-        found: Any = importlib.import_module(module_name)
-        for part in path.split("."):
-            found = vars(found)[part]
-    except (ImportError, KeyError, TypeError) as error:
+    found = import_object(name) if may_import else find_imported(name)
+    if found is None:
         raise ValueError(
-            f"cannot find {name!r} ({error!r}); define it at the top level of an importable module"
-        ) from error
+            f"cannot find {name!r}: define it at the top level of its module, and import "
+            f"{module_name} first"
+        )
     if not (isinstance(found, type) and issubclass(found, _BASES)):
         raise TypeError(f"{name!r} is not a subclass of pertools.Scheme or pertools.Schedule")
     return found
@@ -97,7 +102,7 @@ def find_type(name: str, *, may_import: bool = False) -> type:
 def columns(scheme: Scheme) -> dict[str, Any]:
     """The scheme's class as `scheme`, and each of its fields; what is no scalar becomes text."""
     row: dict[str, Any] = {"scheme": type(scheme).__name__}
-    for field in dataclasses.fields(scheme):
+    for field in _fields(scheme):
         value = getattr(scheme, field.name)
         scalar = value is None or isinstance(value, str | int | float)
         row[field.name] = value if scalar else repr(value)

@@ -55,6 +55,8 @@ class RankBased(Scheme):
     alpha: Any = 0.7
     beta: float | Schedule = 0.5
 
+    _can_fade = False  # Its tree holds ranks, not items.
+
     def mass(self, items: Items) -> Floats:
         return items.rank**-self.alpha
 

@@ -31,7 +31,7 @@ BAD_CALLS = [
     (lambda s, ids: s.update(ids, np.ones((4, 2))), r"shape \(4, 2\)"),
     (lambda s, ids: s.update(ids, np.ones(4, complex)), "real numbers"),
     (lambda s, ids: s.update(ids, None), "real numbers"),
-    (lambda s, ids: s.update(ids, np.ones(4), reduce="max"), "reduce"),
+    (lambda s, ids: s.update(ids, np.ones(4), reduce="sum"), "reduce"),
     (lambda s, ids: s.add(np.nan), "NaN"),
     (lambda s, ids: s.add(np.inf), "finite"),
     (lambda s, ids: s.add([1, 2]), "one number"),
