@@ -18,7 +18,7 @@ _HOMES = {
     ),
     "sampling": ("Draw", "Episodes", "Placement", "Sampler", "SumTree"),
     "buffer": ("Batch", "LaBER", "ReplayBuffer"),
-    "storage": ("Disk", "Finite", "Frames", "Objects"),
+    "storage": ("Device", "Disk", "Finite", "Frames", "Objects"),
     "checkpoint": ("CheckpointError",),
     "writers": ("EnvWriter", "NStep", "Sequences", "StepWriter", "sequence_errors"),
     "record": ("Recorder",),
@@ -39,6 +39,7 @@ __all__ = [
     "CheckpointError",
     "CuriousReplay",
     "DequePriority",
+    "Device",
     "DictPriority",
     "Disk",
     "Draw",
@@ -113,7 +114,7 @@ if TYPE_CHECKING:
         UntilFull,
         presets,
     )
-    from pertools.storage import Disk, Finite, Frames, Objects
+    from pertools.storage import Device, Disk, Finite, Frames, Objects
     from pertools.writers import EnvWriter, NStep, Sequences, StepWriter, sequence_errors
 else:
 
