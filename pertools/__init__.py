@@ -20,7 +20,8 @@ _HOMES = {
     "buffer": ("Batch", "LaBER", "ReplayBuffer"),
     "storage": ("Device", "Disk", "Finite", "Frames", "Objects"),
     "checkpoint": ("CheckpointError",),
-    "writers": ("EnvWriter", "NStep", "Sequences", "StepWriter", "sequence_errors"),
+    "writers": ("EnvWriter", "Sequences", "StepWriter", "sequence_errors"),
+    "views": ("Hindsight", "NStep", "Window"),
     "record": ("Recorder",),
     "auditing": ("AuditReport", "assert_sampler", "audit"),
 }  # fmt: skip
@@ -48,6 +49,7 @@ __all__ = [
     "Fade",
     "Finite",
     "Frames",
+    "Hindsight",
     "Items",
     "LaBER",
     "LearnerLoss",
@@ -70,6 +72,7 @@ __all__ = [
     "Uniform",
     "UniformMixing",
     "UntilFull",
+    "Window",
     "assert_sampler",
     "audit",
     "plots",
@@ -115,7 +118,8 @@ if TYPE_CHECKING:
         presets,
     )
     from pertools.storage import Device, Disk, Finite, Frames, Objects
-    from pertools.writers import EnvWriter, NStep, Sequences, StepWriter, sequence_errors
+    from pertools.views import Hindsight, NStep, Window
+    from pertools.writers import EnvWriter, Sequences, StepWriter, sequence_errors
 else:
 
     def __getattr__(name: str) -> Any:

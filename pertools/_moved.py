@@ -30,6 +30,7 @@ MOVED: dict[str, str] = {
     "pertools.schemes.published.mixing:UniformMixing": "pertools.schemes:UniformMixing",
     "pertools.schemes.published.pser:PSER": "pertools.schemes:PSER",
     "pertools.schemes.published.relo:ReLo": "pertools.schemes:ReLo",
+    "pertools.writers.nstep:NStep": "pertools.views:NStep",
     "pertools.writers.sequences:Sequences": "pertools.writers:Sequences",
     "pertools.writers.sequences:sequence_errors": "pertools.writers:sequence_errors",
 }

@@ -24,6 +24,7 @@ LAYERS = [
     "episode_ends",
     "checkpoint",
     "buffer",
+    "views",
     "writers",
     "plots",
     "record",

@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 from pertools.episode_ends import FlagFields
 from pertools.support.arrays import to_numpy
 from pertools.support.checks import real_number, whole_number
-from pertools.writers.nstep import MAX_STEPS, NStep, Returns, field_names, leaves_under
+from pertools.views.fields import MAX_STEPS, field_names, leaves_under
+from pertools.views.nstep import NStep, Returns, Sources
 from pertools.writers.ring import Flags, Indices, Leaves, StepRing
 
 
@@ -103,7 +104,9 @@ class Cutter:
         for part, name in ((n_step, "discount"), (sequences, "mask")):
             if part and name in ring.structure.keys:
                 raise ValueError(f"{type(part).__name__} adds the field {name!r}; rename yours")
-        self.returns = n_step and Returns(n_step, ring.fields, flags)
+        self.returns = n_step and Returns(
+            n_step, Sources.of(ring.fields, flags, n_step.reward, n_step.from_last)
+        )
         self.ahead = np.arange(n_step.n if n_step else 1)[:, None]
         self.first_only = leaves_under(sequences.first_only if sequences else (), ring.fields)
         self.length, self.overlap = (sequences.length, sequences.overlap) if sequences else (1, 0)

@@ -13,8 +13,9 @@ from pertools.storage.fields import Field, numbers
 from pertools.storage.structure import Structure
 from pertools.support.arrays import reals, to_numpy
 from pertools.support.checks import one_of
+from pertools.views.fields import leaves_under
+from pertools.views.nstep import NStep, next_fields
 from pertools.writers.cutting import Sequences
-from pertools.writers.nstep import NStep, leaves_under, next_fields
 from pertools.writers.ring import Flags, Indices, in_label_order, object_rows
 from pertools.writers.steps import EpisodeWriter
 

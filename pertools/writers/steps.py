@@ -12,9 +12,10 @@ from pertools.buffer import ReplayBuffer
 from pertools.storage import Field, Layout
 from pertools.support.arrays import check_range, reals, to_numpy
 from pertools.support.checks import whole_number
+from pertools.views import NStep
 from pertools.writers.base import Writer
 from pertools.writers.cutting import Cutter, Due, Sequences
-from pertools.writers.nstep import NStep
+from pertools.writers.links import store_steps
 from pertools.writers.ring import Flags, Indices, Labels, Leaves, StepRing, fields_of
 
 PENDING_VERSION = 1
@@ -193,42 +194,19 @@ class EpisodeWriter(Writer):
         if cutter is None:
             self._progress = progress
             return np.zeros(0, np.int64)
-        any_ended = np.count_nonzero(ended)
-        due, start = cutter.due(count, start, ended if any_ended else None)
-        if any_ended:
-            count, previous = count * ~ended, np.where(ended, -1, previous)
-        after, sampler = Progress(count, start, previous, *progress[3:]), buffer.sampler
-        if not len(due.envs):
-            self._progress = after
-            return np.zeros(0, np.int64)
-        items, errors = cutter.items(due, progress.with_errors)
-        follows = progress.previous[due.envs] if sampler.tracks_episodes else None
-        added = sampler.added
+        ends = ended if np.count_nonzero(ended) else None
+        due, start = cutter.due(count, start, ends)
+        items, errors = cutter.items(due, progress.with_errors) if len(due.envs) else (None, None)
+        previous, added = previous.copy(), buffer.sampler.added
+        after = Progress(count if ends is None else count * ~ends, start, previous, *progress[3:])
         try:
-            ids = buffer.extend(items, errors, follows=follows)
-            self._progress = after if follows is None else self._linked(after, due, ids, ended)
+            ids = store_steps(buffer, previous, items, errors, due.envs, ends)
+            self._progress = after
         except BaseException:
-            if sampler.added != added:  # Interrupted once the items were in.
-                if follows is not None:
-                    after = self._linked(after, due, self._newest(len(due.envs)), ended)
+            if buffer.sampler.added != added:  # Interrupted once the items were in.
                 self._progress = after
             raise
         return ids
-
-    def _linked(self, progress: Progress, due: Due, ids: Indices, ended: Flags) -> Progress:
-        """Tell the sampler which of these items follow each other, and note each one's last."""
-        again = (due.envs[1:] == due.envs[:-1]).nonzero()[0]
-        if len(again):
-            self.buffer.sampler.link(ids[again + 1], ids[again])
-        previous = progress.previous.copy()
-        previous[due.envs] = ids
-        previous[ended] = -1
-        return progress._replace(previous=previous)
-
-    def _newest(self, n: int) -> Indices:
-        """The ids of the last n items added; -1 for those that did not fit."""
-        kept = min(n, self.buffer.capacity)
-        return np.concatenate([np.full(n - kept, -1), self.buffer.ids(np.arange(-kept, 0))])
 
 
 def _holds_any(field: Field, leaf: Any) -> bool:

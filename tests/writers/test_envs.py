@@ -425,3 +425,23 @@ def test_rows_of_unknown_environments_are_refused():
         with pytest.raises(ValueError, match="env_id"):
             writer.step(action, *pool.step(action))
     assert len(buffer) == 0
+
+
+@every_mode
+@pytest.mark.parametrize("across", [False, True])
+def test_views_follow_each_environments_own_steps(mode, across):
+    envs, buffer = vector(mode), pt.ReplayBuffer(999, episodes=pt.Episodes(across=across))
+    writer, part = pt.EnvWriter(buffer, envs), pt.NStep(3, 0.9)
+    play(start(envs, writer), writer, 20)
+    some = np.array([True, False, True])
+    writer.reset(envs.reset(options={"reset_mask": some})[0], some)
+    play(envs, writer, 20)
+    viewed = pt.ReplayBuffer(999)
+    viewed.extend(buffer.get(buffer.ids(), view=part))
+    assert_holds(viewed, items_of(episodes_of(envs), part))
+    windows = buffer.get(buffer.ids()[:3], view=pt.Window(50))
+    for env, episodes in enumerate(envs.get_attr("episodes")):
+        steps = items_of(episodes if across else episodes[:1])
+        np.testing.assert_equal(
+            windows["obs"][env][windows["mask"][env]], [s["obs"] for s in steps]
+        )

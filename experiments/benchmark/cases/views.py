@@ -1,0 +1,188 @@
+"""Windows, n-step returns and hindsight, shaped as they are drawn.
+
+There are 2^20 steps from 8 environments, in episodes of 50 or 1,000 steps. Ours lie interleaved, as
+a writer stores them, and each of our cycles is prioritized and has its update. TorchRL's has too;
+it gets each environment's steps in a row, and caches its episodes' ends. Stable-Baselines3's draws
+are uniform and have no update. Windows are whole, so those of 64 go on over an episode's end, and
+TorchRL is then told of no end. Hindsight relabels 80% of the rows, with goals of 3 numbers.
+"""
+
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import psutil
+
+import pertools as pt
+from experiments.benchmark.contestants import BareGather, Contestant, Ours
+from experiments.benchmark.table import OURS, Medians, Rows, Target, row
+from experiments.benchmark.timing import Task, apart, race
+from experiments.benchmark.work import ALPHA, BETA, STANDARD, lognormal
+
+NEEDS = ("torchrl", "stable_baselines3")
+CAPACITY, ENVS, LENGTHS, GAMMA = STANDARD.capacity, 8, (50, 1000), 0.99
+TIMES = CAPACITY // ENVS
+WINDOWS = {"256 windows of 4": (256, 4), "16 windows of 64": (16, 64)}
+N_STEP, HINDSIGHT, PEER = "256 three-step returns", "256 hindsight steps", "peer"
+
+
+def ends_of(length: int) -> Any:
+    """By time and environment."""
+    return np.repeat(np.arange(TIMES)[:, None] % length == length - 1, ENVS, 1)
+
+
+def with_goals(steps: dict[str, Any]) -> dict[str, Any]:
+    """The same bytes, with the last six numbers of each observation as goals."""
+    parts = {
+        "observation": slice(11),
+        "achieved_goal": slice(11, 14),
+        "desired_goal": slice(14, 17),
+    }
+    split = {k: {name: steps[k][:, at] for name, at in parts.items()} for k in ("obs", "next_obs")}
+    return steps | split
+
+
+def reward_of(achieved: Any, desired: Any) -> Any:
+    return -(np.linalg.norm(achieved - desired, axis=-1) > 0.05).astype(np.float32)
+
+
+class Viewed(Contestant):
+    def __init__(self, length: int, episodes: pt.Episodes, view: Any) -> None:
+        self.buffer, self.view = pt.ReplayBuffer(CAPACITY, seed=0, episodes=episodes), view
+        ids, ends = [], ends_of(length).reshape(-1)
+        for part, done in zip(STANDARD.parts(), np.split(ends, CAPACITY // 2**16), strict=True):
+            steps = with_goals(part) if type(view) is pt.Hindsight else part
+            steps["done"], none = done.astype(np.float32), np.full(len(done), -1)
+            ids.append(
+                self.buffer.extend(steps, lognormal(1, len(done))[0], follows=none, ends=done)
+            )
+        every = np.concatenate(ids)
+        linked = np.flatnonzero(~ends[:-ENVS] | episodes.across)
+        self.buffer.sampler.link(every[linked + ENVS], every[linked])
+
+    def cycler(self, n: int) -> Any:
+        buffer, view = self.buffer, self.view
+        return lambda errors: buffer.update(buffer.sample(n, view=view).ids, errors)
+
+
+class TorchRLSlices(Contestant):
+    def __init__(self, length: int, width: int) -> None:
+        import torch
+        from tensordict import TensorDict
+        from torchrl.data import LazyTensorStorage, PrioritizedSliceSampler, ReplayBuffer
+
+        self.torch, self.width = torch, width
+        keywords = {"slice_len": width, "end_key": "end", "cache_values": True}
+        sampler = PrioritizedSliceSampler(CAPACITY, ALPHA, BETA, **keywords)
+        self.buffer = ReplayBuffer(storage=LazyTensorStorage(CAPACITY), sampler=sampler)
+        ends = ends_of(length).T.copy()
+        ends[:, -1] = True
+        for part, end in zip(STANDARD.parts(), ends.reshape(-1, 2**16, 1), strict=True):
+            indices = self.buffer.extend(TensorDict(part | {"end": end}, [len(end)]))
+            self.buffer.update_priority(indices, self.native(lognormal(1, len(end)))[0])
+
+    def native(self, errors: Any) -> Any:
+        return self.torch.from_numpy(errors).float().unbind()
+
+    def cycler(self, n: int) -> Any:
+        def cycle(errors: Any) -> None:
+            _, info = self.buffer.sample(n * self.width, return_info=True)
+            index = info["index"][0] if isinstance(info["index"], tuple) else info["index"]
+            self.buffer.update_priority(index[:: self.width], errors)
+
+        return cycle
+
+
+def sb3_task(length: int, hindsight: bool) -> Task:
+    """Its arrays are filled at once, as 2^17 calls of `add` would fill them."""
+    from gymnasium import spaces
+    from stable_baselines3 import HerReplayBuffer
+    from stable_baselines3.common.buffers import NStepReplayBuffer
+
+    def box(array: Any) -> Any:
+        return spaces.Box(0, 1, array.shape[1:])
+
+    def fill(stored: Any, values: Any) -> None:
+        for key, array in stored.items() if isinstance(stored, dict) else [(None, stored)]:
+            given = values if key is None else values[key]
+            array.reshape(-1, *given.shape)[:] = given
+
+    steps, buffer = STANDARD.items(2**16), Any
+    if hindsight:
+        steps = with_goals(steps)
+        space = spaces.Dict({key: box(part) for key, part in steps["obs"].items()})
+        env = SimpleNamespace(env_method=lambda _, *goals, indices: [reward_of(*goals[:2])])
+        buffer = HerReplayBuffer(CAPACITY, space, box(steps["action"]), env, "cpu", ENVS)
+        buffer.ep_start[:] = np.arange(TIMES)[:, None] // length * length
+        buffer.ep_length[:] = np.minimum(length, TIMES - buffer.ep_start)
+    else:
+        shapes = box(steps["obs"]), box(steps["action"])
+        buffer = NStepReplayBuffer(CAPACITY, *shapes, "cpu", ENVS, n_steps=3, gamma=GAMMA)
+    names = {"observations": "obs", "next_observations": "next_obs", "actions": "action"}
+    for theirs, ours in (names | {"rewards": "reward"}).items():
+        fill(getattr(buffer, theirs), steps[ours])
+    buffer.dones[:], buffer.full = ends_of(length), True
+    return Task(lambda _: buffer.sample(256))
+
+
+def fields(length: int, plain: Ours, gather: BareGather) -> Iterator[tuple[str, dict[str, Task]]]:
+    """Each measure with its contestants, which are built only when their turn comes."""
+    for name, (n, width) in WINDOWS.items():
+        across = width > min(LENGTHS)
+        ours = Viewed(length, pt.Episodes(width, across), pt.Window(width))
+        peer = TorchRLSlices(TIMES if across else length, width)
+        floor = {"plain": plain.cycle(n), "gather": gather.cycle(n * width)}
+        yield name, {OURS: ours.cycle(n), PEER: peer.cycle(n), **floor}
+    ours = Viewed(length, pt.Episodes(), pt.NStep(3, GAMMA))
+    yield N_STEP, {OURS: ours.cycle(256), PEER: sb3_task(length, False), "plain": plain.cycle(256)}
+    ours = Viewed(length, pt.Episodes(), pt.Hindsight(reward_of))
+    yield HINDSIGHT, {OURS: ours.cycle(256), PEER: sb3_task(length, True)}
+
+
+def resident_bytes(episodes: pt.Episodes | None) -> Iterator[float]:
+    """What a full buffer of four-byte steps adds to its process, for each step."""
+    steps = {"x": np.zeros(4096, np.float32)}
+    for capacity in (4096, 4 * CAPACITY):  # The first loads the kernels.
+        before = psutil.Process().memory_info().rss
+        buffer = pt.ReplayBuffer(capacity, episodes=episodes)
+        while not buffer.full:
+            buffer.extend(steps)
+    yield (psutil.Process().memory_info().rss - before) / capacity
+
+
+def measure(rounds: int) -> Rows:
+    plain, gather = Ours(STANDARD), BareGather(STANDARD)
+    for length in LENGTHS:
+        for name, tasks in fields(length, plain, gather):
+            for contestant, times in race(tasks, rounds):
+                yield row(f"{name}, episodes of {length}", contestant, times, "µs")
+    for name, episodes in {"plain": None, OURS: pt.Episodes(horizon=64)}.items():
+        yield row("memory", name, apart(resident_bytes, episodes), "bytes a step")
+
+
+def targets(median: Medians) -> Iterator[Target]:
+    for length in LENGTHS:
+        yield from _targets(median, length)
+    links = median("memory", OURS) - median("memory", "plain")
+    yield Target("bytes a step for the links, at a horizon of 64", [links], at_most=16)
+
+
+def _targets(median: Medians, length: int) -> Iterator[Target]:
+    """Only the shorter episodes have bounds."""
+
+    def ratio(name: str, top: str, *bottom: str, **bound: float) -> Target:
+        peer = "TorchRL" if name in WINDOWS else "Stable-Baselines3"
+        words = {PEER: peer, "plain": "plain cycle", "gather": "bare gather", OURS: "view"}
+        measure = f"{name}, episodes of {length}"
+        value = median(measure, top) / sum(median(measure, other) for other in bottom)
+        below = " + ".join(map(words.__getitem__, bottom))
+        label = f"{words[top]} ÷ {f'({below})' if len(bottom) > 1 else below}, {measure}"
+        return Target(label, [value], **(bound if length == LENGTHS[0] else {}))
+
+    for name in WINDOWS:
+        yield ratio(name, PEER, OURS, at_least=15)
+        yield ratio(name, OURS, "plain", "gather", at_most=1.5)
+    yield ratio(N_STEP, OURS, "plain", at_most=2)
+    yield ratio(N_STEP, PEER, OURS, at_least=2)
+    yield ratio(HINDSIGHT, PEER, OURS, at_least=8)

@@ -1,0 +1,179 @@
+"""Hindsight experience replay (Andrychowicz et al. 2017)."""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pertools.episode_ends import EndFlags
+from pertools.kernels.views import GOALS, goal_slots
+from pertools.storage import Field, Layout, Store, Structure
+from pertools.storage.fields import first_changed
+from pertools.support.arrays import is_tensor, to_numpy
+from pertools.support.checks import one_of, real_number
+from pertools.views.fields import (
+    Reader,
+    Slots,
+    as_dict,
+    field_name,
+    field_names,
+    leaves_under,
+    reward_leaf,
+)
+
+
+@dataclass(frozen=True)
+class Hindsight:
+    """A view that gives some steps a goal which their episode did reach, and the reward for it.
+
+    It adds a bool field `relabelled`. End flags stay as they were stored. Relabelling has a random
+    stream of its own, so it changes no draw.
+
+    >>> import pertools as pt
+    >>> buffer = pt.ReplayBuffer(100, episodes=pt.Episodes())
+    >>> for t in range(3):
+    ...     obs, next_obs = ({"achieved_goal": at, "desired_goal": 9} for at in (t, t + 1))
+    ...     _ = buffer.add({"obs": obs, "reward": 0.0, "next_obs": next_obs, "done": t == 2})
+    >>> view = pt.Hindsight(lambda achieved, desired: achieved == desired, share=1, goal="final")
+    >>> data = buffer.get(buffer.ids(), view=view)
+    >>> data["obs"]["desired_goal"], data["reward"]
+    (array([3, 3, 3]), array([0., 0., 1.]))
+
+    Args:
+        reward: `reward(achieved, desired)` returns one reward a row. It is called once a batch,
+            with what the relabelled rows achieved and their new goals, and not at all if there is
+            no such row.
+        share: The probability that a row is relabelled; by default 0.8.
+        goal: Which step's achieved goal becomes the desired one. `"future"`, the default, picks
+            uniformly from this step and the later ones of its episode, `"final"` takes the last of
+            those, and `"episode"` picks from the earlier ones too. Each goes as far as the steps
+            are stored in a row.
+        achieved: The field with what a step achieved; by default `"next_obs.achieved_goal"`.
+        desired: The fields that get the new goal; by default `"obs.desired_goal"` and
+            `"next_obs.desired_goal"`.
+        reward_field: The field that gets the new reward; by default `"reward"`.
+    """
+
+    reward: Callable[[Any, Any], Any]
+    share: float = 0.8
+    goal: str = "future"
+    _: KW_ONLY
+    achieved: str = "next_obs.achieved_goal"
+    desired: tuple[str, ...] = ("obs.desired_goal", "next_obs.desired_goal")
+    reward_field: str = "reward"
+
+    def __post_init__(self) -> None:
+        if not callable(self.reward):
+            raise TypeError(
+                f"reward must be a function reward(achieved, desired), not {self.reward!r:.60}"
+            )
+        vars(self).update(
+            share=real_number("share", self.share, high=1),
+            goal=one_of("goal", self.goal, GOALS),
+            achieved=field_name("achieved", self.achieved),
+            desired=field_names("desired", self.desired),
+            reward_field=field_name("reward_field", self.reward_field),
+        )
+
+    def check(self, layout: Layout, end_flags: EndFlags) -> Reader:
+        """Refuse steps that lack the goals or the reward, or return the function that relabels.
+
+        Args:
+            layout: The fields of the buffer's steps.
+            end_flags: Not needed, since the links know where episodes end.
+        """
+        return partial(self._read, _places(layout, self.achieved, self.desired, self.reward_field))
+
+    def _read(
+        self, places: "_Places", store: Store, links: Any, slots: Slots, random: Any
+    ) -> dict[Any, Any]:
+        leaves, (coins, uniforms) = store.take(slots), random().random((2, len(slots)))
+        relabelled = coins < self.share
+        (chosen,) = relabelled.nonzero()
+        if len(chosen):
+            sources, rows = slots[chosen], store.like(chosen)
+            goal_slots.run(links, sources, GOALS.index(self.goal), uniforms)
+            goals = store.take(sources, places.achieved)
+            for target in places.desired:
+                for i, new in zip(target, goals, strict=True):
+                    _set_rows(leaves[i], rows, chosen, new)
+            reached = (leaves[i][rows if is_tensor(leaves[i]) else chosen] for i in places.achieved)
+            given = self.reward(places.goal.unflatten(reached), places.goal.unflatten(iter(goals)))
+            leaves[places.reward] = _with_rewards(store, places.reward, leaves, rows, given)
+        data = places.nest(leaves)
+        data["relabelled"] = store.like(relabelled)
+        return data
+
+
+class _Places(NamedTuple):
+    """Where the goals and the reward stand among the leaves."""
+
+    nest: Callable[[list[Any]], dict[Any, Any]]
+    reward: int
+    achieved: tuple[int, ...]
+    desired: list[list[int]]  # for each desired goal, the place that each achieved leaf goes to
+    goal: Structure
+
+
+@lru_cache(16)  # Not by view, whose `reward` may be a method that would keep its agent alive.
+def _places(layout: Layout, achieved: str, desired: tuple[str, ...], reward: str) -> _Places:
+    nest = as_dict("Hindsight", layout, "relabelled")
+    leaf = reward_leaf(reward, layout.fields, "replace", "Hindsight(reward_field=...)")
+    try:
+        sources = tuple(leaves_under([achieved], layout.fields))
+        parts = [layout.names[i].removeprefix(achieved) for i in sources]
+        targets = [[layout.place(name + part) for part in parts] for name in desired]
+    except ValueError as error:
+        raise ValueError(
+            f"{error}; name the goals with Hindsight(achieved=..., desired=...)"
+        ) from None
+    for target in targets:
+        for i, j in zip(sources, target, strict=True):
+            _check_holds(layout.fields[j], layout.fields[i])
+    return _Places(nest, leaf, sources, targets, _structure_at(achieved, layout.structure))
+
+
+def _check_holds(target: Field, source: Field) -> None:
+    fits = np.can_cast(source.dtype, target.dtype) or target.dtype.kind == "f"
+    if source.shape != target.shape or source.is_numeric != target.is_numeric or not fits:
+        raise ValueError(
+            f"field {target.name!r} is {target.dtype} of shape {target.shape}, so it cannot hold "
+            f"the goals in {source.name!r}, which is {source.dtype} of shape {source.shape}"
+        )
+
+
+def _structure_at(name: str, structure: Structure) -> Structure:
+    """The nesting below a name such as `next_obs.achieved_goal`."""
+    for key, child in zip(structure.keys, structure.children, strict=True):
+        if name == str(key):
+            return child
+        if child.keys and name.startswith(f"{key}."):
+            return _structure_at(name.removeprefix(f"{key}."), child)
+    return Structure()
+
+
+def _set_rows(leaf: Any, rows: Any, host_rows: Any, values: Any) -> None:
+    if is_tensor(leaf):
+        leaf[rows] = values.to(leaf.dtype)
+    else:
+        leaf[host_rows] = values
+
+
+def _with_rewards(store: Store, place: int, leaves: list[Any], rows: Any, given: Any) -> Any:
+    """The stored rewards with these rows replaced. Integers become floats rather than round."""
+    field, rewards = store.layout.fields[place], leaves[place]
+    new, shape = to_numpy(given, "the result of reward()"), (len(rows), *field.shape)
+    if new.dtype.kind not in "fiub" or new.shape[:1] != shape[:1] or new.size != math.prod(shape):
+        raise ValueError(
+            f"reward(achieved, desired) is given {len(rows)} rows at once and must return numbers "
+            f"of shape {shape}, not {new.dtype} of shape {new.shape}"
+        )
+    dtype = field.dtype
+    if dtype.kind != "f" and first_changed(new, dtype) is not None:
+        dtype = np.dtype(float)
+        rewards = store.like(to_numpy(rewards, field.name).astype(dtype))
+    rewards[rows] = store.like(new.astype(dtype).reshape(shape))
+    return rewards

@@ -1,0 +1,204 @@
+import copy
+from collections import namedtuple
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import pertools as pt
+from tests.writers.naive import random_steps
+
+
+def linked(capacity=99, scheme=None, **keywords):
+    keywords = {"episodes": pt.Episodes(), "seed": 0} | keywords
+    return pt.ReplayBuffer(capacity, scheme or pt.Proportional(), **keywords)
+
+
+def episode(length, reward=0.0):
+    """Step t reaches the goal t + 1, and wants 99."""
+    t, desired = np.arange(length), np.full((length, 1), 99.0)
+    obs, next_obs = (
+        {"achieved_goal": at[:, None] + 0.0, "desired_goal": desired} for at in (t, t + 1)
+    )
+    return {
+        "obs": obs,
+        "reward": np.full(length, reward),
+        "next_obs": next_obs,
+        "done": t == length - 1,
+    }
+
+
+def distance(achieved, desired):
+    return (achieved - desired)[:, 0]
+
+
+def filled(steps, **keywords):
+    buffer = linked(**keywords)
+    buffer.extend(steps)
+    return buffer
+
+
+@pytest.mark.parametrize("n", [1, 3, 50])
+@pytest.mark.parametrize("dtype", [np.float32, np.int8])
+def test_the_n_step_view_equals_every_item_that_the_writer_has_made(n, dtype):
+    part, stored, viewed = pt.NStep(n, 0.97, from_last="hidden"), pt.ReplayBuffer(999), linked(999)
+    writers = [pt.StepWriter(stored, part, num_envs=3), pt.StepWriter(viewed, num_envs=3)]
+    for rows in random_steps(3, 90):
+        for writer in writers:
+            writer.add(rows | {"reward": (rows["reward"] * 9).astype(dtype)})
+    items, steps = stored.at(slice(None)), viewed.at(slice(None))
+    id_of = dict(zip(steps["obs"], viewed.ids(), strict=True))
+    data = viewed.get([id_of[obs] for obs in items["obs"]], view=part)
+    assert list(data) == list(items)
+    for key, column in items.items():
+        exact = column.dtype != np.float64  # BLAS may order a sum by the size of the batch.
+        np.testing.assert_allclose(data[key], column, 0, 0 if exact else 1e-13, strict=True)
+
+
+def test_an_offline_dataset_enters_with_one_extend():
+    t = np.arange(6)
+    dataset = {"observations": t, "rewards": 2.0**t, "next_observations": t + 1}
+    buffer = filled(dataset | {"terminals": t == 1, "timeouts": t == 3})
+    data = buffer.get(buffer.ids(), view=pt.NStep(3, 0.5, reward="rewards"))
+    assert data["rewards"].tolist() == [2, 2, 8, 8, 32, 32]
+    assert data["discount"].tolist() == [0, 0, 0.25, 0.5, 0.25, 0.5]
+    assert data["next_observations"].tolist() == [2, 2, 4, 4, 6, 6]
+
+
+@pytest.mark.parametrize("view", [pt.Window(3, 1), pt.NStep(3, 0.5), pt.Hindsight(distance)])
+def test_a_view_changes_no_draw(view):
+    plain, viewed = filled(episode(30)), filled(episode(30))
+    for _ in range(3):
+        expected, batch = plain.sample(8), viewed.sample(8, view=view)
+        np.testing.assert_equal(tuple(batch[1:]), tuple(expected[1:]))
+        for buffer in (plain, viewed):
+            buffer.update(batch.ids, np.arange(8))
+    assert len(viewed.get([], view=view)["reward"]) == 0
+
+
+@pytest.mark.parametrize(("goal", "reachable"), [("future", range(3, 7)), ("episode", range(1, 7))])
+def test_goals_are_picked_uniformly_for_a_share_of_the_rows(goal, reachable):
+    buffer, calls = filled(episode(6, reward=7.0)), []
+    buffer.extend(episode(9))
+    view = pt.Hindsight(lambda *goals: calls.append(goals) or distance(*goals), 0.7, goal)
+    data = buffer.get(np.repeat(buffer.ids()[2], 6000), view=view)
+    relabelled, goals = data["relabelled"], data["obs"]["desired_goal"][:, 0]
+    assert stats.binomtest(relabelled.sum(), 6000, 0.7).pvalue > 1e-3
+    values, counts = np.unique(goals[relabelled], return_counts=True)
+    assert values.tolist() == list(reachable)
+    assert stats.chisquare(counts).pvalue > 1e-3
+    assert (data["next_obs"]["desired_goal"][:, 0] == goals).all()
+    assert (goals[~relabelled] == 99).all()
+    assert (data["reward"] == np.where(relabelled, 3 - goals, 7)).all()
+    assert not data["done"].any()
+    assert [len(achieved) for achieved, _ in calls] == [relabelled.sum()]
+    assert (buffer.at(2)["obs"]["desired_goal"], buffer.at(2)["reward"]) == (99, 7)
+
+
+def test_relabelling_goes_on_from_a_checkpoint_and_differs_between_calls(tmp_path):
+    def goals(buffer):
+        data = buffer.get(buffer.ids(), view=pt.Hindsight(distance))
+        return data["obs"]["desired_goal"].tolist()
+
+    buffer = filled(episode(30))
+    first = goals(buffer)
+    buffer.save(tmp_path / "buffer")
+    twins = [pt.ReplayBuffer.load(tmp_path / "buffer"), copy.deepcopy(buffer)]
+    assert first != goals(buffer) == goals(twins[0]) == goals(twins[1])
+    assert goals(filled(episode(30))) == first != goals(filled(episode(30), seed=1))
+
+
+def test_whole_rewards_are_not_rounded_and_goals_may_be_nested():
+    t = np.arange(3)
+    goals = {"at": {"x": t, "name": ["a", "b", "c"]}, "to": {"name": [""] * 3, "x": t * 0}}
+    buffer = filled(goals | {"r": t * 0})
+    names = {"achieved": "at", "desired": "to", "reward_field": "r"}
+    view = pt.Hindsight(lambda at, to: (at["x"] - to["x"]) / 4, 1, "final", **names)
+    data = buffer.get(buffer.ids(), view=view)
+    assert (data["r"].tolist(), data["to"]["name"].tolist()) == ([-0.5, -0.25, 0], ["c"] * 3)
+
+
+def test_every_storage_gives_the_same_views(tmp_path):
+    frames = np.random.default_rng(0).integers(256, size=(14, 5, 5), dtype=np.uint8)
+    stacks = np.stack([frames[:-1], frames[1:]], 1)
+    steps = episode(12, 1.0) | {"note": [f"step {t}" for t in range(12)]}
+    steps["obs"]["image"], steps["next_obs"]["image"] = stacks[:-1], stacks[1:]
+    views = pt.Window(3, 2), pt.NStep(3, 0.5), pt.Hindsight(distance)
+
+    def shaped(storage):
+        buffer = filled(steps, capacity=8, storage=storage)
+        return [buffer.sample(20, view=view).data for view in views]
+
+    expected, shared = shaped(None), pt.Frames("obs.image", "next_obs.image")
+    assert set(expected[0]["note"][~expected[0]["mask"]]) == {""}
+    for storage in (shared, pt.Disk(tmp_path / "a"), [shared, pt.Disk(tmp_path / "b")]):
+        np.testing.assert_equal(shaped(storage), expected)
+
+
+def test_objects_are_padded_with_none_and_tuples_become_dicts():
+    Step = namedtuple("Step", "path done")
+    buffer = linked(storage=pt.Objects("path"))
+    ids = [buffer.add(Step([t] * t, t == 1)) for t in range(3)]
+    data = buffer.get(ids, view=pt.Window(2))
+    assert data["path"].tolist() == [[[], [1]], [[1], None], [[2, 2], None]]
+    buffer = filled(np.arange(1, 4))
+    assert buffer.get(buffer.ids(), view=pt.Window(2))["item"].tolist() == [[1, 2], [2, 3], [3, 0]]
+
+
+def test_a_view_follows_a_field_that_widens():
+    buffer, view = linked(), pt.NStep(2, 0.5)
+    first = buffer.add({"reward": 1, "next_obs": 1})
+    assert buffer.get([first], view=view)["reward"].tolist() == [1]
+    buffer.add({"reward": 0.5, "next_obs": 2})
+    assert buffer.get([first], view=view)["reward"].tolist() == [1.25]
+
+
+def test_items_that_a_writer_has_shaped_are_linked_too():
+    buffer = linked(episodes=pt.Episodes(across=True))
+    writer = pt.StepWriter(buffer, pt.NStep(3, 1), num_envs=2)
+    for t in range(1, 8):
+        step = {"obs": [t, -t], "reward": [1, 1], "next_obs": [0, 0], "done": [t in (4, 7), t == 7]}
+        writer.add(step)
+    windows = buffer.get(buffer.ids()[:2], view=pt.Window(8))["obs"]
+    assert windows.tolist() == [[*range(1, 8), 0], [*range(-1, -8, -1), 0]]
+
+
+@pytest.mark.parametrize(
+    ("view", "more", "message"),
+    [
+        (pt.Window(2), {"mask": 0}, "Window adds the field 'mask'"),
+        (pt.NStep(2, 1), {"discount": 0}, "NStep adds the field 'discount'"),
+        (pt.Hindsight(distance), {"relabelled": 0}, "Hindsight adds the field 'relabelled'"),
+        (pt.NStep(2, 1, reward="rewards"), {}, "no field 'rewards'.*did you mean 'reward'"),
+        (pt.NStep(2, 1, from_last="s2"), {}, "no field 's2'"),
+        (pt.Hindsight(distance, achieved="at"), {}, r"no field 'at'.*Hindsight\(achieved="),
+        (pt.Hindsight(distance, desired="goal"), {}, "no field 'goal'"),
+        (pt.Hindsight(distance, desired="goal"), {"goal": 0.0}, "'goal' is float64 of shape"),
+        (pt.Hindsight(distance, reward_field="r"), {}, "no field 'r' to replace"),
+        (pt.Sequences(2), {}, "Window"),
+    ],
+)
+def test_a_view_that_does_not_fit_is_refused_before_the_draw(view, more, message):
+    steps = episode(9) | {key: np.full(9, value) for key, value in more.items()}
+    buffer = filled(steps)
+    with pytest.raises((ValueError, TypeError), match=message):
+        buffer.sample(4, view=view)
+    assert buffer.sample(4).ids.tolist() == filled(steps).sample(4).ids.tolist()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: filled(episode(9), episodes=None).sample(1, view=pt.Window(2)), "episodes="),
+        (lambda: filled(episode(3), episodes=pt.Episodes(4)).sample(1), "horizon"),
+        (lambda: filled(episode(9)).sample(9, view=pt.Hindsight(lambda *_: 0.0)), "rows at once"),
+        (lambda: pt.Window(0), "length must be at least 1"),
+        (lambda: pt.Window(2, -1), "before must be at least 0"),
+        (lambda: pt.Hindsight("reward"), "must be a function"),
+        (lambda: pt.Hindsight(distance, 4), "share must be at most 1"),
+        (lambda: pt.Hindsight(distance, goal="futur"), "did you mean 'future'"),
+    ],
+)
+def test_mistakes_are_named(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()
