@@ -186,24 +186,35 @@ class ReplayBuffer:
 
     # Adding
 
-    def add(self, item: Any, error: Any = None, *, drawable: bool = True) -> int:
+    def add(
+        self,
+        item: Any,
+        error: Any = None,
+        *,
+        drawable: bool = True,
+        signals: Mapping[str, Any] | None = None,
+        pinned: bool = False,
+    ) -> int:
         """Store a copy of one item and return its id.
 
         Args:
             item: It has the fields and shapes of the first.
             error: Its signed error. By default it gets the scheme's `initial` priority.
             drawable: With `False` it is held back until `sampler.set_drawable`.
+            signals: A number for each of the scheme's signals that it names. The others start from
+                their declared values, and a name that the scheme does not declare is ignored.
+            pinned: With `True` it is never evicted. If every slot is pinned, an add is an error.
         """
         with self.lock:
             sampler, rows = self._sampler, self._store.plain
             if sampler.tracks_episodes and self.end_flags.ends(item):
-                return int(self._write(item, None, error, drawable, 1, None)[0])
+                return int(self._write(item, None, error, drawable, 1, None, signals, pinned)[0])
             if rows is not None:
                 leaves = item if type(item) is rows.read_in_place else rows.structure.flatten(item)
-                new_id = sampler.add_row(rows.native, leaves, error, drawable)
+                new_id = sampler.add_row(rows.native, leaves, error, drawable, signals, pinned)
                 if new_id is not None:
                     return new_id
-            return self._write(item, None, error, drawable, None, None)
+            return self._write(item, None, error, drawable, None, None, signals, pinned)
 
     def extend(
         self,
@@ -214,8 +225,10 @@ class ReplayBuffer:
         follows: ArrayLike | None = None,
         ends: ArrayLike | None = None,
         rows: bool | None = None,
+        signals: Mapping[str, Any] | None = None,
+        pinned: bool = False,
     ) -> Ids:
-        """Store several items and return their ids. Of more than the capacity, the last are kept.
+        """Store several items and return their ids. Of more than can fit, the last are kept.
 
         >>> buffer = ReplayBuffer(10)
         >>> ids = buffer.extend({"reward": [1.0, 2.0]}, errors=[0.5, -3.0])
@@ -234,6 +247,8 @@ class ReplayBuffer:
                 schemes that spread priorities use `follows` and `ends`.
             rows: `True` reads a list as items, and `False` as columns. By default a list of plain
                 tuples is whichever alone fits; where both do it is columns, with a warning.
+            signals: As in `add`, with a number for each item.
+            pinned: With `True` they are never evicted.
         """
         with self.lock:
             sampler, store, layout = self._sampler, self._store, self.layout
@@ -247,12 +262,9 @@ class ReplayBuffer:
                 return sampler.extend(0, errors).id
             if ends is None and sampler.tracks_episodes and (follows is None or sampler.episodes):
                 ends = self.end_flags.ends_of(items, n)
-            if store.plain is not None:
-                native = store.plain.native
-                ids = sampler.extend_rows(native, leaves, n, errors, drawable, ends, follows)
-                if ids is not None:
-                    return ids
-            return self._write(items, n, errors, drawable, ends, follows)
+            options = errors, drawable, ends, follows, signals, pinned
+            ids = store.plain and sampler.extend_rows(store.plain.native, leaves, n, *options)
+            return self._write(items, n, *options) if ids is None else ids
 
     def _write(self, items: Any, n: int | None, *options: Any) -> Any:
         """Add what the kernel cannot take as it is: `n` items, or for None one without an axis."""
@@ -284,10 +296,14 @@ class ReplayBuffer:
 
     def _write_rows(self, leaves: Leaves, n: int | None, options: tuple[Any, ...]) -> Any:
         """The new id or ids, or None if the leaves need converting first."""
-        sampler, rows, (errors, drawable, ends, _) = self._sampler, self._store.rows, options
+        sampler, rows, (errors, drawable, ends, _, signals, pinned) = (
+            self._sampler,
+            self._store.rows,
+            options,
+        )
         values = list(map(leaves.__getitem__, rows.fields))
         if n is None and ends is None:
-            return sampler.add_row(rows.native, values, errors, drawable)
+            return sampler.add_row(rows.native, values, errors, drawable, signals, pinned)
         return sampler.extend_rows(rows.native, values, n, *options)
 
     def _slots_of_new(self, ids: Any) -> Ids | list[int]:
@@ -375,16 +391,27 @@ class ReplayBuffer:
         self._store.check_open()
         return self._sampler.sample(n, beta=beta)
 
-    def update(self, ids: ArrayLike, errors: ArrayLike, *, reduce: str | None = None) -> None:
+    def update(
+        self,
+        ids: ArrayLike,
+        errors: ArrayLike | None,
+        *,
+        reduce: str | None = None,
+        signals: Mapping[str, Any] | None = None,
+    ) -> None:
         """Give items new signed errors.
 
         Args:
             ids: As `sample` gave them. Of duplicates the last wins, and an item that has since
                 left is passed over and counted in `stale_updates`.
-            errors: Real numbers of shape (n,) or (n, 1), as an array or a tensor.
-            reduce: With "mean" an item may have several errors, and gets the mean of their sizes.
+            errors: Real numbers of shape (n,) or (n, 1), as an array or a tensor. With None only
+                the `signals` change.
+            reduce: With "mean" or "max" an item may have several errors, and gets the mean or the
+                largest of their sizes.
+            signals: For each of the scheme's signals that it names, a number an item. The others
+                stay, and a name that the scheme does not declare is ignored.
         """
-        self._sampler.update(ids, errors, reduce=reduce)
+        self._sampler.update(ids, errors, reduce=reduce, signals=signals)
 
     def recompute(
         self, errors_of: Callable[[Any], Any], chunk_size: int = 1024, *, reduce: str | None = None
@@ -495,9 +522,20 @@ class ReplayBuffer:
         """A DataFrame with one row for each stored item, oldest first.
 
         Its columns are `id`, `slot`, `age` (items added since), `error` (NaN before the first),
-        `priority`, `probability`, `replays`, `since_update` (calls of `sample`) and `drawable`.
+        `priority`, `probability`, `replays`, `since_update` (calls of `sample`) and `drawable`;
+        then one for each of the scheme's signals, `pinned` while any item is, and `sample_age` if
+        items fade by that clock.
         """
         return self._sampler.snapshot()
+
+    def pin(self, ids: ArrayLike, pinned: bool = True) -> None:
+        """Keep items from eviction. They are drawn as ever, and leave by `remove` or `clear`.
+
+        Args:
+            ids: One id or several. An item that has already left is passed over.
+            pinned: `True`, the default, pins them, and `False` lets them be evicted again.
+        """
+        self._sampler.pin(ids, pinned)
 
     def remove(self, ids: ArrayLike) -> None:
         """Drop these items. New items fill their slots before anything is evicted.

@@ -76,6 +76,7 @@ def test_it_goes_on_as_a_buffer_on_the_host_does(device, scheme):
         states = np.arange(20, dtype=np.float32).reshape(4, 5)
         ids = [*batch.ids, 0]
         buffer.set(ids, {"state": on(device, states)}), host.set(ids, {"state": states})
+        buffer.pin(ids[0], number < 3), host.pin(ids[0], number < 3)
         buffer.remove(ids[1]), host.remove(ids[1])
         assert_same(everything(device, buffer), host.at(slice(None)))
 

@@ -195,6 +195,7 @@ CHANGES = {
     "recompute": lambda b, ids: b.recompute(lambda data: data["number"]),
     "priorities": lambda b, ids: b.priorities.update({ids[0]: 9.0}),
     "set": lambda b, ids: b.set(ids, {"number": [9]}),
+    "pin": lambda b, ids: b.pin(ids),
     "remove": lambda b, ids: b.remove(ids),
     "clear": lambda b, ids: b.clear(),
     "end_episode": lambda b, ids: b.end_episode(),
