@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pertools.buffer import ReplayBuffer
+from pertools.schemes.base import declared_signals
 from pertools.storage.fields import Field, numbers
 from pertools.storage.structure import Structure
 from pertools.support.arrays import reals, to_numpy
@@ -17,7 +18,7 @@ from pertools.views.fields import leaves_under
 from pertools.views.nstep import NStep, next_fields
 from pertools.writers.cutting import Sequences
 from pertools.writers.ring import Flags, Indices, in_label_order, object_rows
-from pertools.writers.steps import EpisodeWriter
+from pertools.writers.steps import EpisodeWriter, checked_signals
 
 AUTORESET_MODES = ("next_step", "same_step", "disabled")
 _GYMNASIUM_MODES = {"NextStep": "next_step", "SameStep": "same_step", "Disabled": "disabled"}
@@ -52,6 +53,7 @@ class EnvWriter(EpisodeWriter):
             single environment, waits for your `reset`.
         name: Its name in `buffer.writers`; by default `EnvWriter`, `EnvWriter-2` and so on. Built
             on a loaded buffer, a writer takes over the steps that were saved under its name.
+        pinned: With `True` all of its items are pinned, as for demonstrations; by default `False`.
     """
 
     _guesses_flags = False  # The environment says where episodes end, whatever else a step holds.
@@ -66,6 +68,7 @@ class EnvWriter(EpisodeWriter):
         num_envs: int | None = None,
         autoreset: Any = None,
         name: str | None = None,
+        pinned: bool = False,
     ) -> None:
         if not hasattr(env, "step") and (env is not None or autoreset is None):
             raise TypeError(
@@ -87,7 +90,7 @@ class EnvWriter(EpisodeWriter):
         autoreset = getattr(autoreset, "value", autoreset)
         autoreset = _GYMNASIUM_MODES.get(str(autoreset), autoreset)
         self.autoreset = one_of("autoreset", autoreset, AUTORESET_MODES)
-        super().__init__(buffer, n_step, sequences, num_envs=num_envs, name=name)
+        super().__init__(buffer, n_step, sequences, num_envs=num_envs, name=name, pinned=pinned)
 
     def settings(self) -> dict[str, Any]:
         """The keywords that build this writer again, apart from the buffer and the name."""
@@ -155,7 +158,9 @@ class EnvWriter(EpisodeWriter):
             info: Needed with `autoreset="same_step"`, and for rows named by `info["env_id"]`.
             errors: One for each environment, which gives its item the first priority.
             **extra: Further fields. With `info["env_id"]` their rows go with the action's, but
-                those of a field such as `next_state` with `next_obs`.
+                those of a field such as `next_state` with `next_obs`. Under a scheme that declares
+                signals, `signals=` is no field: it is as in `StepWriter.add`, with rows like those
+                of `errors`.
         """
         with self.buffer.lock:
             held = self._progress.held
@@ -163,6 +168,7 @@ class EnvWriter(EpisodeWriter):
                 raise ValueError("call writer.reset(obs) with the first observation before step")
             if "obs" in extra:
                 raise TypeError("step takes no obs: the writer keeps it from the call before")
+            signals = extra.pop("signals") if self._are_signals(extra) else None
             over, next_obs = held["over"], self._copied(next_obs, "obs")
             active = ~over if np.count_nonzero(over) else None
             if active is not None and self.autoreset != "next_step":
@@ -179,12 +185,15 @@ class EnvWriter(EpisodeWriter):
                 **extra,
             }
             envs, rows, after = self._envs_of(info), None, {"obs": next_obs}
+            size = self._envs if envs is None else len(envs)
+            options = {} if signals is None else checked_signals(signals, size)
             if "envs" in held:
                 if envs is None:
                     raise ValueError(_NEEDS_INFO)
                 rows, arrived = self._rows_of(envs)
                 step, sent = self._in_order(step, held, envs)
                 errors = None if errors is None else reals(errors, "errors", len(envs), "row")[rows]
+                options = {name: values[rows] for name, values in options.items()}
                 active = arrived & ~over & ~held["unseen"]
                 self._check_alike(held["obs"], step["next_obs"])
                 after = {"obs": _merged(held["obs"], step["next_obs"], arrived), "sent": sent}
@@ -210,7 +219,15 @@ class EnvWriter(EpisodeWriter):
                     step["next_obs"] = self._final(step["next_obs"], resets, info, rows)
                     (cutter, leaves), resets = self._read(step), over
             after["over"] = resets if rows is None else resets | (over & ~arrived)
-            return self._write(cutter, leaves, errors, ended, active, after)
+            return self._write(cutter, leaves, errors, ended, active, after, options)
+
+    def _are_signals(self, extra: dict[str, Any]) -> bool:
+        """A program that keeps a field called `signals` goes on storing it."""
+        if "signals" not in extra:
+            return False
+        if (cutter := self._progress.cutter) is not None:
+            return "signals" not in cutter.ring.structure.keys
+        return extra["signals"] is None or bool(declared_signals(self.buffer.scheme))
 
     @property
     def _splits_actions(self) -> bool:

@@ -15,6 +15,7 @@ def store_steps(
     errors: Any,
     envs: Indices,
     ended: Flags | None,
+    pinned: bool | Flags = False,
     **options: Any,
 ) -> Indices:
     """Extend the buffer, whose lock the caller holds, and return the new ids.
@@ -27,9 +28,16 @@ def store_steps(
         errors: Their errors, or None.
         envs: Each item's environment, in rising order. Only one that has ended may have several.
         ended: Which environments' episodes end with these items, or None for none.
+        pinned: Whether all of the items are pinned, or each one.
         **options: Further keywords of `extend`.
     """
+    if not isinstance(pinned, bool):
+        ids = store_steps(buffer, previous, items, errors, envs, ended, **options)
+        buffer.pin(ids[pinned])
+        return ids
     sampler, ids = buffer.sampler, envs[:0]
+    if pinned:
+        options["pinned"] = True
     if not sampler.tracks_episodes:
         ids = ids if items is None else buffer.extend(items, errors, **options)
         previous.fill(-1)

@@ -35,6 +35,7 @@ class StepRing:
         )
         self.arrays = [np.zeros((envs * span, *field.shape), field.dtype) for field in fields]
         self.errors = np.full(envs * span, np.nan)
+        self.options: dict[str, NDArray[Any]] = {}  # signals and `pinned`; NaN where not given
         self.origins = np.arange(envs) * span
 
     def read(
@@ -64,12 +65,19 @@ class StepRing:
             return self, leaves
         ring = StepRing(self.structure, fields, self.envs, self.span)
         ring.put(slice(None), self.arrays, self.errors)
+        ring.options = copy.deepcopy(self.options)
         return ring, leaves
 
     def put(self, cells: Indices | slice, leaves: Leaves, errors: NDArray[Any] | float) -> None:
         for array, rows in zip(self.arrays, leaves, strict=True):
             array[cells] = rows
         self.errors[cells] = errors
+
+    def put_options(self, cells: Indices, given: Mapping[str, Any]) -> None:
+        for name in given.keys() - self.options.keys():
+            self.options[name] = np.full(len(self.errors), np.nan)
+        for name, array in self.options.items():
+            array[cells] = given.get(name, np.nan)
 
     def take(self, cells: Indices) -> Leaves:
         return [array.take(cells, 0) for array in self.arrays]

@@ -3,12 +3,14 @@
 import copy
 import dataclasses
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from pertools.buffer import ReplayBuffer
+from pertools.schemes.base import declared_signals
 from pertools.storage import Field, Layout
 from pertools.support.arrays import check_range, reals, to_numpy
 from pertools.support.checks import whole_number
@@ -20,6 +22,7 @@ from pertools.writers.ring import Flags, Indices, Labels, Leaves, StepRing, fiel
 
 PENDING_VERSION = 1
 MAX_ENVS = 2**24
+_NONE: Mapping[str, Any] = MappingProxyType({})
 _MAX_ERROR = float(np.finfo(np.float32).max)
 
 
@@ -48,6 +51,7 @@ class EpisodeWriter(Writer):
         *,
         num_envs: int | None = None,
         name: str | None = None,
+        pinned: bool = False,
     ) -> None:
         restored = isinstance(sequences, dict)  # A checkpoint keeps the two parts' keywords.
         n_step = NStep(**n_step) if isinstance(n_step, dict) else n_step
@@ -61,7 +65,7 @@ class EpisodeWriter(Writer):
             num_envs = whole_number("num_envs", num_envs, 1, MAX_ENVS)
         self._n_step, self._sequences, self.num_envs = n_step, sequences, num_envs
         self._span = (sequences.length if sequences else 1) + (n_step.n - 1 if n_step else 0)
-        self._envs = num_envs or 1
+        self._envs, self._pinned = num_envs or 1, _checked_pin(pinned)
         self._objects: frozenset[str] = getattr(buffer, "object_fields", frozenset())
         if "" in self._objects:
             raise ValueError(
@@ -95,7 +99,7 @@ class EpisodeWriter(Writer):
         """The keywords that build this writer again, apart from the buffer and the name."""
         parts = {"n_step": self._n_step, "sequences": self._sequences}
         described = {key: part and dataclasses.asdict(part) for key, part in parts.items()}
-        return described | {"num_envs": self.num_envs}
+        return described | {"num_envs": self.num_envs} | ({"pinned": True} if self._pinned else {})
 
     def pending(self) -> Any:
         """A copy of the steps that are not yet items."""
@@ -104,6 +108,8 @@ class EpisodeWriter(Writer):
             ring, cells = cutter.ring, self._pending_cells()
             saved["fields"] = ring.structure.unflatten(iter(ring.take(cells)))
             saved["errors"] = ring.errors[cells]
+            if ring.options:
+                saved["options"] = {name: array[cells] for name, array in ring.options.items()}
         return copy.deepcopy(saved | ({"labels": self._labels} if self._labels else {}))
 
     def resume(self, pending: Any) -> None:
@@ -117,6 +123,7 @@ class EpisodeWriter(Writer):
             cells = self._pending_cells()
             ring = self._ring_for(saved["fields"], len(cells))
             ring.put(cells, ring.structure.flatten(saved["fields"]), saved["errors"])
+            ring.put_options(cells, saved.get("options", {}))
             self._progress = self._progress._replace(cutter=self._cutter_for(ring))
 
     def _pending_cells(self) -> Indices:
@@ -162,14 +169,18 @@ class EpisodeWriter(Writer):
         ended: Flags,
         active: Flags | None = None,
         held: Any = None,
-    ) -> Indices:
+        options: Mapping[str, Any] = _NONE,
+    ) -> Any:
         """Take one step of the `active` environments, and store the items that it completes."""
         count, start, previous, steps, with_errors, _, _ = self._progress
         checked: Any = np.nan
         if errors is not None:
             checked, with_errors = reals(errors, "errors", self._envs, "environment"), True
             check_range(checked, "errors", -_MAX_ERROR, _MAX_ERROR)
-        cutter.ring.put(cutter.ring.origins + count % self._span, leaves, checked)
+        ring, cells = cutter.ring, cutter.ring.origins + count % self._span
+        ring.put(cells, leaves, checked)
+        if options or ring.options:
+            ring.put_options(cells, options)
         layout = self.buffer.layout
         if self._span > 1 and self._trusted != (cutter, layout):
             self._check_early(cutter, layout, active)
@@ -187,7 +198,7 @@ class EpisodeWriter(Writer):
             if layout and all(map(_holds_any, layout.fields, layout.structure.flatten(items))):
                 self._trusted = cutter, layout
 
-    def _advance(self, progress: Progress, ended: Flags) -> Indices:
+    def _advance(self, progress: Progress, ended: Flags) -> Any:
         """Store the items that are due, and make `progress` the writer's."""
         buffer, (count, start, previous), cutter = self.buffer, progress[:3], progress.cutter
         self._check_eviction(buffer)
@@ -197,16 +208,51 @@ class EpisodeWriter(Writer):
         ends = ended if np.count_nonzero(ended) else None
         due, start = cutter.due(count, start, ends)
         items, errors = cutter.items(due, progress.with_errors) if len(due.envs) else (None, None)
-        previous, added = previous.copy(), buffer.sampler.added
+        options = self._options_of(cutter.ring, due) if cutter.ring.options else {}
+        if self._pinned:
+            options["pinned"] = True
+        counter = buffer.sampler
+        ids, previous, added = None, previous.copy(), counter.added
         after = Progress(count if ends is None else count * ~ends, start, previous, *progress[3:])
         try:
-            ids = store_steps(buffer, previous, items, errors, due.envs, ends)
+            ids = store_steps(buffer, previous, items, errors, due.envs, ends, **options)
             self._progress = after
         except BaseException:
-            if buffer.sampler.added != added:  # Interrupted once the items were in.
+            if counter.added != added:  # It came once the items were in.
                 self._progress = after
             raise
         return ids
+
+    def _options_of(self, ring: StepRing, due: Due) -> dict[str, Any]:
+        """The `signals` and `pinned` of these items, which are those of their first steps."""
+        cells = ring.origins[due.envs] + due.starts % ring.span
+        given = {name: array[cells] for name, array in ring.options.items()}
+        pinned = given.pop("pinned", np.zeros(0)) == 1
+        signals = {
+            name: np.where(np.isnan(given[name]), default, given[name])
+            for name, default in declared_signals(self.buffer.scheme).items()
+            if name in given and not np.isnan(given[name]).all()
+        }
+        options: dict[str, Any] = {"signals": signals} if signals else {}
+        return options | ({"pinned": bool(pinned.all()) or pinned} if pinned.any() else {})
+
+
+def checked_signals(signals: Any, count: int) -> dict[str, Any]:
+    """`count` finite numbers for each name."""
+    if not isinstance(signals, Mapping | None):
+        raise TypeError(f"signals must be a dict such as {{'std': stds}}, not {signals!r:.60}")
+    checked = {}
+    for name, values in (signals or {}).items():
+        checked[name] = reals(values, f"the signal {name!r}", count, "environment")
+        check_range(checked[name], f"the signal {name!r}", -_MAX_ERROR, _MAX_ERROR)
+    checked.pop("pinned", None)  # No scheme can declare that.
+    return checked
+
+
+def _checked_pin(pinned: Any) -> bool:
+    if not isinstance(pinned, bool | np.bool_):
+        raise TypeError(f"pinned must be True or False, not {pinned!r:.60}")
+    return bool(pinned)
 
 
 def _holds_any(field: Field, leaf: Any) -> bool:
@@ -238,10 +284,17 @@ class StepWriter(EpisodeWriter):
             environment and no such axis.
         name: Its name in `buffer.writers`; by default `StepWriter`, `StepWriter-2` and so on. Built
             on a loaded buffer, a writer takes over the steps that were saved under its name.
+        pinned: With `True` all of its items are pinned, as for demonstrations; by default `False`.
     """
 
     def add(
-        self, step: Any, errors: ArrayLike | None = None, *, mask: ArrayLike | None = None
+        self,
+        step: Any,
+        errors: ArrayLike | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        signals: Mapping[str, ArrayLike] | None = None,
+        pinned: bool = False,
     ) -> Indices:
         """Take a copy of one step, and return the ids of the items that it completes.
 
@@ -250,18 +303,23 @@ class StepWriter(EpisodeWriter):
             errors: One for each environment, which gives its item the first priority.
             mask: True for the environments that have stepped; by default all. The rows of the
                 others are passed over.
+            signals: For each name, a number an environment. An item gets those of its first step.
+            pinned: With `True` the items that start at this step are pinned.
         """
         if type(step) is not dict:
             step = step._asdict() if hasattr(step, "_asdict") else step
             if not isinstance(step, Mapping):
                 raise TypeError(f"a step is a dict or a NamedTuple, not a {type(step).__name__}")
+        options = {} if signals is None else checked_signals(signals, self._envs)
+        if pinned is not False:
+            options["pinned"] = _checked_pin(pinned)
         with self.buffer.lock:
             if self._progress.cutter is None:
                 self._labels = {}  # A first step that was refused settles nothing.
             cutter, leaves = self._read(step)
             ended, active = cutter.flags.ended(leaves), None if mask is None else self._chosen(mask)
             ended = ended if active is None else ended & active
-            return self._write(cutter, leaves, errors, ended, active)
+            return self._write(cutter, leaves, errors, ended, active, None, options)
 
     def end_episode(self, mask: ArrayLike | None = None) -> Indices:
         """Cut running episodes, as a time limit would, and return the ids of their last items.

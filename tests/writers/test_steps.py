@@ -2,6 +2,7 @@ import copy
 import gc
 import weakref
 from collections import namedtuple
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -422,3 +423,38 @@ def test_pandas_rows_are_matched_by_their_labels():
     envs.step(0, rows[1], 1.0, False, False)
     assert stored(steps.buffer)["obs"].tolist() == [[1, 2], [3, 4]]
     assert stored(envs.buffer)["next_obs"].tolist() == [[3, 4]]
+
+
+@dataclass(frozen=True)
+class Doubt(pt.Scheme):
+    signals = {"std": 9.0}  # noqa: RUF012
+    depends_on = ("priority", "std")
+
+    def mass(self, items):
+        return items.priority / items.std
+
+
+def test_an_item_has_the_signals_and_the_pin_of_its_first_step(tmp_path):
+    buffer = pt.ReplayBuffer(9, Doubt())
+    pt.StepWriter(buffer, pt.NStep(3, 1))
+    for t in range(4):
+        buffer.save(tmp_path / "buffer")
+        buffer = pt.ReplayBuffer.load(tmp_path / "buffer")
+        writer, signals = buffer.writers["StepWriter"], None if t == 2 else {"std": t + 1, "x": 0}
+        with pytest.raises(ValueError, match="signal 'std' must be finite"):
+            writer.add(step(t), signals={"std": np.nan})
+        writer.add(step(t, reward=t / 2 or 0, done=t == 3), signals=signals, pinned=t in (0, 2))
+    assert buffer.snapshot()["std"].tolist() == [1, 2, 9, 4]
+    assert buffer.snapshot()["pinned"].tolist() == [True, False, True, False]
+
+
+def test_an_env_writer_tells_signals_from_a_field_of_that_name():
+    for scheme in (Doubt(), pt.Proportional()):
+        buffer = pt.ReplayBuffer(9, scheme)
+        writer = pt.EnvWriter(buffer, autoreset="disabled", pinned=True)
+        writer.reset(0)
+        writer.step(0, 1, 1.0, False, False, signals={"std": 2.0}, pinned=False)
+        item, snapshot = buffer.at(0), buffer.snapshot()
+        assert (item["pinned"], snapshot["pinned"][0]) == (False, True)
+        assert (snapshot["std"][0] if type(scheme) is Doubt else item["signals"]["std"]) == 2
+        assert ("signals" in item) == (type(scheme) is not Doubt)
