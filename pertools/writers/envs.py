@@ -43,7 +43,8 @@ class EnvWriter(EpisodeWriter):
 
     Args:
         buffer: Where the items go. For observations whose shape changes, it needs
-            `storage=Objects("obs", "next_obs")`.
+            `storage=Objects("obs", "next_obs")`. With a client of `serve` in its place, no call
+            returns ids.
         env: The environment. The writer reads its settings and never steps it.
         n_step: An `NStep`, to store n-step returns. By default each step is an item.
         sequences: A `Sequences`, to store sequences of steps, or of n-step returns.

@@ -66,6 +66,7 @@ class EpisodeWriter(Writer):
         self._n_step, self._sequences, self.num_envs = n_step, sequences, num_envs
         self._span = (sequences.length if sequences else 1) + (n_step.n - 1 if n_step else 0)
         self._envs, self._pinned = num_envs or 1, _checked_pin(pinned)
+        self._is_remote = hasattr(buffer, "write_steps")  # a client, which knows no ids
         self._objects: frozenset[str] = getattr(buffer, "object_fields", frozenset())
         if "" in self._objects:
             raise ValueError(
@@ -94,6 +95,12 @@ class EpisodeWriter(Writer):
         with self.buffer.lock:
             zeros = np.zeros(self._envs, np.int64)
             self._progress = Progress(zeros, zeros, zeros - 1, *self._progress[3:])
+            if self._is_remote:
+                self._client.cut(self.name)
+
+    @property
+    def _client(self) -> Any:
+        return self.buffer
 
     def settings(self) -> dict[str, Any]:
         """The keywords that build this writer again, apart from the buffer and the name."""
@@ -204,18 +211,21 @@ class EpisodeWriter(Writer):
         self._check_eviction(buffer)
         if cutter is None:
             self._progress = progress
-            return np.zeros(0, np.int64)
+            return None if self._is_remote else np.zeros(0, np.int64)
         ends = ended if np.count_nonzero(ended) else None
         due, start = cutter.due(count, start, ends)
         items, errors = cutter.items(due, progress.with_errors) if len(due.envs) else (None, None)
         options = self._options_of(cutter.ring, due) if cutter.ring.options else {}
         if self._pinned:
             options["pinned"] = True
-        counter = buffer.sampler
+        counter = self._client if self._is_remote else buffer.sampler
         ids, previous, added = None, previous.copy(), counter.added
         after = Progress(count if ends is None else count * ~ends, start, previous, *progress[3:])
         try:
-            ids = store_steps(buffer, previous, items, errors, due.envs, ends, **options)
+            if not self._is_remote:
+                ids = store_steps(buffer, previous, items, errors, due.envs, ends, **options)
+            elif items is not None or ends is not None:
+                self._client.write_steps(self.name, items, errors, due.envs, ends, **options)
             self._progress = after
         except BaseException:
             if counter.added != added:  # It came once the items were in.
@@ -277,7 +287,7 @@ class StepWriter(EpisodeWriter):
     (array([1.5, 1.5, 1. ]), array([2, 3, 3]), array([0.25, 0.  , 0.  ]))
 
     Args:
-        buffer: Where the items go.
+        buffer: Where the items go. With a client of `serve` in its place, no call returns ids.
         n_step: An `NStep`, to store n-step returns. By default each step is an item.
         sequences: A `Sequences`, to store sequences of steps, or of n-step returns.
         num_envs: The length of the leading axis that every field then has. By default there is one
