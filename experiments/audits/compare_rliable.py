@@ -20,6 +20,8 @@ from pertools.study import statistics
 
 RESULT = Path(__file__).parents[1] / "results" / "rliable.json"
 RESAMPLES = 20_000
+THRESHOLDS = [-0.5, 1.0, 2.0, 3.5]
+STEPS = [1.0, 2.0, 3.0]
 
 
 def cases() -> dict[str, dict[str, Any]]:
@@ -54,17 +56,32 @@ def as_runs(scores: dict[str, Any]) -> pd.DataFrame:
     )
 
 
-def by_pertools(scores: dict[str, Any]) -> dict[str, list[float]]:
+def curves_of(matrix: Any) -> Any:
+    """Learning curves as seeds × tasks × steps, whose runs change places on the way."""
+    return np.stack([np.sin(matrix * step) + step * matrix for step in STEPS], axis=-1)
+
+
+def by_pertools(scores: dict[str, Any]) -> dict[str, list[Any]]:
     runs = as_runs(scores)
     summary = statistics.summary(runs, strata="task", resamples=RESAMPLES).iloc[0]
     better = statistics.improvement(runs, "baseline", strata="task", resamples=RESAMPLES).iloc[0]
+    options: dict[str, Any] = {"strata": "task", "resamples": RESAMPLES}
+    profile = statistics.performance_profile(runs[runs.arm == "ours"], THRESHOLDS, **options)
+    curves = pd.DataFrame(
+        {"arm": "ours", "seed": seed, "task": task, "step": STEPS[at], "value": value}
+        for (seed, task, at), value in np.ndenumerate(curves_of(scores["ours"]))
+    )
+    efficiency = statistics.sample_efficiency(curves, STEPS, **options)
     return {
+        "profile": profile[["share", "low", "high"]].to_numpy().T.tolist(),
+        "efficiency": efficiency[["iqm", "low", "high"]].to_numpy().T.tolist(),
+        "median": [summary["median"]],
         "iqm": summary[["iqm", "low", "high"]].tolist(),
         "improvement": better[["probability", "low", "high"]].tolist(),
     }
 
 
-def by_rliable(scores: dict[str, Any]) -> dict[str, list[float]]:
+def by_rliable(scores: dict[str, Any]) -> dict[str, list[Any]]:
     from rliable import library, metrics
 
     np.random.seed(0)  # noqa: NPY002 - rliable resamples with the global generator
@@ -72,10 +89,23 @@ def by_rliable(scores: dict[str, Any]) -> dict[str, list[float]]:
         "iqm": (scores["ours"], metrics.aggregate_iqm),
         "improvement": ((scores["ours"], scores["baseline"]), metrics.probability_of_improvement),
     }
-    found = {}
+    found: dict[str, list[Any]] = {}
     for name, (data, metric) in inputs.items():
         point, interval = library.get_interval_estimates({name: data}, metric, reps=RESAMPLES)
         found[name] = [float(point[name]), *interval[name].ravel().tolist()]
+    point, interval = library.create_performance_profile(
+        {"ours": scores["ours"]}, THRESHOLDS, reps=RESAMPLES
+    )
+    found["profile"] = [point["ours"].tolist(), *interval["ours"].tolist()]
+    point, interval = library.get_interval_estimates(
+        {"ours": curves_of(scores["ours"])},
+        lambda curves: np.array(
+            [metrics.aggregate_iqm(step) for step in curves.transpose(2, 0, 1)]
+        ),
+        reps=RESAMPLES,
+    )
+    found["efficiency"] = [point["ours"].tolist(), *interval["ours"].tolist()]
+    found["median"] = [float(metrics.aggregate_median(scores["ours"]))]
     return found
 
 
@@ -86,8 +116,8 @@ def main() -> None:
         ours, theirs = by_pertools(scores), by_rliable(scores)
         stored[case] = {"scores": {arm: m.tolist() for arm, m in scores.items()}, **theirs}
         for name in ours:
-            print(f"{case:30}{name:13}pertools {np.round(ours[name], 3)}", end="  ")
-            print(f"rliable {np.round(theirs[name], 3)}")
+            print(f"{case:30}{name:13}pertools {np.round(ours[name], 3).tolist()}", end="  ")
+            print(f"rliable {np.round(theirs[name], 3).tolist()}")
     RESULT.parent.mkdir(exist_ok=True)
     RESULT.write_text(json.dumps({"rliable": version("rliable"), "cases": stored}) + "\n")
 

@@ -77,7 +77,14 @@ def comparison(
     label: str = "score",
     log_scale: bool = False,
 ) -> Axes:
-    """Each arm's IQM and interval, in the table's order, with its failed and unconverged runs."""
+    """Each arm's IQM and interval, in the table's order, with its failed and unconverged runs.
+
+    Args:
+        summary: From `statistics.summary`.
+        ax: The axes to draw on. By default new ones.
+        label: What the score is. Default "score".
+        log_scale: A logarithmic score axis, if all scores are positive. Default False.
+    """
     style.require(summary, ["iqm", "low", "high"], _SUMMARY)
     labels = _labels(summary)
     ax = style.prepare(ax, label, "", (7.0, rows_height(labels)))
@@ -92,7 +99,12 @@ def comparison(
 
 @with_fonts
 def improvement(improvement: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """Each arm's probability of beating its baseline."""
+    """Each arm's probability of beating its baseline.
+
+    Args:
+        improvement: From `statistics.improvement`.
+        ax: The axes to draw on. By default new ones.
+    """
     columns = ["baseline", "probability", "low", "high"]
     style.require(improvement, columns, "statistics.improvement(runs, baseline)")
     labels, baselines = _labels(improvement), improvement["baseline"].unique()
@@ -110,7 +122,14 @@ def improvement(improvement: pd.DataFrame, ax: Axes | None = None) -> Axes:
 def factor_effects(
     effects: pd.DataFrame, ax: Axes | None = None, *, label: str = "score", ratio: bool = False
 ) -> Axes:
-    """How far each level of each factor moves the score. `ratio` as for the table."""
+    """How far each level of each factor moves the score.
+
+    Args:
+        effects: From `statistics.factor_effects`.
+        ax: The axes to draw on. By default new ones.
+        label: What the score is. Default "score".
+        ratio: Whether the table was made with `ratio=True`. Default False.
+    """
     columns = ["factor", "level", "effect", "low", "high"]
     style.require(effects, columns, "statistics.factor_effects(runs, factors)")
     labels = [
@@ -151,7 +170,15 @@ def heat_map(
 ) -> Axes:
     """The IQM over two settings, brighter for better. A star marks failed or unconverged runs.
 
-    `limits` are the ends of the colour scale, for maps that are to share one.
+    Args:
+        summary: From `statistics.summary`, with one row for each pair of values.
+        ax: The axes to draw on. By default new ones.
+        x: The setting along the bottom. Default "alpha".
+        y: The setting up the side. Default "beta".
+        label: What the score is. Default "score".
+        log_scale: A logarithmic colour scale, if all scores are positive. Default False.
+        higher_is_better: Which end is the bright one. Default True.
+        limits: The ends of the colour scale, for maps that are to share one.
     """
     style.require(summary, [x, y, "iqm"], f"statistics.summary(runs, by=[{x!r}, {y!r}])")
     if summary.duplicated([x, y]).any():
@@ -207,7 +234,14 @@ def score_vs_ess(
     label: str = "score",
     log_scale: bool = False,
 ) -> Axes:
-    """Each arm's IQM against how concentrated its draws were: one axis for every scheme."""
+    """Each arm's IQM against how concentrated its draws were: one axis for every scheme.
+
+    Args:
+        summary: From `statistics.summary`, of runs that were recorded.
+        ax: The axes to draw on. By default new ones.
+        label: What the score is. Default "score".
+        log_scale: A logarithmic score axis, if all scores are positive. Default False.
+    """
     style.require(summary, ["iqm", "low", "high", "ess_fraction"], _SUMMARY)
     ax = style.prepare(ax, "effective sample size / N (1 is uniform)", label)
     shown = summary.dropna(subset=["iqm", "ess_fraction"])
@@ -238,7 +272,16 @@ def score_by(
     label: str = "score",
     log_scale: bool = False,
 ) -> Axes:
-    """The IQM against the numeric setting `x`, with a line for each value of `by`."""
+    """The IQM against a numeric setting, with a line for each arm.
+
+    Args:
+        summary: From `statistics.summary`, with one row for each line and value.
+        ax: The axes to draw on. By default new ones.
+        x: The setting's column.
+        by: The column that names the lines. Default "name".
+        label: What the score is. Default "score".
+        log_scale: A logarithmic score axis, if all scores are positive. Default False.
+    """
     style.require(summary, [x, "iqm", "low", "high"], _SUMMARY)
     if len(summary) and not pd.api.types.is_numeric_dtype(summary[x]):
         raise ValueError(f"{x} is not a number in every row: use comparison() for such a setting")

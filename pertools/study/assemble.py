@@ -24,40 +24,34 @@ ONCE_AN_ARM = ("alphas",)
 
 def assemble(folder: Path, meta: Meta) -> Meta:
     """Write the tables of the runs that `meta` plans and the folder has, then `study.json`."""
-    settings = _table([point["columns"] for point in meta["points"]])
-    places, rows, timings = [], [], []
-    versions: dict[str, set[str]] = defaultdict(set)
-    schemas: dict[str, pa.Schema] = {}
-    failures: dict[str, str] = {}
-    for place, outcome in _stored(folder, meta):
-        places.append(place)
-        if outcome.traceback:
-            failures.setdefault(outcome.traceback, f"{meta['arms'][place[0]]}, seed {place[1]}")
-        rows.append(_apart(outcome.row, settings.column_names))
-        timings.append(outcome.timings)
-        for package, version in outcome.versions.items():
-            versions[package].add(version)
-        for name, table in outcome.tables.items():
-            if (known := schemas.get(name, table.schema)) != table.schema or name not in schemas:
-                both = [known, table.schema]
-                schemas[name] = pa.unify_schemas(both, promote_options="permissive")
-
-    if failures:
+    tuning = meta.get("tuning", {"points": []})  # Version 0.1 had none.
+    scored = _Survey(folder, meta, ["normalized"] if meta.get("tasks") else [])
+    tuned = _Survey(folder, tuning, ["chosen"]) if tuning["points"] else None
+    if failures := {**(tuned.failures if tuned else {}), **scored.failures}:
         blocks = [f"First in {run}:\n{traceback}" for traceback, run in failures.items()]
         write_whole(folder / FAILURES, "\n".join(blocks).encode(errors="replace"))
 
-    whole = {"runs": _table(rows, RUN_COLUMNS), "timings": _table(timings, TIMING_COLUMNS)}
-    schemas = {**{name: table.schema for name, table in whole.items()}, **schemas}
+    runs = _table(scored.rows, RUN_COLUMNS)
+    if meta.get("tasks"):
+        runs = runs.add_column(1, "normalized", _normalized(runs, scored, meta))
+    whole = {"runs": (scored, runs), "timings": (scored, _table(scored.timings, TIMING_COLUMNS))}
+    if tuned:
+        chosen = {repr(point["columns"]) for point in meta["points"]}
+        is_chosen = [repr(point["columns"]) in chosen for point in tuning["points"]]
+        marks = pa.array([is_chosen[index] for index, _ in tuned.places], pa.bool_())
+        tried = _table(tuned.rows, RUN_COLUMNS).drop_columns(["ess_fraction", "weight_mean"])
+        whole["tuning"] = tuned, tried.add_column(3, "chosen", marks)
     # Named before they exist, so that a kill in between leaves no table that nobody would clear.
-    meta = {"report_files": [], **meta, "tables": list(schemas), "finished": None}
+    meta = {"report_files": [], **meta, "tables": [*whole, *scored.schemas], "finished": None}
     write_meta(folder, meta)
     with ExitStack() as stack:
+        for name, (survey, table) in whole.items():
+            writer = _TableWriter(stack, folder / f"{name}.parquet", table.schema, survey.settings)
+            writer.add(table, np.array(survey.places, dtype=np.int64).reshape(-1, 2))
         writers = {
-            name: _TableWriter(stack, folder / f"{name}.parquet", schema, settings)
-            for name, schema in schemas.items()
+            name: _TableWriter(stack, folder / f"{name}.parquet", schema, scored.settings)
+            for name, schema in scored.schemas.items()
         }
-        for name, table in whole.items():
-            writers[name].add(table, np.array(places, dtype=np.int64).reshape(-1, 2))
         described = set()
         for place, outcome in _stored(folder, meta):
             for name, table in outcome.tables.items():
@@ -66,15 +60,49 @@ def assemble(folder: Path, meta: Meta) -> Meta:
                 described.add((name, place[0]))
                 writers[name].add(table, np.broadcast_to(place, (len(table), 2)))
 
-    listed = {package: ", ".join(sorted(found)) for package, found in versions.items()}
-    meta = {**meta, "finished": len(rows), "versions": listed}
+    listed = {package: ", ".join(sorted(found)) for package, found in scored.versions.items()}
+    meta = {**meta, "finished": len(runs), "versions": listed}
     write_meta(folder, meta)
     return meta
 
 
-def _stored(folder: Path, meta: Meta) -> Iterator[tuple[tuple[int, int], Outcome]]:
-    for index, point in enumerate(meta["points"]):
-        for seed in meta["seeds"]:
+class _Survey:
+    """All but the long tables of the stored runs of a plan, which has `points` and `seeds`."""
+
+    def __init__(self, folder: Path, plan: Meta, added: list[str]) -> None:
+        columns = [point["columns"] for point in plan["points"]]
+        self.settings = _table(columns, ["arm"])
+        self.places, self.rows, self.timings = [], [], []
+        self.versions: dict[str, set[str]] = defaultdict(set)
+        self.schemas: dict[str, pa.Schema] = {}
+        self.failures: dict[str, str] = {}
+        taken = [*self.settings.column_names, *added]
+        for (index, seed), outcome in _stored(folder, plan):
+            self.places.append((index, seed))
+            self.rows.append(_apart(outcome.row, taken))
+            self.timings.append(outcome.timings)
+            if outcome.traceback:
+                self.failures.setdefault(outcome.traceback, f"{columns[index]['arm']}, seed {seed}")
+            for package, version in outcome.versions.items():
+                self.versions[package].add(version)
+            for name, table in outcome.tables.items():
+                if (known := self.schemas.setdefault(name, table.schema)) != table.schema:
+                    both = [known, table.schema]
+                    self.schemas[name] = pa.unify_schemas(both, promote_options="permissive")
+
+
+def _normalized(runs: pa.Table, survey: _Survey, meta: Meta) -> pa.Array:
+    from pertools.study.statistics import normalize  # Workers need no Matplotlib.
+
+    tasks = [meta["points"][index]["columns"]["task"] for index, _ in survey.places]
+    scores = runs.select(["score", "status"]).to_pandas().assign(seed=0, task=tasks)
+    scaled = normalize(scores, meta["tasks"], higher_is_better=meta["higher_is_better"])
+    return pa.array(scaled.to_numpy(), from_pandas=True)
+
+
+def _stored(folder: Path, plan: Meta) -> Iterator[tuple[tuple[int, int], Outcome]]:
+    for index, point in enumerate(plan["points"]):
+        for seed in plan["seeds"]:
             if outcome := unpack(run_path(folder, point["key"], seed)):
                 yield (index, seed), outcome
 
@@ -97,7 +125,7 @@ def _column(name: str, values: list[Any]) -> pa.Array:
         return pa.array(values, pa.bool_())
     if kinds == {int} and all(abs(value or 0) < 2**63 for value in values):
         return pa.array(values, pa.int64())
-    if kinds <= {int, float} and name not in ("status", "error"):
+    if kinds <= {int, float} and name not in ("arm", "status", "error"):
         return pa.array([None if value is None else float(value) for value in values], pa.float64())
     texts = [v if v is None or isinstance(v, str) else json.dumps(v) for v in values]
     return pa.array(texts, pa.string())

@@ -3,13 +3,15 @@
 import sys
 from collections import Counter
 
+import pandas as pd
+
 from pertools.study.definition import Study
 from pertools.study.definition.file import read
 from pertools.study.folder import FAILURES
 from pertools.study.results import Results, load
 from pertools.study.running import dry_run, run
 
-SHOWN_ARMS = 30
+SHOWN_ROWS = 30
 SHOWN_ERRORS = 5
 
 
@@ -36,33 +38,44 @@ def run_study(
         print("Finished runs are stored; the same command resumes.", file=sys.stderr)
         raise
     _print_scores(results)
+    _print_findings(results)
     failed = _print_failures(results)
     print(f"Tables: {results.folder}" if no_report else f"Report: {results.report()}", flush=True)
     return int(failed)
 
 
 def redraw(folder: str) -> int:
-    print(f"Report: {load(folder).report()}")
+    results = load(folder)
+    _print_findings(results)
+    print(f"Report: {results.report()}")
     return 0
 
 
 def _list_runs(study: Study, out: str | None, ray: str | None) -> None:
     planned = dry_run(study, out, ray=ray)
     for line in planned:
-        print(f"{line.state:<6}  seed {line.seed:<4}  {line.arm}")
+        task = "" if line.task is None else f" on {line.task}"
+        tuning = line.tuning and f", tuning {line.tuning}"
+        print(f"{line.state:<6}  seed {line.seed:<4}  {line.arm}{task}{tuning}")
     stored = sum(line.state == "stored" for line in planned)
-    print(
-        f"{len(planned):,} runs ({len(study.points):,} arms × {len(study.seeds):,} seeds): "
-        f"{stored:,} stored, {len(planned) - stored:,} to run"
-    )
+    tuning_runs = sum(bool(line.tuning) for line in planned)
+    size = study.size + f", and {tuning_runs:,} to tune them" * bool(tuning_runs)
+    print(f"{len(planned):,} runs ({size}): {stored:,} stored, {len(planned) - stored:,} to run")
+
+
+def _labelled(results: Results) -> pd.DataFrame:
+    """The runs, with each one's task in its arm's label."""
+    runs = results.table("runs")
+    return runs.assign(arm=runs["arm"] + " on " + runs["task"]) if results.meta["tasks"] else runs
 
 
 def _print_scores(results: Results) -> None:
-    meta, runs = results.meta, results.table("runs", ["arm", "score", "status"])
+    meta, runs = results.meta, _labelled(results)
     better = "higher" if meta["higher_is_better"] else "lower"
     print(f"{meta['name']}: {len(runs):,} runs")
     print(f"{meta['score_label']}, median [quartiles]; {better} is better")
-    shown = meta["arms"][:SHOWN_ARMS]
+    arms = runs["arm"].unique().tolist()
+    shown = arms[:SHOWN_ROWS]
     width = max(map(len, shown))
     for arm in shown:
         own = runs[runs["arm"] == arm]
@@ -71,8 +84,14 @@ def _print_scores(results: Results) -> None:
         notes = "".join(f"  {count} {status}" for status, count in counts.items())
         scores = f"{median:>9} [{low}, {high}]" if own["score"].notna().any() else ""
         print(f"  {arm:<{width}} {scores}{notes}")
-    if len(meta["arms"]) > len(shown):
-        print(f"  and {len(meta['arms']) - len(shown):,} more arms")
+    if len(arms) > len(shown):
+        print(f"  and {len(arms) - len(shown):,} more")
+
+
+def _print_findings(results: Results) -> None:
+    print("Findings")
+    for sentence in results.findings():
+        print(f"- {sentence}")
 
 
 def _number(value: float) -> str:
@@ -80,7 +99,7 @@ def _number(value: float) -> str:
 
 
 def _print_failures(results: Results) -> bool:
-    runs = results.table("runs", ["arm", "seed", "status", "error"])
+    runs = _labelled(results)
     failed = runs[runs["status"] == "failed"]
     if failed.empty:
         return False

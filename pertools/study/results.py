@@ -47,12 +47,22 @@ class Results:
             raise ValueError(f"{self.folder} has no table {name!r}: {suggestion(name, self.names)}")
         return read_table(self.folder, name, [columns] if isinstance(columns, str) else columns)
 
-    def report(self) -> Path:
-        """Draw the figures, export the tables and write `report.html`, whose path is returned."""
-        from pertools.study.report import write_report  # Workers need no Matplotlib.
+    def findings(self) -> list[str]:
+        """The sentences that open the report: which arms differ, and what else may explain it."""
+        from pertools.study.report import read_findings  # Workers need no Matplotlib.
 
+        self._check_finished()
+        return read_findings(self.folder, self.meta)
+
+    def _check_finished(self) -> None:
         if not self.meta["finished"]:
             raise ValueError(f"{self.folder} has no finished run to report: run the study again")
+
+    def report(self) -> Path:
+        """Draw the figures, export the tables and write `report.html`, whose path is returned."""
+        from pertools.study.report import write_report
+
+        self._check_finished()
         with claim(self.folder):
             stored = read_meta(self.folder) or {}
             if {**stored, "report_files": self.meta["report_files"]} != self.meta:

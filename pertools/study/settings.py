@@ -83,8 +83,11 @@ class RecorderSettings:
     max_batches: int = 256
     max_looks: int = 64
     max_histograms: int = 8
+    by: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        fields = self.by if isinstance(self.by, list | tuple) else [self.by]
+        store(self, by=tuple(text("a field of the recorder's by", name) for name in fields))
         flag("enabled", self.enabled)
         flag("microscope", self.microscope)
         for name in ("max_batches", "max_looks", "max_histograms"):
@@ -118,9 +121,11 @@ class Labels:
     step_label: str = "step"
     higher_is_better: bool = True
     log_scale: bool = False
+    # Whether the curve is in the score's units, so that a task's range applies to it.
+    curve_is_score: bool = True
 
     def __post_init__(self) -> None:
         for name in ("score_label", "curve_label", "step_label"):
             text(name, getattr(self, name))
-        flag("higher_is_better", self.higher_is_better)
-        flag("log_scale", self.log_scale)
+        for name in ("higher_is_better", "log_scale", "curve_is_score"):
+            flag(name, getattr(self, name))

@@ -131,6 +131,7 @@ class Trial:
         true_errors: TrueErrors | None = None,
         every: int | None = None,
         min_size: int = 1,
+        by: Any = None,
         **options: Any,
     ) -> ReplayBuffer:
         """The run's one buffer: with the arm's scheme, seeded, recorded and timed.
@@ -141,6 +142,8 @@ class Trial:
                 `refresh_every` need it.
             every: Sample calls between the recorder's looks, unless the study sets its own.
             min_size: Items needed before the first batch, if that is more than the study's.
+            by: Fields or functions to group the draws by, as for `Recorder`, unless the study
+                names its own.
             **options: Further keywords of `ReplayBuffer`, such as `storage`.
         """
         settings, watching = self._buffer_settings, self._recorder_settings
@@ -158,6 +161,7 @@ class Trial:
                 max_batches=watching.max_batches,
                 max_looks=watching.max_looks,
                 max_histograms=watching.max_histograms,
+                **({"by": watching.by or by} if watching.by or by else {}),
             )
             recorder.clock = self.clock
         buffer = _StudyBuffer(

@@ -153,7 +153,15 @@ def test_on_ray_with_a_worker_killed_and_no_shared_files(
 ):
     assert [node["NodeManagerAddress"] for node in local_ray.nodes()] == ["127.0.0.1"]
     write(tmp_path / "code" / "errors.csv", "1\n-2\n0.5\n4\n")
-    trace_file = write(tmp_path / "code" / "t.toml", 'workload = {type="trace", path="errors.csv"}')
+    trace_file = write(
+        tmp_path / "code" / "t.toml",
+        """
+        arms = ["Uniform", "Proportional"]
+        workload = { type = "trace", path = "errors.csv" }
+        tasks = [{ name = "once" }, { name = "twice", passes = 2 }]
+        tune = { seeds = 1, alpha = [0.5, 1] }
+        """,
+    )
     studies = {"own": read(study_file), "trace": read(trace_file, seeds=1)}
     serial = {name: run(study, tmp_path / name) for name, study in studies.items()}
 

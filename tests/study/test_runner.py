@@ -234,7 +234,7 @@ def test_tables_longer_than_one_write_keep_each_rows_arm(tmp_path):
 
 
 def test_a_dry_run_writes_nothing(tmp_path):
-    assert states(read(seeds=1), tmp_path / "out") == ["new"] * 5
+    assert states(read(seeds=1), tmp_path / "out") == ["new"] * (5 + 5 * 7 * 5)
     assert not (tmp_path / "out").exists()
 
 

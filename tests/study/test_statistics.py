@@ -28,6 +28,14 @@ def test_estimates_and_intervals_match_rliable(case):
         assert ours[name][0] == pytest.approx(point, rel=1e-12)
         # The two resample with different random numbers.
         assert ours[name][1:] == pytest.approx([low, high], abs=0.03 * (high - low))
+    for name in ("profile", "efficiency"):
+        point, *ends = np.array(RLIABLE[case][name])
+        assert ours[name][0] == pytest.approx(point, rel=1e-12)
+        # A share moves in steps of one run.
+        step = 1.001 / np.size(RLIABLE[case]["scores"]["ours"]) * (name == "profile")
+        assert (abs(np.subtract(ours[name][1:], ends)) <= 0.03 * np.ptp(ends, axis=0) + step).all()
+    if np.shape(RLIABLE[case]["scores"]["ours"])[1] > 1:
+        assert ours["median"] == pytest.approx(RLIABLE[case]["median"], rel=1e-12)
 
 
 @pytest.mark.parametrize("count", range(1, 10))

@@ -154,10 +154,15 @@ def test_each_stored_result_is_of_its_study_file(name):
     runs = pt.study.load(EXPERIMENTS / "results" / path.stem).table("runs")
     study = read(path)
     assert set(zip(runs.arm, runs.seed, strict=True)) == set(study.runs())
-    first = runs.drop_duplicates("arm").set_index("arm")
     for point in study.points:
+        own = runs[runs.task == point.task] if study.tasks else runs
+        first = own.drop_duplicates("arm").set_index("arm")
         settings = {**point.workload.settings(), **vars(point.buffer), "alpha": point.scheme.alpha}
+        settings["beta"] = point.scheme.beta
+        tuned = {name for (_, name), _ in point.tuned}
         numbers = {
-            name: value for name, value in settings.items() if isinstance(value, int | float)
+            name: value
+            for name, value in settings.items()
+            if isinstance(value, int | float) and name not in tuned
         }
         assert first.loc[point.label, list(numbers)].to_dict() == numbers

@@ -1,11 +1,13 @@
 """A study in Python. A study file says the same in TOML."""
 
 import dataclasses
+import itertools
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pertools.schemes import DequePriority, DictPriority, Proportional, RankBased, Uniform
-from pertools.study.definition.grid import MAX_ARMS, Arm, Point, expand, read_grid
+from pertools.study.definition.grid import MAX_ARMS, Arm, Point, Task, expand, read_grid
 from pertools.study.settings import (
     BufferSettings,
     Labels,
@@ -21,6 +23,9 @@ from pertools.support.checks import suggestion, whole_number
 BASE_SCHEMES = (Uniform, Proportional, RankBased, DequePriority, DictPriority)
 MAX_RUNS = 1_000_000
 MAX_SEED = 2**32 - 1
+TUNING_SEEDS = 3
+# Far from the scored seeds, so that adding to those leaves the tuning as it is.
+FIRST_TUNING_SEED = 10**9
 
 
 class Study:
@@ -38,18 +43,29 @@ class Study:
             schemes, each with its own defaults.
         grid: A list of values for each factor, which is a setting of the scheme, the buffer or the
             workload. An arm runs at every combination of those that it has and does not set itself.
+        tasks: A list of dicts, each a `name`, perhaps a `range` (the scores that count as 0 and 1),
+            and settings of the workload or buffer; or a dict of them by name. Every arm runs on
+            every task.
+        tune: A grid to choose over. Each arm takes, on each task, the values with the best IQM
+            on `seeds` (default 3) seeds that no scored run uses.
         seeds: A count from 0, or a list. Every arm gets the same seeds. Default 10.
         name: The report's title.
         baseline: The arm that the others are compared with, at the same grid values. By default
             the first `Uniform` arm.
         buffer: `capacity` (the workload's own), `min_size` (1), and `refresh_every` (0, never): the
             batches between recomputing every priority from the true errors.
-        recorder: `enabled` (True), `microscope` (True), and the `Recorder`'s `every`,
+        recorder: `enabled` (True), `microscope` (True), and the `Recorder`'s `by`, `every`,
             `max_batches` (256), `max_looks` (64) and `max_histograms` (8).
-        report: `score_label`, `curve_label`, `step_label`, `higher_is_better` and `log_scale`. By
-            default the workload's.
+        report: `score_label`, `curve_label`, `step_label`, `higher_is_better`, `log_scale`, and
+            `curve_is_score`: whether a task's range applies to the curve. By default the
+            workload's.
         resources: What a run reserves on Ray: `cpus` (1), `gpus` (0) and `memory` in bytes (none).
     """
+
+    # A study pickled by version 0.1 lacks these.
+    tasks: Sequence[Task] = ()
+    tuning_seeds: Sequence[int] = ()
+    resources = Resources()
 
     def __init__(
         self,
@@ -57,6 +73,8 @@ class Study:
         arms: Sequence[Any] | Mapping[str, Any] | None = None,
         *,
         grid: Mapping[str, Any] | None = None,
+        tasks: Sequence[Mapping[str, Any]] | Mapping[str, Any] | None = None,
+        tune: Mapping[str, Any] | None = None,
         seeds: int | Iterable[int] = 10,
         name: str = "study",
         baseline: str | None = None,
@@ -82,21 +100,38 @@ class Study:
             if arms is not None:
                 raise ValueError("list the schemes as arms or in the grid, not both")
             arms = factors.pop("scheme")
+        self.tasks = () if tasks is None else _tasks(tasks, self.labels.higher_is_better)
+        tuned = table("[tune]", _or_empty(tune))
+        count = whole_number("[tune]'s seeds", tuned.pop("seeds", TUNING_SEEDS), 1, MAX_RUNS)
+        if tune and not tuned:
+            raise ValueError("[tune] has nothing to tune: add a list such as step_size = [0.1, 1]")
+        scored = set(self.seeds)
+        unused = (seed for seed in itertools.count(FIRST_TUNING_SEED) if seed not in scored)
+        self.tuning_seeds = list(itertools.islice(unused, count if tuned else 0))
         self.points = expand(
             _arms(BASE_SCHEMES if arms is None else arms),
+            self.tasks,
             factors,
+            read_grid(tuned, "[tune]"),
             self.workload,
             build(BufferSettings, "[buffer]", _or_empty(buffer)),
-            most=min(MAX_ARMS, MAX_RUNS // len(self.seeds)),
+            most=min(MAX_ARMS, MAX_RUNS // (len(self.seeds) + len(self.tuning_seeds))),
         )
         self.baselines = _baselines(self.points, baseline)
 
     def runs(self) -> list[tuple[str, int]]:
-        """Each run's arm and seed in running order: seed by seed, so that a stop leaves no bias."""
+        """Each scored run's arm and seed. They go seed by seed, so that a stop leaves no bias."""
         return [(point.label, seed) for seed in self.seeds for point in self.points]
 
+    @property
+    def size(self) -> str:
+        """In words, such as "5 arms × 2 tasks × 10 seeds"."""
+        tasks = f" × {len(self.tasks):,} tasks" if self.tasks else ""
+        arms = len({point.label for point in self.points})
+        return f"{arms:,} arms{tasks} × {len(self.seeds):,} seeds"
+
     def __repr__(self) -> str:
-        return f"<Study {self.name!r}: {len(self.points):,} arms × {len(self.seeds):,} seeds>"
+        return f"<Study {self.name!r}: {self.size}>"
 
 
 def _or_empty(settings: Any) -> Any:
@@ -114,6 +149,20 @@ def _seeds(seeds: Any) -> Sequence[int]:
     if not listed or len(set(listed)) < len(listed):
         raise ValueError("seeds must be a count, or a list of different seeds")
     return listed
+
+
+def _tasks(tasks: Any, higher_is_better: bool) -> list[Task]:
+    if isinstance(tasks, Mapping):
+        if not all(isinstance(task, Mapping) for task in tasks.values()):
+            raise ValueError("start each task with [[tasks]], in double brackets")
+        tasks = [{"name": name, **task} for name, task in tasks.items()]
+    if isinstance(tasks, str) or not isinstance(tasks, Sequence) or not tasks:
+        raise TypeError(f"tasks must be a list of one task or more, not {tasks!r}")
+    found = [Task.read(task, higher_is_better=higher_is_better) for task in tasks]
+    name, uses = Counter(task.name for task in found).most_common(1)[0]
+    if uses > 1:
+        raise ValueError(f"two tasks are both {name!r}: give each its own name")
+    return found
 
 
 def _arms(arms: Any) -> list[Arm]:

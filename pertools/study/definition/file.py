@@ -21,7 +21,7 @@ FILE_VERSION = 1
 BUILT_IN_STUDY = Path(__file__).with_name("built_in.toml")
 KEYS = (
     "version", "name", "seeds", "baseline", "workload", "arms", "grid", "buffer", "recorder",
-    "report", "resources",
+    "report", "resources", "tasks", "tune",
 )  # fmt: skip
 _IMPORT_PATH = re.compile(r"[\w.]+:[\w./-]+")
 
@@ -82,7 +82,8 @@ def _study(settings: dict[str, Any], folder: Path) -> Study:
         raise ValueError("this file is for a later version of pertools: upgrade it")
     if "workload" not in settings:
         raise ValueError('a study needs a [workload], such as type = "cliffwalk"')
-    settings["workload"] = _workload(settings["workload"], folder)
+    tasks = settings["tasks"] if isinstance(settings.get("tasks"), list) else []
+    settings["workload"] = _workload(settings["workload"], tasks, folder)
     arms = settings.get("arms")
     if isinstance(arms, Mapping):
         if not all(isinstance(arm, Mapping) for arm in arms.values()):
@@ -105,7 +106,7 @@ def _arm(arm: Any) -> Arm:
     return Arm(**settings)
 
 
-def _workload(section: Any, folder: Path) -> Workload:
+def _workload(section: Any, tasks: list[Any], folder: Path) -> Workload:
     settings = {"type": section} if isinstance(section, str) else table("[workload]", section)
     if "type" not in settings:
         raise ValueError('[workload] needs a type, such as type = "cliffwalk"')
@@ -121,6 +122,9 @@ def _workload(section: Any, folder: Path) -> Workload:
     if kind is Trace:
         known = [name for name in field_names(Trace) if name != "folder"]
         check_keys("the trace workload", settings, known)
+        paths = [task.get("path") for task in tasks if isinstance(task, dict)]
+        if paths and all(paths):
+            settings.setdefault("path", paths[0])
         if "path" not in settings:
             raise ValueError("the trace workload needs a path: a CSV, NPY or Parquet file")
         settings["folder"] = str(folder)

@@ -1,10 +1,11 @@
-"""Arms, and their expansion over a grid into points: fully resolved settings."""
+"""Arms and tasks, and their expansion over a grid into points: fully resolved settings."""
 
 import dataclasses
 import inspect
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from pertools.schemes import Scheme, presets
 from pertools.schemes.spec import find_type, from_spec, keywords
 from pertools.study.settings import BufferSettings, check_keys, field_names, table, text
 from pertools.study.workloads import Workload
-from pertools.support.checks import fits_in_memory, suggestion
+from pertools.support.checks import fits_in_memory, real_number, suggestion
 from pertools.support.imports import import_object
 
 MAX_ARMS = 10_000
@@ -24,6 +25,7 @@ LARGEST_MEMORY = 2**44
 OWNERS = ("scheme", "buffer", "workload")
 # Whose setting, and its name.
 Key = tuple[str, str]
+Grid = dict[str, Sequence[Any]]
 
 
 class Arm:
@@ -98,21 +100,56 @@ def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def read_grid(grid: Mapping[str, Any] | None) -> dict[str, Sequence[Any]]:
-    factors = flatten(table("grid", {} if grid is None else grid))
+def read_grid(grid: Mapping[str, Any] | None, what: str = "the grid") -> Grid:
+    factors = flatten(table(what, {} if grid is None else grid))
     for key, values in factors.items():
         if isinstance(values, np.ndarray):
             factors[key] = values = values.tolist()
         if isinstance(values, str) or not isinstance(values, Sequence):
-            raise TypeError(f"the grid's {key} must be a list of values, not {values!r}")
+            raise TypeError(f"{what}'s {key} must be a list of values, not {values!r}")
         if not values:
-            raise ValueError(f"the grid's {key} has no values")
+            raise ValueError(f"{what}'s {key} has no values")
     return factors
 
 
 @dataclass(frozen=True)
+class Task:
+    """Settings of the workload or buffer that go together, and the scores that count as 0 and 1."""
+
+    name: str
+    settings: dict[str, Any]
+    range: tuple[float, float] | None
+
+    @classmethod
+    def read(cls, given: Any, *, higher_is_better: bool) -> "Task":
+        settings = table("a task", given)
+        if "name" not in settings:
+            raise ValueError(f'the task {settings!r} needs a name, such as name = "CartPole"')
+        name, ends = text("a task's name", settings.pop("name")), settings.pop("range", None)
+        if ends is not None:
+            what = f"the range of task {name!r}"
+            if not isinstance(ends, list | tuple | np.ndarray) or len(ends) != 2:
+                raise ValueError(
+                    f"{what} must be the two scores that count as 0 and 1, such as [20, 500], "
+                    f"not {ends!r}"
+                )
+            ends = tuple(real_number(f"each end of {what}", end, -math.inf) for end in ends)
+            if ends[0] == ends[1]:
+                raise ValueError(f"{what} has two equal ends: 0 and 1 need different scores")
+            if higher_is_better and ends[0] > ends[1]:
+                raise ValueError(
+                    f"{what} falls, but a higher score is better: put the score that counts as 0 "
+                    "first, or set higher_is_better = false in [report]"
+                )
+        return cls(name, flatten(settings), ends)
+
+
+@dataclass(frozen=True)
 class Point:
-    """One arm at one place in the grid: all that a run needs but its seed."""
+    """One arm at one place in the grid, on one task: all that a run needs but its seed.
+
+    A point that is tuned stands for whichever of its `candidates` is chosen.
+    """
 
     label: str
     name: str
@@ -120,6 +157,9 @@ class Point:
     buffer: BufferSettings
     workload: Workload
     varied: dict[Key, str]
+    task: str | None = None
+    tuned: tuple[tuple[Key, str], ...] = ()
+    candidates: tuple["Point", ...] = ()
 
     def check_memory(self, limit: int) -> None:
         for what, size in self.workload.sizes(self.buffer).items():
@@ -128,88 +168,120 @@ class Point:
 
 def expand(
     arms: Sequence[Arm],
-    grid: Mapping[str, Sequence[Any]],
+    tasks: Sequence[Task],
+    grid: Grid,
+    tune: Grid,
     workload: Workload,
     buffer: BufferSettings,
     *,
-    most: int = MAX_ARMS,
+    most: int,
 ) -> list[Point]:
-    """Every arm at every combination of the factors that it has, counted before any is built."""
-    plans = [_Plan(arm, grid, workload) for arm in arms]
-    for key in grid:
-        if not any(key in plan.shared for plan in plans):
-            if any(plan.find(key) for plan in plans):
-                raise ValueError(f"the grid's {key} changes nothing: every arm sets its own")
-            known = dict.fromkeys(name for plan in plans for name in plan.known())
-            raise ValueError(f"the grid has no setting {key!r}: {suggestion(key.lower(), known)}")
-    count = sum(math.prod(map(len, plan.factors.values())) for plan in plans)
+    """Every arm on every task at every combination of its factors, counted before any is built."""
+    plans = [_Plan(arm, task, grid, tune, workload) for arm in arms for task in tasks or [None]]
+    for what, factors in (("the grid", grid), ("[tune]", tune)):
+        for key in factors:
+            found = [(plan, plan.find(key)) for plan in plans]
+            if not any(setting for _, setting in found):
+                known = dict.fromkeys(name for plan in plans for name in plan.known())
+                raise ValueError(f"{what} has no setting {key!r}: {suggestion(key.lower(), known)}")
+            if all(setting is None or setting in plan.own for plan, setting in found):
+                raise ValueError(f"{what}'s {key} changes nothing: every arm sets its own")
+    count = sum(math.prod(map(len, (plan.factors | plan.tuned).values())) for plan in plans)
     if count > most:
         raise ValueError(
-            f"the grid makes {count:,} arms, and with these seeds the limit is {most:,}: "
-            "vary fewer settings at once, or use fewer seeds"
+            f"the grid makes {count:,} arms{', with tasks and tuning' * bool(tasks or tune)}, and "
+            f"with these seeds the limit is {most:,}: vary fewer settings, or use fewer seeds"
         )
     points = [point for plan in plans for point in plan.points(buffer)]
-    labels: set[str] = set()
-    for point in points:
-        if point.label in labels:
+    for (label, _), uses in Counter((point.label, point.task) for point in points).items():
+        if uses > 1:
             raise ValueError(
-                f"two arms are both {point.label!r}: give each arm its own name, "
+                f"two arms are both {label!r}: give each arm its own name, "
                 "and list each value of a grid once"
             )
-        labels.add(point.label)
     return points
 
 
 class _Plan:
-    """Which of an arm's settings are fixed, and which vary."""
+    """Which settings of one arm on one task are fixed, which vary and which are tuned."""
 
-    def __init__(self, arm: Arm, grid: Mapping[str, Sequence[Any]], workload: Workload) -> None:
-        self.arm, self.workload = arm, workload
+    def __init__(
+        self, arm: Arm, task: Task | None, grid: Grid, tune: Grid, workload: Workload
+    ) -> None:
+        self.arm, self.task, self.workload = arm, task, workload
+        self.where = f"arm {arm.name!r}" + (f" on task {task.name!r}" if task else "")
         self.names = {
             "scheme": field_names(arm.kind),
             "buffer": field_names(BufferSettings),
             "workload": workload.settings_known(),
         }
-        self.fixed = {self.require(key): value for key, value in arm.settings.items()}
-        own = {self.require(key): values for key, values in arm.grid.items()}
-        if both := [name for owner, name in own if (owner, name) in self.fixed]:
-            raise ValueError(f"arm {arm.name!r} sets {both[0]} and also has it in its grid")
-        self.shared = {
-            key: found
-            for key in grid
-            if (found := self.find(key)) and found not in self.fixed and found not in own
-        }
-        self.factors = {**{found: grid[key] for key, found in self.shared.items()}, **own}
+        fixed = {self._of_arm(key): value for key, value in arm.settings.items()}
+        own_grid = {self._of_arm(key): values for key, values in arm.grid.items()}
+        of_task = {self._of_task(task, key): v for key, v in task.settings.items()} if task else {}
+        shared, tuned = (
+            {found: values for key, values in factors.items() if (found := self.find(key))}
+            for factors in (grid, tune)
+        )
+        if both := fixed.keys() & own_grid.keys():
+            raise ValueError(f"arm {arm.name!r} sets {min(both)[1]} and also has it in its grid")
+        if both := tuned.keys() & (shared | own_grid).keys():
+            raise ValueError(
+                f"{min(both)[1]} is in [tune] and also in the grid: keep it in [tune] to choose "
+                "its best value, or in the grid to report on every value"
+            )
+        if task and (both := of_task.keys() & (shared | own_grid | tuned).keys()):
+            place = "[tune]" if min(both) in tuned else "the grid"
+            raise ValueError(f"task {task.name!r} sets {min(both)[1]}, which is also in {place}")
+        self.own, self.fixed = fixed | own_grid, of_task | fixed
+        self.factors = {key: v for key, v in shared.items() if key not in self.own} | own_grid
+        self.tuned = {key: values for key, values in tuned.items() if key not in self.own}
+        if task and ("workload", "env") in self.factors:
+            raise ValueError("a study with tasks cannot have env in its grid: make each a task")
 
-    def known(self) -> list[str]:
-        return [name for names in self.names.values() for name in names]
+    def known(self, owners: Sequence[str] = OWNERS) -> list[str]:
+        return [name for owner in owners for name in self.names[owner]]
 
-    def find(self, key: str) -> Key | None:
+    def find(self, key: str, among: Sequence[str] = OWNERS) -> Key | None:
         prefix, _, name = key.rpartition(".")
-        owners = [o for o in OWNERS if name in self.names[o] and prefix in ("", o)]
+        owners = [o for o in among if name in self.names[o] and prefix in ("", o)]
         if len(owners) > 1:
             choices = " or ".join(f"{owner}.{name}" for owner in owners)
             raise ValueError(f"{key!r} has more than one meaning here: write {choices}")
         return (owners[0], name) if owners else None
 
-    def require(self, key: str) -> Key:
+    def _of_arm(self, key: str) -> Key:
         if found := self.find(key):
             return found
         known = suggestion(key.lower(), ["name", "scheme", "grid", *self.known()])
         raise ValueError(f"arm {self.arm.name!r} has no setting {key!r}: {known}")
 
+    def _of_task(self, task: Task, key: str) -> Key:
+        if found := self.find(key, OWNERS[1:]):
+            return found
+        known = suggestion(key.lower(), ["name", "range", *self.known(OWNERS[1:])])
+        raise ValueError(
+            f"task {task.name!r} has no setting {key!r}, since the workload and buffer have none: "
+            f"{known}"
+        )
+
     def points(self, buffer: BufferSettings) -> Iterator[Point]:
-        for values in itertools.product(*self.factors.values()):
-            chosen = dict(zip(self.factors, values, strict=True))
+        for place in _combinations(self.factors):
             try:
-                yield self._point(chosen, buffer)
+                candidates = [
+                    self._point(place, tried, buffer) for tried in _combinations(self.tuned)
+                ]
             except (ValueError, TypeError) as error:
                 kind = ValueError if isinstance(error, ValueError) else TypeError
-                raise kind(f"arm {self.arm.name!r}: {error}") from error
+                raise kind(f"{self.where}: {error}") from error
+            if len({candidate.tuned for candidate in candidates}) < len(candidates):
+                raise ValueError("[tune] lists a value twice")
+            yield dataclasses.replace(
+                candidates[0], candidates=tuple(candidates) * bool(self.tuned)
+            )
 
-    def _point(self, chosen: dict[Key, Any], buffer: BufferSettings) -> Point:
+    def _point(self, place: dict[Key, Any], tried: dict[Key, Any], buffer: BufferSettings) -> Point:
         settings: dict[str, dict[str, Any]] = {owner: {} for owner in OWNERS}
-        for (owner, name), value in {**self.fixed, **chosen}.items():
+        for (owner, name), value in (self.fixed | place | tried).items():
             settings[owner][name] = value
         scheme = _build_scheme(self.arm.kind, {**self.arm.keywords, **settings["scheme"]})
         workload = self.workload.changed(settings["workload"])
@@ -222,11 +294,22 @@ class _Plan:
             "buffer": vars(buffer),
             "workload": workload.settings(),
         }
-        varied = {(owner, name): _short(resolved[owner][name]) for owner, name in chosen}
+        varied, tuned = (
+            {(owner, name): _short(resolved[owner][name]) for owner, name in keys}
+            for keys in (place, tried)
+        )
         label = " ".join([self.arm.name, *(f"{key[1]}={value}" for key, value in varied.items())])
-        point = Point(label, self.arm.name, scheme, buffer, workload, varied)
+        task = self.task.name if self.task else None
+        point = Point(
+            label, self.arm.name, scheme, buffer, workload, varied, task, (*tuned.items(),)
+        )
         point.check_memory(LARGEST_MEMORY)
         return point
+
+
+def _combinations(factors: dict[Key, Sequence[Any]]) -> Iterator[dict[Key, Any]]:
+    for values in itertools.product(*factors.values()):
+        yield dict(zip(factors, values, strict=True))
 
 
 def _build_scheme(kind: type, given: dict[str, Any]) -> Scheme:

@@ -5,27 +5,38 @@ from pathlib import Path
 
 from pertools.study.folder import Meta, read_table
 from pertools.study.report.draft import Draft
-from pertools.study.report.factors import add_ablation
-from pertools.study.report.over_time import add_over_time
-from pertools.study.report.scores import add_comparison, add_improvement
+from pertools.study.report.factors import add_ablation, add_tuning
+from pertools.study.report.findings import findings
+from pertools.study.report.over_time import add_learning, add_recordings
+from pertools.study.report.scores import add_comparison, add_findings, add_improvement, add_tasks
+from pertools.study.report.standings import Standings
 
-__all__ = ["write_report"]
+__all__ = ["read_findings", "write_report"]
+
+
+def read_findings(folder: Path, meta: Meta) -> list[str]:
+    return findings(Standings(folder, meta))
 
 
 def write_report(folder: Path, meta: Meta) -> Path:
     """Write `report.html`, `figures/` (PNG and PDF) and `tables/` (CSV and LaTeX)."""
     draft = Draft(folder, meta)
     (folder / "tables").mkdir(exist_ok=True)
-    draft.page.section("Comparison")
-    add_comparison(draft)
-    add_improvement(draft)
-    add_ablation(draft)
-    add_over_time(draft)
+    for add in (
+        add_findings, add_comparison, add_improvement, add_tasks, add_tuning, add_ablation,
+        add_learning, add_recordings,
+    ):  # fmt: skip
+        add(draft)
     draft.page.section("Method")
     draft.page.text(
+        "A finding is the median difference, or ratio, between a run of an arm and a run of its "
+        "baseline on the same task. Its interval inverts the rank-sum test, with Bonferroni's "
+        "allowance for the number of comparisons."
+    )
+    draft.page.text(
         "A score is the interquartile mean (IQM) over seeds, with a 95% percentile bootstrap "
-        "interval; so is each point of a curve. Arms share seeds. An unconverged run counts "
-        "at its cap, and a failed one as its arm's worst."
+        "interval that resamples within each task; so is each point of a curve. Arms share seeds. "
+        "An unconverged run counts at its cap, and a failed one as its arm's worst."
     )
     if "timings" in draft.tables:
         timings = read_table(folder, "timings", ["arm", "wall_seconds", "buffer_share"])

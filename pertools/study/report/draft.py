@@ -1,42 +1,39 @@
-"""What the parts of a report share: the runs, their summary, and which arms to draw."""
+"""A report while it is written: its page, and which arms its figures draw."""
 
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 
 from pertools.plots import scheme_color
-from pertools.plots.page import Page
-from pertools.study import export, statistics
-from pertools.study.folder import Meta, read_table, table_names
+from pertools.plots.page import Draw, Page
+from pertools.plots.text import plain
+from pertools.study import export
+from pertools.study.folder import Meta
+from pertools.study.report.findings import counted
+from pertools.study.report.standings import Standings
 
-# Figures show at most this many arms, so that they stay readable. The tables hold every arm.
+# Figures show at most this many arms or tasks, so that they stay readable. Tables hold them all.
 MAX_ROWS = 40
 MAX_LINES = 9
+MAX_TASKS = 12
 
 
-class Draft:
+class Draft(Standings):
     def __init__(self, folder: Path, meta: Meta) -> None:
-        self.folder, self.meta, self.tables = folder, meta, table_names(folder, meta)
-        runs = read_table(folder, "runs")
-        place = {arm: index for index, arm in enumerate(self.meta["arms"])}
-        order = np.argsort(runs["arm"].astype(object).map(place).to_numpy(), kind="stable")
-        self.runs = runs.iloc[order]
-        self.higher = bool(self.meta["higher_is_better"])
-        self.scale = {"label": self.meta["score_label"], "log_scale": self.meta["log_scale"]}
-        self.factors = [f for f in self.meta["factors"] if f in runs and runs[f].nunique(False) > 1]
-        self.summary = statistics.summary(self.runs, higher_is_better=self.higher)
-        self.ranked = self.summary.sort_values("iqm", ascending=not self.higher, kind="stable")
-        self.page = Page(str(self.meta["name"]), self._subtitle(), self.folder / "figures")
-
-    def _subtitle(self) -> str:
-        counts = (
+        super().__init__(folder, meta)
+        counts = [
             counted(len(self.summary), "arm"),
+            *([counted(len(self.tasks), "task")] if self.tasks else []),
             counted(self.runs["seed"].nunique(), "seed"),
             counted(len(self.runs), "run"),
-        )
-        return f"Workload: {self.meta['workload']}. {', '.join(counts)}."
+        ]
+        subtitle = f"Workload: {meta['workload']}. {', '.join(counts)}."
+        self.page = Page(str(meta["name"]), subtitle, folder / "figures")
 
     def export(self, name: str, table: pd.DataFrame, printed: pd.DataFrame) -> None:
         export.to_csv(table, self.folder / "tables" / f"{name}.csv")
@@ -46,7 +43,7 @@ class Draft:
         """Up to `most` arms: the baseline, the best of each name, then some from best to worst."""
         arms = self.ranked.dropna(subset=["iqm"]) if finished else self.ranked
         ranked = arms["arm"].tolist()
-        first = [self.meta["baseline"]] if self.meta["baseline"] in ranked else []
+        first = [arm for arm in list(self.baselines.values())[:1] if arm in ranked]
         best = arms.drop_duplicates("name")["arm"].tolist()
         chosen = list(dict.fromkeys(first + best))[:most]
         rest = [arm for arm in ranked if arm not in chosen]
@@ -72,6 +69,15 @@ class Draft:
         arms = table["arm"].astype(object)
         return table.assign(scheme=arms.map(schemes), variant=arms.map(variants))
 
+    def task_panels(self, table: pd.DataFrame, draw: Callable[..., object]) -> list[Draw]:
+        """`draw(rows, ax)` for each task's rows under its name, or for all if there is no task."""
+        if not self.task:
+            return [partial(draw, table)]
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+        def titled(task: object, rows: pd.DataFrame, ax: Axes) -> None:
+            draw(rows, ax)
+            ax.set_title("", loc="right")
+            ax.set_title(plain(task, 40), loc="left")
+
+        tasks = table.groupby(self.task, sort=False, dropna=False)
+        return [partial(titled, task, rows) for task, rows in tasks][:MAX_TASKS]

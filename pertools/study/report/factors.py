@@ -1,4 +1,4 @@
-"""The part of a report that says which settings matter."""
+"""The part of a report that says which settings matter, and which values tuning chose."""
 
 from functools import partial
 
@@ -10,9 +10,42 @@ from pertools.plots.page import Draw
 from pertools.plots.text import plain, setting
 from pertools.study import statistics
 from pertools.study.folder import read_table
-from pertools.study.report.draft import MAX_LINES, MAX_ROWS, Draft
+from pertools.study.report.draft import MAX_LINES, MAX_ROWS, MAX_TASKS, Draft
 
 MAX_FACTOR_PANELS = 4
+
+
+def add_tuning(draft: Draft) -> None:
+    if draft.tuning.empty:
+        return
+    draft.page.section("Tuning")
+    keys = ["arm", *draft.strata, *draft.tuned]
+    printed = draft.tuning[[*keys, "iqm", "failed", "unconverged", "chosen"]]
+    printed = printed.rename(columns={"iqm": "IQM"})
+    draft.export("tuning", draft.tuning, printed)
+
+    def draw(x: str, rows: pd.DataFrame, ax: Axes) -> None:
+        ablation.score_by(rows, ax, x=x, by="arm", **draft.raw_scale)
+        best = rows[rows["chosen"]]
+        ax.scatter(best[x], best["iqm"], s=130, facecolors="none", edgecolors="black", zorder=4)
+
+    arms, panels = draft.chosen(MAX_LINES), []
+    for name in draft.tuned:
+        tried = draft.tried(name)
+        tried = tried[tried["arm"].isin(arms)].drop_duplicates(["arm", *draft.strata, name])
+        if len(tried) and tried[name].dtype.kind in "fiu":
+            panels += draft.task_panels(draft.styled(tried), partial(draw, name))
+    if panels:
+        draft.page.figure(
+            "tuning", "Score against each tuned setting",
+            "On the tuning seeds, which no other figure uses. A ring marks the chosen value; one "
+            "with a failed or unconverged run loses to any without."
+            + " The other tuned settings are at their chosen values." * (len(draft.tuned) > 1),
+            panels[:MAX_TASKS], columns=2, height=3.4,
+        )  # fmt: skip
+        draft.say_if_chosen(len(arms), "The figure shows")
+    chosen = printed[printed["chosen"]].drop(columns="chosen")
+    draft.page.table(chosen, "The chosen values", "With their scores on the tuning seeds.")
 
 
 def add_ablation(draft: Draft) -> None:
@@ -34,9 +67,12 @@ def add_ablation(draft: Draft) -> None:
             height=3.4,
         )  # fmt: skip
     if "alphas" in draft.tables:
-        alphas = read_table(draft.folder, "alphas").drop_duplicates(["arm", "target_ess"])
-        wide = alphas.pivot(index="arm", columns="target_ess", values="alpha")
-        wide = wide.loc[alphas["arm"].unique()].rename(columns="ESS / N = {:g}".format)
+        keys = ["arm", *draft.strata]
+        alphas = read_table(draft.folder, "alphas").drop_duplicates([*keys, "target_ess"])
+        wide = alphas.pivot(index=keys, columns="target_ess", values="alpha")
+        wide = wide.loc[alphas.set_index(keys).index.unique()].rename(
+            columns="ESS / N = {:g}".format
+        )
         draft.export("alphas", alphas, wide.reset_index())
         draft.page.table(
             wide.reset_index(), "The α that gives a wanted effective sample size",
@@ -45,10 +81,9 @@ def add_ablation(draft: Draft) -> None:
 
 
 def _effects(draft: Draft) -> None:
-    ratio = bool(draft.meta["log_scale"] and not (draft.runs["score"] <= 0).any())
-    factors = list(dict.fromkeys(["name", *draft.factors]))
+    factors, ratio = list(dict.fromkeys(["name", *draft.factors])), draft.ratio
     table = statistics.factor_effects(
-        draft.runs, factors, ratio=ratio, higher_is_better=draft.higher
+        draft.runs, factors, strata=draft.strata, ratio=ratio, higher_is_better=draft.higher
     )
     draft.export("effects", table, table)
     most = max(2, MAX_ROWS // max(table["factor"].nunique(), 1))
@@ -68,7 +103,11 @@ def _effects(draft: Draft) -> None:
 def _pooled(draft: Draft, *by: str) -> pd.DataFrame:
     """A summary for each name that the grid spreads, pooled over the other factors."""
     return statistics.summary(
-        draft.runs, by=["name", *by], strata="arm", higher_is_better=draft.higher, resamples=500
+        draft.runs,
+        by=["name", *by],
+        strata=["arm", *draft.strata],
+        higher_is_better=draft.higher,
+        resamples=500,
     )
 
 

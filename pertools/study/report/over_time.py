@@ -1,60 +1,105 @@
 """The part of a report that follows the runs: learning curves and what was recorded."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pertools.plots import curves
+from pertools.plots import curves, tasks
 from pertools.plots.report import add_recorded
 from pertools.record.tables import LAYOUTS
+from pertools.study import statistics
 from pertools.study.folder import read_table
 from pertools.study.report.draft import MAX_LINES, Draft
 
 MAX_SEEDS = 50
+MAX_RECORDED = 20
 
 
-def add_over_time(draft: Draft) -> None:
-    arms, all_seeds = (
-        draft.chosen(MAX_LINES, finished=True),
-        sorted(draft.runs["seed"].unique().tolist()),
+def add_learning(draft: Draft) -> None:
+    arms = draft.chosen(MAX_LINES, finished=True)
+    if not arms or "curves" not in draft.tables:
+        return
+    learning = _read(draft, "curves", ["step", "value", *draft.strata], arms)
+    if learning.empty:
+        return
+    draft.page.section("Learning")
+    _say_what_is_shown(draft, arms)
+    step_label = draft.meta["step_label"]
+    if draft.task:
+        _sample_efficiency(draft, learning)
+    draw = partial(
+        curves.learning_curves, label=draft.meta["curve_label"], step_label=step_label,
+        log_scale=draft.meta["log_scale"],
+    )  # fmt: skip
+    draft.page.figure(
+        "learning_curves", "Learning curves",
+        "A line is the interquartile mean over seeds and a band its 95% interval. A run "
+        "that has ended keeps its last value.",
+        draft.task_panels(learning, draw), columns=2, height=3.0 if draft.task else 3.6,
+    )  # fmt: skip
+
+
+def _sample_efficiency(draft: Draft, learning: pd.DataFrame) -> None:
+    values, task = learning.assign(score=learning["value"]), draft.strata[0]
+    reading = (
+        "The interquartile mean over seeds and tasks of the normalised curves, with 95% bands."
     )
-    if not arms:
-        return
-    seeds = all_seeds[:MAX_SEEDS]
-    tables = {
-        name: _read(
-            draft, name, LAYOUTS[name].names if name in LAYOUTS else ["step", "value"], arms, seeds
+    if draft.meta.get("curve_is_score", True):
+        scaled, label = draft.normalized(values), f"normalised {draft.meta['curve_label']}"
+    else:
+        higher = draft.meta["higher_is_better"]
+        scaled = statistics.normalize(values, by=task, higher_is_better=higher)
+        label = f"progress in {draft.meta['curve_label']}"
+        reading += " On each task the worst point of any curve counts as 0 and the best as 1."
+    learning, step_label = learning.assign(value=scaled), draft.meta["step_label"]
+    lengths = learning.groupby(task, dropna=False)["step"].transform("max")
+    if lengths.max() > 1.1 * lengths.min() > 0:
+        learning, step_label = (
+            learning.assign(step=learning["step"] / lengths),
+            f"share of the task's {step_label}",
         )
+    table = statistics.sample_efficiency(learning, strata=task, resamples=500)
+    draft.export("sample_efficiency", table, table)
+    draw = partial(tasks.sample_efficiency, draft.styled(table), label=label, step_label=step_label)
+    draft.page.figure("sample_efficiency", "Sample efficiency", reading, [draw], height=3.6)
+
+
+def add_recordings(draft: Draft) -> None:
+    # Figures with a line an arm take the first few.
+    first = draft.chosen(MAX_LINES, finished=True)
+    arms = list(dict.fromkeys(first + draft.chosen(MAX_RECORDED, finished=True)))[:MAX_RECORDED]
+    one_task = [(draft.task, "==", draft.tasks[0])] if draft.task else []
+    tables = {
+        name: _read(draft, name, LAYOUTS[name].names or (), arms, *one_task)
         for name in draft.tables
-        if name in LAYOUTS or name == "curves"
+        if name in LAYOUTS and arms
     }
-    if not any(map(len, tables.values())):
-        return
-    learning = tables.pop("curves", pd.DataFrame())
-    if len(learning):
-        draft.page.section("Learning")
-    draft.say_if_chosen(len(arms), "The figures from here on show")
-    if len(seeds) < len(all_seeds):
-        draft.page.text(f"The figures from here on show the first {len(seeds)} seeds.")
-    if len(learning):
-        draw = partial(
-            curves.learning_curves, learning, label=draft.meta["curve_label"],
-            step_label=draft.meta["step_label"], log_scale=draft.meta["log_scale"],
-        )  # fmt: skip
-        draft.page.figure(
-            "learning_curves", "Learning curves",
-            "A line is the interquartile mean over seeds and a band its 95% interval. A run "
-            "that has ended keeps its last value.",
-            [draw], height=3.6,
-        )  # fmt: skip
-    add_recorded(draft.page, tables)
+    if any(map(len, tables.values())):
+        if draft.task:
+            draft.page.text(
+                f"The recorder's figures, from here on, show {draft.tasks[0]} alone. Its tables "
+                "hold every task."
+            )
+        _say_what_is_shown(draft, arms)
+        add_recorded(draft.page, tables)
 
 
-def _read(draft: Draft, name: str, columns: Any, arms: list[str], seeds: list[int]) -> pd.DataFrame:
+def _say_what_is_shown(draft: Draft, arms: list[str]) -> None:
+    draft.say_if_chosen(len(arms), "The figures from here on show at most")
+    if draft.runs["seed"].nunique() > MAX_SEEDS:
+        draft.page.text(f"The figures from here on show the first {MAX_SEEDS} seeds.")
+
+
+def _read(
+    draft: Draft, name: str, columns: Sequence[str], arms: list[str], *filters: Any
+) -> pd.DataFrame:
     """Only the rows that are drawn: a large study's tables need not fit in memory."""
-    filters = [("arm", "in", arms), ("seed", "in", seeds)]
-    table = read_table(draft.folder, name, ["arm", "seed", *columns], filters)
-    place = table["arm"].astype(object).map({arm: index for index, arm in enumerate(arms)})
+    labels = [label for label, arm in draft.arm_of.items() if arm in arms]
+    seeds = sorted(draft.runs["seed"].unique().tolist())[:MAX_SEEDS]
+    wanted = [("arm", "in", labels), ("seed", "in", seeds), *filters]
+    table = draft.arranged(read_table(draft.folder, name, ["arm", "seed", *columns], wanted))
+    place = table["arm"].map({arm: index for index, arm in enumerate(arms)})
     return draft.styled(table.iloc[np.lexsort((table["seed"], place))])

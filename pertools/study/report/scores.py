@@ -1,21 +1,43 @@
-"""The opening of a report: which arm wins, and how sure that is."""
+"""The opening of a report: what the study found, which arm wins, and on which tasks."""
 
 from functools import partial
 
-from pertools.plots import ablation
+import pandas as pd
+from matplotlib.axes import Axes
+
+from pertools.plots import ablation, tasks
 from pertools.study import statistics
-from pertools.study.report.draft import MAX_ROWS, Draft, counted
+from pertools.study.report.draft import MAX_LINES, MAX_ROWS, MAX_TASKS, Draft
+from pertools.study.report.findings import counted, findings, setting_text
+
+
+def add_findings(draft: Draft) -> None:
+    page = draft.page
+    page.section("Findings")
+    for sentence in findings(draft):
+        page.text(sentence)
+    for warning in _warnings(draft):
+        page.text(warning, warning=True)
+    if len(table := draft.differences):
+        printed = table[["arm", "baseline", "difference", "low", "high", "verdict"]]
+        printed = printed.rename(columns={"difference": "ratio"} if draft.ratio else {})
+        draft.export("differences", table, printed)
+        page.table(printed, "Against the baseline", "The intervals hold for all rows together.")
+    if len(draft.differing.columns) > 1 + len(draft.strata):
+        shown = draft.differing.map(lambda value: "–" if value != value else setting_text(value))
+        draft.export("settings", draft.differing, shown)
+        page.table(shown, "Settings that differ", "Defaults are included.")
 
 
 def add_comparison(draft: Draft) -> None:
     page, runs = draft.page, draft.runs
-    for warning in _warnings(draft):
-        page.text(warning, warning=True)
+    page.section("Comparison")
     shown = draft.ranked[draft.ranked["arm"].isin(draft.chosen(MAX_ROWS))]
     page.figure(
         "comparison", "Scores",
         f"{'Higher' if draft.higher else 'Lower'} is better, and the best is on top. A point is "
-        "the interquartile mean over seeds and a bar its 95% interval.",
+        f"the interquartile mean over seeds{' and tasks' * bool(draft.task)} and a bar its 95% "
+        "interval.",
         [partial(ablation.comparison, shown, **draft.scale)],
         height=ablation.rows_height(shown["arm"].tolist()),
     )  # fmt: skip
@@ -33,7 +55,9 @@ def add_comparison(draft: Draft) -> None:
     failures = runs[runs["status"] == "failed"]
     if len(failures):
         page.table(
-            failures[["arm", "seed"]].assign(error=failures["error"].astype(str).str[-400:]),
+            failures[["arm", *draft.strata, "seed"]].assign(
+                error=failures["error"].astype(str).str[-400:]
+            ),
             "Failed runs",
         )
 
@@ -46,8 +70,9 @@ def _warnings(draft: Draft) -> list[str]:
             f"{counted(len(few), 'arm')} {'has' if len(few) == 1 else 'have'}"
         )  # fmt: skip
         found.append(
-            f"Too few seeds to conclude: {which} fewer than {statistics.ENOUGH_SEEDS} finished "
-            "runs. Intervals from so few are too narrow, and a single run gives none."
+            f"Too few seeds to conclude from the figures: {which} fewer than "
+            f"{statistics.ENOUGH_SEEDS} finished runs. Bootstrap intervals from so few are too "
+            "narrow, and a single run gives none. Those of the findings hold at any number."
         )
     if counts["failed"]:
         found.append(
@@ -59,6 +84,13 @@ def _warnings(draft: Draft) -> list[str]:
             f"{counts['unconverged']:,} of {total:,} runs never converged. Each counts at the "
             "cap, so an arm with many is worse than it looks."
         )
+    if draft.task:
+        covered = draft.runs.dropna(subset=["score"]).groupby("arm")[draft.task].nunique()
+        if lacking := int((covered < len(draft.tasks)).sum()):
+            found.append(
+                f"Not every task has a finished run of {counted(lacking, 'arm')}. Those tasks are "
+                "left out of such an arm's pooled score, which cannot be compared with the others'."
+            )
     if draft.meta.get("planned", total) > total:
         found.append(
             f"The study is unfinished: {total:,} of {draft.meta['planned']:,} runs are here. "
@@ -67,14 +99,10 @@ def _warnings(draft: Draft) -> list[str]:
     return found
 
 
-def _baselines(draft: Draft) -> dict[str, str]:
-    present = set(draft.summary["arm"])
-    wanted = draft.meta.get("baselines") or dict.fromkeys(present, draft.meta["baseline"])
-    return {arm: other for arm, other in wanted.items() if other in present}
-
-
 def add_improvement(draft: Draft) -> None:
-    table = statistics.improvement(draft.runs, _baselines(draft), higher_is_better=draft.higher)
+    table = statistics.improvement(
+        draft.runs, draft.baselines, strata=draft.strata, higher_is_better=draft.higher
+    )
     if table.empty:
         return
     headings = {
@@ -86,8 +114,49 @@ def add_improvement(draft: Draft) -> None:
     shown = table.set_index("arm").loc[[a for a in draft.ranked["arm"] if a in chosen]]
     draft.page.figure(
         "improvement", "Probability of improvement",
-        "The chance that a run of the arm beats a run of the baseline. A bar that crosses "
-        "0.5 leaves the question open.",
+        "The chance that a run of the arm beats a run of the baseline. Each bar is a 95% "
+        "interval on its own: with few seeds or many arms, some miss 0.5 by chance.",
         [partial(ablation.improvement, shown.reset_index())],
         height=ablation.rows_height(shown.index.tolist()),
     )  # fmt: skip
+
+
+def add_tasks(draft: Draft) -> None:
+    if not draft.task:
+        return
+    arms = draft.chosen(MAX_LINES, finished=True)
+    profile = statistics.performance_profile(
+        draft.runs[draft.runs["arm"].isin(arms)], strata=draft.strata, resamples=500
+    )
+    draft.export("profile", profile, profile)
+    draft.page.figure(
+        "performance_profile", "Performance profile",
+        "The share of an arm's runs, on all tasks, that score above each threshold, with 95% "
+        "bands. An arm whose line lies above another's everywhere is the better by any measure.",
+        [partial(tasks.performance_profile, draft.styled(profile))], height=3.6,
+    )  # fmt: skip
+    draft.say_if_chosen(len(arms), "The figure shows")
+
+    draft.page.section("Tasks")
+    higher, keys = draft.meta["higher_is_better"], [draft.task, "arm"]
+    table = statistics.summary(draft.raw, by=keys, higher_is_better=higher)
+    table = table.sort_values(draft.task, key=lambda t: pd.factorize(t)[0], kind="stable")
+    printed = table[[*keys, "iqm", "low", "high", "runs", "failed", "unconverged"]]
+    printed = printed.rename(columns={"iqm": "IQM"})
+    draft.export("tasks", table, printed)
+    arms = draft.chosen(20)
+    # Long names take most of half a page.
+    columns = 2 if max(map(len, arms)) <= 20 and len(draft.tasks) > 1 else 1
+
+    def draw(rows: pd.DataFrame, ax: Axes) -> None:
+        ablation.comparison(rows, ax, **draft.raw_scale)
+
+    draft.page.figure(
+        "tasks", "Each task's own scores",
+        f"{'Higher' if higher else 'Lower'} is better. These scores are not normalised."
+        + f" Figures show the first {MAX_TASKS} tasks." * (len(draft.tasks) > MAX_TASKS),
+        draft.task_panels(table[table["arm"].isin(arms)], draw),
+        columns=columns, height=0.2 + ablation.rows_height(arms),
+    )  # fmt: skip
+    draft.say_if_chosen(len(arms), "The figure shows")
+    draft.page.table(printed)

@@ -1,33 +1,35 @@
 """Running a study into a folder, from wherever an earlier run of it stopped."""
 
-import json
 import os
 from contextlib import closing
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from joblib import cpu_count
 from tqdm import tqdm
 
 from pertools.study.assemble import assemble
 from pertools.study.definition import Study
 from pertools.study.definition.file import read
+from pertools.study.definition.grid import Point
 from pertools.study.folder import (
+    Meta,
     check_ours,
     claim,
     clear_derived,
     read_meta,
-    run_path,
+    table_names,
     unpack,
     write_meta,
     write_whole,
 )
 from pertools.study.results import Results
 from pertools.study.running import backends
-from pertools.study.running.manifest import CodeIndex, describe
+from pertools.study.running.manifest import UNWATCHED, Manifest
 from pertools.study.settings import text
+from pertools.support.bootstrap import iqm
 from pertools.support.checks import TooLargeError, memory_limit, whole_number
 
 MAX_JOBS = 1024
@@ -41,12 +43,16 @@ class PlannedRun:
     arm: str
     seed: int
     state: str
+    task: str | None = None
+    tuning: str = ""
 
 
 def dry_run(
     study: Study | PathLike | None, out: PathLike | None = None, *, ray: str | None = None
 ) -> list[PlannedRun]:
-    """The study's runs in order, each with its `arm`, `seed` and `state`. Writes nothing.
+    """The study's runs in order, each with its `arm`, `seed`, `state` and `task`. Writes nothing.
+
+    Tuning runs come first, and have the values that they try as `tuning`.
 
     Args:
         study: A `Study`, the path of a study file, or None for the built-in study.
@@ -55,22 +61,35 @@ def dry_run(
     """
     study = study if isinstance(study, Study) else read(study)
     _check_memory(study, ray)
-    meta = describe(study, CodeIndex())
-    if out is not None:
-        check_ours(Path(out))
-    return [
-        PlannedRun(arm, seed, "new" if out is None else _state(run_path(Path(out), p["key"], seed)))
+    manifest = Manifest(study)
+    folder = None if out is None else Path(out).expanduser()
+    if folder is not None:
+        check_ours(folder)
+
+    def line(point: Point, seed: int, *, tuning: bool, known: bool = True) -> PlannedRun:
+        state = _state(manifest.path(folder, point, seed)) if folder and known else "new"
+        tried = " ".join(f"{name}={value}" for (_, name), value in point.tuned if tuning)
+        return PlannedRun(point.label, seed, state, point.task, tried)
+
+    lines = [line(c, seed, tuning=True) for seed in study.tuning_seeds for c in manifest.candidates]
+    untuned = {(run.arm, run.task) for run in lines if run.state == "new"}
+    scored = _chosen(manifest, folder) if folder else study.points
+    return lines + [
+        line(point, seed, tuning=False, known=(point.label, point.task) not in untuned)
         for seed in study.seeds
-        for arm, p in zip(meta["arms"], meta["points"], strict=True)
+        for point in scored
     ]
 
 
 def _check_memory(study: Study, ray: str | None) -> None:
     """On Ray only what a run reserves is known here; its worker checks the rest."""
     limit = memory_limit() if ray is None else study.resources.memory
-    for point in study.points if limit else ():
+    if limit is None:
+        return
+    for point in study.points:
         try:
-            point.check_memory(limit)
+            for candidate in point.candidates or [point]:
+                candidate.check_memory(limit)
         except TooLargeError as error:
             raise TooLargeError(f"arm {point.label!r}: {error}") from None
 
@@ -117,70 +136,79 @@ def run(
         raise ValueError("the results folder has no name")
     # Absolute, since a training function may change the working directory.
     folder = Path(out).expanduser().absolute()
-    code = CodeIndex()
-    # As it will be read back, so that the two compare equal.
-    meta = json.loads(json.dumps(describe(study, code)))
+    manifest = Manifest(study)
+
+    def complete(points: list[Point], *, tuning: bool) -> None:
+        seeds = study.tuning_seeds if tuning else study.seeds
+        missing = {  # Arms that differ only in name share their runs.
+            path: (point, seed, UNWATCHED if tuning else study.recorder)
+            for seed in seeds
+            for point in points
+            if _state(path := manifest.path(folder, point, seed)) != "stored"
+        }
+        if missing:
+            _begin(folder, manifest.meta([] if tuning else points))
+            total = len(points) * len(seeds)
+            bar = tqdm(
+                desc="tuning" if tuning else study.name, total=total, initial=total - len(missing),
+                unit="run", disable=None if progress is None else not progress,
+            )  # fmt: skip
+            paths = list(missing)
+            with bar, closing(_start(list(missing.values()), manifest, jobs, ray)) as finished:
+                for index, packed in finished:
+                    write_whole(paths[index], packed)
+                    bar.update()
 
     with claim(folder):
-        paths, runs = _missing(study, meta, folder)
-        earlier = read_meta(folder)
-        if earlier and not runs and _is_complete(Results(folder, earlier), meta):
-            results = Results(folder, earlier)
-        else:
-            _begin(folder, meta, earlier)
-            if runs:
-                _store(_start(runs, study, code, jobs, ray), paths, study, progress)
-            results = Results(folder, assemble(folder, meta))
+        complete(manifest.candidates, tuning=True)
+        scored = _chosen(manifest, folder)
+        complete(scored, tuning=False)
+        meta, stored = manifest.meta(scored), read_meta(folder)
+        if not (stored and _is_complete(folder, stored, meta)):
+            _begin(folder, meta)
+            stored = assemble(folder, meta)
+    results = Results(folder, stored)
     if report:
         results.report()
     return results
 
 
-def _is_complete(stored: Results, meta: dict[str, Any]) -> bool:
-    same = all(stored.meta.get(key) == value for key, value in meta.items())
-    whole = stored.meta["finished"] == meta["planned"]
-    return same and whole and stored.names == stored.meta["tables"]
+def _chosen(manifest: Manifest, folder: Path) -> list[Point]:
+    """The study's points, each tuned one replaced by its best candidate (the first of equals)."""
+    study = manifest.study
+
+    def merit(candidate: Point) -> tuple[bool, float]:
+        paths = (manifest.path(folder, candidate, seed) for seed in study.tuning_seeds)
+        rows = [outcome.row for outcome in map(unpack, paths) if outcome]
+        sign = 1 if study.labels.higher_is_better else -1
+        scores = [sign * row["score"] for row in rows if row["status"] != "failed"]
+        scores += [min(scores, default=-np.inf)] * (len(study.tuning_seeds) - len(scores))
+        return all(row["status"] == "ok" for row in rows), float(iqm(np.array(scores)))
+
+    return [max(point.candidates, key=merit, default=point) for point in study.points]
 
 
-def _begin(folder: Path, meta: dict[str, Any], earlier: dict[str, Any] | None) -> None:
+def _is_complete(folder: Path, stored: Meta, meta: Meta) -> bool:
+    same = all(stored.get(key) == value for key, value in meta.items())
+    whole = stored["finished"] == meta["planned"]
+    return same and whole and table_names(folder, stored) == stored["tables"]
+
+
+def _begin(folder: Path, meta: Meta) -> None:
     """From here until `assemble` ends, `study.json` says that there are no tables to trust."""
-    if earlier:
+    if earlier := read_meta(folder):
         write_meta(folder, {**earlier, "finished": None})
         clear_derived(folder, earlier)
     write_meta(folder, {**meta, "tables": [], "report_files": [], "finished": None})
 
 
-def _missing(
-    study: Study, meta: dict[str, Any], folder: Path
-) -> tuple[list[Path], list[backends.Run]]:
-    """Arms that differ only in name share their runs."""
-    missing = {}
-    for seed in study.seeds:
-        for point, described in zip(study.points, meta["points"], strict=True):
-            path = run_path(folder, described["key"], seed)
-            if path not in missing and _state(path) != "stored":
-                missing[path] = (point, seed, study.recorder)
-    return list(missing), list(missing.values())
-
-
 def _start(
-    runs: list[backends.Run], study: Study, code: CodeIndex, jobs: int | None, ray: str | None
+    runs: list[backends.Run], manifest: Manifest, jobs: int | None, ray: str | None
 ) -> backends.Finished:
+    sources = manifest.code.all_sources()
     if ray is not None:
-        return backends.on_ray(runs, code.all_sources(), ray, jobs, study.resources)
+        return backends.on_ray(runs, sources, ray, jobs, manifest.study.resources)
     if jobs is not None and jobs > 1:
         # joblib would keep a pool of one in this process, where a crash takes the study with it.
-        return backends.on_cores(runs, code.all_sources(), max(min(jobs, len(runs)), 2))
+        return backends.on_cores(runs, sources, max(min(jobs, len(runs)), 2))
     return backends.in_this_process(runs)
-
-
-def _store(
-    finished: backends.Finished, paths: list[Path], study: Study, progress: bool | None
-) -> None:
-    total = len(study.points) * len(study.seeds)
-    hidden = None if progress is None else not progress
-    bar = tqdm(desc=study.name, total=total, initial=total - len(paths), unit="run", disable=hidden)
-    with closing(finished), bar:
-        for index, packed in finished:
-            write_whole(paths[index], packed)
-            bar.update()

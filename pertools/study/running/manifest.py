@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,13 @@ import pertools
 from pertools.schemes.spec import columns, keywords, to_spec
 from pertools.study.definition import Study
 from pertools.study.definition.grid import Key, Point
-from pertools.study.folder import FORMAT, FORMAT_VERSION
+from pertools.study.folder import FORMAT, FORMAT_VERSION, Meta, run_path
 from pertools.study.running.usercode import Sources, find_sources, fingerprint, is_ours
+from pertools.study.settings import RecorderSettings
 from pertools.study.workloads import Custom
 
+# Watching changes no score, and a tuning run is wanted for its score alone.
+UNWATCHED = RecorderSettings(enabled=False)
 # Columns of the runs and timings tables, which no setting may take.
 RESERVED = (
     "arm", "seed", "name", "scheme", "score", "status", "error", "ess_fraction", "weight_mean",
@@ -85,16 +89,76 @@ def _user_objects(point: Point) -> Iterator[Any]:
         yield env.partition(":")[0]  # the module that registers the environment
 
 
-def _key(point: Point, study: Study, code: CodeIndex) -> str:
-    identity = {
-        "pertools": pertools.__version__,
-        "scheme": to_spec(point.scheme),
-        "buffer": vars(point.buffer),
-        "workload": plain(point.workload.identity()),
-        "recorder": vars(study.recorder),
-        "code": code.digests(point),
-    }
-    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
+class Manifest:
+    """A study's keys and columns. The user's code is read now, before any run can change it."""
+
+    def __init__(self, study: Study) -> None:
+        self.study, self.code = study, CodeIndex()
+        self.candidates = [candidate for point in study.points for candidate in point.candidates]
+        every = [*study.points, *self.candidates]
+        settings = [_settings(point) for point in every]
+        reserved = (*RESERVED, "task", "normalized") if study.tasks else RESERVED
+        keys = dict.fromkeys(key for row in settings for key in row)
+        self._names = _column_names(list(keys), reserved)
+        self._scored, self._tuning = {}, {}
+        for point, row in zip(every, settings, strict=True):
+            self._scored[id(point)] = self._describe(point, row, study.recorder)
+            if point.tuned:
+                self._tuning[id(point)] = self._describe(point, row, UNWATCHED)
+
+    def path(self, folder: Path, point: Point, seed: int) -> Path:
+        """A run's file, named by a digest of all that decides it: not its arm's or task's name."""
+        described = self._tuning if seed in self.study.tuning_seeds else self._scored
+        return run_path(folder, described[id(point)]["key"], seed)
+
+    def _describe(
+        self, point: Point, settings: dict[Key, Any], recorder: RecorderSettings
+    ) -> dict[str, Any]:
+        identity = {
+            "pertools": pertools.__version__,
+            "scheme": to_spec(point.scheme),
+            "buffer": vars(point.buffer),
+            "workload": plain(point.workload.identity()),
+            "recorder": {k: v for k, v in vars(recorder).items() if v != ()},
+            "code": self.code.digests(point),
+        }
+        return {
+            "key": hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24],
+            "scheme": to_spec(point.scheme),
+            "columns": {
+                "arm": point.label,
+                **({} if point.task is None else {"task": point.task}),
+                "name": point.name,
+                "scheme": type(point.scheme).__name__,
+                **{self._names[key]: value for key, value in settings.items()},
+            },
+        }
+
+    def meta(self, scored: list[Point]) -> Meta:
+        """What `study.json` says before these points are run. While tuning there are none."""
+        study, names = self.study, self._names
+        meta = {
+            "format": FORMAT,
+            "version": FORMAT_VERSION,
+            "name": study.name,
+            "workload": study.workload.name,
+            **vars(study.labels),
+            "baseline": next(iter(study.baselines.values()), None),
+            "baselines": study.baselines,
+            "arms": list(dict.fromkeys(point.label for point in study.points)),
+            "factors": list({names[key]: 0 for point in study.points for key in point.varied}),
+            "tasks": {task.name: task.range for task in study.tasks},
+            "seeds": list(study.seeds),
+            "planned": len(study.points) * len(study.seeds),
+            "recorder": vars(study.recorder),
+            "points": [self._scored[id(point)] for point in scored],
+            "tuning": {
+                "factors": list({names[key]: 0 for c in self.candidates for key, _ in c.tuned}),
+                "seeds": list(study.tuning_seeds),
+                "points": [self._tuning[id(candidate)] for candidate in self.candidates],
+            },
+        }
+        return json.loads(json.dumps(meta))  # as it is read back, so that the two compare equal
 
 
 def _settings(point: Point) -> dict[Key, Any]:
@@ -103,45 +167,10 @@ def _settings(point: Point) -> dict[Key, Any]:
     return {(owner, k): plain(v) for owner, part in owners.items() for k, v in part.items()}
 
 
-def _column_names(keys: list[Key]) -> dict[Key, str]:
+def _column_names(keys: list[Key], reserved: tuple[str, ...]) -> dict[Key, str]:
     """A setting's own name, unless a result or an earlier setting has it."""
     names: dict[Key, str] = {}
     for owner, name in sorted(keys, key=lambda key: key[0] == "workload"):
-        taken = name in RESERVED or name in names.values()
+        taken = name in reserved or name in names.values()
         names[owner, name] = f"{owner}_{name}" if taken else name
     return names
-
-
-def describe(study: Study, code: CodeIndex) -> dict[str, Any]:
-    """All of `study.json` that is known before the runs."""
-    settings = [_settings(point) for point in study.points]
-    names = _column_names(list(dict.fromkeys(key for row in settings for key in row)))
-    factors = dict.fromkeys(names[key] for point in study.points for key in point.varied)
-    points = [
-        {
-            "key": _key(point, study, code),
-            "scheme": to_spec(point.scheme),
-            "columns": {
-                "arm": point.label,
-                "name": point.name,
-                "scheme": type(point.scheme).__name__,
-                **{names[key]: value for key, value in row.items()},
-            },
-        }
-        for point, row in zip(study.points, settings, strict=True)
-    ]
-    return {
-        "format": FORMAT,
-        "version": FORMAT_VERSION,
-        "name": study.name,
-        "workload": study.workload.name,
-        **vars(study.labels),
-        "baseline": next(iter(study.baselines.values()), None),
-        "baselines": study.baselines,
-        "arms": [point.label for point in study.points],
-        "factors": list(factors),
-        "seeds": list(study.seeds),
-        "planned": len(points) * len(study.seeds),
-        "recorder": vars(study.recorder),
-        "points": points,
-    }

@@ -121,6 +121,7 @@ class Cliffwalk(Workload):
         step_label="updates",
         higher_is_better=False,
         log_scale=True,
+        curve_is_score=False,
     )
 
     def __post_init__(self) -> None:

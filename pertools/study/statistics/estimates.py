@@ -1,16 +1,22 @@
-"""Estimates with bootstrap intervals, as functions of a study's `runs` table.
+"""Estimates with bootstrap intervals: an arm's score, its chance to win, a factor's effect."""
 
-They need the columns `arm`, `seed` and `score`, and read `status` where there is one. No run is
-dropped: an unconverged one has its cap as its score, and a failed one ranks last.
-"""
-
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 
 from pertools.plots.text import level
+from pertools.study.statistics.runs import (
+    Names,
+    checked,
+    chunks,
+    codes_of,
+    failed_as_worst,
+    listed,
+    pairs,
+    positions,
+    with_settings,
+)
 from pertools.support.bootstrap import (
     CONFIDENCE,
     RESAMPLES,
@@ -19,15 +25,9 @@ from pertools.support.bootstrap import (
     iqm,
     percentile_interval,
 )
-from pertools.support.checks import real_number, suggestion, whole_number
-
-__all__ = ["ENOUGH_SEEDS", "factor_effects", "improvement", "summary"]
 
 ENOUGH_SEEDS = 10
 """With fewer, percentile intervals are too narrow to conclude from."""
-
-Names = str | Sequence[str]
-_MAX_RESAMPLES = 100_000
 
 
 def summary(
@@ -60,16 +60,16 @@ def summary(
         resamples: Bootstrap resamples. Default 2,000.
         seed: Of the resampling. Default 0.
     """
-    by, strata = _names(by), _names(strata)
-    runs = _checked(runs, [*by, *strata], confidence, resamples)
-    scores = _failed_as_worst(runs, [*by, *strata], higher_is_better)
-    stratum, seeds = _codes(runs, strata), _codes(runs, ["seed"])
+    by, strata = listed(by), listed(strata)
+    runs = checked(runs, [*by, *strata], confidence, resamples)
+    scores = failed_as_worst(runs, [*by, *strata], higher_is_better)
+    stratum, seeds = codes_of(runs, strata), codes_of(runs, ["seed"])
     failed = runs["score"].isna().to_numpy()
     unconverged = (runs.get("status", pd.Series("", runs.index)) == "unconverged").to_numpy()
     rows, firsts = [], []
-    for members in _groups(_codes(runs, by)):
+    for members in positions(codes_of(runs, by)):
         scored = members[~np.isnan(scores[members])]
-        parts = [np.sort(scores[scored[part]]) for part in _groups(stratum[scored])]
+        parts = [np.sort(scores[scored[part]]) for part in positions(stratum[scored])]
         estimate = low = high = mean = median = np.nan
         if parts:
             values = scores[scored]
@@ -80,7 +80,7 @@ def summary(
             random = np.random.default_rng(seed)
             estimates = [
                 iqm(np.hstack([random.choice(part, (count, len(part))) for part in parts]))
-                for count in _chunks(resamples, len(scored))
+                for count in chunks(resamples, len(scored))
             ]
             low, high = percentile_interval(np.concatenate(estimates), confidence)
         counts = len(members), failed[members].sum(), unconverged[members].sum()
@@ -89,11 +89,11 @@ def summary(
     columns = ["iqm", "low", "high", "mean", "median", "runs", "failed", "unconverged", "seeds"]
     table = pd.DataFrame(rows, columns=columns)
     table["enough_seeds"] = table["seeds"] >= ENOUGH_SEEDS
-    grouped = runs.groupby(_codes(runs, by))
+    grouped = runs.groupby(codes_of(runs, by))
     for name in ("ess_fraction", "weight_mean"):
         if name in runs:
             table[name] = grouped[name].mean().to_numpy(float)
-    return _with_settings(table, runs, by, firsts)
+    return with_settings(table, runs, by, firsts)
 
 
 def improvement(
@@ -110,6 +110,7 @@ def improvement(
     """A row per arm: the `probability` that a run of it beats a run of the baseline.
 
     Ties count half, and strata count equally. `paired` is the share of shared seeds it wins.
+    The intervals describe one comparison each, and run narrow; `differences` makes claims.
 
     Args:
         runs: A row per run, with `seed`, `score` and the columns named below.
@@ -121,24 +122,14 @@ def improvement(
         resamples: Bootstrap resamples. Default 2,000.
         seed: Of the resampling. Default 0.
     """
-    strata = _names(strata)
-    runs = _checked(runs, [by, *strata], confidence, resamples)
+    strata = listed(strata)
+    runs = checked(runs, [by, *strata], confidence, resamples)
     merit = (runs["score"] * (1 if higher_is_better else -1)).fillna(-np.inf).to_numpy()
-    stratum, pair = _codes(runs, strata), _codes(runs, [*strata, "seed"])
-    arms = {runs[by].iloc[members[0]]: members for members in _groups(_codes(runs, [by]))}
-    baselines = baseline if isinstance(baseline, Mapping) else dict.fromkeys(arms, baseline)
+    pair = codes_of(runs, [*strata, "seed"])
     rows, firsts = [], []
-    for arm, ours in arms.items():
-        other = baselines.get(arm, arm)
-        if other not in arms:
-            raise ValueError(f"no {by} is called {other!r}: {suggestion(other, map(str, arms))}")
-        theirs = arms[other]
-        tasks = np.intersect1d(stratum[ours], stratum[theirs])
-        if other == arm or not len(tasks):
-            continue
+    for other, ours, theirs, sides in pairs(runs, baseline, by, strata):
         random = np.random.default_rng(seed)
-        sides = [[merit[side[stratum[side] == task]] for side in (ours, theirs)] for task in tasks]
-        wins = np.mean([_wins(x, y, resamples, random) for x, y in sides], axis=0)
+        wins = np.mean([_wins(merit[x], merit[y], resamples, random) for x, y in sides], axis=0)
         fewest = min(len(side) for task in sides for side in task)
         low, high = percentile_interval(wins[1:], confidence) if fewest > 1 else (np.nan, np.nan)
         _, left, right = np.intersect1d(pair[ours], pair[theirs], return_indices=True)
@@ -147,7 +138,7 @@ def improvement(
         rows.append((other, wins[0], low, high, paired, fewest, fewest >= ENOUGH_SEEDS))
         firsts.append(ours[0])
     columns = ["baseline", "probability", "low", "high", "paired", "seeds", "enough_seeds"]
-    return _with_settings(pd.DataFrame(rows, columns=columns), runs, [by], firsts)
+    return with_settings(pd.DataFrame(rows, columns=columns), runs, [by], firsts)
 
 
 def _wins(x: Floats, y: Floats, resamples: int, random: np.random.Generator) -> Floats:
@@ -155,7 +146,7 @@ def _wins(x: Floats, y: Floats, resamples: int, random: np.random.Generator) -> 
     x, y = np.sort(x), np.sort(y)
     below, not_above = np.searchsorted(y, x, "left"), np.searchsorted(y, x, "right")
     wins = [np.array([(below + not_above).mean()])]
-    for count in _chunks(resamples, len(x) + len(y)):
+    for count in chunks(resamples, len(x) + len(y)):
         of_x, of_y = (
             counts_by_row(random.integers(size, size=(count, size)), size)
             for size in (len(x), len(y))
@@ -169,6 +160,7 @@ def factor_effects(
     runs: pd.DataFrame,
     factors: Names,
     *,
+    strata: Names = (),
     ratio: bool = False,
     higher_is_better: bool = True,
     confidence: float = CONFIDENCE,
@@ -185,15 +177,16 @@ def factor_effects(
     Args:
         runs: A row per run, with `arm`, `seed`, `score` and the factors.
         factors: Their columns. `"name"` gives the effect of the scheme beside the others.
+        strata: Columns, such as `"task"`, that tell apart the runs of one arm and seed.
         ratio: Fit the IQMs' logarithms, so that effects are factors. Default False.
         higher_is_better: Which way the score is better. Default True.
         confidence: The intervals' level. Default 0.95.
         resamples: Bootstrap resamples. Default 2,000.
         seed: Of the resampling. Default 0.
     """
-    factors = _names(factors)
-    runs = _checked(runs, ["arm", *factors], confidence, resamples)
-    runs["score"] = _failed_as_worst(runs, ["arm"], higher_is_better)
+    factors, strata = listed(factors), listed(strata)
+    runs = checked(runs, ["arm", *factors, *strata], confidence, resamples)
+    runs["score"] = failed_as_worst(runs, ["arm", *strata], higher_is_better)
     runs = runs[runs["score"].notna()].reset_index(drop=True)
     if ratio and (runs["score"] <= 0).any():
         raise ValueError("ratio=True needs scores above 0")
@@ -201,17 +194,18 @@ def factor_effects(
     levels, design = _design(runs.drop_duplicates("arm"), factors)
     if not levels:
         return pd.DataFrame(columns=columns)
-    arm, shared_seed = _codes(runs, ["arm"]), _codes(runs, ["seed"])
+    arm, shared_seed = codes_of(runs, ["arm"]), codes_of(runs, ["seed"])
     seeds = shared_seed.max() + 1
-    scores = np.full((arm.max() + 1, seeds), np.nan)
-    scores[arm, shared_seed] = runs["score"]
+    stratum, arms = codes_of(runs, strata), arm.max() + 1
+    scores = np.full((arms, seeds, stratum.max() + 1), np.nan)
+    scores[arm, shared_seed, stratum] = runs["score"]
     random = np.random.default_rng(seed)
-    observed = iqm(scores)
+    observed = iqm(scores.reshape(arms, -1))
     estimates = np.hstack(
         [observed[:, None]]
         + [
-            iqm(scores[:, random.integers(seeds, size=(count, seeds))])
-            for count in _chunks(resamples, scores.size)
+            iqm(scores[:, random.integers(seeds, size=(count, seeds))].reshape(arms, count, -1))
+            for count in chunks(resamples, scores.size)
         ]
     )
     estimates = np.where(np.isnan(estimates), observed[:, None], estimates)
@@ -232,7 +226,7 @@ def _design(arms: pd.DataFrame, factors: list[str]) -> tuple[list[tuple[str, str
     """The levels that can be compared, and for each a centred indicator over the arms."""
     levels, indicators = [], []
     everyone = np.zeros(len(arms), np.int64)
-    family = _codes(arms, ["name"]) if "name" in arms else everyone
+    family = codes_of(arms, ["name"]) if "name" in arms else everyone
     for factor in factors:
         numeric = pd.api.types.is_numeric_dtype(arms[factor])
         codes = pd.factorize(arms[factor], sort=numeric, use_na_sentinel=False)[0]
@@ -240,72 +234,10 @@ def _design(arms: pd.DataFrame, factors: list[str]) -> tuple[list[tuple[str, str
         # A setting that only follows the name cannot be told apart from it.
         beside_name = "name" in factors and factor != "name"
         within = family if varies_in_family or beside_name else everyone
-        for members in _groups(codes):
+        for members in positions(codes):
             indicator = (codes == codes[members[0]]).astype(float)
             indicator -= (np.bincount(within, indicator) / np.bincount(within))[within]
             if indicator.any():
                 levels.append((factor, level(arms[factor].iloc[members[0]])))
                 indicators.append(indicator)
     return levels, np.array(indicators).T
-
-
-def _names(names: Names) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
-
-
-def _checked(runs: Any, needed: list[str], confidence: float, resamples: int) -> pd.DataFrame:
-    """A copy in which exactly the failed runs have the score NaN."""
-    if not isinstance(runs, pd.DataFrame):
-        raise TypeError(
-            f'runs must be a DataFrame, such as results.table("runs"), not {runs!r:.60}'
-        )
-    for name in ["seed", "score", *needed]:
-        if name not in runs:
-            raise ValueError(f"runs has no column {name!r}: {suggestion(name, map(str, runs))}")
-    real_number("confidence", confidence, high=1, above=True)
-    whole_number("resamples", resamples, 1, _MAX_RESAMPLES)
-    scores = runs["score"].astype(float)
-    usable = np.isfinite(scores) & (runs.get("status", "") != "failed")
-    return runs.assign(score=scores.where(usable)).reset_index(drop=True)
-
-
-def _codes(frame: pd.DataFrame, columns: list[str]) -> Any:
-    """For each row, the number of its combination of values, in order of first appearance."""
-    codes = np.zeros(len(frame), np.int64)
-    for name in columns:
-        column, values = pd.factorize(frame[name], use_na_sentinel=False)
-        codes = pd.factorize(codes * len(values) + column)[0]
-    return codes
-
-
-def _groups(codes: Any) -> list[Any]:
-    """The positions that hold each code."""
-    order = np.argsort(codes, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(codes[order])) + 1) if len(codes) else []
-
-
-def _chunks(resamples: int, size: int) -> Iterator[int]:
-    """Split the resamples so that none holds more than a few million numbers."""
-    most, resamples = max(1, 2**22 // size), int(resamples)
-    return (min(most, resamples - done) for done in range(0, resamples, most))
-
-
-def _failed_as_worst(runs: pd.DataFrame, within: list[str], higher_is_better: bool) -> Floats:
-    worst = runs["score"].groupby(_codes(runs, within))
-    return runs["score"].fillna(worst.transform("min" if higher_is_better else "max")).to_numpy()
-
-
-def _with_settings(
-    table: pd.DataFrame, runs: pd.DataFrame, by: list[str], firsts: list[int]
-) -> pd.DataFrame:
-    """Put the group's own columns first, and last those that are constant in every group."""
-    group = _codes(runs, by)
-    first_of_group = np.unique(group, return_index=True)[1][group]
-    skipped = {*by, *table, "seed", "score", "status", "error"}
-    constant = []
-    for name in runs:
-        if name not in skipped:
-            codes = pd.factorize(runs[name].astype(str))[0]
-            constant += [name] * bool((codes == codes[first_of_group]).all())
-    leaders = runs.iloc[firsts].reset_index(drop=True)
-    return pd.concat([leaders[by], table, leaders[constant]], axis=1)

@@ -1,0 +1,61 @@
+"""Figures of normalised scores over several tasks, as Agarwal et al. (2021) recommend them."""
+
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from pertools.plots import style
+from pertools.plots.fonts import with_fonts
+
+
+@with_fonts
+def performance_profile(
+    profile: pd.DataFrame, ax: Axes | None = None, *, label: str = "normalised score"
+) -> Axes:
+    """For each arm, the share of its runs that score above a threshold.
+
+    Args:
+        profile: From `statistics.performance_profile`.
+        ax: The axes to draw on. By default new ones.
+        label: What the scores are.
+    """
+    columns = ["threshold", "share", "low", "high"]
+    style.require(profile, columns, "statistics.performance_profile(runs)")
+    ax = style.prepare(ax, f"threshold: {label}", "share of runs above it")
+    return _bands(ax, profile, "threshold", "share")
+
+
+@with_fonts
+def sample_efficiency(
+    curves: pd.DataFrame,
+    ax: Axes | None = None,
+    *,
+    label: str = "normalised score",
+    step_label: str = "step",
+) -> Axes:
+    """For each arm, the IQM over seeds and tasks as training goes on.
+
+    Args:
+        curves: From `statistics.sample_efficiency`.
+        ax: The axes to draw on. By default new ones.
+        label: What the curves' values are.
+        step_label: What their steps are.
+    """
+    style.require(curves, ["step", "iqm", "low", "high"], "statistics.sample_efficiency(curves)")
+    return _bands(style.prepare(ax, step_label, label), curves, "step", "iqm")
+
+
+def _bands(ax: Axes, table: pd.DataFrame, x: str, y: str) -> Axes:
+    arms = style.arms(table.dropna(subset=[x, y]))
+    if not arms:
+        return style.nothing(ax)
+    for arm in arms:
+        rows = arm.rows
+        lone: dict[str, Any] = {"marker": arm.marker, "markevery": None} if len(rows) == 1 else {}
+        ax.plot(rows[x], rows[y], **arm.line | lone)
+        ax.fill_between(rows[x], rows["low"], rows["high"], color=arm.color, alpha=0.14, lw=0)
+    style.scale(ax, "x")
+    style.scale(ax, "y")
+    style.legend(ax, [arm.entry() for arm in arms])
+    return ax

@@ -1,0 +1,154 @@
+"""Results on several tasks: one scale for their scores, and rliable's curves over them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from pertools.study.statistics.runs import Names, checked, chunks, codes_of, listed, positions
+from pertools.support.bootstrap import CONFIDENCE, RESAMPLES, Floats, iqm, percentile_interval
+
+THRESHOLDS = 101
+STEPS = 20
+
+
+def normalize(
+    runs: pd.DataFrame,
+    ranges: Mapping[Any, Sequence[float] | None] | None = None,
+    *,
+    by: str = "task",
+    higher_is_better: bool = True,
+) -> pd.Series:
+    """Each run's score on its task's scale from 0 to 1. A failed run has NaN.
+
+    >>> import pandas as pd
+    >>> runs = pd.DataFrame({"task": list("aabb"), "seed": 0, "score": [20, 260, -3, 5]})
+    >>> normalize(runs, {"a": (20, 500)}).tolist()
+    [0.0, 0.5, 0.0, 1.0]
+
+    Args:
+        runs: A row per run, with `seed`, `score` and `by`.
+        ranges: By task, the scores that count as 0 and 1. By default those of its worst and best
+            run; if they are equal, every run has 0.5.
+        by: The column that names the tasks. Default `"task"`.
+        higher_is_better: Which run is the best. Default True.
+    """
+    scores = checked(runs, [by])["score"]
+    normalized = np.full(len(runs), np.nan)
+    for members in positions(codes_of(runs, [by])):
+        own = scores.iloc[members]
+        ends = (ranges or {}).get(runs[by].iloc[members[0]])
+        zero, one = (
+            (own.min(), own.max())[:: 1 if higher_is_better else -1] if ends is None else ends
+        )
+        normalized[members] = own * 0 + 0.5 if zero == one else (own - zero) / (one - zero) + 0.0
+    return pd.Series(normalized, runs.index, name="normalized")
+
+
+def performance_profile(
+    runs: pd.DataFrame,
+    thresholds: ArrayLike | None = None,
+    *,
+    by: str = "arm",
+    strata: Names = (),
+    confidence: float = CONFIDENCE,
+    resamples: int = RESAMPLES,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """A row per arm and `threshold`: the `share` of its runs above that, from `low` to `high`.
+
+    Args:
+        runs: A row per run, with `seed` and a normalised `score`. A failed run is above nothing.
+        thresholds: By default 101, evenly over all the scores.
+        by: The column that names the arms. Default `"arm"`.
+        strata: Columns, such as `"task"`, within which runs are resampled.
+        confidence: The intervals' level. Default 0.95.
+        resamples: Bootstrap resamples. Default 2,000.
+        seed: Of the resampling. Default 0.
+    """
+    runs = checked(runs, [by, *listed(strata)], confidence, resamples)
+    if thresholds is None:
+        low, high = runs["score"].min(), runs["score"].max()
+        thresholds = np.linspace(low - 0.01 * (high - low), high, THRESHOLDS)
+    axis = pd.Series(np.atleast_1d(thresholds), dtype=float, name="threshold")
+    above = np.less.outer(axis.to_numpy(), runs["score"].to_numpy())
+    table = _curves(runs, axis, above, _mean, by, listed(strata), confidence, resamples, seed)
+    return table.rename(columns={"estimate": "share"})
+
+
+def sample_efficiency(
+    curves: pd.DataFrame,
+    steps: ArrayLike | None = None,
+    *,
+    by: str = "arm",
+    strata: Names = (),
+    confidence: float = CONFIDENCE,
+    resamples: int = RESAMPLES,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """A row per arm and `step`: the `iqm` over its runs of all tasks, from `low` to `high`.
+
+    A run's curve is interpolated between its points, and keeps its last value after them.
+
+    Args:
+        curves: A study's `curves`, with `seed`, `step` and a normalised `value`.
+        steps: By default 20, evenly from where every run has begun to where the last ends.
+        by: The column that names the arms. Default `"arm"`.
+        strata: Columns, such as `"task"`, within which runs are resampled.
+        confidence: The intervals' level. Default 0.95.
+        resamples: Bootstrap resamples. Default 2,000.
+        seed: Of the resampling. Default 0.
+    """
+    strata = listed(strata)
+    scored = curves.assign(score=0) if isinstance(curves, pd.DataFrame) else curves
+    curves = checked(scored, [by, "step", "value", *strata], confidence, resamples)
+    curves = curves[np.isfinite(curves["value"])].sort_values("step", kind="stable")
+    each_run = sorted(
+        positions(codes_of(curves, [by, *strata, "seed"])), key=lambda run: curves.index[run[0]]
+    )
+    x, y = curves["step"].to_numpy(float), curves["value"].to_numpy(float)
+    if steps is None:
+        steps = np.linspace(max(x[run[0]] for run in each_run), x[-1], STEPS) if len(x) else []
+    axis = pd.Series(np.unique(steps), dtype=float, name="step")
+    values = np.array([np.interp(axis, x[run], y[run], left=np.nan) for run in each_run]).T
+    runs = curves.iloc[[run[0] for run in each_run]]
+    table = _curves(runs, axis, values, iqm, by, strata, confidence, resamples, seed)
+    return table.rename(columns={"estimate": "iqm"})
+
+
+def _mean(values: Floats) -> Floats:
+    return values.mean(axis=-1)
+
+
+def _curves(
+    runs: pd.DataFrame,
+    axis: pd.Series,
+    values: Any,
+    statistic: Callable[[Floats], Floats],
+    by: str,
+    strata: list[str],
+    confidence: float,
+    resamples: int,
+    seed: int,
+) -> pd.DataFrame:
+    """The statistic of `values` (points × runs) for each arm, with a stratified interval."""
+    stratum, tables = codes_of(runs, strata), []
+    for members in positions(codes_of(runs, [by])):
+        parts = [members[part] for part in positions(stratum[members])]
+        low = high = np.nan
+        if max(map(len, parts)) > 1:
+            random = np.random.default_rng(seed)
+            estimates = [
+                statistic(values[:, np.hstack([random.choice(p, (count, len(p))) for p in parts])])
+                for count in chunks(resamples, len(axis) * len(members))
+            ]
+            low, high = percentile_interval(np.hstack(estimates).T, confidence)
+        first = runs.iloc[members[0]]
+        estimate = {"estimate": statistic(values[:, members]), "low": low, "high": high}
+        scheme = {"scheme": first["scheme"]} if "scheme" in runs else {}  # for its colour
+        tables.append(pd.DataFrame({by: first[by], axis.name: axis, **estimate, **scheme}))
+    if not tables:
+        return pd.DataFrame(columns=[by, axis.name, "estimate", "low", "high"])
+    return pd.concat(tables, ignore_index=True)
