@@ -24,11 +24,31 @@ from pertools.plots.items import (
 )
 from pertools.plots.report import run_report
 from pertools.plots.style import scheme_color
+from pertools.plots.tasks import performance_profile, sample_efficiency
 
 __all__ = [
-    "age_of_draws", "bias", "comparison", "expected_vs_observed", "factor_effects", "heat_map",
-    "histogram_over_time", "improvement", "learning_curves", "lorenz_curve", "over_time",
-    "priority_histogram", "replays_by_eviction", "run_report", "scheme_color", "score_by",
-    "score_vs_ess", "staleness", "stored_vs_true", "time_to_first_replay", "weight_histogram",
+    "age_of_draws",
+    "bias",
+    "comparison",
+    "expected_vs_observed",
+    "factor_effects",
+    "heat_map",
+    "histogram_over_time",
+    "improvement",
+    "learning_curves",
+    "lorenz_curve",
+    "over_time",
+    "performance_profile",
+    "priority_histogram",
+    "replays_by_eviction",
+    "run_report",
+    "sample_efficiency",
+    "scheme_color",
+    "score_by",
+    "score_vs_ess",
+    "staleness",
+    "stored_vs_true",
+    "time_to_first_replay",
+    "weight_histogram",
     "weights_over_time",
 ]  # fmt: skip

@@ -258,7 +258,7 @@ def score_vs_ess(
     style.scale(ax, "y", log=log_scale and _can_log(shown, "iqm"))
     if not log:
         ax.set_xlim(0, 1.05)
-    style.legend(ax, [arm.entry(points=True) for arm in arms])
+    style.legend(ax, [arm.entry(points=True) for arm in arms], most=20)
     return ax
 
 

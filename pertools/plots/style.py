@@ -185,12 +185,12 @@ def count_scale(ax: Axes, which: str, largest: float) -> None:
     axis.set_major_formatter(FuncFormatter(tick))
 
 
-def legend(ax: Axes, entries: Sequence[LegendEntry]) -> None:
+def legend(ax: Axes, entries: Sequence[LegendEntry], most: int = MAX_LEGEND) -> None:
     """Beside the axes where the figure's layout makes room, and inside them otherwise."""
     entries = [entry for entry in entries if entry[1]]
-    if len(entries) > MAX_LEGEND:
-        rest = Line2D([], [], linestyle="none"), f"and {len(entries) - MAX_LEGEND + 1} more"
-        entries = [*entries[: MAX_LEGEND - 1], rest]
+    if len(entries) > most:
+        rest = Line2D([], [], linestyle="none"), f"and {len(entries) - most + 1} more"
+        entries = [*entries[: most - 1], rest]
     if not entries:
         return
     beside = getattr(ax.figure, "get_layout_engine", lambda: None)() is not None

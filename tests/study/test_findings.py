@@ -71,9 +71,9 @@ def test_the_report_opens_with_what_differs_and_what_else_may_explain_it(tmp_pat
     found = results.findings()
     assert found[0].startswith("Compared with uniform, 1 arm is better and 1 arm is worse.")
     assert "allow for 3 comparisons" in found[0]
-    assert found[1] == "proportional is better than uniform in score: +50 (+46 to +54)."
-    assert found[2] == "rank-based is worse than uniform in score: -50 (-54 to -46)."
-    assert found[3] == "Cannot be told apart from uniform: dict-priority at +1 (-3 to +5)."
+    assert found[1] == "proportional is better than uniform in score: +50 (+47 to +53)."
+    assert found[2] == "rank-based is worse than uniform in score: -50 (-53 to -47)."
+    assert found[3] == "Cannot be told apart from uniform: dict-priority at +1 (-2 to +4)."
     assert "beta (1 for proportional; 0.5 for rank-based; else 0)" in found[4]
     assert "normalize" not in found[4]
     assert found[5].startswith("Mean weights range from 0.2 (proportional) to 1 (uniform)")

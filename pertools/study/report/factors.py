@@ -5,7 +5,7 @@ from functools import partial
 import pandas as pd
 from matplotlib.axes import Axes
 
-from pertools.plots import ablation
+from pertools.plots import ablation, scheme_color
 from pertools.plots.page import Draw
 from pertools.plots.text import plain, setting
 from pertools.study import statistics
@@ -27,7 +27,8 @@ def add_tuning(draft: Draft) -> None:
     def draw(x: str, rows: pd.DataFrame, ax: Axes) -> None:
         ablation.score_by(rows, ax, x=x, by="arm", **draft.raw_scale)
         best = rows[rows["chosen"]]
-        ax.scatter(best[x], best["iqm"], s=130, facecolors="none", edgecolors="black", zorder=4)
+        colors = [scheme_color(scheme) for scheme in best["scheme"]]
+        ax.scatter(best[x], best["iqm"], s=150, facecolors="none", edgecolors=colors, zorder=4)
 
     arms, panels = draft.chosen(MAX_LINES), []
     for name in draft.tuned:
@@ -64,7 +65,7 @@ def add_ablation(draft: Draft) -> None:
             "Equal α is not equal concentration, so this puts all schemes on one axis: the "
             "further left an arm lies, the harder it prioritizes.",
             [partial(ablation.score_vs_ess, draft.styled(draft.summary), **draft.scale)],
-            height=3.4,
+            height=4.0 if scored["name"].nunique() > 14 else 3.4,
         )  # fmt: skip
     if "alphas" in draft.tables:
         keys = ["arm", *draft.strata]

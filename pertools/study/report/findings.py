@@ -144,9 +144,7 @@ def _settings(standings: Standings) -> Iterator[str]:
         return
     # The scheme and what the study varies on purpose need no spelling out.
     meant = ["scheme", *standings.factors, *standings.tuned]
-    spelt = [
-        f"{n} ({_by_value(table, n, table['arm'], 'arm')})" for n in names if n not in meant
-    ]
+    spelt = [f"{n} ({_by_value(table, n, table['arm'], 'arm')})" for n in names if n not in meant]
     settings = [*(name for name in names if name in meant), *spelt]
     yield (
         f"The arms differ in {_listed(settings, len(settings))}."
@@ -189,7 +187,9 @@ def _tuning(standings: Standings) -> Iterator[str]:
         if sizes.dtype.kind not in "fiu":
             continue
         among = sizes.groupby(places(tried))
-        edge = tried["chosen"] & (sizes.eq(among.transform("min")) | sizes.eq(among.transform("max")))
+        edge = tried["chosen"] & (
+            sizes.eq(among.transform("min")) | sizes.eq(among.transform("max"))
+        )
         if edge.any():
             yield (
                 f"The tuned {name} is at the edge of its grid, so a better one may lie beyond: "

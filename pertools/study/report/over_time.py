@@ -57,10 +57,8 @@ def _sample_efficiency(draft: Draft, learning: pd.DataFrame) -> None:
     learning, step_label = learning.assign(value=scaled), draft.meta["step_label"]
     lengths = learning.groupby(task, dropna=False)["step"].transform("max")
     if lengths.max() > 1.1 * lengths.min() > 0:
-        learning, step_label = (
-            learning.assign(step=learning["step"] / lengths),
-            f"share of the task's {step_label}",
-        )
+        learning = learning.assign(step=learning["step"] / lengths)
+        step_label = "share of each task's training"
     table = statistics.sample_efficiency(learning, strata=task, resamples=500)
     draft.export("sample_efficiency", table, table)
     draw = partial(tasks.sample_efficiency, draft.styled(table), label=label, step_label=step_label)
