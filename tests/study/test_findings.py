@@ -83,6 +83,13 @@ def test_the_report_opens_with_what_differs_and_what_else_may_explain_it(tmp_pat
     assert all(escape(sentence) in opening for sentence in found)
 
 
+def test_a_factor_that_an_arm_shares_with_its_baseline_is_no_difference(tmp_path):
+    study = Study(lambda trial, size: size, ["Uniform", "LAP"], grid={"size": [1, 2]}, seeds=1)
+    (sentence,) = (s for s in run(study, tmp_path).findings() if "differ in" in s)
+    assert "kappa (1 for lap size=1 and lap size=2)" in sentence
+    assert "size," not in sentence
+
+
 def test_findings_without_a_baseline_enough_seeds_or_a_second_arm(tmp_path):
     def findings(*arms):
         return run(Study(lambda trial: trial.scheme.alpha, arms, seeds=3), tmp_path).findings()

@@ -153,8 +153,11 @@ def _settings(standings: Standings) -> Iterator[str]:
 
 
 def _weights(standings: Standings) -> Iterator[str]:
-    weights = standings.runs.groupby("arm", sort=False)["weight_mean"].mean().dropna()
-    if len(weights) < 2 or not weights.max() > WEIGHT_RATIO * weights.min() > 0:
+    runs = standings.runs.dropna(subset=["weight_mean"])
+    means = runs.groupby([standings.rivals(runs)[0].rename("rival"), "arm"])["weight_mean"].mean()
+    rivals = [group.droplevel(0) for _, group in means[means > 0].groupby(level=0)]
+    weights = max(rivals, key=lambda group: group.max() / group.min(), default=None)
+    if weights is None or weights.max() <= WEIGHT_RATIO * weights.min():
         return
     remedy = (
         "Each arm's step size was tuned, which allows for that."

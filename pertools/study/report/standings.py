@@ -107,17 +107,20 @@ class Standings:
         rows = self.tuning.merge(self.tuning.loc[self.tuning["chosen"], others])
         return rows[rows.groupby(keys, dropna=False)["arm"].transform("size") > 1]
 
+    def rivals(self, table: pd.DataFrame) -> list[pd.Series]:
+        """Keys that group a table's rows by what they are compared with: baseline and task."""
+        baselines = table["arm"].map(lambda arm: self.baselines.get(arm, arm))
+        return [baselines, *(table[name] for name in self.strata)]
+
     @cached_property
     def differing(self) -> pd.DataFrame:
-        """A row per arm and task, with each setting that is not the same for all arms of a task."""
+        """A row per arm and task, with each setting in which arms of one baseline differ.
+
+        None is a value, and NaN stands for a setting that the arm does not have.
+        """
         points = pd.DataFrame([point["columns"] for point in self.meta["points"]], dtype=object)
         points = self.arranged(points)
-        # None is a value. NaN stands for a setting that the arm does not have.
-        texts = points.map(lambda value: value if value != value else repr(value))
-        counts = texts.groupby(self.strata or np.zeros(len(texts))).nunique().max()
-        names = [
-            name
-            for name in points.columns.drop(["arm", "name", *self.strata])
-            if counts[name] > 1 or texts[name].isna().any()
-        ]
-        return points[["arm", *self.strata, *names]]
+        settings = points.drop(columns=["arm", "name", *self.strata])
+        texts = settings.map(lambda value: repr(float(value) if type(value) is int else value))
+        counts = texts.groupby(self.rivals(points)).nunique().max()
+        return points[["arm", *self.strata, *settings.columns[counts > 1]]]
