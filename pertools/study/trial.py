@@ -161,7 +161,7 @@ class Trial:
                 max_batches=watching.max_batches,
                 max_looks=watching.max_looks,
                 max_histograms=watching.max_histograms,
-                **({"by": watching.by or by} if watching.by or by else {}),
+                by=watching.by or by,
             )
             recorder.clock = self.clock
         buffer = _StudyBuffer(

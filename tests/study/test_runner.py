@@ -310,3 +310,22 @@ def test_no_file_is_replaced_or_deleted_while_it_is_open(tmp_path, monkeypatch):
         monkeypatch.setattr(os, name, like_windows(getattr(os, name)))
     run(tiny(seeds=1), tmp_path).table("runs")
     assert len(run(tiny(), tmp_path).table("runs")) == 4
+
+
+def test_groups_reach_the_tables(tmp_path):
+    def train(trial):
+        buffer = trial.buffer(200, every=2)
+        buffer.extend({"kind": [0, 0, 0, 7], "done": [False, True, True, True]})
+        return sum(np.count_nonzero(buffer.sample(5).data["kind"]) for _ in range(6))
+
+    def many(trial):
+        buffer = trial.buffer(999)
+        buffer.extend({"kind": np.arange(999)})
+        return len(buffer.sample(999).ids)
+
+    results = run(Study(train, ["Uniform"], seeds=2, recorder={"by": ["kind", "done"]}), tmp_path)
+    sevens = results.table("groups").query("by == 'kind' and group == '7'")
+    assert sevens.groupby("seed").draws.sum().tolist() == results.table("runs").score.tolist()
+    assert set(sevens.stored) == {0.25}
+    runs = run(Study(many, ["Uniform"], seeds=1, recorder={"by": "kind"}), tmp_path).table("runs")
+    assert "'kind'" in runs.error[0] and "256" in runs.error[0]

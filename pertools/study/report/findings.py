@@ -154,7 +154,7 @@ def _settings(standings: Standings) -> Iterator[str]:
 
 def _weights(standings: Standings) -> Iterator[str]:
     runs = standings.runs.dropna(subset=["weight_mean"])
-    means = runs.groupby([standings.rivals(runs)[0].rename("rival"), "arm"])["weight_mean"].mean()
+    means = runs["weight_mean"].groupby([standings.rivals(runs)[0], runs["arm"]], sort=False).mean()
     rivals = [group.droplevel(0) for _, group in means[means > 0].groupby(level=0)]
     weights = max(rivals, key=lambda group: group.max() / group.min(), default=None)
     if weights is None or weights.max() <= WEIGHT_RATIO * weights.min():

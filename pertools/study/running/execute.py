@@ -86,6 +86,8 @@ def _tables(trial: Trial) -> dict[str, pa.Table]:
         )
     if trial.recorder is not None:
         for name, frame in trial.recorder.tables().items():
+            if name == "groups":  # Labels of several kinds share one column.
+                frame = frame.assign(group=frame["group"].map(str))
             if len(frame):
                 tables[name] = pa.table({c: _array(frame[c]) for c in frame if c != "scheme"})
     return tables
