@@ -119,7 +119,7 @@ class _Columns:
             errors = oracle.errors[slots] if self._errors is None else self._errors
             return np.where(np.isnan(errors), oracle.priorities[slots], errors)
         if name == "age":
-            return oracle.added - 1.0 - oracle.items[slots]
+            return (oracle.added - 1 - oracle.items[slots]).astype(np.float64)
         if name not in _ARRAYS:
             raise AttributeError(f"items have no column {name!r}")
         oracle.reads.add(name)

@@ -9,6 +9,7 @@ from pertools.plots.ablation import (
     score_vs_ess,
 )
 from pertools.plots.curves import bias, learning_curves, over_time, staleness, weights_over_time
+from pertools.plots.groups import group_shares
 from pertools.plots.histograms import (
     age_of_draws,
     histogram_over_time,
@@ -27,28 +28,9 @@ from pertools.plots.style import scheme_color
 from pertools.plots.tasks import performance_profile, sample_efficiency
 
 __all__ = [
-    "age_of_draws",
-    "bias",
-    "comparison",
-    "expected_vs_observed",
-    "factor_effects",
-    "heat_map",
-    "histogram_over_time",
-    "improvement",
-    "learning_curves",
-    "lorenz_curve",
-    "over_time",
-    "performance_profile",
-    "priority_histogram",
-    "replays_by_eviction",
-    "run_report",
-    "sample_efficiency",
-    "scheme_color",
-    "score_by",
-    "score_vs_ess",
-    "staleness",
-    "stored_vs_true",
-    "time_to_first_replay",
-    "weight_histogram",
-    "weights_over_time",
+    "age_of_draws", "bias", "comparison", "expected_vs_observed", "factor_effects", "group_shares",
+    "heat_map", "histogram_over_time", "improvement", "learning_curves", "lorenz_curve",
+    "over_time", "performance_profile", "priority_histogram", "replays_by_eviction", "run_report",
+    "sample_efficiency", "scheme_color", "score_by", "score_vs_ess", "staleness", "stored_vs_true",
+    "time_to_first_replay", "weight_histogram", "weights_over_time",
 ]  # fmt: skip

@@ -1,5 +1,6 @@
 """Figures of the recorder's `histograms` table."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,11 @@ from matplotlib.colors import LinearSegmentedColormap, LogNorm, to_rgb
 from pertools.plots import style
 from pertools.plots.curves import STEP_LABEL
 from pertools.plots.fonts import with_fonts
+from pertools.plots.text import distinct, number
 from pertools.support.bootstrap import Floats
 from pertools.support.checks import one_of
 
+_INK = "#222222"
 _LABELS = {"priority": "priority", "weight": "importance weight", "age": "age (items added since)"}
 
 
@@ -44,64 +47,176 @@ def _log_limits(edges: Any) -> tuple[float, float]:
     return low / margin, high * margin
 
 
-def _histogram(ax: Axes, rows: pd.DataFrame, *, last_look: bool) -> Axes:
-    all_zeros, all_edges, heights = [], [], []
-    arms = style.arms(rows)
-    for arm in arms:
+@dataclass(frozen=True)
+class _Histogram:
+    """One arm's bins, with each seed counting alike, and the numbers that are marked on them."""
+
+    arm: style.Series
+    edges: Floats
+    heights: Floats
+    zeros: float
+    median: float
+    ess: float
+
+    @classmethod
+    def of(
+        cls, arm: style.Series, quantity: str, distribution: pd.DataFrame | None
+    ) -> "_Histogram":
         runs = style.runs_of(arm.rows)
-        if last_look:
+        if quantity == "priority":
             runs = [run[run["step"] == run["step"].max()] for run in runs]
-        pooled = pd.concat([run.assign(share=run["count"] / run["count"].sum()) for run in runs])
-        zeros = pooled["share"][pooled["high"] == 0].sum() / len(runs)
-        all_zeros.append(zeros)
+        runs = [run.assign(share=run["count"] / run["count"].sum()) for run in runs]
+        pooled = pd.concat(runs)
+        pooled["share"] /= len(runs)
         bins = _drawable(pooled)
-        if len(bins):
-            edges = _edges(bins)
-            shares = np.bincount(np.searchsorted(edges, bins["low"]), bins["share"]) / len(runs)
-            outline = np.repeat(edges, 2), np.pad(np.repeat(shares, 2), 1)
-            ax.plot(*outline, **arm.line)
-            if len(arms) <= 2:
-                ax.fill_between(*outline, color=arm.color, alpha=0.15, linewidth=0)
-            all_edges += [edges[0], edges[-1]]
-            heights += list(shares[shares > 0])
-    if not heights:
-        return style.nothing(ax, "All are 0" if arms else "No data")
+        edges = _edges(bins)
+        heights = np.bincount(np.searchsorted(edges, bins["low"]), bins["share"].astype(float))
+        median, ess = np.median([_median_and_ess(run) for run in runs], axis=0)
+        if distribution is not None:
+            keys = [name for name in ("arm", "seed", "step") if name in pooled]
+            looks = pooled[keys].drop_duplicates().merge(distribution, on=keys)
+            if looks.empty:
+                raise ValueError("distribution has no row for the histograms' last look")
+            median, ess = looks[["priority_median", "ess_fraction"]].median()
+        return cls(arm, edges, heights, pooled["share"][pooled["high"] == 0].sum(), median, ess)
+
+
+def _median_and_ess(run: pd.DataFrame) -> tuple[float, float]:
+    """The median and (Σx)² / nΣx² of the values that fell in these bins."""
+    bins = run.groupby(["low", "high"])["share"].sum()
+    low, high = (bins.index.get_level_values(name).to_numpy(float) for name in ("low", "high"))
+    shares = bins.to_numpy()
+    if low[-1] == 1:  # Weights that are scaled by their largest, and first priorities, are 1.
+        high = np.append(high[:-1], 1.0)
+    at = np.searchsorted(shares.cumsum(), 0.5 - 1e-12)
+    median = high[at] - (high[at] - low[at]) * (shares[: at + 1].sum() - 0.5) / shares[at]
+    middles = (low / 2 + high / 2) / (high[-1] or 1)
+    return median, (shares @ middles) ** 2 / (shares @ middles**2) if high[-1] else 1.0
+
+
+def _draw_histograms(
+    table: pd.DataFrame, ax: Axes | None, quantity: str, distribution: pd.DataFrame | None = None
+) -> Axes:
+    rows = _select(table, quantity)
+    found = [_Histogram.of(arm, quantity, distribution) for arm in style.arms(rows)]
+    if quantity == "weight":
+        height, ess = "share of draws", "ESS / n"
+    else:
+        height, ess = (
+            "share of items",
+            "ESS / N" if distribution is not None else "ESS / N at α = 1",
+        )
+    if len(found) > 1:
+        ax = style.prepare(ax, _LABELS[quantity], "", (7.0, ridge_height(len(found))))
+        _draw_ridges(ax, found, ess)
+    else:
+        ax = style.prepare(ax, _LABELS[quantity], height)
+        if not found or not len(found[0].edges):
+            return style.nothing(ax, "All are 0" if found else "No data")
+        _draw_one(ax, found[0], ess)
     style.scale(ax, "x", log=True)
-    ax.set_xlim(_log_limits(all_edges))
-    log = style.spans_decades(heights, 100)
-    style.scale(ax, "y", log=log)
-    ax.set_ylim(
-        (max(min(heights), 1e-7) / 2, max(heights) * 2) if log else (0, max(heights) * 1.08)
-    )
-    if most := max(all_zeros):
-        whose = "up to " if len(arms) > 1 else ""
-        style.note(ax, f"{whose}{100 * most:.3g}% at 0")
-    style.legend(ax, [arm.entry() for arm in arms])
+    ax.set_xlim(_log_limits([edge for one in found for edge in one.edges] or [1]))
     return ax
 
 
+def _outline(edges: Floats, heights: Floats) -> tuple[Floats, Floats]:
+    return np.repeat(edges, 2), np.pad(np.repeat(heights, 2), 1)
+
+
+def _draw_one(ax: Axes, histogram: _Histogram, ess: str) -> None:
+    arm, heights = histogram.arm, histogram.heights[histogram.heights > 0]
+    outline = _outline(histogram.edges, histogram.heights)
+    ax.plot(*outline, **arm.line)
+    ax.fill_between(*outline, color=arm.color, alpha=0.15, linewidth=0)
+    log = style.spans_decades(heights, 100)
+    style.scale(ax, "y", log=log)
+    low, high = max(heights.min(), 1e-7), heights.max()
+    ax.set_ylim((low / 2, high * 2) if log else (0, high * 1.08))
+    if histogram.median > 0:
+        ax.axvline(histogram.median, color=_INK, linewidth=1.1)
+    marks = f"median {_short(histogram.median)}, {ess}: {_short(histogram.ess)}"
+    ax.set_title(marks, loc="left", fontsize="small")
+    if histogram.zeros:
+        style.note(ax, f"{100 * histogram.zeros:.3g}% at 0")
+    style.legend(ax, [arm.entry()])
+
+
+def ridge_height(arms: int) -> float:
+    """Inches for a ridge plot."""
+    return 0.9 + arms * (0.48 if arms <= 8 else 0.38)
+
+
+def _draw_ridges(ax: Axes, histograms: list[_Histogram], ess: str) -> None:
+    """A row an arm, from the top, each scaled to its own tallest bin."""
+    rows = np.arange(len(histograms))[::-1]
+    for row, histogram in zip(rows, histograms, strict=True):
+        if len(histogram.edges):
+            # The rare, large values are the ones that get replayed, so no bin may vanish.
+            heights = histogram.heights / histogram.heights.max()
+            x, y = _outline(histogram.edges, np.where(heights > 0, 0.04 + 0.78 * heights, 0))
+            ax.fill_between(x, row, row + y, color=histogram.arm.color, alpha=0.45, linewidth=0)
+            ax.plot(x, row + y, color=histogram.arm.color, linewidth=0.9)
+        if histogram.median > 0:
+            ax.vlines(histogram.median, row, row + 0.88, color=_INK, linewidth=1.1, zorder=3)
+        ax.axhline(row, color="#CCCCCC", linewidth=0.6, zorder=1)
+    labels = distinct([histogram.arm.label for histogram in histograms], 30, 2)
+    ax.set_yticks(rows + 0.4, labels, fontsize="small")
+    ax.set_ylim(0, len(rows))
+    ax.tick_params(axis="y", length=0)
+    ax.grid(False, axis="y")
+    ax.spines["left"].set_visible(False)
+    columns = {
+        "median": [_short(histogram.median) for histogram in histograms],
+        ess.replace(" at ", "\nat "): [_short(histogram.ess) for histogram in histograms],
+    }
+    if any(histogram.zeros for histogram in histograms):
+        columns["at 0"] = [f"{100 * histogram.zeros:.3g}%" for histogram in histograms]
+    for place, (heading, cells) in enumerate(columns.items(), 1):
+        for y, text in zip([len(rows), *(rows + 0.4)], [heading, *cells], strict=True):
+            ax.annotate(
+                text, (1, y), (4.4 * place, 0), ax.get_yaxis_transform(), "offset fontsize",
+                ha="right", va="bottom" if text is heading else "center", fontsize="small",
+                color="#666666" if text is heading else _INK, annotation_clip=False,
+            )  # fmt: skip
+
+
+def _short(value: float) -> str:
+    """Two significant digits, which is what a bin can tell."""
+    return number(float(f"{value:.2g}"))
+
+
 @with_fonts
-def priority_histogram(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """The stored priorities at each run's last look. Filter on `step` for an earlier one.
+def priority_histogram(
+    histograms: pd.DataFrame, ax: Axes | None = None, *, distribution: pd.DataFrame | None = None
+) -> Axes:
+    """The stored priorities at each run's last look, with the median and effective sample size.
+
+    Several arms get a row each, on one axis. Filter on `step` for an earlier look.
 
     Args:
         histograms: `recorder.histograms()`, or a study's table of that name.
         ax: The axes to draw on. By default a new pyplot figure's.
+        distribution: The same runs' `distribution` table, which has the exact median and the
+            effective sample size of the scheme's draws. Without it both come from the bins, the
+            latter for draws in proportion to the priorities.
     """
-    rows = _select(histograms, "priority")
-    return _histogram(style.prepare(ax, "priority", "share of items"), rows, last_look=True)
+    if distribution is not None:
+        columns = ["step", "priority_median", "ess_fraction"]
+        style.require(distribution, columns, "recorder.distribution()")
+    return _draw_histograms(histograms, ax, "priority", distribution)
 
 
 @with_fonts
 def weight_histogram(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """The importance weights of all draws.
+    """The importance weights of all n draws, with the median and effective sample size.
+
+    That is (Σw)² / Σw², as a share of n. Several arms get a row each, on one axis.
 
     Args:
         histograms: `recorder.histograms()`, or a study's table of that name.
         ax: The axes to draw on. By default a new pyplot figure's.
     """
-    rows = _select(histograms, "weight")
-    return _histogram(style.prepare(ax, _LABELS["weight"], "share of draws"), rows, last_look=False)
+    return _draw_histograms(histograms, ax, "weight")
 
 
 @with_fonts

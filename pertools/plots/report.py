@@ -9,12 +9,15 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 
-from pertools.plots import curves, histograms, items, style
+from pertools.plots import curves, groups, histograms, items, style
 from pertools.plots.page import Draw, Page
-from pertools.plots.text import distinct
+from pertools.plots.text import distinct, plain
 
 Tables = Mapping[str, pd.DataFrame]
 
+# Histograms get a row for every arm. A figure with a line or a panel for each takes the first few.
+MAX_LINES = 9
+MAX_GROUPS = 12
 _OVERVIEW = ("ess_fraction", "entropy", "gini", "top1_mass", "never_replayed", "age_drawn")
 _STALENESS = ("rank_correlation", "total_variation", "since_update_mean")
 
@@ -92,7 +95,19 @@ def add_recorded(page: Page, tables: Tables) -> None:
     tables = {name: table for name, table in tables.items() if len(table)}
     if tables.keys() & {"distribution", "batches", "histograms"}:
         page.section("Sampling")
-        _add_sampling(page, tables)
+    if "histograms" in tables:
+        _add_histograms(page, tables)
+    arms = list(
+        dict.fromkeys(arm for t in tables.values() if "arm" in t for arm in t["arm"].unique())
+    )
+    if len(arms) > MAX_LINES:
+        page.text(f"The figures from here on show the first {MAX_LINES} of these {len(arms)} arms.")
+        shown = {name: table[table["arm"].isin(arms[:MAX_LINES])] for name, table in tables.items()}
+        tables = {name: table for name, table in shown.items() if len(table)}
+    _add_sampling(page, tables)
+    if "groups" in tables:
+        page.section("Groups")
+        _add_groups(page, tables["groups"])
     if tables.keys() & {"items", "lorenz"}:
         page.section("Items")
         _add_items(page, tables)
@@ -101,14 +116,60 @@ def add_recorded(page: Page, tables: Tables) -> None:
         _add_microscope(page, tables)
 
 
+def _add_histograms(page: Page, tables: Tables) -> None:
+    bins, looks = tables["histograms"], tables.get("distribution")
+    arms = len(style.arms(bins))
+
+    def weights(ax: Axes) -> None:
+        histograms.weight_histogram(bins, ax)
+        if arms == len(style.arms(bins[bins["quantity"] == "weight"])) > 1:
+            ax.tick_params(labelleft=False)  # The priorities' rows are named already.
+
+    page.figure(
+        "histograms", "Priorities and weights",
+        "Stored priorities at the end, and the weights of all draws; a black line is the median. "
+        "ESS / N is the share of the items that the draws are in effect spread over, and ESS / n "
+        "the share of the draws that uneven weights leave. Weights of exactly 1 fill the bin that "
+        "starts at 1." + " Each row is scaled to its own tallest bin." * (arms > 1),
+        [partial(histograms.priority_histogram, bins, distribution=looks), weights],
+        height=histograms.ridge_height(arms) if arms > 1 else 3.0,
+    )  # fmt: skip
+
+
+def _add_groups(page: Page, table: pd.DataFrame) -> None:
+    def draw(rows: pd.DataFrame, by: str, label: str, ax: Axes) -> None:
+        groups.group_shares(rows, ax, group=label)
+        ax.set_ylabel("share")
+        ax.set_title(plain(f"{by} = {label}", 34), loc="left")
+
+    for place, (by, rows) in enumerate(table.groupby("by", sort=False, observed=True), 1):
+        labels, count = groups.most_skewed(rows, MAX_GROUPS), rows["group"].map(str).nunique()
+        reading = (
+            "A line is the group's share of the draws, and a pale band its share of the stored "
+            "items. A line below its band is a group that the scheme starves."
+        )
+        if count > len(labels):
+            reading += (
+                f" These {len(labels)} of the {count} groups are drawn least like their share."
+            )
+        page.figure(
+            f"groups_{place}", f"Which items are replayed, by {by}", reading,
+            [partial(draw, rows, by, label) for label in labels],
+            columns=2 if len(labels) == 4 else 3, height=2.8 if len(labels) <= 3 else 2.1,
+        )  # fmt: skip
+
+
 def _add_sampling(page: Page, tables: Tables) -> None:
     if "distribution" in tables:
         page.figure(
             "distribution", "How concentrated the draws are",
             "Uniform replay has an effective sample size of N, a Gini of 0 and 1% of the "
-            "probability in its top 1%; the further from those, the fewer items do the teaching.",
+            "probability in its top 1%; the further from those, the fewer items do the teaching. "
+            "Each look follows an update, by which the newest items have had a first error.",
             _by_column(curves.over_time, tables["distribution"], *_OVERVIEW), height=2.5,
         )  # fmt: skip
+        if "batches" in tables:
+            _warn_of_crowding(page, tables["distribution"], tables["batches"])
     if "batches" in tables:
         batches = tables["batches"]
         page.figure(
@@ -124,12 +185,6 @@ def _add_sampling(page: Page, tables: Tables) -> None:
     if "histograms" not in tables:
         return
     bins = tables["histograms"]
-    page.figure(
-        "histograms", "Priorities and weights",
-        "Stored priorities at the end, and the weights of all draws: the largest priorities get "
-        "the smallest weights. Weights of exactly 1 fill the bin that starts at 1.",
-        [partial(histograms.priority_histogram, bins), partial(histograms.weight_histogram, bins)],
-    )  # fmt: skip
     over_time = {
         quantity: _by_arm(histograms.histogram_over_time, bins, quantity=quantity)
         for quantity in ("priority", "weight")
@@ -144,6 +199,21 @@ def _add_sampling(page: Page, tables: Tables) -> None:
             f"{quantity}_over_time", f"{title} over time", f"{reading}; one seed of each arm.",
             over_time[quantity], height=2.4, shared_y=True,
         )  # fmt: skip
+
+
+def _warn_of_crowding(page: Page, looks: pd.DataFrame, batches: pd.DataFrame) -> None:
+    """New items may take over each batch and yet be ordinary again by the time of a look."""
+    sizes = {arm.label: arm.rows["ess"].median() for arm in style.arms(looks)}
+    for arm in style.arms(batches):
+        unique, n = arm.rows[["unique", "batch_size"]].median()
+        # n draws are expected to hold at least n / (1 + n / ESS) distinct items.
+        if arm.label in sizes and unique < 0.7 * n / (1 + n / sizes[arm.label]):
+            page.text(
+                f"{arm.label and arm.label + ': '}the draws are far more concentrated than these "
+                f"looks show. A typical batch of {n:,.0f} holds {unique:,.0f} distinct items, as "
+                "when new items start far above the others' priorities.",
+                warning=True,
+            )
 
 
 def _add_items(page: Page, tables: Tables) -> None:

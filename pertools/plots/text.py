@@ -86,9 +86,22 @@ def plain(text: object, width: int = 60, lines: int = 2) -> str:
     return "\n".join(wrapped).replace("$", r"\$")
 
 
+def _without_shared_settings(labels: list[object]) -> list[str]:
+    """Leave out each `key=value` that several labels have, and none with another value."""
+    words = [str(label).split() for label in labels]
+    uses = Counter(word for label in words for word in label[1:] if "=" in word)
+    values = Counter(word.partition("=")[0] for word in uses)
+    shared = {word for word in uses if uses[word] > 1 and values[word.partition("=")[0]] == 1}
+    lean = [" ".join(word for word in label if word not in shared) for label in words]
+    return lean if len(set(lean)) == len(lean) else list(map(str, labels))
+
+
 def distinct(labels: Sequence[object], width: int, lines: int) -> list[str]:
     """`plain` labels, numbered where shortening made different ones alike."""
     short = {label: plain(label, width, lines) for label in labels}
+    if any("…" in text for text in short.values()):
+        lean = _without_shared_settings(list(short))
+        short = {label: plain(text, width, lines) for label, text in zip(short, lean, strict=True)}
     uses = Counter(short.values())
     numbered = {
         label: text if uses[text] == 1 else f"{text} #{place}"

@@ -119,7 +119,7 @@ class History:
         self.consecutive = np.array(state["consecutive"])
 
 
-def _bins(step: int, quantity: str, edges: Floats, counts: Floats) -> Rows:
+def _bins(step: int, quantity: str, edges: Floats, counts: NDArray[Any]) -> Rows:
     used = counts > 0
     return tables.make(
         "histograms", step=step, quantity=QUANTITIES.index(quantity), low=edges[:-1][used],

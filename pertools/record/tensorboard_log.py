@@ -87,7 +87,7 @@ class EventFile:
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         values, self._values = self._values, []
-        events = [] if self._path.exists() else [{"file_version": "brain.Event:2"}]
+        events: list[Any] = [] if self._path.exists() else [{"file_version": "brain.Event:2"}]
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("ab") as file:
             for event in [*events, {"step": self._step, "summary": {"value": values}}]:

@@ -10,6 +10,7 @@ from scipy import stats
 
 import pertools as pt
 from pertools import plots
+from pertools.plots.page import Page
 from pertools.plots.text import distinct
 from pertools.study import statistics
 from pertools.support.bootstrap import band
@@ -21,6 +22,7 @@ FIGURES = [
     ("histograms", plots.age_of_draws),
     ("histograms", plots.histogram_over_time),
     ("histograms", partial(plots.histogram_over_time, quantity="weight")),
+    ("groups", plots.group_shares),
     ("distribution", plots.over_time),
     ("batches", plots.weights_over_time),
     ("items", plots.expected_vs_observed),
@@ -47,7 +49,8 @@ def texts(ax):
 
 
 def recorded(scheme, error_of):
-    recorder = pt.Recorder(true_errors=lambda data: error_of(data["x"]))
+    by = {"late": lambda data: data["x"] > 200}
+    recorder = pt.Recorder(true_errors=lambda data: error_of(data["x"]), by=by)
     buffer = pt.ReplayBuffer(40, scheme, seed=0, recorder=recorder)
     for step in range(100):
         buffer.add({"x": step}, float(error_of(np.float64(step))))
@@ -83,6 +86,56 @@ def test_histograms_show_shares_and_name_the_zeros(runs):
     assert ax.get_xscale() == "log"
     assert ax.get_title("right") == "15% at 0"  # 63, 70, ..., 98 of the last 40
     assert ax.lines[0].get_ydata().sum() / 2 == pytest.approx(0.85)
+
+
+def test_twenty_arms_get_a_row_each_with_their_median_and_effective_sample_size():
+    rng, parts, expected = np.random.default_rng(0), {"histograms": [], "distribution": []}, []
+    for arm in range(20):
+        errors = rng.lognormal(arm / 4, 0.3 + arm / 20, 2000)
+        buffer = pt.ReplayBuffer(2000, pt.Proportional(eps=0), seed=0, recorder=pt.Recorder())
+        buffer.extend({"x": errors}, errors)
+        weights = buffer.sample(2000).weights.astype(float)
+        for name, tables in parts.items():
+            tables.append(getattr(buffer.recorder, name)().assign(arm=f"{AWKWARD * 3} {arm}"))
+        ess = [x.mean() ** 2 / (x**2).mean() for x in (errors, errors**0.6, weights)]
+        expected.append([np.median(errors), np.median(weights), *ess])
+    bins, looks = map(pd.concat, parts.values())
+    for plot, columns in [
+        (plots.priority_histogram, [0, 2]),
+        (partial(plots.priority_histogram, distribution=looks), [0, 3]),
+        (plots.weight_histogram, [1, 4]),
+    ]:
+        ax = plot(bins, Figure(figsize=(7, 8.5), layout="constrained").add_subplot())
+        shown = np.array(texts(ax)).reshape(2, 21)[:, 1:].astype(float).T
+        assert shown == pytest.approx(np.array(expected)[:, columns], rel=0.12)  # half a bin
+        FigureCanvasAgg(ax.figure).draw()
+        boxes = [text.get_window_extent() for text in [*ax.get_yticklabels(), *ax.texts]]
+        assert [box.count_overlaps(boxes) for box in boxes] == [1] * 62
+
+
+def test_a_groups_lines_are_its_shares_and_zero_where_it_is_absent():
+    table = pd.DataFrame(
+        [(1, 0, 1.0, 8, 1.0), (2, 0, 0.5, 6, 0.75), (2, 3, 0.5, 2, 0.25)],
+        columns=["step", "group", "stored", "draws", "drawn"],
+    ).assign(by="task")
+    ax = drawn(plots.group_shares, table, group=3)
+    assert [line.get_ydata().tolist() for line in ax.lines] == [[0, 0.5], [0, 0.25]]
+    assert texts(drawn(plots.group_shares, table)) == ["drawn", "stored", "task = 0", "task = 3"]
+    arms = pd.concat([table.assign(arm="a"), table.assign(arm="b")]).astype({"group": str})
+    assert texts(drawn(plots.group_shares, arms, group=3))[2:] == ["a", "b"]
+    with pytest.raises(ValueError, match="group cannot be '7'"):
+        plots.group_shares(table, group=7)
+
+
+@pytest.mark.parametrize(("initial", "crowded"), [(1.0, False), (1e9, True)])
+def test_a_report_warns_when_new_items_crowd_the_batches(initial, crowded, tmp_path, monkeypatch):
+    monkeypatch.setattr(Page, "figure", lambda *arguments, **options: None)
+    buffer = pt.ReplayBuffer(50, pt.Proportional(initial=initial), seed=0, recorder=pt.Recorder())
+    for step in range(150):
+        buffer.add({"x": step})
+        buffer.update(buffer.sample(16).ids, np.ones(16))
+    page = buffer.recorder.report(tmp_path / "report.html").read_text(encoding="utf-8")
+    assert ("far more concentrated" in page) == crowded
 
 
 def test_waiting_items_do_not_count_as_never_replayed():
@@ -131,6 +184,8 @@ def test_curves_hold_their_last_value_and_arms_differ_by_line():
 def test_long_labels_keep_their_values_and_stay_distinct():
     name = "a scheme whose name goes on and on and on"
     grid = [f"{name} lr={lr} a_rather_long_setting_name=first" for lr in (0.1, 0.2)]
+    assert [label.split()[-1] for label in distinct(grid, 36, 2)] == ["lr=0.1", "lr=0.2"]
+    grid = [label.replace("first", word) for label, word in zip(grid, "ab", strict=True)]
     assert [label.split()[-2] for label in distinct(grid, 36, 2)] == ["lr=0.1", "lr=0.2"]
     assert len(set(distinct([f"{name}{k}{name}" for k in "ab"], 20, 1))) == 2
 
@@ -196,7 +251,7 @@ def test_a_run_report_is_one_page_and_leaves_matplotlib_alone(runs, tmp_path):
         assert (dict.copy(matplotlib.rcParams), pyplot.get_fignums()) == (settings, figures)
     html = page.read_text(encoding="utf-8")
     assert (
-        html.count("<img") == html.count('src="data:image/png') == html.count("<figcaption") == 10
+        html.count("<img") == html.count('src="data:image/png') == html.count("<figcaption") == 11
     )
     assert "<b>" not in html
     assert "&lt;b&gt;" in html

@@ -1,0 +1,102 @@
+"""The figure of the recorder's `groups` table."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from pertools.plots import style
+from pertools.plots.curves import STEP_LABEL, over_seeds
+from pertools.plots.fonts import with_fonts
+from pertools.support.checks import one_of
+
+MAX_LINES = 8
+_STORED: dict[str, Any] = {"linewidth": 5, "alpha": 0.28, "solid_capstyle": "butt"}
+_COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#332288", "#555555")
+
+
+def _looks(rows: pd.DataFrame) -> list[str]:
+    return [name for name in ("arm", "scheme", "variant", "seed", "step") if name in rows]
+
+
+def most_skewed(rows: pd.DataFrame, most: int) -> list[str]:
+    """Up to `most` groups of one `by`, as text: those drawn least like their share of the items."""
+    draws = rows.groupby(_looks(rows), observed=True, dropna=False)["draws"].transform("sum")
+    counts = pd.DataFrame({"drawn": rows["draws"], "fair": rows["stored"] * draws})
+    keys = [rows["group"].map(str).astype(object), *([rows["arm"]] if "arm" in rows else [])]
+    # A few draws more on both sides, so that a rare group's luck does not count as skew.
+    totals = counts.groupby(keys, sort=False, observed=True).sum() + 10
+    skew = np.log(totals["drawn"] / totals["fair"]).abs().groupby(level=0, sort=False).max()
+    chosen = set(skew.nlargest(most).index)
+    # The latest look has the labels in their order.
+    labels = keys[0][rows["step"] == rows["step"].max()].tolist() + keys[0].tolist()
+    return [label for label in dict.fromkeys(labels) if label in chosen]
+
+
+def _rows_of(rows: pd.DataFrame, group: str) -> pd.DataFrame:
+    """A row for every look: a group that is neither stored nor drawn has shares of 0."""
+    keys = _looks(rows)
+    looks = rows.groupby(keys, sort=False, observed=True, dropna=False)["draws"].sum().reset_index()
+    own = rows.loc[rows["group"].map(str) == group, [*keys, "stored", "drawn"]]
+    table = looks.merge(own, how="left", on=keys, indicator=True)
+    table.loc[table["_merge"] == "left_only", ["stored", "drawn"]] = 0.0
+    table.loc[table["draws"] == 0, "drawn"] = np.nan
+    table.attrs = rows.attrs
+    return table
+
+
+@with_fonts
+def group_shares(
+    groups: pd.DataFrame, ax: Axes | None = None, *, by: str | None = None, group: Any = None
+) -> Axes:
+    """A group's share of the draws (a line) against its share of the stored items (a pale band).
+
+    A line below its band is a group that the scheme starves.
+
+    Args:
+        groups: `recorder.groups()`, or a study's table of that name.
+        ax: The axes to draw on. By default a new pyplot figure's.
+        by: Which of the recorder's `by` to show. By default the first.
+        group: The label of one group, which then gets a line for each arm. By default one arm
+            shows up to 8 groups, and several arms one: those drawn least like their share.
+    """
+    style.require(groups, ["step", "by", "group", "stored", "draws", "drawn"], "recorder.groups()")
+    if groups.empty:
+        return style.nothing(style.prepare(ax, STEP_LABEL, "share"))
+    names = list(groups["by"].unique())
+    by = names[0] if by is None else one_of("by", by, names)
+    rows = groups[groups["by"] == by]
+    if group is None:
+        labels = most_skewed(rows, MAX_LINES if len(style.arms(rows)) == 1 else 1)
+    else:
+        labels = [one_of("group", str(group), rows["group"].map(str).unique())]
+    if len(labels) == 1:
+        ax = style.prepare(ax, STEP_LABEL, f"share with {by} = {labels[0]}")
+        lines = style.arms(_rows_of(rows, labels[0]))
+    else:
+        ax = style.prepare(ax, STEP_LABEL, "share")
+        lines = [
+            style.Series(f"{by} = {label}", color, 0, _rows_of(rows, label), 1.4)
+            for label, color in zip(labels, _COLORS, strict=False)
+        ]
+    bands: dict[bytes, Line2D] = {}
+    for line in lines:
+        steps, shares, *_ = over_seeds(line.rows, "step", "stored")
+        lone: dict[str, Any] = {"marker": "o", "markevery": None} if len(steps) == 1 else {}
+        # Lines with the same stored share have one band, since several would add up to a dark one.
+        if (key := np.append(steps, shares).round(2).tobytes()) in bands:
+            bands[key].set_color("#555555")
+        else:
+            (bands[key],) = ax.plot(steps, shares, color=line.color, zorder=1.5, **_STORED | lone)
+        ax.plot(*over_seeds(line.rows, "step", "drawn")[:2], **line.line | lone)
+    style.scale(ax, "x", log=style.spans_decades([line.rows["step"].max() for line in lines], 6))
+    style.scale(ax, "y")
+    low, high = ax.get_ylim()
+    top = float(np.clip(high * 1.05, 1e-3, 1.03))
+    ax.set_ylim(max(low - 0.25 * top, -0.03 * top), top)
+    ink = lines[0].color if len(lines) == 1 else "#555555"
+    keys = [(Line2D([], [], color=ink), "drawn"), (Line2D([], [], color=ink, **_STORED), "stored")]
+    style.legend(ax, [*keys, *(line.entry() for line in lines if len(lines) > 1)])
+    return ax
