@@ -1,6 +1,6 @@
 """A buffer in plain Python and NumPy, written from the definitions. It uses no kernel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -15,13 +15,16 @@ class Item:
     error: float | None
     drawable: bool = True
     replays: int = 0
+    pinned: bool = False
+    born: int = 0  # in batches
+    signals: dict = field(default_factory=dict)
 
 
 class NaiveBuffer:
     def __init__(self, capacity, scheme):
         self.capacity, self.scheme = capacity, scheme
         self.items = {}  # by tag, oldest first
-        self.free, self.added, self.stale = [], 0, 0
+        self.free, self.added, self.stale, self.batches = [], 0, 0, 0
         self.max_seen = min(1.0, scheme.clip or 1.0)
 
     def priority(self, error):
@@ -37,8 +40,12 @@ class NaiveBuffer:
             return max(stored, default=1.0)
         return (np.mean(stored) if stored else 1.0) if rule == "mean" else rule
 
-    def extend(self, errors, drawable=True):
-        first_kept = self.added + max(len(errors) - self.capacity, 0)
+    @property
+    def room(self):
+        return self.capacity - sum(item.pinned for item in self.items.values())
+
+    def extend(self, errors, drawable=True, pinned=False):
+        first_kept = self.added + max(len(errors) - self.room, 0)
         for error in errors:
             priority = self.initial() if error is None else self.priority(error)
             if self.free:
@@ -47,10 +54,12 @@ class NaiveBuffer:
                 slot = len(self.items)
             else:
                 older = [item for item in self.items.values() if item.tag < first_kept]
+                older = [item for item in older if not item.pinned]
                 lowest = self.scheme.evict == "lowest"
                 victim = min(older, key=lambda i: (i.priority, i.slot) if lowest else i.tag)
                 slot = self.items.pop(victim.tag).slot
-            self.items[self.added] = Item(self.added, slot, priority, error, drawable)
+            item = self.items[self.added] = Item(self.added, slot, priority, error, drawable)
+            item.pinned, item.born = pinned and item.tag >= first_kept, self.batches
             self.added += 1
             self.max_seen = max(self.max_seen, priority)
 
@@ -62,6 +71,11 @@ class NaiveBuffer:
             self.items[tag].error, self.items[tag].priority = error, self.priority(error)
             self.max_seen = max(self.max_seen, self.priority(error))
 
+    def give(self, tags, name, values):
+        for tag, value in zip(tags, values, strict=True):
+            if tag in self.items and name in getattr(self.scheme, "signals", ()):
+                self.items[tag].signals[name] = value
+
     def remove(self, tags):
         self.free += [self.items.pop(tag).slot for tag in tags if tag in self.items]
         if not self.items:
@@ -69,6 +83,11 @@ class NaiveBuffer:
 
     def set_scheme(self, scheme):
         old, self.scheme = self.scheme, scheme
+        for item in self.items.values():
+            if not hasattr(scheme, "signals"):
+                item.signals = {}
+            if old.fade is None or old.fade.clock != "sample":
+                item.born = self.batches
         if (old.eps, old.clip) != (scheme.eps, scheme.clip):
             clip = scheme.clip or np.inf
             for item in self.items.values():
@@ -89,7 +108,12 @@ class NaiveBuffer:
             mass = np.array([self.scheme.naive_mass(item, self.added) for item in items])
         else:
             mass = np.where(priority > 0, priority**self.scheme.alpha, 0.0)
-        if isinstance(self.scheme, pt.Uniform) or not mass.any():
+        if isinstance(self.scheme, pt.Uniform):
+            mass = np.ones(len(items))
+        if (fade := self.scheme.fade) is not None and items:
+            births = np.array([item.tag if fade.clock == "add" else item.born for item in items])
+            mass = mass * 2.0 ** ((births - births.max()) / fade.half_life)
+        if not mass.any():
             mass = np.ones(len(items))
         return dict(zip([item.tag for item in items], mass / max(mass.sum(), 1e-300), strict=True))
 

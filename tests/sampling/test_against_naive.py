@@ -1,6 +1,8 @@
 """Every scheme and choice against the naive buffer, through random sequences of operations."""
 
+import copy
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -32,6 +34,19 @@ class Fading(pt.Scheme):
         return item.priority * 0.5 ** ((added - 1 - item.tag) / 8)
 
 
+@dataclass(frozen=True)
+class Doubt(pt.Scheme):
+    signals: ClassVar = {"std": 2.0}
+    depends_on = ("priority", "std")
+
+    def mass(self, items):
+        return items.priority / (1 + items.std)
+
+    def naive_mass(self, item, added):
+        return item.priority / (1 + item.signals.get("std", 2.0))
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:Doubt declares the signals")
 CHOICES = {
     "eps": st.sampled_from([0.0, 1e-6, 0.5]),
     "clip": st.sampled_from([None, None, 0.25, 3.0]),
@@ -41,9 +56,13 @@ CHOICES = {
     "evict": st.sampled_from(["oldest", "lowest"]),
 }
 EXPONENTS = {"alpha": st.sampled_from([0, 0.3, 0.5, 1, 1.7]), "beta": st.sampled_from([0, 0.4, 1])}
-KINDS = [pt.Proportional, pt.RankBased, pt.DequePriority, pt.DictPriority, Tiring, Fading]
+KINDS = [pt.Proportional, pt.DequePriority, pt.DictPriority, Tiring, Fading, Doubt]
+FADES = st.sampled_from([None, None, pt.Fade(9.5), pt.Fade(0.7, "sample")])
+RARELY = st.sampled_from([False, False, False, True])
 SCHEMES = st.one_of(
-    st.builds(pt.Uniform, **CHOICES), *(st.builds(k, **CHOICES, **EXPONENTS) for k in KINDS)
+    st.builds(pt.Uniform, **CHOICES, fade=FADES),
+    st.builds(pt.RankBased, **CHOICES, **EXPONENTS),
+    *(st.builds(k, **CHOICES, **EXPONENTS, fade=FADES) for k in KINDS),
 )
 ERRORS = st.one_of(
     st.sampled_from([0.0, 1.0, -1.0, 1e-12, 1e12]),
@@ -60,17 +79,57 @@ class Twins(RuleBasedStateMachine):
     def some_tags(self, data):
         return data.draw(st.lists(st.integers(0, len(self.ids) - 1), max_size=12))
 
-    @rule(error=st.none() | ERRORS, drawable=st.sampled_from([True, True, False]))
-    def add(self, error, drawable):
-        self.ids.append(self.buffer.add({"tag": len(self.ids)}, error, drawable=drawable))
-        self.naive.extend([error], drawable)
+    @rule(error=st.none() | ERRORS, drawable=st.sampled_from([True, True, False]), pinned=RARELY)
+    def add(self, error, drawable, pinned):
+        item, options = {"tag": len(self.ids)}, {"drawable": drawable, "pinned": pinned}
+        if self.naive.room:
+            self.ids.append(self.buffer.add(item, error, **options))
+            self.naive.extend([error], **options)
+        else:
+            with pytest.raises(ValueError, match="pinned"):
+                self.buffer.add(item, error, **options)
 
-    @rule(errors=st.lists(ERRORS, max_size=30), repeats=st.integers(1, 4), given=st.booleans())
-    def extend(self, errors, repeats, given):
+    @precondition(lambda self: self.naive.room)
+    @rule(
+        errors=st.lists(ERRORS, max_size=30),
+        repeats=st.integers(1, 4),
+        given=st.booleans(),
+        pinned=RARELY,
+        with_signals=st.booleans(),
+    )
+    def extend(self, errors, repeats, given, pinned, with_signals):
         errors = errors * repeats
         tags = len(self.ids) + np.arange(len(errors))
-        self.ids += self.buffer.extend({"tag": tags}, errors if given else None).tolist()
-        self.naive.extend(errors if given else [None] * len(errors))
+        options = {"pinned": pinned, "signals": {"std": tags % 5} if with_signals else None}
+        self.ids += self.buffer.extend({"tag": tags}, errors if given else None, **options).tolist()
+        self.naive.extend(errors if given else [None] * len(errors), pinned=pinned)
+        if with_signals:
+            self.naive.give(tags, "std", tags % 5)
+
+    @precondition(lambda self: self.ids and isinstance(self.naive.scheme, Doubt))
+    @rule(data=st.data(), with_errors=st.booleans())
+    def give_signals(self, data, with_errors):
+        tags = self.some_tags(data)
+        values = [abs(data.draw(ERRORS)) for _ in tags]
+        ids, signals = [self.ids[tag] for tag in tags], {"std": values, "undeclared": values}
+        self.buffer.update(ids, values if with_errors else None, signals=signals)
+        self.naive.give(tags, "std", values)
+        if with_errors:
+            self.naive.update(tags, values)
+        else:
+            self.naive.stale += sum(tag not in self.naive.items for tag in tags)
+
+    @precondition(lambda self: self.ids)
+    @rule(data=st.data(), pinned=st.booleans())
+    def pin(self, data, pinned):
+        tags = self.some_tags(data)
+        self.buffer.pin([self.ids[tag] for tag in tags], pinned)
+        for tag in self.naive.items.keys() & tags:
+            self.naive.items[tag].pinned = pinned
+
+    @rule()
+    def go_on_from_a_copy(self):
+        self.buffer = copy.deepcopy(self.buffer)
 
     @precondition(lambda self: self.ids)
     @rule(data=st.data())
@@ -123,6 +182,7 @@ class Twins(RuleBasedStateMachine):
         np.testing.assert_allclose(batch.probabilities, drawn, rtol=1e-12)
         expected = weights(drawn, law, scheme.beta, scheme.normalize)
         np.testing.assert_allclose(batch.weights, expected, rtol=1e-6, atol=1e-37)
+        self.naive.batches += 1
         for tag in tags:
             self.naive.items[tag].replays += 1
 
@@ -141,6 +201,7 @@ class Twins(RuleBasedStateMachine):
         chance = self.naive.probabilities()
         expected = [chance.get(item.tag, 0) for item in items]
         np.testing.assert_allclose(seen["probability"], expected, rtol=1e-12)
+        assert list(seen.get("pinned", [False] * len(items))) == [item.pinned for item in items]
         if items:
             assert self.buffer.get(seen["id"])["tag"].tolist() == [item.tag for item in items]
 
