@@ -169,9 +169,8 @@ class ReplayBuffer:
     @property
     def layout(self) -> Layout | None:
         """The items' `structure` and `fields`, with names, shapes and dtypes. None at first."""
-        store = self._store
-        store.check_open()
-        return None if store.arrangement is None else store.arrangement.layout
+        self._store.check_open()
+        return self._store.layout
 
     @property
     def object_fields(self) -> frozenset[str]:
@@ -273,9 +272,9 @@ class ReplayBuffer:
             store.check_open()
         if store.is_crowded(n or 1):
             self._make_room()
-        before, added = store.arrangement, sampler.added
+        before, added = (store.layout, store.rows, store.backends), sampler.added
         try:
-            if before is None:
+            if store.layout is None:
                 store.adopt(Layout.of(items, store.parts, batched=n is not None))
             leaves = dict(enumerate(store.rows.structure.flatten(items)))
             store.encode(leaves, n)
@@ -283,12 +282,12 @@ class ReplayBuffer:
             if ids is None:
                 store.convert(leaves, n, min(added, store.capacity))
                 ids = self._write_rows(leaves, n, options)
-            if store.writes_by_slot:
+            if len(store.rows.fields) < len(leaves):  # Some fields are kept by slot.
                 store.write(leaves, self._slots_of_new(ids))
             return ids
         except BaseException:
             if sampler.added == added:
-                store.use(before)  # A refused item neither fixes nor widens the layout.
+                store.use(*before)  # A refused item neither fixes nor widens the layout.
             else:  # An interrupt came after the kernel, so the add has happened.
                 newest = sampler.columns(self.ids(slice(added - sampler.added, None)))
                 store.write(leaves, newest["slot"][newest["age"] < sampler.added - added])
@@ -359,7 +358,7 @@ class ReplayBuffer:
         fits_in_memory("this batch", n * layout.item_bytes, "draw a smaller one")
         if read is None:
             columns, ids, weights, probabilities = sampler.sample_rows(store.rows.native, n, beta)
-            data = store.decode(columns, ids & sampler.slot_mask)
+            data = store.fetch(ids & sampler.slot_mask, None, columns)
         else:
             _, ids, weights, probabilities = sampler.sample_rows(NO_ROWS, n, beta)
             data = read(store, sampler.links, ids & sampler.slot_mask, self._view_stream)
@@ -490,7 +489,7 @@ class ReplayBuffer:
         with self.lock:
             sampler, store, checked = self._sampler, self._store, integers(ids, "ids")
             slots = np.where(sampler.still_stored(checked), checked & sampler.slot_mask, -1)
-            leaves = store.layout.some_leaves(fields, batched=np.ndim(ids) > 0)
+            leaves = store.known_layout().some_leaves(fields, batched=np.ndim(ids) > 0)
             if store.is_crowded(len(slots)):
                 self._make_room()
             store.overwrite(leaves, slots, min(sampler.added, store.capacity))
@@ -588,7 +587,7 @@ class ReplayBuffer:
                 self.recorder.detach(self._sampler)  # Its last look reads items.
         finally:
             folder.close()
-            self._store.use(None)
+            self._store.use(None, None, ())
 
     def _flush_unless_deleted(self) -> None:
         folder = self._store.folder
@@ -754,9 +753,7 @@ class _Guard:
 
     def __init__(self, store: Store) -> None:
         self._store, self.can_close = store, store.folder is not None
-
-    def check_open(self) -> None:
-        self._store.check_open()
+        self.check_open = store.check_open
 
     def check_scheme(self, scheme: Scheme) -> None:
         parts.check_eviction(self._store.parts, scheme.evict)

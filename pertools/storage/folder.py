@@ -37,13 +37,17 @@ class Folder:
         self._maps: dict[Path, mmap.mmap] = {}
         self._database: sqlite3.Connection | None = None
         self._lock = FileLock(self.path / _LOCK, timeout=0, thread_local=False)
-        if not self._take_lock():
+        try:
+            self._lock.acquire()
+        except TimeoutError:
             gc.collect()  # The last user may be a buffer that nothing refers to any more.
-            if not self._take_lock():
+            try:
+                self._lock.acquire()
+            except TimeoutError:
                 raise ValueError(
                     f"the folder {self.path} is in use by another buffer; close that one, or give "
                     "each buffer a folder of its own"
-                )
+                ) from None
         self._owner: int | None = os.getpid()
         self.flushed = time.monotonic()
         _open.add(self)
@@ -88,13 +92,6 @@ class Folder:
             except BaseException:
                 folder.erase()
                 raise
-
-    def _take_lock(self) -> bool:
-        try:
-            self._lock.acquire()
-        except TimeoutError:
-            return False
-        return True
 
     @property
     def is_open(self) -> bool:

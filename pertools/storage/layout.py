@@ -12,8 +12,9 @@ from pertools.storage.backend import Leaves
 from pertools.storage.fields import Field, has_leading_axis, is_numbers, length_of, listed
 from pertools.storage.parts import Finite, Frames, Objects, object_fields
 from pertools.storage.streams import require_intact
-from pertools.storage.structure import Structure, a_few, choices
-from pertools.support.arrays import is_array, is_tensor, numpy_dtype, to_numpy
+from pertools.storage.structure import Structure
+from pertools.support.arrays import RaggedError, is_array, is_tensor, numpy_dtype, to_numpy
+from pertools.support.checks import a_few, suggestion
 
 FRAME_FIELDS = ("obs", "next_obs")
 
@@ -92,7 +93,7 @@ class Layout:
     def place(self, name: str) -> int:
         """Where the field of this name stands in `fields`."""
         if name not in self.names:
-            raise ValueError(f"the items have no field {name!r}: {choices(name, self.names)}")
+            raise ValueError(f"the items have no field {name!r}: {suggestion(name, self.names)}")
         return self.names.index(name)
 
     def some_leaves(self, fields: Any, *, batched: bool) -> Leaves:
@@ -116,11 +117,8 @@ class Layout:
         """
         layout = self
         for i in self._with_axes:
-            if (
-                type(value := leaves.get(i)) is not np.ndarray
-                and i in leaves
-                and not _has_tensors(value)
-            ):
+            value = leaves.get(i)
+            if type(value) is not np.ndarray and i in leaves and not _has_tensors(value):
                 field = self.fields[i]
                 labelled = field.labelled(value, len(field.shape) + (count is not None))
                 leaves[i] = labelled.shaped(value, count)
@@ -165,9 +163,7 @@ def _kind_of(name: str, value: Any, batched: bool) -> str:
         return "text" if all(isinstance(v, str) for v in value) else "object"
     try:
         array = to_numpy(value, f"field {name!r}")
-    except ValueError as error:
-        if "ragged" not in str(error):
-            raise
+    except RaggedError as error:
         if type(value) is list and batched and any(v is None for v in value):
             return "object"
         raise ValueError(
@@ -193,7 +189,7 @@ def _selected(part: Any, fields: tuple[str, ...], names: list[str]) -> list[int]
         if not below(name, names):
             raise ValueError(
                 f"{type(part).__name__} looks for the field {name!r}, which the item lacks: "
-                f"{choices(name, names)}"
+                f"{suggestion(name, names)}"
             )
     return [i for name in fields for i in below(name, names)] or list(range(len(names)))
 

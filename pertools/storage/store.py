@@ -1,14 +1,13 @@
 """The items of one buffer: their layout, the packed rows, and the backends behind those."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pertools.storage.backend import Backend, Leaves, Slots
 from pertools.storage.device import Tensors, indexable, torch_device
-from pertools.storage.fields import Field
 from pertools.storage.folder import Folder
 from pertools.storage.layout import Layout
 from pertools.storage.objects import DiskObjects, MemoryObjects
@@ -24,19 +23,11 @@ _BLANKS = {"text": "", "object": None}
 _HELD_AS = {float: np.dtype(np.float64), bool: np.dtype(bool)}  # These need no converting.
 
 
-class Arrangement(NamedTuple):
-    """Where each field lives. It is replaced whole, so a refused item can leave no trace."""
-
-    layout: Layout
-    rows: PackedRows
-    backends: tuple[Backend, ...]
-
-
 class Store:
     """Items by slot. It has no layout until an example or the first item gives it one.
 
     An add is `encode`, the sampler's compiled call on `rows` (after `convert` if that call cannot
-    take the leaves as they are), and `write`. A sample is the compiled call, and `decode`. Where
+    take the leaves as they are), and `write`. A sample is the compiled call, and `fetch`. Where
     `plain` is set, the compiled calls are all there is to either.
 
     Args:
@@ -48,49 +39,32 @@ class Store:
     def __init__(self, capacity: int, parts: tuple[Any, ...], folder: Folder | None) -> None:
         self.capacity, self.parts, self.folder = capacity, parts, folder
         self.device = next((torch_device(p) for p in parts if isinstance(p, Device)), None)
-        self.arrangement: Arrangement | None = None
-        self.rows: Any = None
-        self.plain: PackedRows | None = None
-        self.writes_by_slot = False
+        self.use(None, None, ())
 
     # The layout
 
-    @property
-    def layout(self) -> Layout:
-        return self._arranged().layout
+    def use(self, layout: Any, rows: Any, backends: tuple[Backend, ...]) -> None:
+        """Switch in one step, so that neither an interrupt nor a refused item leaves a mixture."""
+        plain = None if rows is None or backends or layout.finite or self.folder else rows
+        self.layout, self.rows, self.backends, self.plain = layout, rows, backends, plain
 
     @property
     def pools(self) -> list[Pool]:
-        return [backend for backend in self._backends() if isinstance(backend, Pool)]
+        return [backend for backend in self.backends if isinstance(backend, Pool)]
 
-    def _backends(self) -> tuple[Backend, ...]:
-        return () if self.arrangement is None else self.arrangement.backends
-
-    def _arranged(self) -> Arrangement:
-        if self.arrangement is None:
+    def known_layout(self) -> Layout:
+        self.check_open()
+        if self.layout is None:
             raise ValueError("the buffer is empty and has no layout yet: add an item first")
-        return self.arrangement
-
-    def use(self, arrangement: Arrangement | None) -> None:
-        rows, plain, by_slot = None, None, False
-        if arrangement is not None:
-            layout, rows, backends = arrangement
-            plain = None if backends or layout.finite or self.folder else rows
-            by_slot = len(rows.fields) < len(layout.fields)
-        self.arrangement, self.rows, self.plain, self.writes_by_slot = (
-            arrangement,
-            rows,
-            plain,
-            by_slot,
-        )
+        return self.layout
 
     def adopt(self, layout: Layout) -> None:
         """Take a first layout and set its room aside, or say how much room it would take."""
         if self.folder is not None:
             self.folder.erase(keep_index=True)  # A refused first item may have left files.
-        arrangement, capacity = self._arrange(layout), self.capacity
-        cells = {p: capacity + p.slack(capacity) for p in arrangement.backends if type(p) is Pool}
-        size, stride = sum(n * pool.size for pool, n in cells.items()), arrangement.rows.stride
+        (rows, backends), capacity = self._arrange(layout), self.capacity
+        cells = {pool: capacity + pool.slack(capacity) for pool in backends if type(pool) is Pool}
+        size, stride = sum(n * pool.size for pool, n in cells.items()), rows.stride
         what = f"a buffer of {capacity:,} items"
         if self.folder is None:
             fix = "lower the capacity, or add Disk(folder) to the storage"
@@ -99,9 +73,9 @@ class Store:
             self.folder.check_room(what, size + 2 * capacity * (stride + _INDEX_BYTES))
         for pool, count in cells.items():
             pool.grow(count)
-        self.use(arrangement)
+        self.use(layout, rows, backends)
 
-    def _arrange(self, layout: Layout) -> Arrangement:
+    def _arrange(self, layout: Layout) -> tuple[PackedRows, tuple[Backend, ...]]:
         """Give each field to its kind of storage. What is left stays in the rows."""
         in_rows = dict(enumerate(layout.fields))
         backends: list[Backend] = [*pools_for(in_rows, self.folder)]
@@ -117,7 +91,7 @@ class Store:
             in_rows = {i: f for i, f in in_rows.items() if i not in backend.fields}
             in_rows |= backend.handles
         rows = PackedRows(self.capacity, layout.structure, dict(sorted(in_rows.items())))
-        return Arrangement(layout, rows, tuple(backends))
+        return rows, tuple(backends)
 
     def check_open(self) -> None:
         if self.folder is not None:
@@ -125,29 +99,24 @@ class Store:
 
     def check(self, items: Any) -> None:
         """Raise what storing these columns would."""
-        if self.arrangement is None:
-            Layout.of(items, self.parts, batched=True).check(items, {})
-        else:
-            self.layout.check(items, self.rows.columns)
+        layout = self.layout or Layout.of(items, self.parts, batched=True)
+        layout.check(items, {} if self.rows is None else self.rows.columns)
 
     # Writing
 
     def encode(self, leaves: Leaves, count: int | None) -> None:
         """Check the leaves, and have the backends take theirs. No stored item changes."""
-        layout, rows, backends = self._arranged()
-        fitting = layout.align(leaves, count)
-        for backend in backends:
+        if (labelled := self.layout.align(leaves, count)) is not self.layout:
+            self.use(labelled, self.rows, self.backends)
+        for backend in self.backends:
             if (wider := backend.encode(leaves, count)) is not None:
                 fields = {i: f for i, f in wider.fields.items() if f is not backend.fields[i]}
-                fitting = fitting.replacing(fields)
-                backends = tuple(wider if other is backend else other for other in backends)
-        if fitting is not layout:
-            self.use(Arrangement(fitting, rows, backends))
+                backends = tuple(wider if other is backend else other for other in self.backends)
+                self.use(self.layout.replacing(fields), self.rows, backends)
 
     def convert(self, leaves: Leaves, count: int | None, used: int) -> None:
         """Give encoded leaves the rows' dtypes, widening the first `used` rows if they must."""
-        layout, rows, backends = self._arranged()
-        wider = {}
+        rows, wider = self.rows, {}
         for i in filter(leaves.__contains__, rows.fields):
             field = rows.fields[i]
             if count is None and not field.shape and field.dtype is _HELD_AS.get(type(leaves[i])):
@@ -157,21 +126,21 @@ class Store:
                 wider[i] = fitting
             leaves[i] = fitting.converted(array)
         if wider:
-            self.use(Arrangement(layout.replacing(wider), rows.widened(wider, used), backends))
+            self.use(self.layout.replacing(wider), rows.widened(wider, used), self.backends)
 
     def write(self, leaves: Leaves, slots: Slots | list[int]) -> None:
         """Finish an add whose rows are written: store what is kept by slot."""
-        for backend in self._arranged().backends:
+        for backend in self.backends:
             backend.write(leaves, slots)
 
     def overwrite(self, leaves: Leaves, slots: Slots, used: int) -> None:
         """Replace some fields of stored items. Where a slot is -1, the value is only checked."""
-        before = self.arrangement
+        before = self.layout, self.rows, self.backends
         try:
             self.encode(leaves, len(slots))
             self.convert(leaves, len(slots), used)
         except BaseException:
-            self.use(before)
+            self.use(*before)
             raise
         # Of duplicates the last wins, which not every library's indexing promises.
         distinct, from_end = np.unique(slots[::-1], return_index=True)
@@ -192,16 +161,14 @@ class Store:
 
     def is_crowded(self, items: int) -> bool:
         """Whether to flush and sweep before this many items are encoded."""
-        if self.arrangement is None:
-            return False
-        for backend in self.arrangement.backends:
+        for backend in self.backends:
             if backend.is_crowded(items):
                 return True
         return self.folder is not None and self.folder.is_due
 
     def sweep(self, slots: Slots) -> None:
         """Free all that the items in these slots do not need."""
-        for backend in self._backends():
+        for backend in self.backends:
             backend.sweep(slots, self._handles(backend, slots))
 
     def _handles(self, backend: Backend, slots: Slots) -> Iterator[NDArray[Any]]:
@@ -210,32 +177,28 @@ class Store:
 
     # Reading
 
-    def decode(self, columns: Any, slots: Slots) -> Any:
-        """The items in these slots, from the columns that the compiled gather gave."""
-        layout, rows, backends = self._arranged()
-        leaves: Leaves = dict.fromkeys(layout.places)
-        leaves.update(zip(rows.fields, columns.values() if rows.keyed else columns, strict=True))
-        for backend in backends:
-            backend.read(leaves, slots)
-        return layout.structure.unflatten(iter(leaves.values()))
+    def read(self, slots: Slots, places: tuple[int, ...], gathered: Any = None) -> list[Any]:
+        """Copies of these fields of the items in these slots.
 
-    def read(self, slots: Slots, places: tuple[int, ...]) -> list[Any]:
-        """Copies of these fields of the items in these slots."""
-        _, rows, backends = self._arranged()
-        if not backends:
-            return rows.take(slots, places)
-        leaves: Leaves = dict.fromkeys(places)
-        if held := tuple(filter(rows.fields.__contains__, places)):
-            leaves.update(zip(held, rows.take(slots, held), strict=True))
-        for backend in backends:
+        `gathered` is what the sampler's compiled call gave for the rows, if it has read them.
+        """
+        held = tuple(filter(self.rows.fields.__contains__, places)) if self.backends else places
+        columns = self.rows.take(slots, held) if gathered is None else gathered
+        leaves = dict.fromkeys(places)
+        leaves.update(
+            zip(held, columns.values() if type(columns) is dict else columns, strict=True)
+        )
+        for backend in self.backends:
             backend.read(leaves, slots)
         return [leaves[i] for i in places]
 
     def take(self, slots: Slots, places: tuple[int, ...] | None = None) -> list[Any]:
         """`read` for a view: `slots` has any shape, and -1 gives zeros, "" or None."""
-        layout, _, backends = self._arranged()
-        flat, places = slots.ravel(), layout.places if places is None else places
-        if backends and len(flat) and flat.min() < 0:
+        layout, flat = self.layout, slots.ravel()
+        places = layout.places if places is None else places
+        if not self.backends:
+            leaves = self.rows.take(flat, places)
+        elif len(flat) and flat.min() < 0:
             absent = np.flatnonzero(flat < 0)
             leaves = self.read(np.where(flat < 0, flat.max(), flat), places)
             for i, leaf in zip(places, leaves, strict=True):
@@ -248,22 +211,21 @@ class Store:
 
     def column(self, i: int) -> NDArray[Any] | None:
         """One field of every slot, as a view of the rows. None if it lives in a backend."""
-        in_backend = any(i in backend.fields for backend in self._backends())
+        in_backend = any(i in backend.fields for backend in self.backends)
         return None if in_backend else self.rows.columns[i]
 
     def like(self, array: NDArray[Any]) -> Any:
         """An array of the host's, in the form and place in which `read` gives numbers."""
-        for backend in self._backends():
+        for backend in self.backends:
             array = backend.like(array)
         return array
 
-    def fetch(self, slots: Slots, field: str | None = None) -> Any:
+    def fetch(self, slots: Slots, field: str | None = None, gathered: Any = None) -> Any:
         """The items in these slots, or as a NumPy array one field of them, such as `obs.image`."""
-        self.check_open()
-        layout, slots = self.layout, np.ascontiguousarray(slots, np.int64)
+        layout, slots = self.known_layout(), np.ascontiguousarray(slots, np.int64)
         if field is not None:
             return to_numpy(self.read(slots, (layout.place(field),))[0], field)
-        return layout.structure.unflatten(iter(self.read(slots, layout.places)))
+        return layout.structure.unflatten(iter(self.read(slots, layout.places, gathered)))
 
     # The saved state
 
@@ -273,7 +235,7 @@ class Store:
         The whole form fits any store. The form `in_place` holds only the rows, whose handles point
         into the folder's files.
         """
-        if self.arrangement is None:
+        if self.layout is None:
             return None
         pools: list[dict[str, Any]] = []
         numbering: dict[int, NDArray[Any]] = {}
@@ -293,9 +255,8 @@ class Store:
                 pieces = map(numbering[i].take, pieces) if i in numbering else pieces
                 stream = ArrayStream(held.dtype, (len(slots), *held.shape), pieces)
             elif field.is_numeric:
-                stream = ArrayStream(
-                    field.dtype, (len(slots), *field.shape), self._pieces(i, slots)
-                )
+                shape = (len(slots), *field.shape)
+                stream = ArrayStream(field.dtype, shape, self._pieces(i, slots))
             else:
                 stream = ValueStream(field.kind, map(list, self._pieces(i, slots)))
             fields.append({**field.to_data(), "values": stream})
@@ -310,7 +271,7 @@ class Store:
         layout = Layout.from_data(state)
         handles: dict[int, NDArray[Any]] = {}  # what each saved handle is here
         if in_place:
-            self.use(self._arrange(layout))
+            self.use(layout, *self._arrange(layout))
             for pool, saved in zip(self.pools, state["pools"], strict=True):
                 pool.reopen(saved["blocks"])
                 handles |= dict.fromkeys(pool.fields, np.arange(pool.limit, dtype=HANDLE))
@@ -326,24 +287,19 @@ class Store:
                 require_intact(done <= len(slots))
                 if i in handles:
                     require_intact(((piece >= 0) & (piece < len(handles[i]))).all())
-                self._restore_piece(
-                    i, handles[i][piece] if i in handles else piece, chunk, in_place
-                )
+                    piece = handles[i][piece]
+                elif not in_place:
+                    field, leaves = layout.fields[i], {i: piece}
+                    require_intact(not field.is_numeric or piece.dtype == field.dtype)
+                    for backend in self.backends:
+                        backend.encode(leaves, len(chunk))
+                    self.write(leaves, chunk)
+                    piece = leaves[i]
+                if (held := self.rows.fields.get(i)) is not None:
+                    require_intact((piece.dtype, piece.shape[1:]) == (held.dtype, held.shape))
+                    self.rows.columns[i][chunk] = piece
             require_intact(done == len(slots))
         self.sweep(slots)
-
-    def _restore_piece(self, i: int, piece: Any, slots: Slots, in_place: bool) -> None:
-        layout, rows, backends = self._arranged()
-        leaves = {i: piece}
-        if not in_place and (field := layout.fields[i]).kind != "frames":
-            require_intact(not field.is_numeric or piece.dtype == field.dtype)
-            for backend in backends:
-                backend.encode(leaves, len(slots))
-            self.write(leaves, slots)
-        if i in rows.fields:
-            held: Field = rows.fields[i]
-            require_intact((leaves[i].dtype, leaves[i].shape[1:]) == (held.dtype, held.shape))
-            rows.columns[i][slots] = leaves[i]
 
 
 def _chunks(slots: Slots, item_bytes: int) -> Iterator[Slots]:

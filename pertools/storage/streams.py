@@ -43,7 +43,9 @@ def require_intact(sound: object) -> None:
         raise ValueError("the saved buffer is damaged: its items and their description disagree")
 
 
-def _pickled(value: Any) -> bytes:
+def to_bytes(value: Any, kind: str) -> bytes:
+    if kind == "text":
+        return value.encode("utf-8", "surrogatepass")
     try:
         return pickle.dumps(value, 5)
     except (pickle.PicklingError, AttributeError, TypeError):
@@ -52,10 +54,6 @@ def _pickled(value: Any) -> bytes:
         return cloudpickle.dumps(value, 5)
     except (pickle.PicklingError, TypeError) as error:
         raise TypeError(f"{value!r:.80} cannot be written to a file: {error}") from error
-
-
-def to_bytes(value: Any, kind: str) -> bytes:
-    return value.encode("utf-8", "surrogatepass") if kind == "text" else _pickled(value)
 
 
 def from_bytes(data: bytes, kind: str) -> Any:

@@ -3,15 +3,14 @@
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
 from pertools.support.arrays import as_pandas
+from pertools.support.checks import a_few, suggestion
 from pertools.support.imports import find_imported, import_path
 
-_SHOWN = 8  # names in a message
 # Classes that this process has named. One made inside a function can be found no other way.
 _NAMED: WeakValueDictionary[tuple[str, tuple[str, ...]], type] = WeakValueDictionary()
 
@@ -189,21 +188,9 @@ def difference(expected: Sequence[Any], given: Any, path: str = "") -> str:
         problems.append(f"is missing the field{'s' * (len(missing) > 1)} {a_few(missing)}")
     if extra := [key for key in given if key not in known]:
         names = a_few([_joined(path, key) for key in extra])
-        guess = choices(extra[0], expected)
+        guess = suggestion(extra[0], expected)
         problems.append(f"has the extra field{'s' * (len(extra) > 1)} {names}: {guess}")
     return " and ".join(problems)
-
-
-def choices(name: Any, known: Sequence[Any]) -> str:
-    """The end of a message about an unknown field. An item may have thousands."""
-    names = list(map(str, known))
-    guess = "".join(f"did you mean {near!r}? " for near in get_close_matches(str(name), names, 1))
-    return f"{guess}The choices are {a_few(names)}"
-
-
-def a_few(names: Sequence[Any]) -> str:
-    more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
-    return ", ".join(f"{name!r:.60}" for name in names[:_SHOWN]) + more
 
 
 def _by_label(table: Any, path: str) -> dict[Any, Any]:

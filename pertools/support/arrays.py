@@ -14,6 +14,10 @@ _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__")
 _MAX_AXES = 64  # NumPy's limit, which also ends the walk through a list that holds itself
 
 
+class RaggedError(ValueError):
+    """Parts of different shapes, which make no array."""
+
+
 def to_numpy(value: Any, name: str) -> NDArray[Any]:
     """`value` as an array, copied only if it must be. bfloat16 and its kin become float32.
 
@@ -26,7 +30,7 @@ def to_numpy(value: Any, name: str) -> NDArray[Any]:
     try:
         array = np.asarray(readable)
     except ValueError as error:
-        raise ValueError(f"{name} is ragged: its parts must all have one shape") from error
+        raise RaggedError(f"{name} is ragged: its parts must all have one shape") from error
     if array.dtype.hasobject and readable is not value:
         parts = (part.value if type(part) is _Opaque else part for part in array.flat)
         return np.fromiter(parts, object, array.size).reshape(array.shape)
@@ -57,7 +61,7 @@ def _readable(value: Any, name: str, depth: int) -> Any:
     if _TAKEN_AS_THEY_ARE.issuperset(map(type, value)):
         return value
     if depth == _MAX_AXES:
-        raise ValueError(f"{name} is ragged: it is nested more than {_MAX_AXES} deep")
+        raise RaggedError(f"{name} is ragged: it is nested more than {_MAX_AXES} deep")
     return [_readable(part, name, depth + 1) for part in value]
 
 

@@ -3,7 +3,7 @@
 import difflib
 import math
 import numbers
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -39,12 +39,18 @@ def real_number(
     return number
 
 
-def suggestion(word: object, known: Iterable[str]) -> str:
-    """The end of a message about an unknown word: the nearest known one, and all of them."""
-    names = list(known)
+def a_few(names: Sequence[object], shown: int = 8) -> str:
+    """The first names for a message, and how many more there are."""
+    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(f"{name!r:.60}" for name in names[:shown]) + more
+
+
+def suggestion(word: object, known: Iterable[object]) -> str:
+    """The end of a message about an unknown word: the nearest known one, and the others."""
+    names = list(map(str, known))
     nearest = difflib.get_close_matches(str(word), names, n=1)
     guess = f"did you mean {nearest[0]!r}? " if nearest else ""
-    return f"{guess}The choices are {', '.join(map(repr, names))}"
+    return f"{guess}The choices are {a_few(names, 40)}"
 
 
 def one_of(name: str, value: object, known: Iterable[str]) -> str:

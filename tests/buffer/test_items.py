@@ -169,7 +169,7 @@ def test_a_message_names_a_few_of_a_thousand_wrong_keys():
     buffer.add({f"right{i}": 0.0 for i in range(1000)})
     with pytest.raises(ValueError, match=r"'right0'.* and 992 more.*'wrong0'") as caught:
         buffer.add({f"wrong{i}": 0.0 for i in range(1000)})
-    assert len(str(caught.value)) < 600
+    assert len(str(caught.value)) < 1000
 
 
 def test_reseed_starts_the_stream_of_a_new_buffer():
