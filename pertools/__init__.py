@@ -17,7 +17,7 @@ _HOMES = {
         "Scheme", "ShareOfTotal", "Uniform", "UniformMixing", "UntilFull",
     ),
     "sampling": ("Draw", "Episodes", "Placement", "Sampler", "SumTree"),
-    "buffer": ("Batch", "LaBER", "ReplayBuffer"),
+    "buffer": ("Batch", "LaBER", "Mix", "ReplayBuffer"),
     "storage": ("Device", "Disk", "Finite", "Frames", "Objects"),
     "checkpoint": ("CheckpointError",),
     "writers": ("EnvWriter", "Sequences", "StepWriter", "sequence_errors"),
@@ -54,6 +54,7 @@ __all__ = [
     "LaBER",
     "LearnerLoss",
     "Linear",
+    "Mix",
     "NStep",
     "Objects",
     "Placement",
@@ -89,7 +90,7 @@ def __dir__() -> list[str]:
 if TYPE_CHECKING:
     from pertools import plots, study
     from pertools.auditing import AuditReport, assert_sampler, audit
-    from pertools.buffer import Batch, LaBER, ReplayBuffer
+    from pertools.buffer import Batch, LaBER, Mix, ReplayBuffer
     from pertools.checkpoint import CheckpointError
     from pertools.record import Recorder
     from pertools.sampling import Draw, Episodes, Placement, Sampler, SumTree

@@ -36,7 +36,7 @@ from pertools.native.cpython import (
     tuple_set,
     vector_length,
 )
-from pertools.native.memory import LINE, allocate, free, scratch_ints
+from pertools.native.memory import LINE, allocate, copy_bytes, free, scratch_ints
 from pertools.native.structs import (
     Floats,
     Ints,
@@ -154,6 +154,44 @@ def update(
     if narrow:
         free(address_of(wide))
     return status
+
+
+@entry
+def put_row(rows: Rows, item: object, slot: int) -> int:
+    """Copy one item to a slot. Returns 0, UNREADABLE, or BAD_VALUE if the slot is outside."""
+    if slot < 0 or (slot + 1) * rows.stride > len(rows.bytes):
+        return BAD_VALUE
+    if not _bind_item(rows, address_of(item), -1):
+        return UNREADABLE
+    write_row(rows, slot, 0)
+    return 0
+
+
+@entry
+def interleave(rows: Rows, batches: object, counts: Ints, places: Ints) -> object:
+    """The data of one batch, from a list of several with these counts of rows, or UNREADABLE.
+
+    Their rows go to `places` in turn. A batch whose count is 0 is not looked at.
+    """
+    fields, targets, first = rows.fields, scratch_ints(), 0
+    if len(fields) > len(targets):
+        return as_object(int_object(UNREADABLE))
+    data = _bind_new_data(rows, len(places))
+    for f in range(len(fields)):
+        targets[f] = fields[f].array
+    for b in range(len(counts) if data else 0):
+        if counts[b] == 0:
+            continue
+        if not _bind_item(rows, list_get(address_of(batches), b), counts[b]):
+            release(data)
+            return as_object(int_object(UNREADABLE))
+        for f in range(len(fields)):
+            source, target, size = fields[f].array, targets[f], fields[f].size
+            for i in range(counts[b]):
+                row = bytes_at(target + places[first + i] * size, size)
+                copy_bytes(row, bytes_at(source + i * size, size))
+        first += counts[b]
+    return as_object(data)
 
 
 @kernel

@@ -999,7 +999,9 @@ def as_errors(errors: Any, count: int, per: str, reduce: str | None = None) -> F
         if reduce not in ("mean", "max"):
             raise ValueError(f"reduce must be 'mean', 'max' or None, not {reduce!r}")
         several = to_numpy(errors, "errors")
-        if several.ndim > 1 and several.size and several.dtype.kind in "fiub":
+        if several.ndim > 1 and not len(several):
+            errors = several.ravel()
+        elif several.ndim > 1 and several.size and several.dtype.kind in "fiub":
             # Sizes, not signed errors, which would cancel.
             sizes = np.abs(several.astype(np.float64)).reshape(len(several), -1)
             errors = sizes.mean(axis=1) if reduce == "mean" else sizes.max(axis=1)

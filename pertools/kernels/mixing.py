@@ -1,0 +1,82 @@
+"""Which places of a mixed batch go to which part, and the ids that name a part's item."""
+
+from pertools.kernels.state import BAD_VALUE
+from pertools.native.compile import entry
+from pertools.native.memory import CHUNK, scratch_ints
+from pertools.native.structs import Floats, Ints
+from pertools.native.vectors import uniform
+
+# A mix's id is the part's own, with 1 + the part's number in the bits above. No part ever issues
+# such an id, so one that is passed to the wrong object is refused.
+PART_SHIFT = 55
+MAX_PARTS = CHUNK - 1
+
+
+@entry
+def deal_places(edges: Floats, position: int, counts: Ints, places: Ints) -> None:
+    """Fill `counts`, and `places` with each part's places in turn, in random order.
+
+    `edges` are the cumulative shares, the last 1. It takes `len(places)` + 2 random numbers.
+    """
+    n, parts = len(places), len(counts)
+    cursors, credits = scratch_ints(), scratch_ints()
+    # Systematic rounding: each count is its mean rounded down or up.
+    offset, dealt = uniform(position), 0
+    for p in range(parts):
+        stop = min(int(edges[p] * n + offset), n)
+        counts[p], cursors[p], credits[p] = stop - dealt, dealt, 0
+        dealt = stop
+    # Smooth weighted round-robin. Its random start gives every place the same chances.
+    place = min(int(uniform(position + 1) * n), n - 1)
+    for _ in range(n):
+        owed = 0
+        for p in range(parts):
+            credits[p] += counts[p]
+            owed = p if credits[p] > credits[owed] else owed
+        credits[owed] -= n
+        places[cursors[owed]] = place
+        cursors[owed] += 1
+        place = place + 1 if place + 1 < n else 0
+    # A stratified draw comes sorted by slot, so each part's rows are shuffled.
+    for p in range(parts):
+        first = cursors[p] - counts[p]
+        for i in range(1, counts[p]):
+            other = first + min(int(uniform(position + 2 + first + i) * (i + 1)), i)
+            places[first + i], places[other] = places[other], places[first + i]
+
+
+@entry
+def label_rows(
+    shares: Floats, counts: Ints, places: Ints, ids: Ints, probabilities: Floats
+) -> None:
+    """Turn the parts' ids and probabilities, which are in their places, into the mix's."""
+    first = 0
+    for p in range(len(counts)):
+        for i in range(first, first + counts[p]):
+            ids[places[i]] |= (p + 1) << PART_SHIFT
+            probabilities[places[i]] *= shares[p]
+        first += counts[p]
+
+
+@entry
+def split_ids(ids: Ints, counts: Ints, places: Ints, own_ids: Ints) -> int:
+    """Group ids by part, keeping their order. Returns 0, or BAD_VALUE for an id of no part."""
+    cursors, first = scratch_ints(), 0
+    for p in range(len(counts)):
+        counts[p] = 0
+    for i in range(len(ids)):
+        own_ids[i] = ids[i]  # Read once: another thread may change the caller's array.
+        p = (own_ids[i] >> PART_SHIFT) - 1
+        if not 0 <= p < len(counts):
+            return BAD_VALUE
+        counts[p] += 1
+    for p in range(len(counts)):
+        cursors[p] = first
+        first += counts[p]
+    for i in range(len(ids)):
+        p = (own_ids[i] >> PART_SHIFT) - 1
+        places[cursors[p]] = i
+        cursors[p] += 1
+    for i in range(len(ids)):
+        own_ids[i] = ids[places[i]] & ((1 << PART_SHIFT) - 1)
+    return 0
