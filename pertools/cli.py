@@ -46,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     audit.add_argument(
         "--late-updates", action="store_true", help="also test updates that come after an eviction"
     )
+    audit.add_argument("--pins", action="store_true", help="also test pinned items")
     audit.add_argument("--figure", metavar="PATH", help="save expected against observed draws")
     return parser
 

@@ -11,7 +11,7 @@ from pertools.schemes import Proportional, Scheme, presets, spec
 from pertools.support.checks import suggestion
 from pertools.support.imports import import_object
 
-_OPT_IN = ("late_updates", "seeded", "bad_input")
+_OPT_IN = ("late_updates", "seeded", "bad_input", "pins")
 _EXAMPLE = '"Proportional(alpha=0.5, beta=Linear(0.4, 1, steps=1000))"'
 
 
@@ -22,6 +22,7 @@ def run_audit(
     seed: int = 0,
     capacity: int | None = None,
     late_updates: bool = False,
+    pins: bool = False,
     figure: str | None = None,
 ) -> int:
     """Print the audit of `target`, or of the built-in schemes. Returns 0 if it passed, else 1."""
@@ -29,7 +30,7 @@ def run_audit(
         _check_figure(Path(figure))
     claim = None if expect is None else parse_scheme(expect)
     options: dict[str, Any] = {"seed": seed, "capacity": capacity, "late_updates": late_updates}
-    options["progress"] = True
+    options |= {"pins": pins, "progress": True}
     if target is None and claim is None:
         passed, report = _audit_built_in(options | dict.fromkeys(_OPT_IN, True))
     else:

@@ -1,16 +1,17 @@
 """Looks for the one setting that, if changed, would make a failed audit pass."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pertools.auditing.judge import Judge
-from pertools.auditing.oracle import Oracle
+from pertools.auditing.oracle import Oracle, value_at
 from pertools.auditing.report import Fault
 from pertools.auditing.trial import AuditTrial
 from pertools.schemes import Scheme
-from pertools.schemes.base import DRAWS, EVICTIONS, INITIALS, NORMALIZATIONS
+from pertools.schemes.base import DRAWS, EVICTIONS, INITIALS, NORMALIZATIONS, fade_of
 
 _USUAL: dict[str, tuple[Any, ...]] = {
     "draw": DRAWS,
@@ -30,7 +31,15 @@ class _Rival(NamedTuple):
 
 def _rivals(scheme: Scheme, trials: list[AuditTrial]) -> Iterator[_Rival]:
     estimated = [(name, float(value)) for trial in trials for name, value in trial.judge.guesses]
-    usual = [(name, value) for name, values in _USUAL.items() for value in values]
+    usual: list[tuple[str, Any]] = [
+        (name, value) for name, values in _USUAL.items() for value in values
+    ]
+    if fade := fade_of(scheme):
+        fades = [replace(fade, clock="sample" if fade.clock == "add" else "add"), None]
+        # The third is exp(-age / half_life), and the last a fade of the priority, not the mass.
+        for factor in (0.5, 2, math.log(2), 1 / (value_at(scheme.alpha, 0) or 1)):
+            fades.append(replace(fade, half_life=max(factor * fade.half_life, 1e-3)))
+        usual += [("fade", other) for other in fades]
     for name, value in [*list(dict.fromkeys(estimated))[:8], *usual]:
         if value != (claimed := getattr(scheme, name)):
             setting: dict[str, Any] = {name: value}

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pertools.auditing import statistics
 from pertools.auditing.draws import TWINS, BatchTests, CountTests, name_item
-from pertools.auditing.oracle import Floats, Ints, Law, Oracle, value_at
+from pertools.auditing.oracle import Floats, Ints, Law, Oracle, Signals, value_at
 from pertools.auditing.report import Evidence, Fault
 from pertools.schemes import RankBased, Schedule, Scheme, Uniform
 from pertools.schemes.base import replaces
@@ -19,7 +19,7 @@ Guesses = list[tuple[str, float]]
 _BISECTIONS = 30
 WEIGHT_TOLERANCE = 1.5e-4
 # Trials long enough to meet a rare fault, which the next update may cover up again.
-_ALWAYS_WEIGHED = ("updates", "schedules", "drift")
+_ALWAYS_WEIGHED = ("updates", "schedules", "drift", "fading")
 _FLOAT32 = np.finfo(np.float32)
 
 
@@ -66,13 +66,16 @@ class Judge:
         self._batch_tests = BatchTests(self._rng)
         self._bias = np.zeros(4)
 
-    def add(self, count: int) -> None:
-        self.oracle.add(count)
+    def add(self, count: int, pinned: bool, signals: Signals | None) -> None:
+        self.oracle.add(count, pinned, signals)
         self._law_moved()
 
-    def update(self, items: Ints, errors: Floats) -> None:
-        self.oracle.update(items, errors)
+    def update(self, items: Ints, errors: Floats | None, signals: Signals | None) -> None:
+        self.oracle.update(items, errors, signals)
         self._law_moved()
+
+    def pin(self, items: Ints, pinned: bool) -> None:
+        self.oracle.pin(items, pinned)
 
     def _law_moved(self) -> None:
         if self._count_tests is not None:
@@ -171,7 +174,7 @@ class Judge:
 
     def _weigh(self, law: Law, slots: Ints, weights: NDArray | None) -> None:
         oracle, beta = self.oracle, self.oracle.scheme.beta
-        if weights is None and beta == 0:
+        if (weights is None and beta == 0) or not law.weights_certain:
             return
         steps = range(oracle.steps - len(slots), oracle.steps)
         betas = np.array([value_at(beta, step) for step in steps])
@@ -237,7 +240,7 @@ class Judge:
 def _log_bases(oracle: Oracle) -> Floats | None:
     """The logarithm of what α is the exponent of, where the law is a plain power."""
     scheme = oracle.scheme
-    if replaces(scheme, "plan") or isinstance(scheme.alpha, Schedule):
+    if replaces(scheme, "plan") or isinstance(scheme.alpha, Schedule) or oracle.fade:
         return None
     if type(scheme).mass is RankBased.mass:
         return -np.log(oracle.ranks)

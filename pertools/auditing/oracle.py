@@ -5,18 +5,23 @@ It repeats the buffer's logic on purpose: a check that shared its code would sha
 
 import copy
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pertools.schemes import BatchPlan, Schedule, Scheme, ShareOfTotal, UntilFull
+from pertools.schemes.base import declared_signals, fade_of
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
+Signals = dict[str, Floats]
 
 _RACE_CELLS = 1 << 20
 _LONGEST_RACE = 5000
 _REDRAW_ROUNDS = 8
+# A faded mass under 1e-200 of the largest may be 0. This leaves a margin.
+_FADED_AWAY = 1e-190
 
 
 class Law:
@@ -36,6 +41,11 @@ class Law:
         if plan.uniform:
             self.chances = (1 - plan.uniform) * self.chances + plan.uniform / size
         self.newest = int(items.argmax()) if plan.newest else None
+        least = 0.0 if fade_of(scheme) is None else _FADED_AWAY
+        self.drawable = int(np.count_nonzero(self.chances > least))
+        # Weights over the buffer's largest hang on which of the faded items still count.
+        faded_away = least and ((self.chances > 0) & (self.chances <= least)).any()
+        self.weights_certain = not (faded_away and self.normalize == "buffer")
 
     @cached_property
     def free_chances(self) -> Floats:
@@ -120,6 +130,8 @@ class _Columns:
             return np.where(np.isnan(errors), oracle.priorities[slots], errors)
         if name == "age":
             return (oracle.added - 1 - oracle.items[slots]).astype(np.float64)
+        if name in oracle.signals:
+            return oracle.signals[name][slots].copy()
         if name not in _ARRAYS:
             raise AttributeError(f"items have no column {name!r}")
         oracle.reads.add(name)
@@ -140,6 +152,11 @@ class Oracle:
         self.errors = np.full(capacity, np.nan)
         self.replays = np.zeros(capacity)
         self.just_updated = np.zeros(capacity, bool)
+        self.pinned = np.zeros(capacity, bool)
+        self.fade, self.declared = fade_of(scheme), declared_signals(scheme)
+        self.signals = {name: np.zeros(capacity) for name in self.declared}
+        self._added_at_step = np.zeros(capacity, np.int64)
+        self._in_ring = True  # until a pin makes eviction pass an item over
         # A priority that comes from a sum differs in its last bits between correct samplers.
         self._summed = np.zeros(capacity, bool)
         self._slot_of = np.full(capacity + 1, -1)
@@ -167,21 +184,32 @@ class Oracle:
         known = (items >= 0) & (items < self.added)
         return self._slot_of[np.where(known, items, -1)]
 
-    def add(self, count: int) -> None:
-        if self.added + count >= len(self._slot_of):
-            self._slot_of = np.append(self._slot_of, np.full(self.added + count, -1))
+    def add(self, count: int, pinned: bool = False, signals: Signals | None = None) -> None:
+        first = self.added
+        if first + count >= len(self._slot_of):
+            self._slot_of = np.append(self._slot_of, np.full(first + count, -1))
+        self._in_ring &= not pinned
         room = min(count, self.capacity - self.size)
-        if room and isinstance(self.scheme.initial, ShareOfTotal):
-            self._admit_shares(room, self.scheme.initial)
-        elif room:
-            self._admit(np.arange(self.size, self.size + room), self.initial())
+        if room:
+            rule, slots = self.scheme.initial, np.arange(self.size, self.size + room)
+            shared = isinstance(rule, ShareOfTotal)
+            self._admit(slots, self._shares(rule, room) if shared else self.initial(), pinned)
         for _ in range(count - room):
-            victim = self.added % self.capacity
-            if self.scheme.evict == "lowest":
-                victim = int(self.priorities.argmin())
-            priority = self.initial()
+            victim, priority = self._victim(), self.initial()
             self._slot_of[self.items[victim]] = -1
-            self._admit(np.array([victim]), priority)
+            self._admit(np.array([victim]), priority, pinned)
+        if signals:
+            self.update(np.arange(first, self.added), None, signals)
+
+    def _victim(self) -> int:
+        if self.scheme.evict == "oldest" and self._in_ring:
+            return self.added % self.capacity
+        keys = self.priorities if self.scheme.evict == "lowest" else self.items
+        return int(np.where(self.pinned, np.inf, keys).argmin())
+
+    def pin(self, items: Ints, pinned: bool) -> None:
+        slots = self.slots(items)
+        self.pinned[slots[slots >= 0]], self._in_ring = pinned, False
 
     def initial(self) -> float:
         """The priority of the next new item."""
@@ -189,7 +217,7 @@ class Oracle:
         if isinstance(rule, UntilFull):
             rule = rule.priority if self.size < self.capacity else "max_stored"
         if isinstance(rule, ShareOfTotal):
-            return self._share(rule, float((stored**self.active.alpha).sum()))
+            return float(self._shares(rule, 1)[0])
         if not isinstance(rule, str):
             return rule
         if rule == "max_seen":
@@ -198,36 +226,50 @@ class Oracle:
             return 1.0
         return float(stored.max() if rule == "max_stored" else stored.mean())
 
-    def _share(self, rule: ShareOfTotal, total: float) -> float:
-        if total == 0:
-            return min(1.0, rule.cap)
-        with np.errstate(over="ignore"):
-            return min(float(np.power(total / rule.batch_size, 1 / self.active.alpha)), rule.cap)
-
-    def _admit_shares(self, count: int, rule: ShareOfTotal) -> None:
-        alpha = self.active.alpha
-        total = float((self.priorities[: self.size] ** alpha).sum())
-        shares = np.empty(count)
+    def _shares(self, rule: Any, count: int) -> Floats:
+        """The priorities of the next new items, if none is evicted. The total is a faded one."""
+        alpha, shares = self.active.alpha, np.empty(count)
+        total = float((self.priorities[: self.size] ** alpha * 2 ** -self._half_lives()).sum())
+        by_adds = self.fade is not None and self.fade.clock == "add"
+        kept = 2 ** (-1 / self.fade.half_life) if self.fade and by_adds else 1.0
         for k in range(count):
-            shares[k] = self._share(rule, total)
-            total += shares[k] ** alpha
-        self._admit(np.arange(self.size, self.size + count), shares)
+            with np.errstate(over="ignore"):
+                share = np.power(total / rule.batch_size, 1 / alpha) if total else 1.0
+            shares[k] = min(share, rule.cap)
+            total = total * kept + shares[k] ** alpha
+        return shares
 
-    def _admit(self, slots: Ints, priority: float | Floats) -> None:
+    def _half_lives(self) -> Floats:
+        """Each item's age, in half-lives."""
+        if self.fade is None:
+            return np.zeros(self.size)
+        by_adds = self.fade.clock == "add"
+        ages = self.added - 1 - self.items if by_adds else self.steps - self._added_at_step
+        return ages[: self.size] / self.fade.half_life
+
+    def _admit(self, slots: Ints, priority: float | Floats, pinned: bool) -> None:
         items = np.arange(self.added, self.added + len(slots))
         self.items[slots], self._slot_of[items] = items, slots
         self.priorities[slots], self.errors[slots], self.replays[slots] = priority, np.nan, 0
         self._summed[slots] = self.scheme.initial == "mean" and priority != 1
-        self.just_updated[slots] = False
+        self.just_updated[slots], self.pinned[slots] = False, pinned
+        self._added_at_step[slots] = self.steps
+        for name, value in self.declared.items():
+            self.signals[name][slots] = value
         self.added += len(slots)
         self.size = min(self.added, self.capacity)
         self._changed()
 
-    def update(self, items: Ints, errors: Floats) -> None:
-        slots = self.slots(items)
-        slots, errors = slots[slots >= 0], errors[slots >= 0]
-        if not len(slots):
+    def update(self, items: Ints, errors: Floats | None, signals: Signals | None = None) -> None:
+        """Signals come first, so that `priority` sees them with the errors of the same call."""
+        stored = self.slots(items) >= 0
+        slots = self.slots(items[stored])
+        for name in self.signals.keys() & (signals or {}):
+            self.signals[name][slots] = (signals or {})[name][stored]
+            self._changed()
+        if errors is None or not len(slots):
             return
+        errors = errors[stored]
         fresh = self._checked("priority", _Columns(self, slots, errors))
         self.max_seen = max(self.max_seen, float(fresh.max()))
         slots, from_end = np.unique(slots[::-1], return_index=True)
@@ -257,7 +299,13 @@ class Oracle:
         return values
 
     def masses(self) -> Floats:
-        return self._checked("mass", _Columns(self, slice(self.size)))
+        """Up to a constant, if they fade."""
+        masses = self._checked("mass", _Columns(self, slice(self.size)))
+        if self.fade is None or not masses.any():
+            return masses
+        with np.errstate(divide="ignore"):  # In logarithms, so that no age is too great.
+            logs = np.log2(masses) - self._half_lives()
+        return masses.max() * 2 ** (logs - logs.max())
 
     def law(self) -> Law:
         """The law of the next batch: the same object for as long as it does not move."""
@@ -288,4 +336,8 @@ class Oracle:
 
     def lowest(self) -> NDArray[np.bool_]:
         """The items of a full buffer that a correct sampler may take for the lowest."""
-        return self.priorities <= self.priorities.min() * (1 + NEAR_TIE)
+        return ~self.pinned & (self.priorities <= self.least_priority() * (1 + NEAR_TIE))
+
+    def least_priority(self) -> float:
+        """Of the items that can be evicted."""
+        return float(self.priorities[~self.pinned].min(initial=np.inf))

@@ -1,18 +1,21 @@
 """Calls a subject, and trusts neither what comes back nor that anything does."""
 
+import copy
 import ctypes
+import inspect
 import reprlib
 import threading
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.auditing.oracle import Floats, Ints
+from pertools.auditing.oracle import Floats, Ints, Signals
 from pertools.auditing.report import Fault
 from pertools.support.arrays import to_numpy
 
@@ -59,7 +62,11 @@ class Watchdog:
 
 
 class Subject(Protocol):
-    """The three methods through which the audit sees a buffer."""
+    """The three methods through which the audit sees a buffer.
+
+    For signals, `add` and `update` also take `signals=`. For pins, `add` also takes `pinned=`, and
+    there is a method `pin(handles, pinned)`.
+    """
 
     def add(self, tag: int) -> object: ...
 
@@ -97,16 +104,30 @@ def _describe(error: BaseException) -> str:
 
 
 class Probe:
-    """One subject. Whatever goes wrong in it is raised as a `Fault`."""
+    """One subject. Whatever goes wrong in it is raised as a `Fault`.
 
-    def __init__(self, make: Make, capacity: int, seed: int, watchdog: Watchdog):
-        self._watchdog = watchdog
+    `declared` are the scheme's signals, with the values that an update gives by default.
+    """
+
+    def __init__(
+        self, make: Make, capacity: int, seed: int, watchdog: Watchdog, declared: dict[str, float]
+    ):
+        self._watchdog, self._declared = watchdog, declared
         subject = self._call(f"make({capacity}, seed)", make, capacity, seed)
         for method in ("add", "sample", "update"):
             if not callable(getattr(subject, method, None)):
                 text = f"make returned a {type(subject).__name__}, which has no {method}()"
                 raise Fault("calls", text)
         self._subject = subject
+        self._update_takes_signals = self.takes_signals("update")
+
+    def takes_signals(self, method: str) -> bool:
+        if not self._declared:
+            return False
+        try:
+            return "signals" in inspect.signature(getattr(self._subject, method)).parameters
+        except ValueError:  # Native code may have no signature.
+            return False
 
     def _call(self, name: str, function: Callable[..., Any], *arguments: object) -> Any:
         self._watchdog.calls += 1
@@ -131,8 +152,14 @@ class Probe:
             return True
         return False
 
-    def add(self, tag: int) -> None:
-        self._call("add", self._subject.add, tag)
+    def add(self, tag: int, **keywords: Any) -> None:
+        add = partial(self._subject.add, **keywords) if keywords else self._subject.add
+        self._call("add", add, tag)
+
+    def pin(self, handles: Any, pinned: bool) -> None:
+        if not callable(pin := getattr(self._subject, "pin", None)):
+            raise Fault("pins", "the subject has no method pin(handles, pinned)")
+        self._call("pin", pin, handles, pinned)
 
     def sample(self, n: int) -> Reply:
         returned = self._call(f"sample({n})", self._subject.sample, n)
@@ -148,11 +175,15 @@ class Probe:
         checked = None if weights is None else _numbers("weights", weights, n).copy()
         return Reply(numbers.astype(np.int64), checked, (tags, handles, weights))
 
-    def update(self, handles: Any, errors: Floats) -> str | None:
-        """Returns the name of an argument that the subject changed."""
-        given, before = errors.copy(), fingerprint(handles)
-        self._call("update", self._subject.update, handles, given)
-        if given.shape != errors.shape or given.tobytes() != errors.tobytes():
+    def update(self, handles: Any, errors: Any, signals: Signals | None = None) -> str | None:
+        """Returns the name of an argument that the subject changed. `errors` may be None."""
+        update, given, before = self._subject.update, copy.copy(errors), fingerprint(handles)
+        if signals is None and self._update_takes_signals:
+            signals = {name: np.full(len(errors), value) for name, value in self._declared.items()}
+        if signals:
+            update = partial(update, signals=copy.deepcopy(signals))
+        self._call("update", update, handles, given)
+        if errors is not None and not np.array_equal(given, errors, equal_nan=True):
             return "errors"
         return "handles" if fingerprint(handles) != before else None
 

@@ -1,6 +1,7 @@
 """Runs the scenarios and weighs their evidence together."""
 
 import time
+import warnings
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
@@ -13,7 +14,7 @@ from pertools.auditing.diagnosis import diagnose
 from pertools.auditing.probe import Make, Watchdog
 from pertools.auditing.report import CHECKS, AuditReport, Evidence, Verdict
 from pertools.auditing.scenarios import scenarios
-from pertools.auditing.trial import AuditTrial, Setup, error_range
+from pertools.auditing.trial import AuditTrial, Setup, error_range, signal_ranges
 from pertools.schemes import Scheme
 from pertools.support.checks import fits_in_memory, real_number, whole_number
 
@@ -33,6 +34,7 @@ def audit(
     late_updates: bool = False,
     seeded: bool = False,
     bad_input: bool = False,
+    pins: bool = False,
     capacity: int | None = None,
     effort: float = 1.0,
     timeout: float = 15.0,
@@ -43,12 +45,14 @@ def audit(
     Args:
         make: `make(capacity, seed)` returns a fresh object with `add(tag)`,
             `sample(n) -> (tags, handles, weights)` and `update(handles, errors)`.
-        expect: The scheme that it claims to follow.
+        expect: The scheme that it claims to follow. If that declares signals, `add` and `update`
+            should take `signals=` as a buffer's do.
         seed: Decides the errors and the subjects' seeds. Default 0.
         false_alarm: The most that a correct sampler fails, over all checks together. Default 0.001.
         late_updates: Also use handles after further adds. Default False.
         seeded: Also ask for the same draws from the same seed. Default False.
         bad_input: Also ask that a NaN error and the like be refused. Default False.
+        pins: Also test `add(tag, pinned=True)` and `pin(handles, pinned)`. Default False.
         capacity: Turns on the thorough mode, which also fills a buffer of this size (up to 2^25).
         effort: Scales the number of draws, about 600,000 at the default of 1.
         timeout: Seconds of CPU time after which a call counts as hung, which fails the audit and
@@ -76,7 +80,7 @@ def audit(
     timeout = real_number("timeout", timeout, above=True)
 
     began = time.perf_counter()
-    wanted = {"late updates": late_updates, "seed": seeded, "bad input": bad_input}
+    wanted = {"late updates": late_updates, "seed": seeded, "bad input": bad_input, "pins": pins}
     planned = [s for s in scenarios(expect, capacity) if wanted.get(s.check, True)]
     trials: list[AuditTrial] = []
     bar = tqdm(
@@ -91,7 +95,7 @@ def audit(
             bar.update(len(trials) - 1 - bar.n)
 
     with bar, closing(Watchdog(timeout, show_progress)) as watchdog:
-        setup = Setup(make, expect, effort, watchdog, error_range(expect))
+        setup = Setup(make, expect, effort, watchdog, error_range(expect), signal_ranges(expect))
         seeds = np.random.SeedSequence(seed).spawn(len(planned))
         for (check, size, script), stream in zip(planned, seeds, strict=True):
             slow = len(trials) < _COLD_TRIALS or size == capacity
@@ -107,6 +111,13 @@ def audit(
     tests = sum(found.p is not None for found in evidence)
     threshold = false_alarm / max(tests, 1)
     due = {*_ALWAYS, *(scenario.check for scenario in planned), *exercised}
+    signalled = [t for t in trials if t.judge.check == "signals" and not t.judge.evidence]
+    if signalled and not exercised["signals"]:
+        due.remove("signals")
+        message = (
+            "the subject's update takes no `signals`, so only their declared values are tested"
+        )
+        warnings.warn(message, stacklevel=2)
     diagnosis = diagnose(expect, trials, threshold)
     if diagnosis is None or "alpha=" in diagnosis:
         evidence = [replace(found, text=found.exponent or found.text) for found in evidence]

@@ -1,6 +1,7 @@
 """The states that a subject is put in. Each is built to make one kind of fault large."""
 
 import copy
+import math
 import pickle
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,6 +14,7 @@ from pertools.auditing.probe import fingerprint
 from pertools.auditing.report import Fault
 from pertools.auditing.trial import AuditTrial
 from pertools.schemes import Linear, Schedule, Scheme
+from pertools.schemes.base import declared_signals, fade_of
 from pertools.support.arrays import to_numpy
 
 
@@ -210,6 +212,90 @@ def _late_updates(trial: AuditTrial, *, adds: int) -> None:
     trial.measure(f"an update that came {adds} add{'s' * (adds > 1)} late", 256, 12)
 
 
+def _signals(trial: AuditTrial) -> None:
+    """Signals with errors, alone, one at a time, not at all, and for new items."""
+    names, usual = list(trial.oracle.declared), trial.around(1, 0.3)
+
+    def give(situation: str, given: list[str], *, errors: bool) -> None:
+        reply = trial.sample(4 * trial.capacity)
+        new_errors = trial.errors_for(reply, usual) if errors else None
+        trial.update(reply, new_errors, signals=trial.signals_for(reply.tags, given))
+        trial.measure(situation, 256, 8)
+
+    trial.load(trial.capacity)
+    if not trial.probe.takes_signals("update"):
+        return
+    give("signals given with errors", names, errors=True)
+    for name in names:
+        give(f"the signal {name!r} given without errors", [name], errors=False)
+    give("errors given without signals", [], errors=True)
+    trial.add(trial.capacity // 2)
+    trial.measure("items added in the place of some that had signals", 256, 8)
+    give("signals for items that have had no error", names, errors=False)
+    if trial.probe.takes_signals("add"):
+        trial.add(trial.capacity // 2, signals=names)
+        trial.measure("items added with signals", 256, 8)
+        give("a first error for items that were added with signals", [], errors=True)
+
+
+def _fading(trial: AuditTrial, *, most: int) -> None:
+    """Ages that differ by half-lives on the claimed clock alone, and then very many half-lives."""
+    fade = trial.oracle.fade
+    assert fade is not None
+    by_adds, usual = fade.clock == "add", trial.around(1, 0.3)
+
+    def wait(half_lives: float) -> None:
+        ticks = min(math.ceil(half_lives * fade.half_life), most)
+        if by_adds:
+            trial.add(ticks)
+        else:
+            trial.draw(1, ticks)
+            trial.add(3)
+
+    trial.add(3)
+    for _ in range(4):
+        wait(min(0.7, trial.capacity / 5 / fade.half_life) if by_adds else 0.7)
+        trial.draw(1, 5)
+        trial.learn(8, usual)
+    trial.measure("items of ages up to a few half-lives", 256, 24)
+    trial.assign(usual)
+    trial.measure("after new errors for old items", 256, 24)
+    # 2^(birth / half_life) leaves float64 after 1,024 half-lives.
+    if 1100 * fade.half_life <= most:
+        wait(1100)
+        wait(1)
+        trial.assign(usual)
+        trial.measure("after 1,100 half-lives", 256, 12)
+
+
+def _pins(trial: AuditTrial) -> None:
+    """The pinned items are the oldest, or the lowest, so eviction must pass them over."""
+    capacity, usual = trial.capacity, trial.around(0.4, 0.3)
+    trial.load(capacity)
+    trial.assign(usual)
+    reply = trial.sample(capacity // 3)
+    trial.update(reply, trial.errors_for(reply, trial.around(0.1, 0.1)))
+    trial.pin(reply, True)
+    trial.measure("some items pinned", 128, 8)
+    for count in (capacity - 2, capacity + 1):
+        trial.add(count)
+        trial.measure("adds after some items were pinned", 128, 12)
+        trial.assign(usual)
+    trial.pin(trial.sample(2 * capacity), False)
+    trial.add(2)
+    trial.measure("adds after the pinned items were released", 128, 8)
+    trial.add(2, pinned=True)
+    trial.add(capacity + 1)
+    trial.measure("adds after some items were added pinned", 128, 12)
+    for _ in range(capacity):
+        if not trial.oracle.pinned.all():
+            trial.add(1, pinned=True)
+    if trial.oracle.pinned.all():
+        if not trial.probe.refuses("add", trial.first_tag + trial.oracle.added):
+            raise Fault("pins", "an add is accepted, though every item is pinned")
+        trial.measure("every item pinned", 128, 8)
+
+
 def _real_capacity(trial: AuditTrial) -> None:
     """Masses of 1 and 0.02: beyond a total of 2^18, float32 cannot resolve the small ones."""
     trial.keeps_log = False
@@ -347,3 +433,9 @@ def scenarios(scheme: Scheme, capacity: int | None) -> Iterator[Scenario]:
         yield Scenario("drift", 32, partial(_drift, count=32, rounds=32_000, n=32))
     yield Scenario("drift", 50, partial(_drift, count=70, rounds=1100, n=48))
     yield Scenario("drift", 50, partial(_drift, count=29, rounds=10, n=32))
+    if declared_signals(scheme):
+        yield Scenario("signals", 16, _signals)
+    if fade := fade_of(scheme):
+        size = int(np.clip(4 * fade.half_life, 24, 6000)) if fade.clock == "add" else 24
+        yield Scenario("fading", size, partial(_fading, most=10**5 if capacity else 6000))
+    yield Scenario("pins", 12, _pins)

@@ -51,18 +51,19 @@ class _Pertools:
 
         self.buffer = ReplayBuffer(capacity, scheme, seed=seed)
 
-    def add(self, tag: int) -> None:
-        """Store an item that carries `tag`."""
-        self.buffer.add({"tag": tag})
+    def add(self, tag: int, signals: Any = None, pinned: bool = False) -> None:
+        self.buffer.add({"tag": tag}, signals=signals, pinned=pinned)
+
+    def pin(self, handles: Any, pinned: bool) -> None:
+        self.buffer.pin(handles, pinned)
 
     def sample(self, n: int) -> Drawn:
         """The tags, handles and weights of `n` draws."""
         batch = self.buffer.sample(n)
         return batch.data["tag"], batch.ids, batch.weights
 
-    def update(self, handles: Any, errors: Floats) -> None:
-        """Give the items of `handles` their signed `errors`."""
-        self.buffer.update(handles, errors)
+    def update(self, handles: Any, errors: Floats, signals: Any = None) -> None:
+        self.buffer.update(handles, errors, signals=signals)
 
 
 def pertools_subject(scheme: Scheme) -> Make:

@@ -1,7 +1,7 @@
 """One subject and its judge, driven in step, with the moves that scenarios are written in."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from pertools.auditing.judge import Judge
-from pertools.auditing.oracle import NEAR_TIE, Floats, Ints, Oracle
+from pertools.auditing.oracle import NEAR_TIE, Floats, Ints, Oracle, Signals
 from pertools.auditing.probe import Make, Probe, Reply, Watchdog
 from pertools.auditing.report import Fault
 from pertools.schemes import Schedule, Scheme, ShareOfTotal
-from pertools.schemes.base import replaces
+from pertools.schemes.base import declared_signals, replaces
 
 Errors = Callable[[Ints], Floats]
 # Errors lie on a grid of this many steps a doubling, so that rounding cannot reorder them.
@@ -31,6 +31,7 @@ class Setup:
     effort: float
     watchdog: Watchdog
     error_range: tuple[float, float]
+    signal_ranges: dict[str, tuple[float, float]]
 
 
 def error_range(scheme: Scheme) -> tuple[float, float]:
@@ -51,6 +52,27 @@ def error_range(scheme: Scheme) -> tuple[float, float]:
     fits(1)
     low = next((e for e in (1e-12, 1e-6, 1e-3, 0.1) if fits(e)), 0.5)
     return low, next((e for e in (1e30, 1e12, 1e6, 1e3, 30.0, 5.0) if fits(e)), 1.5)
+
+
+def signal_ranges(scheme: Scheme) -> dict[str, tuple[float, float]]:
+    """For each signal, the widest of a few ranges near its declared value that the scheme takes."""
+
+    def fits(name: str, ends: tuple[float, float]) -> bool:
+        oracle = Oracle(scheme, 9)
+        oracle.add(9)
+        try:
+            oracle.update(np.arange(9), np.ones(9), {name: np.linspace(*ends, 9)})
+            return bool(oracle.masses().max() <= 1e31)
+        except ValueError:
+            return False
+
+    ranges = {}
+    for name, value in declared_signals(scheme).items():
+        unit = value or 1.0
+        candidates = [(unit / 8, 4 * unit), (unit / 8, unit), (unit, 4 * unit), (-unit, -unit / 8)]
+        low, high = sorted(next((ends for ends in candidates if fits(name, ends)), (value, value)))
+        ranges[name] = low, high
+    return ranges
 
 
 class AuditTrial:
@@ -78,7 +100,8 @@ class AuditTrial:
         )
 
     def subject(self, seed: int) -> Probe:
-        return Probe(self.setup.make, self.capacity, seed, self.setup.watchdog)
+        setup = self.setup
+        return Probe(setup.make, self.capacity, seed, setup.watchdog, self.oracle.declared)
 
     def _to_judge(self, method: str, *arguments: Any) -> None:
         if self.keeps_log:
@@ -111,12 +134,18 @@ class AuditTrial:
             size * np.exp(spread * self.rng.standard_normal(len(items)).clip(-3, 3))
         )
 
-    def add(self, count: int) -> None:
+    def add(self, count: int, *, pinned: bool = False, signals: Sequence[str] = ()) -> None:
         """Add about `count` items, avoiding ties that a correct sampler may break either way."""
         oracle = self.oracle
         goal = oracle.added + count
         while oracle.added < goal:
-            if not any(self._add_untied(goal - oracle.added) for _ in range(_TIE_BREAKS)):
+            wanted = goal - oracle.added
+            if oracle.fade and isinstance(self.scheme.initial, ShareOfTotal):
+                # Shares of a fading total dwindle, and correct samplers underflow differently.
+                wanted = min(wanted, math.ceil(50 * oracle.fade.half_life))
+                if oracle.size and oracle.initial() < 1e-20:
+                    self.learn(8, self.around(1))
+            if not any(self._add_untied(wanted, pinned, signals) for _ in range(_TIE_BREAKS)):
                 return
 
     def load(self, count: int) -> None:
@@ -127,7 +156,7 @@ class AuditTrial:
                 self.assign(self.around(0.3))
             self.add(count - self.capacity)
 
-    def _add_untied(self, wanted: int) -> bool:
+    def _add_untied(self, wanted: int, pinned: bool, signals: Sequence[str]) -> bool:
         """Add items whose fate is certain, or else move some priorities and return False."""
         oracle = self.oracle
         stored, count = oracle.priorities[: oracle.size], wanted
@@ -139,9 +168,13 @@ class AuditTrial:
         if not count:
             self.learn(min(oracle.size, 64), self.around(0.3 * (np.median(stored) or 1)))
             return False
-        for item in range(oracle.added, oracle.added + count):
-            self.probe.add(self.first_tag + item)
-        self._to_judge("add", count)
+        values = self.signals_for(np.arange(count), signals)
+        for k in range(count):
+            keywords: dict[str, Any] = {"pinned": True} if pinned else {}
+            if values:
+                keywords["signals"] = {name: float(column[k]) for name, column in values.items()}
+            self.probe.add(self.first_tag + oracle.added + k, **keywords)
+        self._to_judge("add", count, pinned, values)
         return True
 
     def _tied_victims(self) -> int:
@@ -152,14 +185,14 @@ class AuditTrial:
             return 1
         # A share of the total may fall to the lowest priority while the group is being evicted.
         steady = not isinstance(self.scheme.initial, ShareOfTotal)
-        above = oracle.initial() > oracle.priorities.min() * (1 + 100 * NEAR_TIE)
+        above = oracle.initial() > oracle.least_priority() * (1 + 100 * NEAR_TIE)
         return tied if steady and above else 0
 
     def _possible(self, n: int) -> int:
         """The batch size nearest to n that the scheme can draw."""
         if self.scheme.draw != "without_replacement":
             return n
-        return min(n, int(np.count_nonzero(self.oracle.law().chances)))
+        return min(n, self.oracle.law().drawable)
 
     def sample(self, n: int) -> Reply:
         reply = self.probe.sample(self._possible(n))
@@ -174,11 +207,33 @@ class AuditTrial:
             given = [ones if reply.weights is None else reply.weights for reply in replies]
         self._to_judge("batches", items, np.array(given) if given else None)
 
-    def update(self, reply: Reply, errors: Floats, handles: Any = None) -> None:
-        changed = self.probe.update(reply.returned[1] if handles is None else handles, errors)
-        if changed:
+    def update(
+        self,
+        reply: Reply,
+        errors: Floats | None,
+        handles: Any = None,
+        signals: Signals | None = None,
+    ) -> None:
+        """Without `signals`, each that the scheme declares is given its declared value."""
+        handles = reply.returned[1] if handles is None else handles
+        if changed := self.probe.update(handles, errors, signals):
             self.judge.contradict("arrays", f"update changes the caller's {changed} in place")
-        self._to_judge("update", self.items(reply), errors)
+        if signals is None:
+            signals = {n: np.full(len(reply.tags), v) for n, v in self.oracle.declared.items()}
+        self._to_judge("update", self.items(reply), errors, signals)
+
+    def pin(self, reply: Reply, pinned: bool) -> None:
+        self.probe.pin(reply.returned[1], pinned)
+        self._to_judge("pin", self.items(reply), pinned)
+
+    def signals_for(self, items: Ints, names: Iterable[str]) -> Signals:
+        """Values of these signals, exact in float32, and the same wherever an item repeats."""
+        signals = {}
+        for name in names:
+            distinct, places = np.unique(items, return_inverse=True)
+            values = self.rng.uniform(*self.setup.signal_ranges[name], len(distinct))
+            signals[name] = values.astype(np.float32).astype(np.float64)[places]
+        return signals
 
     def items(self, reply: Reply) -> Ints:
         return reply.tags - self.first_tag

@@ -1,7 +1,7 @@
 """Samplers with one fault each, the scheme that each claims, and the check that must catch it."""
 
 from collections import deque
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -574,3 +574,188 @@ class OutputArraysReused(PlainSampler):
         kept = vars(self).setdefault("kept", {}).setdefault(n, weights)
         kept[:] = weights
         return tags, handles, kept
+
+
+# ---- Signals, fading and pins
+
+
+@dataclass(frozen=True)
+class Doubt(pt.Scheme):
+    signals = {"std": 1.0, "bonus": 0.0}  # noqa: RUF012
+    depends_on = ("priority", "std")
+
+    def priority(self, items):
+        return self.bounded(np.abs(items.error) + items.bonus)
+
+    def mass(self, items):
+        return (items.priority / items.std) ** self.alpha
+
+
+class Doubting(PlainSampler):
+    """Follows `Doubt` correctly."""
+
+    def __init__(self, scheme, capacity, seed):
+        super().__init__(scheme, capacity, seed)
+        self.columns = {name: np.full(capacity, value) for name, value in scheme.signals.items()}
+
+    def add(self, tag, signals=None):
+        super().add(tag)
+        self.give(self.ids.argmax(), self.scheme.signals | (signals or {}))
+
+    def give(self, slots, signals):
+        for name, values in signals.items():
+            self.columns[name][slots] = values
+
+    def update(self, handles, errors, signals=None):
+        self.give(handles[:, 0], signals or {})
+        if errors is not None:
+            super().update(handles, np.abs(errors) + self.columns["bonus"][handles[:, 0]])
+
+    def masses(self):
+        return super().masses() / self.columns["std"][: self.size] ** self.scheme.alpha
+
+
+@specimen(Doubt(beta=0), "signals")
+class NewItemInheritsTheSlotsSignals(Doubting):
+    def add(self, tag, signals=None):
+        PlainSampler.add(self, tag)
+        self.give(self.ids.argmax(), signals or {})
+
+
+@specimen(Doubt(), "signals")
+class AddIgnoresSignals(Doubting):
+    def add(self, tag, signals=None):
+        super().add(tag)
+
+
+@specimen(Doubt(), "signals")
+class UnnamedSignalsAreReset(Doubting):
+    def update(self, handles, errors, signals=None):
+        super().update(handles, errors, self.scheme.signals | (signals or {}))
+
+
+@specimen(Doubt(beta=0), "signals")
+class SignalsWaitForAnError(Doubting):
+    def update(self, handles, errors, signals=None):
+        if errors is not None:
+            super().update(handles, errors, signals)
+
+
+@specimen(Doubt(), "signals")
+class PrioritySeesTheSignalsTooLate(Doubting):
+    def update(self, handles, errors, signals=None):
+        super().update(handles, errors)
+        super().update(handles, None, signals)
+
+
+class Fading(PlainSampler):
+    """Follows a `Fade` correctly."""
+
+    def __init__(self, scheme, capacity, seed):
+        super().__init__(scheme, capacity, seed)
+        self.births = np.zeros(capacity)
+
+    def clock(self):
+        return self.added if self.scheme.fade.clock == "add" else self.calls
+
+    def add(self, tag):
+        super().add(tag)
+        self.births[self.ids.argmax()] = self.clock()
+
+    def factors(self):
+        births = self.births[: self.size]
+        return 2 ** ((births - births.max()) / self.scheme.fade.half_life)
+
+    def masses(self):
+        return super().masses() * self.factors()
+
+
+BY_ADDS = pt.Proportional(beta=0, fade=pt.Fade(5))
+BY_SAMPLES = pt.Proportional(beta=0, fade=pt.Fade(30, clock="sample"))
+
+
+@specimen(BY_ADDS, "fading")
+class FadesThePriorityNotTheMass(Fading):
+    def factors(self):
+        return super().factors() ** self.scheme.alpha
+
+
+@specimen(BY_SAMPLES, "fading")
+class FadesByTheOtherClock(Fading):
+    def clock(self):
+        return self.added
+
+
+@specimen(BY_SAMPLES, "fading")
+class AnUpdateMakesAnItemYoung(Fading):
+    def update(self, handles, errors):
+        super().update(handles, errors)
+        self.births[handles[:, 0]] = self.clock()
+
+
+@specimen(BY_ADDS, "fading")
+class FadeStopsBeforeItWouldOverflow(Fading):
+    def clock(self):
+        return (
+            min(self.added, 1000 * self.scheme.fade.half_life)
+            if self.capacity < 100
+            else self.added
+        )
+
+
+@specimen(pt.Proportional(fade=pt.Fade(5)), "fading")
+class WeightsIgnoreTheFade(Fading):
+    def weights(self, chances, slots):
+        return super().weights(PlainSampler.masses(self), slots)
+
+
+class Pinning(PlainSampler):
+    """Keeps pinned items correctly."""
+
+    def __init__(self, scheme, capacity, seed):
+        super().__init__(scheme, capacity, seed)
+        self.pinned = np.zeros(capacity, bool)
+
+    def add(self, tag, pinned=False):
+        if self.pinned.all():
+            raise ValueError("every item is pinned")
+        super().add(tag)
+        self.pinned[self.ids.argmax()] = pinned
+
+    def pin(self, handles, pinned):
+        self.pinned[handles[:, 0]] = pinned
+
+    def victim(self):
+        keys = self.priorities if self.scheme.evict == "lowest" else self.ids
+        return np.where(self.pinned, np.inf, keys).argmin()
+
+
+@specimen(pt.Proportional(beta=0, evict="lowest"), "pins")
+class TheLowestGoesThoughPinned(Pinning):
+    def victim(self):
+        return self.priorities.argmin()
+
+
+@specimen(BLIND, "pins")
+class APinIsForEver(Pinning):
+    def pin(self, handles, pinned):
+        self.pinned[handles[:, 0]] |= pinned
+
+
+@specimen(BLIND, "pins")
+class AddIgnoresPinned(Pinning):
+    def add(self, tag, pinned=False):
+        super().add(tag)
+
+
+@specimen(BLIND, "pins")
+class PinnedItemsAreFavoured(Pinning):
+    def masses(self):
+        return super().masses() * (1 + self.pinned[: self.size])
+
+
+@specimen(BLIND, "pins")
+class AddsToAllPinnedAreDroppedInSilence(Pinning):
+    def add(self, tag, pinned=False):
+        if not self.pinned.all():
+            super().add(tag, pinned)

@@ -5,6 +5,7 @@ import pytest
 
 import pertools as pt
 from pertools.auditing.subjects import pertools_subject
+from tests.auditing.specimens import Doubt
 
 DISTINCT = "without_replacement"
 
@@ -46,12 +47,15 @@ class Softmax(pt.Scheme):
         Fading(),
         EveryColumn(),
         Softmax(),
+        Doubt(evict="lowest", fade=pt.Fade(40, clock="sample")),
+        pt.Proportional(fade=pt.Fade(2.5), normalize="buffer", initial=pt.ShareOfTotal(8, 50)),
+        pt.Uniform(fade=pt.Fade(3), draw=DISTINCT),
     ],
     ids=lambda scheme: type(scheme).__name__,
 )
 def test_our_buffer_passes(scheme):
-    options = {"late_updates": True, "seeded": True, "bad_input": True, "effort": 0.25}
-    pt.assert_sampler(pertools_subject(scheme), scheme, **options)
+    options = {"late_updates": True, "seeded": True, "bad_input": True, "pins": True}
+    pt.assert_sampler(pertools_subject(scheme), scheme, effort=0.25, **options)
 
 
 @pytest.mark.parametrize(
@@ -62,6 +66,7 @@ def test_our_buffer_passes(scheme):
         (pt.PSER(rho=0.6, beta=0), pt.PSER(beta=0)),
         (pt.ERE(eta=0.998), pt.ERE()),
         (pt.Uniform(), pt.CER()),
+        (pt.Uniform(fade=pt.Fade(1100)), pt.Uniform(fade=pt.Fade(1000))),
     ],
     ids=lambda scheme: type(scheme).__name__,
 )

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -5,7 +6,15 @@ import pytest
 
 import pertools as pt
 from experiments.audits.plain_sampler import PlainSampler
-from tests.auditing.specimens import SPECIMENS
+from tests.auditing.specimens import (
+    BY_ADDS,
+    BY_SAMPLES,
+    SPECIMENS,
+    Doubt,
+    Doubting,
+    Fading,
+    Pinning,
+)
 
 # A quarter of the default draws catches all the others.
 SUBTLE = (
@@ -30,6 +39,7 @@ def test_each_fault_fails_its_check(name):
         late_updates=check == "late updates",
         seeded=check == "seed",
         bad_input=check == "bad input",
+        pins=check == "pins",
     )
     assert not report.passed
     failed = [verdict for verdict in report.verdicts if not verdict.passed]
@@ -86,6 +96,34 @@ class Lists(PlainSampler):
 )
 def test_harmless_differences_pass(kind, scheme):
     pt.assert_sampler(partial(kind, scheme), scheme, late_updates=True, effort=0.5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "scheme", "check"),
+    [
+        (Doubting, Doubt(), "signals"),
+        (Fading, BY_ADDS, "fading"),
+        (Fading, replace(BY_SAMPLES, beta=0.5), "fading"),
+        (Pinning, pt.Proportional(), "pins"),
+        (Pinning, pt.Proportional(evict="lowest"), "pins"),
+    ],
+)
+def test_right_signals_fading_and_pins_pass(kind, scheme, check):
+    report = pt.assert_sampler(partial(kind, scheme), scheme, pins=check == "pins", effort=0.1)
+    assert report.table.set_index("check").draws[check] > 0
+
+
+def test_a_wrong_fade_is_named():
+    make, expect, _ = SPECIMENS["FadesByTheOtherClock"]
+    assert (
+        "fade=Fade(half_life=30.0, clock='add') in" in pt.audit(make, expect, effort=0.1).diagnosis
+    )
+
+
+def test_signals_that_cannot_be_given_are_not_reported_as_tested():
+    with pytest.warns(UserWarning, match="takes no `signals`"):
+        report = pt.assert_sampler(partial(PlainSampler, Doubt()), Doubt(), effort=0.05)
+    assert "signals" not in report.table.check.tolist()
 
 
 def test_tensors_pass():
