@@ -8,10 +8,11 @@ from pertools.record import tables
 from pertools.record.history import History, Look, age_shares, priority_bins, total_bins
 from pertools.record.tables import Columns, Floats, Rows
 from pertools.sampling import Sampler
-from pertools.schemes.base import replaces
+from pertools.schemes.base import fade_of, replaces
 
 EXACT_ITEMS = 2**17  # looks during a run see every item up to this many ...
 SAMPLED_ITEMS = 2**14  # ... and this many of more
+_FEWEST_IN_EFFECT = 200  # items on which such a sample's row may rest
 LORENZ_POINTS = np.linspace(0, 1, 101)
 
 
@@ -22,7 +23,13 @@ def spacing(steps: int, size: int) -> int:
 
 def stored_items(sampler: Sampler, *, exact: bool) -> Columns:
     whole = exact or len(sampler) <= EXACT_ITEMS
-    return sampler.columns(at_most=None if whole else SAMPLED_ITEMS)
+    items = sampler.columns(at_most=None if whole else SAMPLED_ITEMS)
+    if not whole and fade_of(sampler.scheme):
+        # A fade may leave all of the mass with a few recent items, which a sample misses.
+        chances = items["probability"]
+        if not chances.any() or np.square(normalized(chances)).sum() > 1 / _FEWEST_IN_EFFECT:
+            return sampler.columns()
+    return items
 
 
 def drawable_items(items: Columns) -> Columns:

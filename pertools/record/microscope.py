@@ -14,11 +14,13 @@ from pertools.record.looks import normalized
 from pertools.record.tables import Columns, Floats, Rows
 from pertools.sampling import Sampler
 from pertools.schemes import Scheme
+from pertools.schemes.base import declared_signals, fade_of
 from pertools.support.arrays import to_numpy
 
 BETAS = np.arange(11) / 10
 CHUNK = 1024  # items given to `true_errors` at once
 ERROR_ROWS = 1024
+_RECENT = 16  # half-lives, within which a fading scheme has nearly all of its mass
 
 
 def even_sample(items: Columns, at_most: int) -> Columns:
@@ -31,6 +33,36 @@ def even_sample(items: Columns, at_most: int) -> Columns:
     offsets = np.arange(at_most) * 0.6180339887498949 % 1
     places = bounds[:-1] + (offsets * np.diff(bounds)).astype(np.int64)
     return {name: column[places] for name, column in items.items()}
+
+
+def choose(scheme: Scheme, items: Columns, at_most: int) -> Columns:
+    """The items to ask about. `_share` says how many each stands for, against the mean.
+
+    An even sample would miss the few recent items that hold a fading scheme's mass, so half is
+    then taken from those. `_even` marks the part that is an even sample of all.
+    """
+    count, recent = len(items["id"]), _half_lives(scheme, items) < _RECENT
+    if count <= at_most or recent.mean() >= 0.5:
+        chosen = dict(even_sample(items, at_most))
+        return chosen | {"_share": np.ones(len(chosen["id"])), "_even": chosen["drawable"]}
+    parts = []
+    for part in (~recent, recent):
+        chosen = dict(even_sample({k: column[part] for k, column in items.items()}, at_most // 2))
+        parts.append(
+            chosen | {"_share": np.full(len(chosen["id"]), part.sum() / len(chosen["id"]))}
+        )
+    chosen = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    shares = chosen["_share"]
+    even = np.diff(np.floor(np.cumsum(shares / shares[0])), prepend=0) > 0
+    return chosen | {"_share": shares / shares.mean(), "_even": even}
+
+
+def _half_lives(scheme: Scheme, items: Columns) -> Floats:
+    """How many half-lives each item is older than the youngest."""
+    if (fade := fade_of(scheme)) is None:
+        return np.zeros(len(items["id"]))
+    ages = items["age" if fade.clock == "add" else "sample_age"]
+    return (ages - ages.min()) / fade.half_life
 
 
 def measure_errors(true_errors: Callable[[Any], Any], ids: NDArray[np.int64]) -> Floats | None:
@@ -79,6 +111,12 @@ class _Items:
     age: Floats
     replays: Floats
     size: int
+    signals: Columns
+
+    def __getattr__(self, name: str) -> Floats:
+        if name not in self.signals:
+            raise AttributeError(f"items have no column {name!r}")
+        return self.signals[name].copy()
 
     @cached_property
     def rank(self) -> Floats:
@@ -93,43 +131,54 @@ class _Items:
 def refreshed(
     scheme: Scheme, items: Columns, errors: Floats, step: int, size: int, batch_size: int
 ) -> tuple[Floats, Floats]:
-    """The priorities and probabilities that an update of every item with `errors` would give."""
+    """The priorities, and shares of the draws, that an update with `errors` would give."""
     columns = [np.array(column, np.float64) for column in (
         errors, items["priority"], items["age"], items["replays"]
     )]  # fmt: skip
-    before = _Items(columns[0], columns[1], columns[2], columns[3], size)
+    signals, share = {name: items[name] for name in declared_signals(scheme)}, items["_share"]
+    before = _Items(columns[0], columns[1], columns[2], columns[3], size, signals)
     priority = np.array(scheme.priority(before), np.float64)
     plan = scheme.plan(step, size)
     if plan.window is not None:
-        return priority, normalized(items["probability"])
-    with np.errstate(over="ignore"):
+        return priority, normalized(items["probability"] * share)
+    with np.errstate(over="ignore", divide="ignore"):
         mass = np.asarray(scheme.mass(replace(before, priority=priority.copy())), np.float64)
-    by_mass = normalized(np.minimum(mass, np.finfo(np.float64).max))
-    fresh = (1 - plan.uniform) * by_mass + plan.uniform / len(priority)
+        mass = np.minimum(mass, np.finfo(np.float64).max)
+        if fade_of(scheme) and mass.any():  # In logarithms, so that no age is too great.
+            logs = np.log2(mass) - _half_lives(scheme, items)
+            mass = 2 ** (logs - logs.max())
+    by_mass = normalized(normalized(mass) * share)
+    fresh = (1 - plan.uniform) * by_mass + plan.uniform * share / len(priority)
     youngest = items["age"].argmin()
     # The newest item has a place of its own in each batch. A sample may have missed that item.
     if plan.newest and items["probability"][youngest] * batch_size > 1 - 1e-9:
         fresh *= (batch_size - 1) * len(fresh) / size
-        fresh[youngest] += 1
+        fresh[youngest] += share[youngest]
     return priority, normalized(fresh)
 
 
 def weighted_estimate(
-    probability: Floats, values: Floats, betas: Floats, batch_size: int, normalize: str
+    probability: Floats,
+    values: Floats,
+    betas: Floats,
+    batch_size: int,
+    normalize: str,
+    share: Any = 1.0,
 ) -> dict[str, Floats]:
     """Exact moments of mean(w · value) over independent draws, against uniform draws, by β.
 
     `bias` and `variance_ratio` are for weights scaled to a mean of 1, so they do not depend on
-    the normalisation. The `scale` columns are the mean weights that normalisation leaves.
+    the normalisation. The `scale` columns are the mean weights that normalisation leaves. Each
+    value stands for `share` items, against the mean, and has the `probability` of all of them.
     """
     count, largest = len(values), values.max()
     values = values / largest if largest else values
-    order = np.argsort(-probability)[: np.count_nonzero(probability)]
-    chance, value = probability[order], values[order]
+    order = np.argsort(-probability / share)[: np.count_nonzero(probability)]
+    chance, value, each = probability[order], values[order], (probability / share)[order]
     betas = betas[:, None]
     with np.errstate(all="ignore"):
         # Weights over the largest possible one: they rise along a row, and cannot overflow.
-        weights = np.exp(betas * (np.log(chance[-1]) - np.log(chance)))
+        weights = np.exp(betas * (np.log(each[-1]) - np.log(each)))
         masses = chance * weights
         mean_weight = masses.sum(axis=1)
         mean = (masses * value).sum(axis=1) / mean_weight
@@ -137,11 +186,12 @@ def weighted_estimate(
         variance = (chance * np.square(scaled - mean[:, None])).sum(axis=1)
         divisors = {
             "buffer": np.ones((1, 1)),
-            "none": (count * chance[-1]) ** -betas,
+            "none": (count * each[-1]) ** -betas,
             "batch": _inverse_batch_maximum(chance, weights, batch_size),
         }
         scales = {f"scale_{how}": (masses * by).sum(axis=1) for how, by in divisors.items()}
-        target, spread = values.mean() or np.nan, np.ptp(values) and values.var()
+        target = (share * values).mean() or np.nan
+        spread = np.ptp(values) and (share * np.square(values - target)).mean()
         return {
             "beta": betas[:, 0],
             "bias": mean / target - 1,
@@ -164,30 +214,31 @@ def _inverse_batch_maximum(chance: Floats, weights: Floats, batch_size: int) -> 
 def examine(sampler: Sampler, items: Columns, errors: Floats, batch_size: int) -> dict[str, Rows]:
     """One look's rows of the `staleness`, `bias` and `errors` tables."""
     scheme, step, size, beta = sampler.active_scheme, sampler.steps, sampler.drawable, sampler.beta
-    probability = normalized(items["probability"])
+    share, even = items["_share"], items["_even"]
+    probability = normalized(items["probability"] * share)
     fresh_priority, fresh = refreshed(scheme, items, errors, step, size, batch_size)
-    sizes, since = np.abs(errors), items["since_update"]
-    by_beta = weighted_estimate(
-        probability, sizes, np.append(BETAS, beta), batch_size, scheme.normalize
-    )
+    sizes, since = np.abs(errors), items["since_update"][even]
+    betas = np.append(BETAS, beta)
+    by_beta = weighted_estimate(probability, sizes, betas, batch_size, scheme.normalize, share)
     staleness = {
         **{name: column[-1] for name, column in by_beta.items()},
         "step": step,
         "looked": len(errors),
-        "rank_correlation": rank_correlation(items["priority"], sizes),
+        "rank_correlation": rank_correlation(items["priority"][even], sizes[even]),
         "total_variation": np.abs(probability - fresh).sum() / 2,
         "since_update_mean": since.mean(),
         "since_update_median": np.median(since),
         "since_update_max": since.max(),
-        "never_updated": np.isnan(items["error"]).mean(),
+        "never_updated": np.isnan(items["error"][even]).mean(),
     }
     pairs = {
         **items,
         "stored_error": items["error"],
         "true_error": errors,
         "fresh_priority": fresh_priority,
-        "fresh_probability": fresh * (len(errors) / size),
+        "fresh_probability": fresh * (len(errors) / size / share),
     }
+    pairs = {name: column[even] for name, column in pairs.items()}
     return {
         "staleness": tables.make("staleness", **staleness),
         "bias": tables.make("bias", step=step, **{k: column[:-1] for k, column in by_beta.items()}),

@@ -420,7 +420,7 @@ class Recorder:
         look.rows["distribution"] = looks.distribution(items, look.step, len(sampler), share_seen)
         true_errors = self._true_errors
         if true_errors is not None and any(name in wanted for name in MICROSCOPE_TABLES):
-            items = microscope.even_sample(items, self._microscope_items)
+            items = microscope.choose(sampler.active_scheme, items, self._microscope_items)
             look.rows["errors"] = self._history.latest_errors
             with self._unless_owner_dropped():
                 errors = microscope.measure_errors(

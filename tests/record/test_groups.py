@@ -179,3 +179,38 @@ def test_without_by_there_are_no_groups():
     assert pt.Recorder(by=["task"]).groups().empty
     with pytest.raises(ValueError, match="by="):
         pt.Recorder().groups()
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_the_parts_of_a_mix_record_the_steps_that_their_windows_start_at(on_device):
+    if on_device:
+        pytest.importorskip("torch", reason="needs the torch extra")
+
+    def part(seed):
+        by = {"task": "task", "late": lambda data: data["t"] > 24}
+        recorder = pt.Recorder(by=by, true_errors=lambda data: data["t"] + 1.0, every=7)
+        buffer = pt.ReplayBuffer(
+            20, pt.Proportional(eps=0), seed=seed, recorder=recorder, episodes=pt.Episodes(3),
+            storage=pt.Device("cpu") if on_device else None,
+        )  # fmt: skip
+        t = np.arange(30)
+        buffer.extend({"t": t, "task": t % 5, "terminated": t % 5 == 4}, t + 1.0)
+        return buffer
+
+    parts, starts = {"a": part(0), "b": part(1)}, defaultdict(list)
+    mix = pt.Mix(parts, shares={"a": 1, "b": 3}, seed=0)
+    for _ in range(30):
+        batch = mix.sample(10, view=pt.Window(3))
+        first = np.asarray(batch.data["t"][:, 0])
+        mix.update(batch.ids, first + 1.0)
+        for name, t in zip(mix.parts(batch.ids), first.tolist(), strict=True):
+            starts[name].append(t)
+    for name, buffer in parts.items():
+        tables, drawn = buffer.recorder.tables(), np.array(starts[name])
+        tasks, late = (tables["groups"][tables["groups"].by == by] for by in ("task", "late"))
+        assert tasks.groupby("group").draws.sum().tolist() == [*np.bincount(drawn % 5), 0, 0]
+        assert late.groupby("group").draws.sum().tolist() == np.bincount(drawn > 24).tolist()
+        assert (tasks.stored == 0.2).all()
+        assert tables["batches"].batch_size.sum() == len(drawn)
+        assert tables["distribution"][["size", "looked"]].values.tolist() == [[20, 12]] * 5
+        assert tables["staleness"].total_variation.max() < 1e-12

@@ -1,10 +1,12 @@
 import itertools
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 from scipy import stats
 
 import pertools as pt
+from pertools.record.looks import EXACT_ITEMS
 from pertools.record.microscope import weighted_estimate
 
 SCHEMES = [
@@ -19,6 +21,10 @@ SCHEMES = [
     pt.CER(alpha=0.5),
     pt.ERE(min_window=20),
     pt.Proportional(alpha=pt.Linear(0.2, 1, steps=100)),
+    pt.Proportional(fade=pt.Fade(30)),
+    pt.Uniform(fade=pt.Fade(0.1)),
+    pt.UniformMixing(share=0.3, fade=pt.Fade(9, clock="sample")),
+    pt.CuriousReplay(fade=pt.Fade(50)),
 ]
 
 
@@ -40,6 +46,65 @@ def test_staleness_is_the_distance_to_a_real_refresh(loop, scheme):
     np.testing.assert_allclose(errors.fresh_probability, fresh.probability)
     after = run.recorder.staleness().iloc[-1]
     assert (after.total_variation, after.since_update_max) == pytest.approx((0, 0), abs=1e-12)
+
+
+@dataclass(frozen=True)
+class Doubt(pt.Scheme):
+    signals = {"std": 1.0, "bonus": 0.0}  # noqa: RUF012
+    depends_on = ("priority", "std")
+
+    def priority(self, items):
+        return np.abs(items.error) + items.bonus
+
+    def mass(self, items):
+        return (items.priority / items.std) ** self.alpha
+
+
+@pytest.mark.parametrize("scheme", [Doubt(fade=pt.Fade(40)), pt.RankBased(), pt.CER(alpha=0.5)])
+def test_the_tables_are_right_with_signals_pins_and_a_horizon(scheme):
+    rng, expected = np.random.default_rng(0), {}
+    recorder = pt.Recorder(true_errors=lambda data: np.tan(data["t"]))
+    buffer = pt.ReplayBuffer(60, scheme, seed=0, recorder=recorder, episodes=pt.Episodes(3))
+    for t in range(200):
+        buffer.add({"t": t, "terminated": t % 11 == 10}, pinned=t < 9)
+        if t > 5:
+            batch = buffer.sample(8)
+            for row in buffer.snapshot().itertuples():
+                expected[row.id] = expected.get(row.id, 0) + 8 * row.probability
+            signals = {"std": rng.uniform(0.2, 3, 8), "bonus": rng.random(8)}
+            buffer.update(batch.ids, rng.normal(size=8), signals=signals)
+    tables, stale = recorder.tables(), buffer.snapshot().query("drawable")
+    truth = np.tan(buffer.get(stale.id)["t"])
+    buffer.update(stale.id, truth)
+    fresh, p = buffer.snapshot().query("drawable"), stale.probability
+    assert len(stale) < 55 and stale.age.max() == 199
+    np.testing.assert_allclose(tables["errors"].fresh_probability, fresh.probability)
+    row = tables["staleness"].iloc[-1]
+    assert row.total_variation == pytest.approx(abs(p - fresh.probability).sum() / 2)
+    assert tables["bias"].bias.iloc[-11] == pytest.approx(p @ abs(truth) / abs(truth).mean() - 1)
+    row = tables["distribution"].iloc[-1]
+    assert (row.ess_fraction, row.age_uniform) == pytest.approx(
+        (1 / (len(p) * p @ p), stale.age.mean())
+    )
+    items = tables["items"]
+    np.testing.assert_allclose(items.expected, [expected.get(key, 0) for key in items.id])
+
+
+def test_a_sample_of_a_large_buffer_does_not_miss_the_items_that_a_fade_leaves():
+    size, rng = EXACT_ITEMS + 10_000, np.random.default_rng(0)
+    stored, truth = rng.lognormal(size=(2, size))
+    truth[-100:] *= 3
+    recorder = pt.Recorder(true_errors=lambda ids: truth[ids], every=1)
+    sampler = pt.Sampler(size, pt.Proportional(fade=pt.Fade(10)), seed=0, recorder=recorder)
+    ids = sampler.extend(size, stored).id
+    sampler.sample(4), sampler.sample(4)
+    stale, row = sampler.snapshot().probability, recorder.staleness().iloc[0]
+    assert recorder.distribution().ess[0] == pytest.approx(1 / (stale @ stale))
+    assert recorder.bias().bias[0] == pytest.approx(stale @ truth / truth.mean() - 1, rel=0.15)
+    assert stats.kstest(recorder.errors().id / size, "uniform").statistic < 0.01
+    sampler.update(ids, truth)
+    distance = abs(stale - sampler.snapshot().probability).sum() / 2
+    assert (row.looked, row.total_variation) == pytest.approx((2048 + 160, distance), rel=0.01)
 
 
 def test_steps_since_update(loop):
