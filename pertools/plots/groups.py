@@ -81,15 +81,18 @@ def group_shares(
             style.Series(f"{by} = {label}", color, 0, _rows_of(rows, label), 1.4)
             for label, color in zip(labels, _COLORS, strict=False)
         ]
-    bands: dict[bytes, Line2D] = {}
-    for line in lines:
+    bands: list[Line2D] = []
+    for line in sorted(lines, key=lambda line: -line.rows["step"].max()):
         steps, shares, *_ = over_seeds(line.rows, "step", "stored")
         lone: dict[str, Any] = {"marker": "o", "markevery": None} if len(steps) == 1 else {}
         # Lines with the same stored share have one band, since several would add up to a dark one.
-        if (key := np.append(steps, shares).round(2).tobytes()) in bands:
-            bands[key].set_color("#555555")
+        for band in bands:
+            if np.allclose(np.interp(steps, *band.get_xydata().T), shares, rtol=0.03):
+                band.set_color("#555555")
+                break
         else:
-            (bands[key],) = ax.plot(steps, shares, color=line.color, zorder=1.5, **_STORED | lone)
+            if len(steps):
+                bands += ax.plot(steps, shares, color=line.color, zorder=1.5, **_STORED | lone)
         ax.plot(*over_seeds(line.rows, "step", "drawn")[:2], **line.line | lone)
     style.scale(ax, "x", log=style.spans_decades([line.rows["step"].max() for line in lines], 6))
     style.scale(ax, "y")

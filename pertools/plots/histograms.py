@@ -31,6 +31,9 @@ def _drawable(rows: pd.DataFrame) -> pd.DataFrame:
     The weights' bins follow the bits of a float, so their widths would draw a sawtooth.
     """
     rows = rows[rows["high"] > 0]
+    if rows["low"].max() == 1 and (rows["quantity"] == "weight").all():
+        # These are scaled by their largest: a bar beyond 1 would show weights that there are not.
+        rows = rows.assign(low=rows["low"].clip(upper=7 / 8), high=rows["high"].clip(upper=1))
     low = rows["low"].where(rows["low"] > 0, rows["high"] / 2)
     widths = np.log(rows["high"] / low)
     return rows.assign(low=low, share=rows["share"] * widths.mean() / widths)
@@ -244,14 +247,14 @@ def histogram_over_time(
     if bins.empty:
         return style.nothing(ax, "All are 0")
     steps, edges = np.unique(run["step"]), _edges(bins)
-    shares = np.full((len(edges) - 1, len(steps)), np.nan)
+    shares = np.zeros((len(edges) - 1, len(steps)))
     places = np.searchsorted(edges, bins["low"]), np.searchsorted(steps, bins["step"])
-    shares[places] = bins["share"]
+    np.add.at(shares, places, bins["share"])
     color = np.array(to_rgb(arms[0].color))
     shades = LinearSegmentedColormap.from_list("", [0.93 + 0.07 * color, color, 0.35 * color])
     start = max(0, 2 * steps[0] - steps[1]) if len(steps) > 1 else 0
     mesh = ax.pcolormesh(
-        np.append(min(start, steps[0] - 1), steps), edges, shares,
+        np.append(min(start, steps[0] - 1), steps), edges, np.ma.masked_equal(shares, 0),
         cmap=shades, norm=LogNorm(1e-3, 1), rasterized=True,
     )  # fmt: skip
     ax.grid(False)

@@ -182,13 +182,16 @@ def _draw(
 
 
 def _legend_below(figure: Figure, entries: dict[str, Any]) -> None:
-    widest = max(len(line) for label in entries for line in label.split("\n"))
-    columns = max(1, min(len(entries), int(WIDTH / (0.6 + 0.07 * widest))))
-    box = figure.legend(
-        list(entries.values()), ["-"] * len(entries), loc="outside lower center",
-        ncols=columns, frameon=False, fontsize="small", handlelength=2.6,
-    )  # fmt: skip
-    for text, label in zip(box.get_texts(), entries, strict=True):
-        text.set_text(label)
-    fit_fonts(box)
+    """In as few rows as fit."""
+    for rows in range(1, len(entries) + 1):
+        figure.legends.clear()
+        box = figure.legend(
+            list(entries.values()), ["-"] * len(entries), loc="outside lower center",
+            ncols=-(-len(entries) // rows), frameon=False, fontsize="small", handlelength=2.6,
+        )  # fmt: skip
+        for text, label in zip(box.get_texts(), entries, strict=True):
+            text.set_text(label)
+        fit_fonts(box)
+        if box.get_window_extent().width < 0.98 * WIDTH * DPI:
+            break
     figure.set_figheight(figure.get_figheight() + box.get_window_extent().height / DPI)

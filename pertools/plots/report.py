@@ -101,7 +101,7 @@ def add_recorded(page: Page, tables: Tables) -> None:
         dict.fromkeys(arm for t in tables.values() if "arm" in t for arm in t["arm"].unique())
     )
     if len(arms) > MAX_LINES:
-        page.text(f"The figures from here on show the first {MAX_LINES} of these {len(arms)} arms.")
+        page.text(f"The figures from here on show {MAX_LINES} of these {len(arms)} arms.")
         shown = {name: table[table["arm"].isin(arms[:MAX_LINES])] for name, table in tables.items()}
         tables = {name: table for name, table in shown.items() if len(table)}
     _add_sampling(page, tables)
@@ -119,6 +119,8 @@ def add_recorded(page: Page, tables: Tables) -> None:
 def _add_histograms(page: Page, tables: Tables) -> None:
     bins, looks = tables["histograms"], tables.get("distribution")
     arms = len(style.arms(bins))
+    if arms > MAX_LINES:  # They come in the order of choice, which parts those of one name.
+        bins = bins.sort_values("arm", key=lambda names: names.astype(str), kind="stable")
 
     def weights(ax: Axes) -> None:
         histograms.weight_histogram(bins, ax)
@@ -129,8 +131,8 @@ def _add_histograms(page: Page, tables: Tables) -> None:
         "histograms", "Priorities and weights",
         "Stored priorities at the end, and the weights of all draws; a black line is the median. "
         "ESS / N is the share of the items that the draws are in effect spread over, and ESS / n "
-        "the share of the draws that uneven weights leave. Weights of exactly 1 fill the bin that "
-        "starts at 1." + " Each row is scaled to its own tallest bin." * (arms > 1),
+        "the share of the draws that uneven weights leave."
+        + " Each row is scaled to its own tallest bin." * (arms > 1),
         [partial(histograms.priority_histogram, bins, distribution=looks), weights],
         height=histograms.ridge_height(arms) if arms > 1 else 3.0,
     )  # fmt: skip

@@ -88,6 +88,11 @@ def test_histograms_show_shares_and_name_the_zeros(runs):
     assert ax.lines[0].get_ydata().sum() / 2 == pytest.approx(0.85)
 
 
+def test_weights_that_are_scaled_by_their_largest_end_at_one(runs):
+    x, y = drawn(plots.weight_histogram, runs["ordinary"]["histograms"]).lines[0].get_data()
+    assert x.max() == 1 and y.sum() / 2 == pytest.approx(1, rel=0.2)
+
+
 def test_twenty_arms_get_a_row_each_with_their_median_and_effective_sample_size():
     rng, parts, expected = np.random.default_rng(0), {"histograms": [], "distribution": []}, []
     for arm in range(20):
