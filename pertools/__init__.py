@@ -22,6 +22,7 @@ _HOMES = {
     "checkpoint": ("CheckpointError",),
     "writers": ("EnvWriter", "Sequences", "StepWriter", "sequence_errors"),
     "views": ("Hindsight", "NStep", "Window"),
+    "serving": ("serve",),
     "record": ("Recorder",),
     "auditing": ("AuditReport", "assert_sampler", "audit"),
 }  # fmt: skip
@@ -79,6 +80,7 @@ __all__ = [
     "plots",
     "presets",
     "sequence_errors",
+    "serve",
     "study",
 ]  # fmt: skip
 
@@ -118,6 +120,7 @@ if TYPE_CHECKING:
         UntilFull,
         presets,
     )
+    from pertools.serving import serve
     from pertools.storage import Device, Disk, Finite, Frames, Objects
     from pertools.views import Hindsight, NStep, Window
     from pertools.writers import EnvWriter, Sequences, StepWriter, sequence_errors

@@ -26,6 +26,7 @@ LAYERS = [
     "buffer",
     "views",
     "writers",
+    "serving",
     "plots",
     "record",
     "auditing",

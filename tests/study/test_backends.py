@@ -1,14 +1,15 @@
+import importlib.util
 import os
 import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 
 import psutil
 import pytest
 
+from experiments.local_ray import local_cluster
 from pertools.study import Study, load, read
 from tests.study.helpers import assert_same_tables, run, stored, write
 
@@ -121,31 +122,11 @@ def is_alive(process):
 
 
 @pytest.fixture(scope="module")
-def local_ray(request):
-    monkeypatch = pytest.MonkeyPatch()
-    request.addfinalizer(monkeypatch.undo)
-    # A single node on the loopback address, which reports to nobody.
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    ray = pytest.importorskip("ray", reason="Ray is an extra")
-    # Even with the dashboard and usage statistics off, that process asks cloud metadata
-    # services where it is. Tasks do not need it.
-    monkeypatch.setattr(ray._private.node.Node, "start_api_server", lambda *_, **__: None)
-    assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER, "Ray was imported too early"
-    # Short, since Ray puts sockets there.
-    folder = tempfile.mkdtemp(prefix="ray")
-    ray.init(
-        address="local",
-        num_cpus=2,
-        num_gpus=1,  # Ray only counts them.
-        include_dashboard=False,
-        object_store_memory=100 * 2**20,
-        _node_ip_address="127.0.0.1",
-        _temp_dir=folder,
-    )
-    yield ray
-    ray.shutdown()
-    shutil.rmtree(folder, ignore_errors=True)
+def local_ray():
+    if not importlib.util.find_spec("ray"):
+        pytest.skip("Ray is an extra")
+    with local_cluster(nodes=1, cpus=2, gpus=1) as ray:
+        yield ray
 
 
 def test_on_ray_with_a_worker_killed_and_no_shared_files(

@@ -1,0 +1,195 @@
+"""The route between processes of one machine: `multiprocessing` connections on a Unix socket.
+
+The socket lies in a folder that only its owner can enter, and each side proves that it has the
+server's key before anything is unpickled.
+"""
+
+import os
+import secrets
+import shutil
+import socket
+import struct
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge, wait
+from typing import Any
+
+from pertools.serving.messages import pickled
+from pertools.support import processes
+
+_LONGEST_FOLDER = 64  # A socket's whole path has about 100 bytes at most.
+_SEND_BUFFER = 2**22  # Each read is a wait for the learner's GIL, so let reads be large.
+
+
+class SocketRoute:
+    """Opens a connection for each thread that is in a call, and keeps them for later calls.
+
+    Args:
+        path: The server's socket.
+        key: The server's key.
+    """
+
+    encode = staticmethod(pickled)
+
+    def __init__(self, path: str, key: bytes) -> None:
+        self._path, self._key = path, key
+        self._idle: list[tuple[socket.socket, Connection]] = []
+        processes.call_in_child(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._path, self._key)
+
+    def __repr__(self) -> str:
+        return f"socket {self._path!r}"
+
+    def exchange(self, request: bytes, timeout: float, *, adding: bool) -> bytes:
+        """The server's answer. A connection that fails is dropped, with any half of a message."""
+        try:
+            (line, connection), is_new = self._idle.pop(), False
+        except IndexError:
+            (line, connection), is_new = _ends(socket.socket(socket.AF_UNIX)), True
+        try:
+            # `Connection` has no timeout of its own for writing, or within a message.
+            whole, fraction = divmod(max(timeout, 0.001), 1)
+            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+                limit = struct.pack("ll", int(whole), int(fraction * 1e6))
+                line.setsockopt(socket.SOL_SOCKET, option, limit)
+            if is_new:
+                line.connect(self._path)
+                answer_challenge(connection, self._key)
+                deliver_challenge(connection, self._key)
+            connection.send_bytes(request)
+            answer = connection.recv_bytes()
+        except BaseException as error:
+            _hang_up(line, connection)
+            if isinstance(error, BlockingIOError):
+                raise TimeoutError(f"the server has not answered within {timeout:g} s") from None
+            if isinstance(error, OSError | EOFError | AuthenticationError):
+                raise ConnectionError(
+                    "the buffer's server is closed, its process has died, or it is on another "
+                    f"machine ({error!r})"
+                ) from error
+            raise
+        self._idle.append((line, connection))
+        return answer
+
+    def close(self) -> None:
+        """Hang up the connections that no call is using."""
+        with suppress(IndexError):
+            while True:
+                _hang_up(*self._idle.pop())
+
+    def after_fork(self) -> None:
+        """Leave the parent's connections to the parent."""
+        while self._idle:
+            for end in self._idle.pop():
+                end.close()
+
+    __del__ = after_fork
+
+
+class SocketListener:
+    """Answers each connection in a thread of its own, so that a stalled one blocks no other.
+
+    Args:
+        answer: Gives the answer to a request.
+    """
+
+    def __init__(self, answer: Callable[[bytes], bytes]) -> None:
+        if not hasattr(socket, "AF_UNIX"):
+            raise OSError("serve needs Unix sockets; here, use pertools.integrations.ray.serve")
+        parent = tempfile.gettempdir()
+        parent = parent if len(os.fsencode(parent)) <= _LONGEST_FOLDER else "/tmp"
+        self._folder = tempfile.mkdtemp(prefix="pertools-", dir=parent)
+        self._path, self._key = os.path.join(self._folder, "socket"), secrets.token_bytes(32)
+        self._answer, self.is_open = answer, True
+        # A child that kept one of these sockets open would hide this process's death from the
+        # clients. So a fork waits until a new one is listed, and the child closes them all.
+        self._lock = processes.fork_safe_lock()
+        self._peers: dict[threading.Thread, tuple[socket.socket, Connection]] = {}
+        with self._lock:
+            self._socket = socket.socket(socket.AF_UNIX)
+            processes.call_in_child(self)
+        self._socket.bind(self._path)
+        self._socket.listen(socket.SOMAXCONN)
+        self._socket.setblocking(False)
+        self._thread = threading.Thread(target=self._accept, name="pertools server", daemon=True)
+        self._thread.start()
+
+    def route(self) -> SocketRoute:
+        """A new way here."""
+        return SocketRoute(self._path, self._key)
+
+    def _accept(self) -> None:
+        while wait([self._socket]) and self.is_open:
+            try:
+                with self._lock:
+                    ends = _ends(self._socket.accept()[0])
+                    thread = threading.Thread(
+                        target=self._talk, args=ends, name="pertools server", daemon=True
+                    )
+                    thread.start()
+                    self._peers[thread] = ends
+            except (OSError, RuntimeError):  # Out of files or threads, until a client leaves.
+                time.sleep(0.05)
+
+    def _talk(self, line: socket.socket, connection: Connection) -> None:
+        try:
+            with suppress(OSError, EOFError, AuthenticationError):
+                deliver_challenge(connection, self._key)
+                answer_challenge(connection, self._key)
+                while True:  # A message that was cut short raises, so none of it is stored.
+                    connection.send_bytes(self._answer(connection.recv_bytes()))
+        finally:
+            with self._lock:
+                _hang_up(line, connection)
+                del self._peers[threading.current_thread()]
+
+    def close(self, timeout: float) -> None:
+        """Hang up on every client, and remove the socket."""
+        with self._lock:
+            if not self.is_open:
+                return
+            self.is_open = False
+        with suppress(OSError), socket.socket(socket.AF_UNIX) as knock:  # Either wakes `_accept`.
+            knock.setblocking(False)
+            knock.connect_ex(self._path)
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._thread.join(timeout)
+        with self._lock:
+            self._socket.close()
+            threads = list(self._peers)
+            for line, _ in self._peers.values():
+                with suppress(OSError):
+                    line.shutdown(socket.SHUT_RDWR)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        deadline = time.monotonic() + timeout
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+    def after_fork(self) -> None:
+        """Close this process's copies of the sockets. The parent goes on serving."""
+        self.is_open = False
+        self._socket.close()
+        while self._peers:
+            for end in self._peers.popitem()[1]:
+                end.close()
+
+
+def _ends(line: socket.socket) -> tuple[socket.socket, Connection]:
+    """One socket twice: for its settings, and for messages."""
+    line.setblocking(True)
+    with suppress(OSError):  # Some systems refuse a size that others only cap.
+        line.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+    return line, Connection(os.dup(line.fileno()))
+
+
+def _hang_up(line: socket.socket, connection: Connection) -> None:
+    with suppress(OSError):
+        line.shutdown(socket.SHUT_RDWR)  # Unlike closing, this holds even if a child has a copy.
+    line.close()
+    connection.close()
