@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from numpy.typing import NDArray
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common import buffers
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import check_for_correct_spaces
@@ -20,12 +22,15 @@ from torch import Tensor
 
 from pertools.buffer import Batch, LaBER, ReplayBuffer
 from pertools.integrations.sb3_buffer import SB3Buffer, read_buffer
+from pertools.integrations.sb3_hindsight import HINDSIGHT_KEYWORDS, hindsight_view
+from pertools.sampling import Episodes
 from pertools.schemes import LearnerLoss, Proportional, Scheme, Uniform
 from pertools.storage import Disk
 from pertools.storage.folder import INDEX
 from pertools.writers import NStep
 
 FORMAT_VERSION = 1
+TIMEOUTS = "handle_timeout_termination"
 
 
 class PrioritizedAlgorithm(OffPolicyAlgorithm):
@@ -64,8 +69,13 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         return self.replay_buffer.buffer
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        """Take `gradient_steps` steps, each on a new batch, and update the priorities."""
-        source = self._source()
+        """Take `gradient_steps` steps, each on a new batch, and update the priorities.
+
+        Args:
+            gradient_steps: How many steps to take.
+            batch_size: The items in each batch; by default 100.
+        """
+        draw = self._source()
         distinct = self.buffer.scheme.draw == "without_replacement"
         sampler = self.buffer.sampler
         if sampler.drawable < max(sampler.min_size, distinct * batch_size * (self.laber or 1)):
@@ -74,7 +84,7 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         self._update_learning_rate(self._optimizers())
         logs: dict[str, list[float]] = {}
         for step in range(gradient_steps):
-            batch = source.sample(batch_size)
+            batch = draw(batch_size)
             self._n_updates += 1
             measured = self._learn_from(batch, self._samples(batch.data), step)
             measured["weight_mean"] = float(batch.weights.sum()) / batch_size
@@ -186,12 +196,15 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         else:
             recorder = None if self._loaded else self.recorder
             options = {"seed": self.seed, "storage": self.storage, "recorder": recorder}
+            options["episodes"] = Episodes() if self._relabels() else None
             buffer = ReplayBuffer(self.buffer_size, self.scheme, **options)
             if self._loaded:  # A recorder counts from the step at which it is attached.
                 buffer.sampler.progress = self._saved_progress()
                 buffer.recorder = self.recorder
         setting = self.observation_space, self.action_space, self.device, self.n_envs
-        adapter = SB3Buffer(buffer, *setting, self._n_step(), **self.replay_buffer_kwargs)
+        timeouts = self.replay_buffer_kwargs.get(TIMEOUTS, True)
+        adapter = SB3Buffer(buffer, *setting, self._n_step(), timeouts)
+        adapter.for_hindsight, adapter.view = self._relabels(), hindsight_view(self)
         return self._adopted(adapter, end_episodes=True) if reopen else adapter
 
     # The hooks that Stable-Baselines3 calls.
@@ -223,6 +236,7 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         if reset_num_timesteps or self._last_obs is None:  # The environments are about to reset.
             self.replay_buffer.writer.end_episode()
         self.replay_buffer.set_n_envs(self.n_envs)
+        self.replay_buffer.view = hindsight_view(self)  # `set_env` may have changed whom it asks.
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
 
     def _excluded_save_params(self) -> list[str]:
@@ -283,8 +297,13 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
 
     # The buffer.
 
-    def _source(self) -> ReplayBuffer | LaBER:
-        return self.buffer if self.laber is None else LaBER(self.buffer, self._slopes, self.laber)
+    def _source(self) -> Callable[[int], Batch]:
+        if self.laber is None:
+            return self.replay_buffer.draw
+        return LaBER(self.buffer, self._slopes, self.laber).sample
+
+    def _relabels(self) -> bool:
+        return self.replay_buffer_class is HerReplayBuffer
 
     def _samples(self, data: dict[str, Any]) -> Any:
         return self.replay_buffer.samples_of(data, self.get_vec_normalize_env())
@@ -297,13 +316,19 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
 
     def _check_arguments(self) -> None:
         name = type(self).__name__
-        if self.replay_buffer_class is not None:
-            raise ValueError(f"{name} brings its own buffer: leave out replay_buffer_class")
+        if self.replay_buffer_class not in (None, HerReplayBuffer):
+            raise ValueError(
+                f"{name} brings its own buffer: leave out replay_buffer_class, or give "
+                "HerReplayBuffer itself for hindsight"
+            )
         if self.optimize_memory_usage:
             raise ValueError("in place of optimize_memory_usage, use storage=pertools.Frames()")
-        known = {"handle_timeout_termination"}
-        if unknown := sorted(self.replay_buffer_kwargs.keys() - known):
-            raise ValueError(f"replay_buffer_kwargs takes {sorted(known)}, not {unknown}")
+        if unknown := sorted(self.replay_buffer_kwargs.keys() - self._buffer_keywords()):
+            raise ValueError(f"replay_buffer_kwargs takes {self._buffer_keywords()}, not {unknown}")
+        hindsight_view(self)
+
+    def _buffer_keywords(self) -> list[str]:
+        return [TIMEOUTS, *HINDSIGHT_KEYWORDS] if self._relabels() else [TIMEOUTS]
 
     def _read_saved_settings(self) -> None:
         """Unpack what `save` packed, and drop what a model says about a buffer of the library's."""
@@ -315,8 +340,11 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         for name in ("scheme", "storage"):
             if isinstance(getattr(self, name), bytes):
                 setattr(self, name, cloudpickle.loads(getattr(self, name)))
-        self.replay_buffer_class, self.optimize_memory_usage = None, False
-        kept = self.replay_buffer_kwargs.keys() & {"handle_timeout_termination"}
+        # A subclass of HerReplayBuffer stays, to be refused: dropping it would end the relabelling.
+        if not issubclass(self.replay_buffer_class or object, HerReplayBuffer):
+            self.replay_buffer_class = None
+        self.optimize_memory_usage = False
+        kept = self.replay_buffer_kwargs.keys() & self._buffer_keywords()
         self.replay_buffer_kwargs = {name: self.replay_buffer_kwargs[name] for name in kept}
 
     def _saved_progress(self) -> tuple[int, int, int]:
@@ -338,6 +366,8 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
                 f"{type(self).__name__}"
             )
         check_for_correct_spaces(self, loaded.observation_space, loaded.action_space)  # type: ignore[arg-type]
+        if self._relabels() and not loaded.for_hindsight:
+            raise ValueError("this buffer was saved without hindsight, so it knows no episodes")
         if loaded.n_step != self._n_step():
             raise ValueError(
                 f"the saved items were built with {loaded.n_step or 'n_steps=1'}, and this model "
@@ -355,7 +385,8 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
                 "model.recorder is now the one that was saved with the loaded buffer, if any",
                 stacklevel=3,
             )
-        loaded.device, self.recorder = self.device, loaded.buffer.recorder
+        loaded.device, loaded.view = self.device, hindsight_view(self)
+        self.recorder = loaded.buffer.recorder
         return loaded
 
 

@@ -18,8 +18,9 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
-from pertools.buffer import ReplayBuffer
+from pertools.buffer import Batch, ReplayBuffer
 from pertools.storage import Disk, map_leaves
+from pertools.support.arrays import is_tensor
 from pertools.writers import NStep, StepWriter
 
 WRITER = "StepWriter"
@@ -27,6 +28,9 @@ WRITER = "StepWriter"
 
 class SB3Buffer(buffers.ReplayBuffer):
     """`buffer` holds one item for each step of each environment, before any normalization."""
+
+    view: Any = None  # Relabels what `sample` draws. It holds an environment, so it is not saved.
+    for_hindsight = False
 
     def __init__(
         self,
@@ -44,6 +48,9 @@ class SB3Buffer(buffers.ReplayBuffer):
         self.handle_timeout_termination = handle_timeout_termination
         self.optimize_memory_usage = False
         self.attach(buffer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "view"}
 
     def attach(self, buffer: ReplayBuffer) -> None:
         """Stand in front of this buffer, and take over the pending steps that it was saved with."""
@@ -118,12 +125,18 @@ class SB3Buffer(buffers.ReplayBuffer):
             self.buffer.add(step)
         self._note_position()
 
+    def draw(self, batch_size: int) -> Batch:
+        """A batch with its ids and weights, relabelled if the model uses hindsight."""
+        return self.buffer.sample(batch_size, view=self.view)
+
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """A batch as Stable-Baselines3 shapes it, which has no place for weights or ids."""
-        return self.samples_of(self.buffer.sample(batch_size).data, env)
+        return self.samples_of(self.draw(batch_size).data, env)
 
     def samples_of(self, data: dict[str, Any], env: Any = None) -> Any:
         """Stored items as tensors, normalized by the `VecNormalize` in `env` if there is one."""
+        if env is not None and is_tensor(data["reward"]):  # From a `Device`; it takes only arrays.
+            data = map_leaves(lambda leaf: leaf.cpu().numpy(), data)
         tensor = partial(map_leaves, partial(self.to_torch, copy=False))
         rewards = self._returns(data["reward"], lambda reward: self._normalize_reward(reward, env))
         kind = DictReplayBufferSamples if isinstance(data["obs"], dict) else ReplayBufferSamples
@@ -131,7 +144,7 @@ class SB3Buffer(buffers.ReplayBuffer):
             observations=tensor(self._normalize_obs(data["obs"], env)),
             actions=tensor(data["action"]),
             next_observations=tensor(self._normalize_obs(data["next_obs"], env)),
-            dones=tensor(data["terminated"][:, None].astype(np.float32)),
+            dones=tensor(data["terminated"][:, None]).float(),
             rewards=tensor(rewards[:, None]),
             discounts=tensor(data["discount"][:, None]) if self.n_step else None,
         )
@@ -164,7 +177,7 @@ class SB3Buffer(buffers.ReplayBuffer):
         if self.n_step is None:
             return normalize(stored)
         discounted, powers = stored[:, 0], stored[:, 1]
-        return (powers * normalize(discounted / np.where(powers > 0, powers, 1))).sum(1)
+        return (powers * normalize(discounted / (powers + (powers == 0)))).sum(1)
 
 
 def read_buffer(path: Any, disk: Disk | None, check: Callable[[Any], None]) -> SB3Buffer:

@@ -177,6 +177,15 @@ def test_discrete_observations_and_images(name):
     assert model._n_updates == 3
 
 
+@pytest.mark.parametrize("normalized", [False, True])
+def test_items_on_a_device_give_the_same_run(normalized):
+    results = []
+    for storage in (None, pt.Device("cpu")):
+        model = collected(storage=storage, normalized=normalized, n_steps=3)
+        results.append(parameters(model.learn(24, reset_num_timesteps=False)))
+    np.testing.assert_allclose(*results, atol=1e-6)
+
+
 def test_the_microscope_watches_without_changing_the_run():
     recorder, results = pt.Recorder(every=4), []
     for watching in (None, recorder):
@@ -347,7 +356,8 @@ def test_a_buffer_that_does_not_fit_is_refused(keywords, message, tmp_path):
         ({"scheme": pt.RankBased}, "with brackets"),
         ({"scheme": pt.RankBased(), "laber": 4}, "first batch is uniform"),
         ({"optimize_memory_usage": True}, "Frames"),
-        ({"replay_buffer_class": sb3.HerReplayBuffer}, "its own buffer"),
+        ({"replay_buffer_class": sb3.common.buffers.ReplayBuffer}, "its own buffer"),
+        ({"replay_buffer_class": sb3.HerReplayBuffer}, "achieved_goal"),
         ({"replay_buffer_kwargs": {"alpha": 0.6}}, "alpha"),
     ],
 )

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -110,7 +112,7 @@ def test_runs_repeat_and_neither_evaluations_nor_the_microscope_change_them(tmp_
         ({"algorithm": "DQN"}, "DQN needs discrete actions"),
         ({"steps": 100}, "learning_starts"),
         ({"laber": 4}, "Uniform"),
-        ({"hindsight": True}, "HerReplayBuffer|own buffer"),
+        ({"hindsight": True}, "achieved_goal"),
         ({"ent_coef": "learned"}, "learned"),
     ],
     ids=str,
@@ -118,3 +120,12 @@ def test_runs_repeat_and_neither_evaluations_nor_the_microscope_change_them(tmp_
 def test_what_cannot_work_is_refused_before_any_run(settings, message):
     with pytest.raises(ValueError, match=message):
         Study(SB3(**settings), [Arm("Proportional")])
+
+
+def test_hindsight(tmp_path):
+    gym.register("Bits-v0", "stable_baselines3.common.envs:BitFlippingEnv", kwargs={"n_bits": 3})
+    settings = SHORT | {"replay_buffer_kwargs": {"n_sampled_goal": 1}}
+    real = pt.ReplayBuffer.sample
+    with mock.patch.object(pt.ReplayBuffer, "sample", autospec=True, side_effect=real) as sample:
+        one_run(SB3("DQN", "Bits-v0", hindsight=True, **settings), pt.Proportional(), tmp_path)
+    assert sample.call_args.kwargs["view"].share == 0.5

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from pertools.sampling import Episodes
 from pertools.schemes import Scheme, Uniform
 from pertools.study.settings import BufferSettings, Labels, check_keys, flag, store, table, text
 from pertools.study.trial import Trial
@@ -240,7 +241,9 @@ class SB3(Workload):
         updates = self.steps // a_rollout * model.gradient_steps
         every = max((updates if updates > 0 else self.steps) // 10, 1)
         model.scheme = trial.scheme
-        model.replay_buffer.attach(trial.buffer(true_errors=model.td_errors, every=every))
+        episodes = Episodes() if self.hindsight else None
+        buffer = trial.buffer(true_errors=model.td_errors, every=every, episodes=episodes)
+        model.replay_buffer.attach(buffer)
 
 
 def _evaluate(model: Any, envs: Any, episodes: int) -> dict[str, float]:
