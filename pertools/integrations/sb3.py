@@ -33,8 +33,10 @@ class PrioritizedDQN(PrioritizedAlgorithm, DQN):  # type: ignore[misc]
         scheme: Any scheme; by default `Proportional()`. Its schedules move once a gradient step.
         recorder: A `Recorder`, which watches the buffer. By default there is none.
         storage: As for `ReplayBuffer`, such as `Frames()` or `Disk(folder)`; by default memory.
-        laber: Draw with `LaBER` from this multiple of the batch size, under `Uniform()`.
-        **kwargs: As for `DQN`. `Frames()` replaces `optimize_memory_usage`.
+        laber: Draw with `LaBER` from this multiple of the batch size, under `Uniform()`. By
+            default the scheme draws.
+        **kwargs: As for `DQN`, with its arguments for hindsight replay. `Frames()` replaces
+            `optimize_memory_usage`.
     """
 
     _own_kappa = 1.0
@@ -101,9 +103,13 @@ class PrioritizedSAC(_ActorCritic, SAC):  # type: ignore[misc]
         policy: As for `SAC`.
         env: As for `SAC`.
         *args: As for `SAC`.
+        scheme: Any scheme; by default `Proportional()`. Its schedules move once a gradient step.
+        recorder: A `Recorder`, which watches the buffer. By default there is none.
+        storage: As for `ReplayBuffer`, such as `Disk(folder)`; by default memory.
+        laber: Draw with `LaBER` from this multiple of the batch size, under `Uniform()`. By
+            default the scheme draws.
         weight_actor: Multiply the actor's loss by the weights too. By default it is unweighted.
-        **kwargs: `scheme`, `recorder`, `storage` and `laber` as for `PrioritizedDQN`, and the
-            keywords of `SAC`.
+        **kwargs: As for `SAC`, with its arguments for hindsight replay.
     """
 
     _square_factor = 0.5
@@ -156,9 +162,13 @@ class PrioritizedTD3(_ActorCritic, TD3):  # type: ignore[misc]
         policy: As for `TD3`.
         env: As for `TD3`.
         *args: As for `TD3`.
+        scheme: Any scheme; by default `Proportional()`. Its schedules move once a gradient step.
+        recorder: A `Recorder`, which watches the buffer. By default there is none.
+        storage: As for `ReplayBuffer`, such as `Disk(folder)`; by default memory.
+        laber: Draw with `LaBER` from this multiple of the batch size, under `Uniform()`. By
+            default the scheme draws.
         weight_actor: Multiply the actor's loss by the weights too. By default it is unweighted.
-        **kwargs: `scheme`, `recorder`, `storage` and `laber` as for `PrioritizedDQN`, and the
-            keywords of `TD3`.
+        **kwargs: As for `TD3`, with its arguments for hindsight replay.
     """
 
     @torch.no_grad()
@@ -191,9 +201,13 @@ class PrioritizedDDPG(PrioritizedTD3, DDPG):  # type: ignore[misc]
         policy: As for `DDPG`.
         env: As for `DDPG`.
         *args: As for `DDPG`.
+        scheme: Any scheme; by default `Proportional()`. Its schedules move once a gradient step.
+        recorder: A `Recorder`, which watches the buffer. By default there is none.
+        storage: As for `ReplayBuffer`, such as `Disk(folder)`; by default memory.
+        laber: Draw with `LaBER` from this multiple of the batch size, under `Uniform()`. By
+            default the scheme draws.
         weight_actor: Multiply the actor's loss by the weights too. By default it is unweighted.
-        **kwargs: `scheme`, `recorder`, `storage` and `laber` as for `PrioritizedDQN`, and the
-            keywords of `DDPG`.
+        **kwargs: As for `DDPG`, with its arguments for hindsight replay.
     """
 
 

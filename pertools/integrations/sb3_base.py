@@ -27,10 +27,12 @@ from pertools.sampling import Episodes
 from pertools.schemes import LearnerLoss, Proportional, Scheme, Uniform
 from pertools.storage import Disk
 from pertools.storage.folder import INDEX
+from pertools.support.checks import whole_number
 from pertools.writers import NStep
 
 FORMAT_VERSION = 1
 TIMEOUTS = "handle_timeout_termination"
+NO_EPISODES = "this buffer was saved without hindsight, so it knows no episodes"
 
 
 class PrioritizedAlgorithm(OffPolicyAlgorithm):
@@ -193,6 +195,9 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         reopen = self._loaded and disk and not disk.overwrite and Path(disk.folder, INDEX).exists()
         if disk and reopen:
             buffer = ReplayBuffer.load(disk.folder, allow_pickle=True)
+            if self._relabels() and not buffer.sampler.tracks_episodes:
+                buffer.close()
+                raise ValueError(f"{NO_EPISODES}: give load another storage=")
         else:
             recorder = None if self._loaded else self.recorder
             options = {"seed": self.seed, "storage": self.storage, "recorder": recorder}
@@ -321,6 +326,7 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
                 f"{name} brings its own buffer: leave out replay_buffer_class, or give "
                 "HerReplayBuffer itself for hindsight"
             )
+        whole_number("n_steps", self.n_steps, 1)
         if self.optimize_memory_usage:
             raise ValueError("in place of optimize_memory_usage, use storage=pertools.Frames()")
         if unknown := sorted(self.replay_buffer_kwargs.keys() - self._buffer_keywords()):
@@ -367,7 +373,7 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
             )
         check_for_correct_spaces(self, loaded.observation_space, loaded.action_space)  # type: ignore[arg-type]
         if self._relabels() and not loaded.for_hindsight:
-            raise ValueError("this buffer was saved without hindsight, so it knows no episodes")
+            raise ValueError(f"{NO_EPISODES}: go on without it")
         if loaded.n_step != self._n_step():
             raise ValueError(
                 f"the saved items were built with {loaded.n_step or 'n_steps=1'}, and this model "

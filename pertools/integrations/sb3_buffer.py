@@ -27,7 +27,10 @@ WRITER = "StepWriter"
 
 
 class SB3Buffer(buffers.ReplayBuffer):
-    """`buffer` holds one item for each step of each environment, before any normalization."""
+    """`buffer` holds one item for each step of each environment, before any normalization.
+
+    The algorithms build this themselves, as their `replay_buffer`.
+    """
 
     view: Any = None  # Relabels what `sample` draws. It holds an environment, so it is not saved.
     for_hindsight = False
@@ -97,7 +100,16 @@ class SB3Buffer(buffers.ReplayBuffer):
     def add(
         self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[Any]
     ) -> None:
-        """Store one step of each environment."""
+        """Store one step of each environment.
+
+        Args:
+            obs: The observations, a row for each environment.
+            next_obs: Those that followed; where an episode ended, its last.
+            action: The actions, scaled as the policy gives them.
+            reward: The rewards.
+            done: Whether each episode ended.
+            infos: A dict for each environment, whose `TimeLimit.truncated` marks a timeout.
+        """
         # The writer costs most of a step's time here, and only n-step items and links need it.
         direct = self.n_step is None and not self.buffer.sampler.tracks_episodes
         lead = () if direct and self.n_envs == 1 else (self.n_envs,)
@@ -130,7 +142,12 @@ class SB3Buffer(buffers.ReplayBuffer):
         return self.buffer.sample(batch_size, view=self.view)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
-        """A batch as Stable-Baselines3 shapes it, which has no place for weights or ids."""
+        """A batch as Stable-Baselines3 shapes it, which has no place for weights or ids.
+
+        Args:
+            batch_size: How many items to draw.
+            env: A `VecNormalize` to normalize them with. By default there is none.
+        """
         return self.samples_of(self.draw(batch_size).data, env)
 
     def samples_of(self, data: dict[str, Any], env: Any = None) -> Any:

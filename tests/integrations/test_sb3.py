@@ -295,6 +295,15 @@ def test_a_loaded_model_keeps_its_storage(tmp_path):
         PrioritizedDQN.load(tmp_path / "model", envs).learn(8)
 
 
+def test_a_million_image_steps_resume_as_frames(tmp_path):
+    space = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)  # 56 GB, were each stored whole
+    env = gym.wrappers.TransformObservation(cartpole(), lambda _: space.low, space)
+    settings = SMALL | {"buffer_size": 10**6, "storage": pt.Frames()}
+    PrioritizedDQN("MlpPolicy", env, **settings).learn(4).save(tmp_path / "model")
+    loaded = PrioritizedDQN.load(tmp_path / "model", env).learn(4)
+    assert (loaded.storage, len(loaded.buffer)) == (pt.Frames(), 4)
+
+
 def test_a_run_on_disk_resumes_in_its_folder(tmp_path):
     model = collected(storage=[pt.Disk(tmp_path / "replay", overwrite=True)], n_steps=3)
     model.train(3, 8)
@@ -356,6 +365,7 @@ def test_a_buffer_that_does_not_fit_is_refused(keywords, message, tmp_path):
         ({"scheme": pt.RankBased}, "with brackets"),
         ({"scheme": pt.RankBased(), "laber": 4}, "first batch is uniform"),
         ({"optimize_memory_usage": True}, "Frames"),
+        ({"n_steps": 0}, "n_steps must be at least 1"),
         ({"replay_buffer_class": sb3.common.buffers.ReplayBuffer}, "its own buffer"),
         ({"replay_buffer_class": sb3.HerReplayBuffer}, "achieved_goal"),
         ({"replay_buffer_kwargs": {"alpha": 0.6}}, "alpha"),

@@ -83,9 +83,25 @@ def test_a_hindsight_model_of_the_parent_class_goes_on_with_hindsight(tmp_path):
 
 
 def test_a_buffer_that_knows_no_episodes_is_refused(tmp_path):
-    collected(replay_buffer_class=None).save_replay_buffer(tmp_path / "buffer")
+    plain = collected(replay_buffer_class=None, storage=pt.Disk(tmp_path / "replay"))
+    plain.save_replay_buffer(tmp_path / "buffer")
+    plain.save(tmp_path / "model")
+    plain.buffer.close()
     with pytest.raises(ValueError, match="saved without hindsight"):
         collected().load_replay_buffer(tmp_path / "buffer")
+    hindsight = {"replay_buffer_class": sb3.HerReplayBuffer}
+    with pytest.raises(ValueError, match="saved without hindsight"):
+        PrioritizedSAC.load(tmp_path / "model", plain.get_env(), **hindsight).learn(2)
+
+
+def test_no_goal_comes_from_beyond_the_reset_of_a_new_learn():
+    model = collected(her={"goal_selection_strategy": "final"}, scheme=pt.Uniform())
+    model.learn(4).learn(4)  # Each leaves two episodes of two steps.
+    data = model.replay_buffer.draw(3000).data
+    last = model.buffer.at(slice(None))["next_obs"]["achieved_goal"]
+    ends = [env + 2 * step for step in (3, 7, 11, 15, 17, 19) for env in (0, 1)]
+    goals = data["obs"]["desired_goal"][data["relabelled"]]
+    assert set(map(tuple, goals)) == set(map(tuple, last[ends]))
 
 
 @pytest.mark.parametrize(

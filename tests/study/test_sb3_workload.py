@@ -90,6 +90,31 @@ def test_a_study_file_varies_algorithms_and_their_own_keywords(tmp_path):
     assert "stable_baselines3" in results.meta["versions"]
 
 
+def test_tasks_and_tuning(tmp_path):
+    file = write(
+        tmp_path / "study.toml",
+        """
+        seeds = 1
+        arms = ["Proportional"]
+        tasks = [{ name = "aim", env = "Aiming-v0" }, { name = "swing", env = "Pendulum-v1" }]
+        tune = { seeds = 1, learning_rate = [0.001, 0.1] }
+        [workload]
+        type = "sb3"
+        env_options = { max_episode_steps = 5 }
+        steps = 12
+        learning_starts = 8
+        hidden = [8]
+        evaluations = 1
+        """,
+    )
+    results = run(read(file), tmp_path / "out")
+    runs, tried = results.table("runs"), results.table("tuning")
+    assert runs.env.tolist() == ["Aiming-v0", "Pendulum-v1"]
+    assert tried.score.nunique() == 4
+    best = tried.loc[tried.groupby("task", sort=False).score.idxmax()]
+    assert runs.learning_rate.tolist() == best.learning_rate.tolist()
+
+
 def test_runs_repeat_and_neither_evaluations_nor_the_microscope_change_them(tmp_path):
     study = Study(SB3(**SHORT), ["RankBased"], seeds=1)
     first, second = run(study, tmp_path / "a"), run(study, tmp_path / "b")
