@@ -1,5 +1,7 @@
 """Which fields of a step tell that its episode has ended, and how."""
 
+import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -7,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.storage.fields import Field
-from pertools.support.arrays import to_numpy
+from pertools.support.arrays import as_pandas, to_numpy
 from pertools.support.checks import one_of, suggestion
 
 Flags = NDArray[np.bool_]
@@ -28,6 +30,7 @@ OTHER_NAMES = {
     ),
     "done": ("dones", "is_last", "episode_end", "next.done"),
 }  # fmt: skip
+_LIKE_A_FLAG = re.compile(r"(^|\.)d$|done|termin|trunc|game_?over", re.IGNORECASE)
 
 
 class EndFlags:
@@ -77,15 +80,35 @@ class EndFlags:
                 ends |= self._raised(name, flags)
         return ends
 
-    def among(self, fields: Sequence[Field], *, guess: bool = True) -> "FlagFields":
-        """The flags among a step's fields. Without `guess`, the `OTHER_NAMES` are left out."""
-        names = [field.name for field in fields]
+    def check(self, names: Sequence[str]) -> None:
+        """Refuse a named flag that these fields lack. With no flag, warn of a likely one."""
+        self._check_named(names)
+        unknown = [name for name in names if name not in self.named and _LIKE_A_FLAG.search(name)]
+        if unknown and self._meanings.keys().isdisjoint(names):
+            name = unknown[0]
+            warnings.warn(
+                f"the steps have no end flag, so views go on over {name!r}. If that is true at an "
+                f"episode's last step, build the buffer with end_flags={{{name!r}: 'done'}}; "
+                f"otherwise store a 'terminated' too, or say end_flags={{{name!r}: None}}",
+                stacklevel=2,
+            )
+
+    def _check_named(self, names: Sequence[str]) -> None:
         for name, meaning in self.named.items():
             if meaning and name not in names:
                 raise ValueError(
                     f"end_flags names the field {name!r}, which the step lacks: "
                     f"{suggestion(name, names)}"
                 )
+
+    def without_guesses(self, names: Sequence[str]) -> "EndFlags":
+        """Flags under which none of these fields counts for having one of the `OTHER_NAMES`."""
+        guessed = (self._meanings.keys() - self._certain).intersection(names)
+        return EndFlags(self.named | dict.fromkeys(sorted(guessed))) if guessed else self
+
+    def among(self, fields: Sequence[Field]) -> "FlagFields":
+        """The flags among a step's fields."""
+        self._check_named([field.name for field in fields])
         found = []
         for leaf, field in enumerate(fields):
             name, certain = field.name, field.name in self._certain
@@ -97,17 +120,20 @@ class EndFlags:
                         f"field {name!r} must be one flag for each environment, not {field.dtype} "
                         f"of shape {field.shape}; for several, give the writer num_envs"
                     )
-            elif certain or guess:
+            else:
                 found.append((leaf, self._meanings[name], certain))
         return FlagFields(found)
 
     def _values(self, item: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-        if type(item) is not dict and not isinstance(item, Mapping):
+        if type(item) in (tuple, list):
+            item = {str(place): value for place, value in enumerate(item if self.named else ())}
+        elif type(item) is not dict and not isinstance(item, Mapping):
+            item = item if (table := as_pandas(item)) is None else table
             item = {key: getattr(item, key) for key in self._keys if hasattr(item, key)}
         for key in self._keys.intersection(item):
             if path + key in self._meanings:
                 yield path + key, item[key]
-            elif isinstance(item[key], Mapping):
+            elif isinstance(item[key], Mapping | tuple):
                 yield from self._values(item[key], f"{path}{key}.")
 
     def _raised(self, name: str, flags: NDArray[Any]) -> Any:
@@ -123,25 +149,29 @@ class FlagFields:
     def __init__(self, found: list[tuple[int, str, bool]]) -> None:
         self._found = found
         self.leaves = [leaf for leaf, _, _ in found]
+        self._meanings = {meaning for _, meaning, _ in found}
 
     def ended(self, leaves: Any, meanings: tuple[str, ...] = MEANINGS) -> Any:
         """Which steps raise a flag of one of these meanings. None if there is no such flag."""
         ended = None
         for leaf, meaning, certain in self._found:
             if meaning in meanings:
-                flags = leaves[leaf].reshape(-1)
-                if flags.dtype != bool:
+                flags = leaves[leaf].ravel()
+                if certain and type(flags) is np.ndarray:
+                    flags = flags.astype(bool, copy=False)  # faster than a comparison
+                else:
                     flags = flags != 0 if certain else flags == 1
                 ended = flags if ended is None else ended | flags
         return ended
 
     def terminal(self, leaves: Any) -> Any:
         """After which steps there is nothing to bootstrap from. None if no flag can tell."""
-        terminated = self.ended(leaves, ("terminated",))
-        if terminated is not None:
-            return terminated
-        done, truncated = self.ended(leaves, ("done",)), self.ended(leaves, ("truncated",))
-        return done if done is None or truncated is None else done & ~truncated
+        if "terminated" in self._meanings:
+            return self.ended(leaves, ("terminated",))
+        done = self.ended(leaves, ("done",))
+        if done is None or "truncated" not in self._meanings:
+            return done
+        return done & ~self.ended(leaves, ("truncated",))
 
 
 def _is_flag(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], certain: bool) -> bool:

@@ -325,7 +325,7 @@ class ReplayBuffer:
             store.check(as_columns(items, None, store.parts, structure, store.check))
 
     def end_episode(self) -> None:
-        """Make the last item the end of its episode, so that the next does not follow it."""
+        """End the episode of the last `add` or `extend`. A writer ends its own episodes."""
         self._sampler.end_episode()
 
     # Drawing and updating
@@ -375,10 +375,10 @@ class ReplayBuffer:
             )
         return None if layout is None else view.check(layout, self.end_flags)
 
-    def _view_stream(self) -> np.random.Generator:
-        """A stream apart from the draws', which yet follows the seed, `reseed` and a fork."""
+    def _view_stream(self) -> int:
+        """A stream position far from the draws', which follows the seed, `reseed` and a fork."""
         self._view_streams += 1
-        return np.random.default_rng([self._sampler.random_position % 2**64, self._view_streams])
+        return (self._sampler.random_position + self._view_streams * 0xD1342543DE82EF95) % 2**62
 
     def choose(self, n: int, *, beta: float | None = None) -> Draw:
         """`sample` without fetching the items; `get` fetches them.

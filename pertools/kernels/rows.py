@@ -61,6 +61,7 @@ class Rows(Structure):
         ("bytes", Bytes),
         ("fields", span_of(RowField)),
         *int_fields("stride width"),  # the bytes of a row, and of these fields
+        *int_fields("start extent"),  # the part of a row in which these fields lie
         ("template", c_int64),  # the address of a dict of the keys, or 0
         ("hooks", GatherHooks),
         *int_fields("threads back_off"),
@@ -88,6 +89,8 @@ class Rows(Structure):
             field.scalar_type = id(dtype.type) if dtype.alignment <= 8 else 0
             field.key = id(keys[i]) if keys else 0
             field.shape.point_at(shapes[i])
+        self.start = min((field.offset for field in table), default=0)
+        self.extent = max((field.offset + field.size for field in table), default=0) - self.start
         self.bytes.point_at(data)
         self.fields.address, self.fields.length = ctypes.addressof(table), len(table)
         self.template = id(template) if keys else 0
@@ -128,11 +131,11 @@ def gather(rows: Rows, slots: Ints) -> None:
 def _copy_rows(rows: Rows, slots: Ints, first: int, stop: int) -> None:
     """Fill these places of the batch. Each copy prefetches one later row, which sets the pace."""
     source, stride, fields = rows.bytes, rows.stride, rows.fields
-    last_byte = (stride if stride < _PREFETCHED_BYTES else _PREFETCHED_BYTES) - 1
-    lead = AHEAD // ((last_byte >> 6) + 1)
+    last_byte = (rows.extent if 0 < rows.extent < _PREFETCHED_BYTES else _PREFETCHED_BYTES) - 1
+    lead, origin = AHEAD // ((last_byte >> 6) + 1), address_of(source) + rows.start
     for asked in range(first, stop + lead):
         if asked < stop:
-            start = address_of(source) + slots[asked] * stride
+            start = origin + slots[asked] * stride
             offset = 0
             while offset < last_byte:
                 prefetch(start + offset)

@@ -5,14 +5,39 @@ Every loop takes one hop for all rows before the next, so that their cache misse
 
 import ctypes
 
+from pertools.kernels.rows import Rows
 from pertools.kernels.state import Link, Links
 from pertools.native.compile import entry, kernel
-from pertools.native.memory import CHUNK, prefetch, scratch_ints
-from pertools.native.structs import Bytes, Floats, Ints, address_of, part, widen
+from pertools.native.memory import AHEAD, CHUNK, prefetch, scratch_floats, scratch_ints
+from pertools.native.structs import (
+    Bytes,
+    Float32s,
+    Floats,
+    Ints,
+    address_of,
+    float32s_at,
+    part,
+    widen,
+)
+from pertools.native.vectors import uniform
 
 GOALS = ("future", "final", "episode")
 _FUTURE, _FINAL, _EPISODE = range(3)
 _LINK_BYTES = ctypes.sizeof(Link)
+_GUESSED_HOPS = 6
+
+
+@kernel
+def _prefetch_link(links: Links, slot: int) -> None:
+    prefetch(address_of(links) + slot * _LINK_BYTES)
+
+
+@kernel
+def _hop(links: Links, slot: int, link: int, left: int) -> int:
+    """The slot that a link names. Writers store at a steady stride, so later hops are guessed."""
+    if link:
+        _prefetch_link(links, slot + (link - 1 - slot) * min(left, _GUESSED_HOPS))
+    return link - 1
 
 
 @entry
@@ -24,10 +49,12 @@ def window_slots(
         window[row * width + before] = slots[row]
     for place in range(before + 1, width):
         for at in range(place, len(window), width):
-            window[at] = links[window[at - 1]].next - 1 if window[at - 1] >= 0 else -1
+            slot, left = window[at - 1], width - 1 - place
+            window[at] = _hop(links, slot, widen(links[slot].next), left) if slot >= 0 else -1
     for place in range(before - 1, -1, -1):
         for at in range(place, len(window), width):
-            window[at] = links[window[at + 1]].previous - 1 if window[at + 1] >= 0 else -1
+            slot = window[at + 1]
+            window[at] = _hop(links, slot, widen(links[slot].previous), place) if slot >= 0 else -1
     for at in range(len(window)):
         mask[at] = window[at] >= 0
 
@@ -65,6 +92,39 @@ def n_step_slots(links: Links, slots: Ints, n: int, path: Ints, last: Ints, step
     return n
 
 
+@entry
+def sum_rewards(
+    links: Links, rows: Rows, field: int, powers: Floats, last: Ints, results: Float32s
+) -> None:
+    """`n_step_slots` and the sum in one pass, for a reward that is one float32 in the rows.
+
+    `last` starts as the drawn slots. `results` gets their returns, and then their gamma^k.
+    """
+    n, rewards = len(powers) - 1, address_of(rows.bytes) + rows.fields[field].offset
+    moving, totals, lead = scratch_ints(), scratch_floats(), AHEAD // 2
+    for start in range(0, len(last), CHUNK):
+        slots, depth = part(last, start, min(CHUNK, len(last) - start)), 0
+        count = len(slots)
+        for row in range(count):
+            moving[row], totals[row] = row, 0.0
+        while count:
+            still, power, depth = 0, powers[depth], depth + 1
+            for place in range(-lead, count):
+                if place + lead < count:
+                    prefetch(rewards + slots[moving[place + lead]] * rows.stride)
+                    _prefetch_link(links, slots[moving[place + lead]] if depth < n else 0)
+                if place >= 0:
+                    row = moving[place]
+                    totals[row] += power * float32s_at(rewards + slots[row] * rows.stride, 1)[0]
+                    found = _next_in_episode(links, slots[row]) if depth < n else -1
+                    if found >= 0:
+                        slots[row], moving[still], still = found, row, still + 1
+                    else:
+                        results[start + row] = totals[row]
+                        results[len(last) + start + row] = powers[depth]
+            count = still
+
+
 @kernel
 def _advance(links: Links, cursors: Ints, hops: Ints, direction: int) -> None:
     """Move each cursor within its episode. `hops` is left with those that it could not take."""
@@ -82,15 +142,30 @@ def _advance(links: Links, cursors: Ints, hops: Ints, direction: int) -> None:
             else:
                 found = _previous_in_episode(links, slot)
             if found >= 0:
-                prefetch(address_of(links) + found * _LINK_BYTES)
+                _prefetch_link(links, found)
                 cursors[row], hops[row], moving[still] = found, hops[row] - 1, row
                 still += hops[row] > 0
         count = still
 
 
 @entry
-def goal_slots(links: Links, slots: Ints, goal: int, uniforms: Floats) -> None:
-    """Replace each slot by the step that gives its goal. `goal` is a place in GOALS."""
+def choose_goals(
+    links: Links, slots: Ints, goal: int, share: float, position: int, chosen: Bytes, sources: Ints
+) -> int:
+    """Choose rows to relabel, and return how many. `sources` gets the steps that give their goals.
+
+    `goal` is a place in GOALS, and `position` where in the random stream to start.
+    """
+    count = 0
+    for row in range(len(slots)):
+        chosen[row], sources[count] = uniform(position + row) < share, slots[row]
+        count += chosen[row]
+    _move_to_goals(links, part(sources, 0, count), goal, position + len(slots))
+    return count
+
+
+@kernel
+def _move_to_goals(links: Links, slots: Ints, goal: int, position: int) -> None:
     hops, last, unlimited = scratch_ints(), scratch_ints(), len(links)
     for start in range(0, len(slots), CHUNK):
         first = part(slots, start, min(CHUNK, len(slots) - start))
@@ -105,5 +180,5 @@ def goal_slots(links: Links, slots: Ints, goal: int, uniforms: Floats) -> None:
             if goal == _FINAL:
                 first[row], hops[row] = last[row], 0
             else:
-                hops[row] = int(uniforms[start + row] * (unlimited - hops[row] + 1))
+                hops[row] = int(uniform(position + start + row) * (unlimited - hops[row] + 1))
         _advance(links, first, hops, 1)

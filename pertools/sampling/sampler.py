@@ -162,6 +162,13 @@ class Sampler:
         max_seen = first_max_seen(checked_scheme(scheme))
         history = SamplerHistory.blank(capacity, min_size, stream_position(seed), max_seen)
         self._start(scheme, history.with_episodes(episodes), None)
+        if episodes is not None and episodes.horizon > 1 and scheme.evict == "lowest":
+            warnings.warn(
+                'under evict="lowest", the steps that start no run of the horizon keep their first '
+                "priority, and can crowd out all that may be drawn; use horizon=1 with the "
+                'window\'s mask, or evict="oldest"',
+                stacklevel=2,
+            )
         self.attach(recorder)
 
     def _start(self, scheme: Scheme, history: SamplerHistory, tracker: DrawTracker | None) -> None:

@@ -6,24 +6,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pertools.episode_ends import EndFlags
 from pertools.storage import Field, Layout, Store
 from pertools.support.checks import suggestion
 
 MAX_STEPS = 100_000
 Slots = NDArray[np.int64]
-# From the store, the sampler's links, the drawn slots and a source of generators: a batch's data.
-Reader = Callable[[Store, NDArray[Any], Slots, Callable[[], np.random.Generator]], dict[Any, Any]]
+Nest = Callable[[Iterable[Any]], dict[Any, Any]]
+# From the store, the sampler's links, the drawn slots and a source of seeds: a batch's data.
+Reader = Callable[[Store, NDArray[Any], Slots, Callable[[], int]], dict[Any, Any]]
 
 
-def as_dict(view: str, layout: Layout, added: str) -> Callable[[Iterable[Any]], dict[Any, Any]]:
-    """A function from leaves to a dict of the steps' fields, to which the view can add its own.
+def as_dict(view: str, layout: Layout, end_flags: EndFlags, added: str) -> Nest:
+    """Check what every view needs, and return a function from leaves to a dict of the fields.
 
     A tuple's fields are known by their names or places, and a bare array is `item`.
     """
+    end_flags.check(layout.names)
     structure = layout.structure
     keys = structure.keys or ("item",)
     if added in keys:
-        raise ValueError(f"{view} adds the field {added!r}; rename yours")
+        raise ValueError(
+            f"{view} adds the field {added!r}; rename yours, or if a writer made it, let that "
+            "writer store single steps"
+        )
     if structure.is_flat or structure.kind is None:
         return lambda leaves: dict(zip(keys, leaves, strict=True))
 

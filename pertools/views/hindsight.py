@@ -1,6 +1,7 @@
 """Hindsight experience replay (Andrychowicz et al. 2017)."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache, partial
@@ -9,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pertools.episode_ends import EndFlags
-from pertools.kernels.views import GOALS, goal_slots
+from pertools.kernels.views import GOALS, choose_goals
 from pertools.storage import Field, Layout, Store, Structure
 from pertools.storage.fields import first_changed
 from pertools.support.arrays import is_tensor, to_numpy
 from pertools.support.checks import one_of, real_number
 from pertools.views.fields import (
+    Nest,
     Reader,
     Slots,
     as_dict,
@@ -45,7 +47,7 @@ class Hindsight:
     Args:
         reward: `reward(achieved, desired)` returns one reward a row. It is called once a batch,
             with what the relabelled rows achieved and their new goals, and not at all if there is
-            no such row.
+            no such row. For Gymnasium-Robotics it is `lambda a, d: env.compute_reward(a, d, {})`.
         share: The probability that a row is relabelled; by default 0.8.
         goal: Which step's achieved goal becomes the desired one. `"future"`, the default, picks
             uniformly from this step and the later ones of its episode, `"final"` takes the last of
@@ -83,20 +85,20 @@ class Hindsight:
 
         Args:
             layout: The fields of the buffer's steps.
-            end_flags: Not needed, since the links know where episodes end.
+            end_flags: Which fields end an episode.
         """
-        return partial(self._read, _places(layout, self.achieved, self.desired, self.reward_field))
+        places = _places(layout, end_flags, self.achieved, self.desired, self.reward_field)
+        return partial(self._read, places)
 
     def _read(
         self, places: "_Places", store: Store, links: Any, slots: Slots, random: Any
     ) -> dict[Any, Any]:
-        leaves, (coins, uniforms) = store.take(slots), random().random((2, len(slots)))
-        relabelled = coins < self.share
-        (chosen,) = relabelled.nonzero()
-        if len(chosen):
-            sources, rows = slots[chosen], store.like(chosen)
-            goal_slots.run(links, sources, GOALS.index(self.goal), uniforms)
-            goals = store.take(sources, places.achieved)
+        leaves, sources = store.take(slots), np.empty_like(slots)
+        relabelled, goal = np.empty(len(slots), bool), GOALS.index(self.goal)
+        position = random() if len(slots) else 0  # A `Mix` tries a view out on no rows.
+        if count := choose_goals.run(links, slots, goal, self.share, position, relabelled, sources):
+            (chosen,) = relabelled.nonzero()
+            rows, goals = store.like(chosen), store.take(sources[:count], places.achieved)
             for target in places.desired:
                 for i, new in zip(target, goals, strict=True):
                     _set_rows(leaves[i], rows, chosen, new)
@@ -111,7 +113,7 @@ class Hindsight:
 class _Places(NamedTuple):
     """Where the goals and the reward stand among the leaves."""
 
-    nest: Callable[[list[Any]], dict[Any, Any]]
+    nest: Nest
     reward: int
     achieved: tuple[int, ...]
     desired: list[list[int]]  # for each desired goal, the place that each achieved leaf goes to
@@ -119,9 +121,18 @@ class _Places(NamedTuple):
 
 
 @lru_cache(16)  # Not by view, whose `reward` may be a method that would keep its agent alive.
-def _places(layout: Layout, achieved: str, desired: tuple[str, ...], reward: str) -> _Places:
-    nest = as_dict("Hindsight", layout, "relabelled")
+def _places(
+    layout: Layout, end_flags: EndFlags, achieved: str, desired: tuple[str, ...], reward: str
+) -> _Places:
+    nest = as_dict("Hindsight", layout, end_flags, "relabelled")
     leaf = reward_leaf(reward, layout.fields, "replace", "Hindsight(reward_field=...)")
+    last = layout.fields[-1]  # where a writer puts the field that it adds
+    if last.name == "discount" or (last.name == "mask" and last.shape and last.dtype == bool):
+        warnings.warn(
+            f"Hindsight gives an item the goal and the reward of one step. If {last.name!r} comes "
+            "from a writer's NStep or Sequences, those are wrong: let it store single steps",
+            stacklevel=5,
+        )
     try:
         sources = tuple(leaves_under([achieved], layout.fields))
         parts = [layout.names[i].removeprefix(achieved) for i in sources]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pertools.episode_ends import EndFlags, FlagFields
-from pertools.kernels.views import n_step_slots
+from pertools.kernels.views import n_step_slots, sum_rewards
 from pertools.storage import Field, Layout, Store
 from pertools.support.checks import real_number, whole_number
 from pertools.views.fields import (
@@ -123,15 +123,23 @@ def _reader(view: NStep, layout: Layout, end_flags: EndFlags) -> Reader:
     nest, flags, sources, early, late = _places(layout, end_flags, view.reward, view.from_last)
     returns, reward = Returns(view, sources), (sources.reward,)
     order = sorted(range(len(layout.fields)), key=(early + late + reward).__getitem__)
+    field = layout.fields[sources.reward]
+    is_one_float32 = field.dtype == np.float32 and not field.shape
 
     def read(store: Store, links: Any, slots: Slots, random: Any) -> dict[Any, Any]:
-        path = np.empty((min(view.n, len(links)), len(slots)), np.int64)
-        last, steps = np.empty_like(slots), np.empty_like(slots)
-        depth = n_step_slots.run(links, slots, len(path), path, last, steps)
-        taken = store.take(slots, early) + store.take(last, late)
-        taken.append(returns.total(store.take(path[:depth], reward)[0]))
+        last, rows = slots.copy(), store.plain
+        if is_one_float32 and rows is not None:
+            results = np.empty((2, len(slots)), np.float32)
+            sum_rewards.run(links, rows.native, sources.reward, returns.powers, last, results)
+            taken = [*rows.take(slots, early), *rows.take(last, late), results[0]]
+            discount = results[1]
+        else:
+            path, steps = np.empty((min(view.n, len(links)), len(slots)), np.int64), slots.copy()
+            depth = n_step_slots.run(links, slots, len(path), path, last, steps)
+            total = returns.total(store.take(path[:depth], reward)[0])
+            taken = [*store.take(slots, early), *store.take(last, late), total]
+            discount = store.like(returns.discounts.take(steps))
         leaves = [taken[place] for place in order]
-        discount = store.like(returns.discounts.take(steps))
         if (terminal := flags.terminal(leaves)) is not None:
             discount[terminal] = 0
         data = nest(leaves)
@@ -143,7 +151,7 @@ def _reader(view: NStep, layout: Layout, end_flags: EndFlags) -> Reader:
 
 @lru_cache(16)  # An agent that anneals gamma brings a new view with every call.
 def _places(layout: Layout, end_flags: EndFlags, reward: str, from_last: tuple[str, ...]) -> Any:
-    nest, flags = as_dict("NStep", layout, "discount"), end_flags.among(layout.fields)
+    nest, flags = as_dict("NStep", layout, end_flags, "discount"), end_flags.among(layout.fields)
     sources = Sources.of(layout.fields, flags, reward, from_last)
     others = [i for i in range(len(layout.fields)) if i != sources.reward]
     early = tuple(i for i in others if i not in sources.from_last)

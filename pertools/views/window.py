@@ -48,14 +48,14 @@ class Window:
 
         Args:
             layout: The fields of the buffer's steps.
-            end_flags: Not needed, since the links know where episodes end.
+            end_flags: Which fields end an episode.
         """
-        return _reader(layout, self.before, self.before + self.length)
+        return _reader(layout, end_flags, self.before, self.before + self.length)
 
 
 @lru_cache(16)
-def _reader(layout: Layout, before: int, width: int) -> Reader:
-    nest = as_dict("Window", layout, "mask")
+def _reader(layout: Layout, end_flags: EndFlags, before: int, width: int) -> Reader:
+    nest = as_dict("Window", layout, end_flags, "mask")
     size = width * (layout.item_bytes + 9)  # with each step's slot and mask
 
     def read(store: Store, links: Any, slots: Slots, random: Any) -> dict[Any, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pertools.buffer import ReplayBuffer
+from pertools.episode_ends import EndFlags
 from pertools.schemes.base import declared_signals
 from pertools.storage.fields import Field, numbers
 from pertools.storage.structure import Structure
@@ -17,7 +18,7 @@ from pertools.support.checks import one_of
 from pertools.views.fields import leaves_under
 from pertools.views.nstep import NStep, next_fields
 from pertools.writers.cutting import Sequences
-from pertools.writers.ring import Flags, Indices, in_label_order, object_rows
+from pertools.writers.ring import Flags, Indices, StepRing, in_label_order, object_rows
 from pertools.writers.steps import EpisodeWriter, checked_signals
 
 AUTORESET_MODES = ("next_step", "same_step", "disabled")
@@ -56,8 +57,6 @@ class EnvWriter(EpisodeWriter):
             on a loaded buffer, a writer takes over the steps that were saved under its name.
         pinned: With `True` all of its items are pinned, as for demonstrations; by default `False`.
     """
-
-    _guesses_flags = False  # The environment says where episodes end, whatever else a step holds.
 
     def __init__(
         self,
@@ -207,7 +206,7 @@ class EnvWriter(EpisodeWriter):
             except (ValueError, TypeError):
                 self._check_alike(held["obs"], step["next_obs"])  # the likeliest cause
                 raise
-            if self._progress.cutter is None:
+            if is_first := self._progress.cutter is None:
                 self._check_alike(held["obs"], step["next_obs"])
             ended = cutter.flags.ended(leaves)
             if active is not None:  # Those environments were only reset, which is no step.
@@ -220,7 +219,14 @@ class EnvWriter(EpisodeWriter):
                     step["next_obs"] = self._final(step["next_obs"], resets, info, rows)
                     (cutter, leaves), resets = self._read(step), over
             after["over"] = resets if rows is None else resets | (over & ~arrived)
-            return self._write(cutter, leaves, errors, ended, active, after, options)
+            ids = self._write(cutter, leaves, errors, ended, active, after, options)
+            if is_first and not self._is_remote and self.buffer.sampler.episodes:
+                self.buffer.end_flags = self._end_flags(cutter.ring)  # so that views agree
+            return ids
+
+    def _end_flags(self, ring: StepRing) -> EndFlags:
+        """The environment says where episodes end, whatever else a step holds."""
+        return self.buffer.end_flags.without_guesses(ring.structure.names())
 
     def _are_signals(self, extra: dict[str, Any]) -> bool:
         """A program that keeps a field called `signals` goes on storing it."""

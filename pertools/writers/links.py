@@ -42,7 +42,7 @@ def store_steps(
         ids = ids if items is None else buffer.extend(items, errors, **options)
         previous.fill(-1)
         return ids
-    before, added = previous.copy(), sampler.added
+    before, added, last_plain = previous.copy(), sampler.added, sampler.last_step
     try:
         if items is not None:
             follows = before[envs]
@@ -57,6 +57,9 @@ def store_steps(
             ids = np.concatenate([np.full(len(envs) - kept, -1), buffer.ids(np.arange(-kept, 0))])
             previous[:] = _linked(buffer, before, ids, envs, ended)
         raise
+    finally:
+        if sampler.episodes is not None:  # A plain add must not continue an environment's episode.
+            sampler.last_step = last_plain
     return ids
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pertools.buffer import ReplayBuffer
+from pertools.episode_ends import EndFlags
 from pertools.schemes.base import declared_signals
 from pertools.storage import Field, Layout
 from pertools.support.arrays import check_range, reals, to_numpy
@@ -40,8 +41,6 @@ class Progress(NamedTuple):
 
 class EpisodeWriter(Writer):
     """What `StepWriter` and `EnvWriter` share: each environment's pending steps."""
-
-    _guesses_flags = True
 
     def __init__(
         self,
@@ -142,8 +141,10 @@ class EpisodeWriter(Writer):
         return StepRing(*fields_of(steps, count, self._objects), self._envs, self._span)
 
     def _cutter_for(self, ring: StepRing) -> Cutter:
-        flags = self.buffer.end_flags.among(ring.fields, guess=self._guesses_flags)
-        return Cutter(ring, flags, self._n_step, self._sequences)
+        return Cutter(ring, self._end_flags(ring).among(ring.fields), self._n_step, self._sequences)
+
+    def _end_flags(self, ring: StepRing) -> EndFlags:
+        return self.buffer.end_flags
 
     def _check_eviction(self, buffer: ReplayBuffer) -> None:
         if self._sequences and self._sequences.overlap and buffer.scheme.evict != "oldest":

@@ -20,7 +20,7 @@ class WithNext:
         def read(store, links, slots, random):
             pairs = np.stack([slots, links["next"][slots] - 1], axis=1)
             data = layout.structure.unflatten(iter(store.take(pairs)))
-            return data | {"noise": random().random()}
+            return data | {"noise": random()}
 
         return read
 

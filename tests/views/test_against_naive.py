@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import pertools as pt
 from pertools.schemes.spec import BUILT_IN
+from pertools.storage import map_leaves
 from tests.writers.naive import n_step_items, random_steps
 
 SCHEMES = {
@@ -71,12 +72,16 @@ class Model:
         return {step["next_obs"] for step in steps}
 
 
+def on_host(data):
+    return map_leaves(np.asarray, data)
+
+
 def assert_rows(data, expected):
     assert data.keys() == expected[0].keys()
     for key, column in data.items():
-        np.testing.assert_allclose(
-            column, [row[key] for row in expected], 1e-12, 1e-12, err_msg=key
-        )
+        wanted = [row[key] for row in expected]
+        tolerance = 1e-6 if column.dtype == np.float32 else 1e-12
+        np.testing.assert_allclose(np.asarray(column), wanted, tolerance, 1e-12, err_msg=key)
 
 
 def hindsight(goal):
@@ -92,7 +97,7 @@ def check(buffer, model, rng):
     assert_rows(buffer.get(ids, view=window), [model.window(obs, window) for obs in names])
     assert_rows(buffer.get(ids, view=n_step), [model.n_step(obs, n_step) for obs in names])
     for goal in ("future", "final", "episode"):
-        data = buffer.get(ids, view=hindsight(goal))
+        data = on_host(buffer.get(ids, view=hindsight(goal)))
         assert all(new in model.goals(o, goal) for o, new in zip(names, data["goal"], strict=True))
         assert (data["reward"] == data["next_obs"] - data["goal"]).all()
     drawable = np.array([model.can_be_drawn(obs) for obs in names])
@@ -109,23 +114,34 @@ def check(buffer, model, rng):
 
 
 def play(buffer, episodes, num_envs, seed, duplicate=copy.deepcopy, steps=40):
-    model, rng = Model(num_envs, episodes), np.random.default_rng(seed)
+    """A writer has `num_envs` environments, and one more stores its steps with a plain `add`."""
+    model, rng = Model(num_envs + 1, episodes), np.random.default_rng(seed)
     pt.StepWriter(buffer, num_envs=num_envs)
-    for t, rows in enumerate(random_steps(num_envs, steps, seed)):
+    for t, rows in enumerate(random_steps(num_envs + 1, steps, seed)):
         buffer = duplicate(buffer) if t == steps // 2 else buffer
-        writer, mask = buffer.writers["StepWriter"], rng.random(num_envs) < 0.8
-        rows["goal"] = np.zeros(num_envs, int)
-        writer.add(rows, rng.lognormal(size=num_envs), mask=mask)
+        writer, mask = buffer.writers["StepWriter"], rng.random(num_envs + 1) < 0.8
+        rows["reward"] = rows["reward"].astype(np.float32 if seed % 2 else float)
+        rows["goal"] = np.zeros(num_envs + 1, int)
+        errors = rng.lognormal(size=num_envs + 1)
+        writer.add({key: column[:-1] for key, column in rows.items()}, errors[:-1], mask=mask[:-1])
+        if mask[-1]:
+            buffer.add({key: column[-1] for key, column in rows.items()}, errors[-1])
         model.add(rows, mask)
-        if (cut := rng.random(num_envs) < 0.04).any():
-            writer.end_episode(cut)
-            model.cut(cut)
+        cut = rng.random(num_envs + 1) < 0.04
+        writer.end_episode(cut[:-1])
+        if cut[-1]:
+            buffer.end_episode()
+        model.cut(cut)
+        if len(buffer) and t % 8 == 1:  # At most half of the slots stay pinned.
+            buffer.pin(buffer.ids(), False)
+            buffer.pin(rng.choice(buffer.ids(), rng.integers(buffer.capacity // 2)))
         if len(buffer) and rng.random() < 0.15:
             buffer.remove(rng.choice(buffer.ids(), 1))
         if len(buffer) and t % 4 == 3:
             check(buffer, model, rng)
 
 
+@pytest.mark.filterwarnings("ignore:under evict")
 @settings(max_examples=40)
 @given(
     st.sampled_from([pt.Uniform(), pt.Proportional(), pt.Proportional(evict="lowest")]),
@@ -157,3 +173,9 @@ def test_a_checkpoint_and_a_folder_keep_the_links(on_disk, tmp_path):
         pt.Disk(tmp_path / "buffer") if on_disk else None,
     )
     play(pt.ReplayBuffer(25, seed=0, episodes=episodes, storage=storage), episodes, 3, 1, reopened)
+
+
+def test_items_on_a_device():
+    pytest.importorskip("torch")
+    episodes = pt.Episodes(2)
+    play(pt.ReplayBuffer(20, seed=0, episodes=episodes, storage=pt.Device("cpu")), episodes, 2, 2)

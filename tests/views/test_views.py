@@ -1,11 +1,16 @@
 import copy
 from collections import namedtuple
+from dataclasses import replace
+from operator import itemgetter
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 from scipy import stats
 
 import pertools as pt
+from pertools.storage import map_leaves
 from tests.writers.naive import random_steps
 
 
@@ -43,7 +48,7 @@ def filled(steps, **keywords):
 def test_the_n_step_view_equals_every_item_that_the_writer_has_made(n, dtype):
     part, stored, viewed = pt.NStep(n, 0.97, from_last="hidden"), pt.ReplayBuffer(999), linked(999)
     writers = [pt.StepWriter(stored, part, num_envs=3), pt.StepWriter(viewed, num_envs=3)]
-    for rows in random_steps(3, 90):
+    for rows in random_steps(3, 200):  # more rows than a kernel takes at a time
         for writer in writers:
             writer.add(rows | {"reward": (rows["reward"] * 9).astype(dtype)})
     items, steps = stored.at(slice(None)), viewed.at(slice(None))
@@ -63,6 +68,47 @@ def test_an_offline_dataset_enters_with_one_extend():
     assert data["rewards"].tolist() == [2, 2, 8, 8, 32, 32]
     assert data["discount"].tolist() == [0, 0, 0.25, 0.5, 0.25, 0.5]
     assert data["next_observations"].tolist() == [2, 2, 4, 4, 6, 6]
+
+
+@pytest.mark.parametrize("form", ["tuple", "tuples", "frame", "arrow", "nested"])
+def test_end_flags_are_found_in_every_form_of_step(form):
+    t, Info = np.arange(1, 5), namedtuple("Info", "over")
+    columns = {"t": t, "done": t == 2}
+    steps, key, flags = {
+        "tuple": ((t, t == 2), 0, {"1": "done"}),
+        "tuples": ([(np.array(n), n == 2) for n in t], 0, {"1": "done"}),
+        "frame": (pd.DataFrame(columns), "t", None),
+        "arrow": (pa.table(columns), "t", None),
+        "nested": ({"t": t, "info": Info(t == 2)}, "t", {"info.over": "done"}),
+    }[form]
+    buffer = linked(end_flags=flags)
+    ids = [buffer.add(step) for step in steps] if form == "tuples" else buffer.extend(steps)
+    assert buffer.get(ids, view=pt.Window(2))[key].tolist() == [[1, 2], [2, 0], [3, 4], [4, 0]]
+
+
+@pytest.mark.parametrize("view", [pt.Window(2), pt.NStep(2, 1), pt.Hindsight(distance)])
+def test_an_end_flag_that_would_be_missed_is_named(view, recwarn):
+    steps = episode(5)
+    steps["not_done"] = ~steps.pop("done")
+    filled(steps, end_flags={"not_done": None}).sample(1, view=view)
+    filled(episode(5) | steps).sample(1, view=view)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="no end flag, so views go on over 'not_done'"):
+        filled(steps).sample(1, view=view)
+    with pytest.raises(ValueError, match="end_flags names the field 'over'"):
+        filled(steps, end_flags={"over": "done"}).sample(1, view=view)
+
+
+def test_the_n_step_view_takes_no_extra_field_of_an_env_writer_for_a_flag(tmp_path):
+    part, stored, viewed = pt.NStep(2, 0.5), pt.ReplayBuffer(9), linked()
+    for buffer, n_step in ((stored, part), (viewed, None)):
+        writer = pt.EnvWriter(buffer, None, n_step, autoreset="disabled")
+        writer.reset(0)
+        for t in range(4):
+            writer.step(0, t + 1, 1.0, False, t == 3, terminal=t % 2 == 1)
+    viewed.save(tmp_path / "buffer")
+    for buffer in (viewed, pt.ReplayBuffer.load(tmp_path / "buffer")):
+        np.testing.assert_equal(buffer.get(buffer.ids(), view=part), stored.at(slice(None)))
 
 
 @pytest.mark.parametrize("view", [pt.Window(3, 1), pt.NStep(3, 0.5), pt.Hindsight(distance)])
@@ -202,3 +248,30 @@ def test_a_view_that_does_not_fit_is_refused_before_the_draw(view, more, message
 def test_mistakes_are_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("view", [pt.Window(3, 1), pt.NStep(3, 0.5), pt.Hindsight(distance, 1)])
+def test_a_mix_keeps_each_row_within_its_own_part(view):
+    parts = {"short": filled(episode(4, 1.0)), "long": filled(episode(30, 2.0))}
+    mix = pt.Mix(parts, shares={"short": 0.5, "long": 0.5}, seed=0)
+    view = replace(view, goal="final") if type(view) is pt.Hindsight else view
+    batch = mix.sample(40, view=view)
+    steps, names = mix.get(batch.ids)["obs"]["achieved_goal"][:, 0], mix.parts(batch.ids)
+    for row, (t, name) in enumerate(zip(steps, names, strict=True)):
+        own = parts[name].get(parts[name].ids(int(t)), view=view)
+        np.testing.assert_equal(map_leaves(itemgetter([row]), batch.data), own)
+    assert set(names) == set(parts)
+
+
+@pytest.mark.parametrize("part", [{"n_step": pt.NStep(2, 1)}, {"sequences": pt.Sequences(2)}])
+def test_hindsight_warns_of_items_that_are_more_than_a_step(part):
+    writer = pt.StepWriter(linked(), **part)
+    for t in range(4):
+        writer.add(map_leaves(itemgetter(t), episode(4)))
+    with pytest.warns(UserWarning, match="store single steps"):
+        writer.buffer.sample(1, view=pt.Hindsight(distance, share=0))
+
+
+def test_a_horizon_warns_of_eviction_of_the_lowest():
+    with pytest.warns(UserWarning, match="crowd out"):
+        linked(scheme=pt.Proportional(evict="lowest"), episodes=pt.Episodes(2))
