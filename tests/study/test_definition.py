@@ -160,3 +160,30 @@ def test_a_librarys_preset_is_an_arm():
     study = tiny(["cpprb", Arm("steep", "presets.tianshou", alpha=1)])
     assert labels(study) == ["cpprb", "steep"]
     assert [p.scheme for p in study.points] == [pt.presets.cpprb(), pt.presets.tianshou(alpha=1)]
+
+
+def test_a_file_takes_fade(tmp_path):
+    study = from_text(
+        tmp_path,
+        """
+        seeds = 1
+        workload = { type = "noisy_chain", updates = 20 }
+        arms = ["Proportional", { scheme = "Uniform", fade = { type = "Fade", half_life = 9 } }]
+        grid.fade = ["none", { type = "Fade", half_life = 2, clock = "sample" }]
+        """,
+    )
+    fades = [None, pt.Fade(2, clock="sample"), pt.Fade(9)]
+    assert [point.scheme.fade for point in study.points] == fades
+    runs = run(study, tmp_path / "out").table("runs")
+    assert runs.fade.isna().tolist() == [True, False, False]
+    assert runs.score.nunique() == 3
+
+
+def test_a_workloads_own_fade_keeps_its_name(tmp_path):
+    def train(trial, fade=1):
+        return fade + trial.scheme.fade.half_life
+
+    arms = [Arm("faded", "Proportional", **{"scheme.fade": pt.Fade(10)})]
+    runs = run(Study(train, arms, grid={"fade": [2]}, seeds=1), tmp_path).table("runs")
+    assert runs.loc[0, ["arm", "score", "fade"]].tolist() == ["faded fade=2", 12, 2]
+    assert runs.scheme_fade[0] == repr(pt.Fade(10))

@@ -5,6 +5,7 @@ import pickle
 import random
 import types
 import weakref
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -329,3 +330,26 @@ def test_groups_reach_the_tables(tmp_path):
     assert set(sevens.stored) == {0.25}
     runs = run(Study(many, ["Uniform"], seeds=1, recorder={"by": "kind"}), tmp_path).table("runs")
     assert "'kind'" in runs.error[0] and "256" in runs.error[0]
+
+
+def test_a_training_function_can_use_signals_fading_pins_and_episodes(tmp_path):
+    @dataclass(frozen=True)
+    class Doubt(pt.Scheme):
+        signals = {"std": 1.0}  # noqa: RUF012
+        depends_on = ("std",)
+
+        def mass(self, items):
+            return items.std
+
+    def train(trial):
+        buffer = trial.buffer(3, episodes=pt.Episodes(), true_errors=lambda data: data["x"])
+        buffer.add({"x": 0.0, "done": True}, pinned=True, signals={"std": 4.0})
+        for x in (1.0, 2.0, 3.0):
+            buffer.add({"x": x, "done": False})
+        batch = buffer.sample(64, view=pt.Window(2))
+        buffer.update(batch.ids, None, signals={"std": np.ones(64)})
+        pinned = batch.data["x"][:, 0] == 0
+        return {"score": batch.probabilities[pinned][0], "on": batch.data["mask"][pinned, 1].any()}
+
+    row = one_run(train, Doubt(fade=pt.Fade(1)), tmp_path)
+    assert (row.score, row.on) == (pytest.approx(0.5 / (0.5 + 0.5 + 1)), False)

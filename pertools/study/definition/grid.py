@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from pertools.schemes import Scheme, presets
+from pertools.schemes.base import is_shared
 from pertools.schemes.spec import find_type, from_spec, keywords
 from pertools.study.settings import BufferSettings, check_keys, field_names, table, text
 from pertools.study.workloads import Workload
@@ -244,6 +245,8 @@ class _Plan:
     def find(self, key: str, among: Sequence[str] = OWNERS) -> Key | None:
         prefix, _, name = key.rpartition(".")
         owners = [o for o in among if name in self.names[o] and prefix in ("", o)]
+        if "workload" in owners and name in yielding(self.arm.kind):
+            return "workload", name
         if len(owners) > 1:
             choices = " or ".join(f"{owner}.{name}" for owner in owners)
             raise ValueError(f"{key!r} has more than one meaning here: write {choices}")
@@ -295,7 +298,7 @@ class _Plan:
             "workload": workload.settings(),
         }
         varied, tuned = (
-            {(owner, name): _short(resolved[owner][name]) for owner, name in keys}
+            {(owner, name): _short(resolved[owner].get(name)) for owner, name in keys}
             for keys in (place, tried)
         )
         label = " ".join([self.arm.name, *(f"{key[1]}={value}" for key, value in varied.items())])
@@ -305,6 +308,11 @@ class _Plan:
         )
         point.check_memory(LARGEST_MEMORY)
         return point
+
+
+def yielding(kind: type) -> set[str]:
+    """The scheme's keywords that leave their name to a workload's setting of the same name."""
+    return {field.name for field in dataclasses.fields(kind) if is_shared(field)}
 
 
 def _combinations(factors: dict[Key, Sequence[Any]]) -> Iterator[dict[Key, Any]]:

@@ -14,7 +14,7 @@ import numpy as np
 import pertools
 from pertools.schemes.spec import columns, keywords, to_spec
 from pertools.study.definition import Study
-from pertools.study.definition.grid import Key, Point
+from pertools.study.definition.grid import Key, Point, yielding
 from pertools.study.folder import FORMAT, FORMAT_VERSION, Meta, run_path
 from pertools.study.running.usercode import Sources, find_sources, fingerprint, is_ours
 from pertools.study.settings import RecorderSettings
@@ -99,7 +99,8 @@ class Manifest:
         settings = [_settings(point) for point in every]
         reserved = (*RESERVED, "task", "normalized") if study.tasks else RESERVED
         keys = dict.fromkeys(key for row in settings for key in row)
-        self._names = _column_names(list(keys), reserved)
+        yields = set.intersection(*(yielding(type(point.scheme)) for point in study.points))
+        self._names = _column_names(list(keys), reserved, yields)
         self._scored, self._tuning = {}, {}
         for point, row in zip(every, settings, strict=True):
             self._scored[id(point)] = self._describe(point, row, study.recorder)
@@ -167,10 +168,14 @@ def _settings(point: Point) -> dict[Key, Any]:
     return {(owner, k): plain(v) for owner, part in owners.items() for k, v in part.items()}
 
 
-def _column_names(keys: list[Key], reserved: tuple[str, ...]) -> dict[Key, str]:
-    """A setting's own name, unless a result or an earlier setting has it."""
+def _column_names(keys: list[Key], reserved: tuple[str, ...], yields: set[str]) -> dict[Key, str]:
+    """A setting's own name, unless a result or an earlier setting has it.
+
+    The workload's settings come after the others, and before the scheme's that yield to them.
+    """
     names: dict[Key, str] = {}
-    for owner, name in sorted(keys, key=lambda key: key[0] == "workload"):
+    last = {("scheme", name) for name in yields}
+    for owner, name in sorted(keys, key=lambda key: (key in last, key[0] == "workload")):
         taken = name in reserved or name in names.values()
         names[owner, name] = f"{owner}_{name}" if taken else name
     return names
