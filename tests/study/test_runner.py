@@ -353,3 +353,17 @@ def test_a_training_function_can_use_signals_fading_pins_and_episodes(tmp_path):
 
     row = one_run(train, Doubt(fade=pt.Fade(1)), tmp_path)
     assert (row.score, row.on) == (pytest.approx(0.5 / (0.5 + 0.5 + 1)), False)
+
+
+def test_a_runs_buffer_in_a_mix_is_recorded_and_refreshed(tmp_path):
+    def train(trial):
+        own = trial.buffer(2, true_errors=lambda data: data["x"])
+        demos = pt.ReplayBuffer(1)
+        own.extend({"x": [1.0, 3.0]}, [1, 1])
+        demos.add({"x": 9.0})
+        batch = pt.Mix({"own": own, "demos": demos}, seed=trial.seed).sample(64)
+        return batch.probabilities[batch.data["x"] == 3][0]
+
+    row = one_run(train, pt.Proportional(alpha=1, eps=0), tmp_path, buffer={"refresh_every": 1})
+    assert row.score == pytest.approx(0.5 * 0.75)
+    assert pt.study.load(tmp_path).table("batches").step.tolist() == [0]
