@@ -8,7 +8,7 @@ from scipy import stats
 
 import pertools as pt
 from pertools.plots import page
-from pertools.study import Study, statistics
+from pertools.study import Arm, Study, statistics
 from tests.study.helpers import run
 
 
@@ -73,7 +73,7 @@ def test_the_report_opens_with_what_differs_and_what_else_may_explain_it(tmp_pat
     assert "allow for 3 comparisons" in found[0]
     assert found[1] == "proportional is better than uniform in score: +50 (+47 to +53)."
     assert found[2] == "rank-based is worse than uniform in score: -50 (-53 to -47)."
-    assert found[3] == "Cannot be told apart from uniform: dict-priority at +1 (-2 to +4)."
+    assert found[3] == "Cannot be told apart from uniform in score: dict-priority at +1 (-2 to +4)."
     assert "beta (1 for proportional; 0.5 for rank-based; else 0)" in found[4]
     assert "normalize" not in found[4]
     assert found[5].startswith("Mean weights range from 0.2 (proportional) to 1 (uniform)")
@@ -83,10 +83,22 @@ def test_the_report_opens_with_what_differs_and_what_else_may_explain_it(tmp_pat
     assert all(escape(sentence) in opening for sentence in found)
 
 
+def test_a_baseline_that_is_left_out_of_the_tuning_is_pointed_out(tmp_path):
+    def findings(**fixed):
+        arms = [Arm("uniform", "Uniform", **fixed), pt.Proportional(alpha=1, beta=1)]
+        tune = {"seeds": 1, "step_size": [1, 2]}
+        study = Study(lambda trial, step_size: train(trial), arms, seeds=1, tune=tune)
+        return " ".join(run(study, tmp_path).findings())
+
+    fair, unfair = findings(), findings(step_size=1)
+    assert "step size was tuned, which allows" in fair and "not tuned" not in fair
+    assert "It was not tuned for uniform." in unfair and "which allows" not in unfair
+
+
 def test_a_factor_that_an_arm_shares_with_its_baseline_is_no_difference(tmp_path):
     study = Study(lambda trial, size: size, ["Uniform", "LAP"], grid={"size": [1, 2]}, seeds=1)
     (sentence,) = (s for s in run(study, tmp_path).findings() if "differ in" in s)
-    assert "kappa (1 for lap size=1 and lap size=2)" in sentence
+    assert "kappa (1 for lap)" in sentence
     assert "size," not in sentence
 
 

@@ -40,7 +40,7 @@ def add_tuning(draft: Draft) -> None:
         draft.page.figure(
             "tuning", "Score against each tuned setting",
             "On the tuning seeds, which no other figure uses. A ring marks the chosen value; one "
-            "with a failed or unconverged run loses to any without."
+            "with a failed or unconverged run, which counts at its cap, loses to any without."
             + " The other tuned settings are at their chosen values." * (len(draft.tuned) > 1),
             panels[:MAX_TASKS], columns=2, height=3.4,
         )  # fmt: skip

@@ -73,7 +73,7 @@ def _differences(standings: Standings) -> Iterator[str]:
     unclear = table[table["verdict"] == "unclear"]
     if len(unclear):
         arms = (f"{row.arm} at {_amount(row, standings.ratio)}" for row in unclear.itertuples())
-        yield f"Cannot be told apart from {rival}: {_listed(arms)}."
+        yield f"Cannot be told apart from {rival} in {standings.scale['label']}: {_listed(arms)}."
 
 
 def _seeds_needed(comparisons: int, tasks: int) -> int:
@@ -144,7 +144,14 @@ def _settings(standings: Standings) -> Iterator[str]:
         return
     # The scheme and what the study varies on purpose need no spelling out.
     meant = ["scheme", *standings.factors, *standings.tuned]
-    spelt = [f"{n} ({_by_value(table, n, table['arm'], 'arm')})" for n in names if n not in meant]
+    families = table["arm"].map(standings.runs.groupby("arm")["name"].first())
+    spelt = []
+    for name in names.drop(meant, errors="ignore"):
+        # The grid's values only lengthen a label, unless the setting follows them.
+        by_name = table[name].map(setting_text).groupby(families).nunique().max() == 1
+        spelt.append(
+            f"{name} ({_by_value(table, name, families if by_name else table['arm'], 'arm')})"
+        )
     settings = [*(name for name in names if name in meant), *spelt]
     yield (
         f"The arms differ in {_listed(settings, len(settings))}."
@@ -159,9 +166,10 @@ def _weights(standings: Standings) -> Iterator[str]:
     weights = max(rivals, key=lambda group: group.max() / group.min(), default=None)
     if weights is None or weights.max() <= WEIGHT_RATIO * weights.min():
         return
+    tuned = [standings.tried(name) for name in STEP_SIZES if name in standings.tuned]
     remedy = (
         "Each arm's step size was tuned, which allows for that."
-        if set(STEP_SIZES) & set(standings.tuned)
+        if set(weights.index) <= {arm for tried in tuned for arm in tried["arm"]}
         else "Compare each arm at its own best step size, with [tune]."
     )
     yield (
@@ -185,7 +193,9 @@ def _tuning(standings: Standings) -> Iterator[str]:
         if chosen.empty:
             continue
         values = _by_value(chosen, name, places(chosen), "case")
-        yield f"Tuned on {seeds} that no scored run uses, {name} is {values}."
+        untuned = standings.runs["arm"][~standings.runs["arm"].isin(chosen["arm"])].unique()
+        lacking = f" It was not tuned for {_named(untuned, 'arm')}." * bool(len(untuned))
+        yield f"Tuned on {seeds} that no scored run uses, {name} is {values}.{lacking}"
         sizes = pd.to_numeric(tried[name], errors="coerce")
         if sizes.dtype.kind not in "fiu":
             continue

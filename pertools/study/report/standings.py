@@ -98,7 +98,7 @@ class Standings:
 
     @property
     def tuned(self) -> list[str]:
-        return self.meta.get("tuning", {}).get("factors", [])
+        return self.meta["tuning"]["factors"] if "tuning" in self.tables else []
 
     def tried(self, setting: str) -> pd.DataFrame:
         """The rows of `tuning` in which only this setting differs from the chosen point."""
