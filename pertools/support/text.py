@@ -98,7 +98,7 @@ class DelimitedFile:
             for comment in filter(None, map(_COMMENT.match, head[: self._first_line - 1])):
                 gap = self.separator if self.separator in comment[1].strip() else None
                 names = [name.strip(' "') for name in comment[1].strip().split(gap)]
-                if len(names) <= self.width and is_header(names):
+                if (len(names) <= self.width or not self.width) and is_header(names):
                     self.header = names
         if self.header and (is_header(self.header) or len(self.header) > self.width):
             self.width = len(self.header)

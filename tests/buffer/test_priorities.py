@@ -100,6 +100,15 @@ def test_the_table_comes_back_exactly(by, name, tmp_path):
     assert dict(buffer.priorities) == before
 
 
+@pytest.mark.parametrize("name", ["table.txt", "table.csv"])
+def test_the_table_of_an_empty_buffer_is_read_and_changes_nothing(name, tmp_path):
+    pt.ReplayBuffer(5).priorities.write(tmp_path / name)
+    buffer = wrapped()
+    before = dict(buffer.priorities)
+    buffer.priorities.read(tmp_path / name)
+    assert dict(buffer.priorities) == before
+
+
 def three_items():
     buffer = pt.ReplayBuffer(5)
     buffer.extend({"key": np.arange(3)})
