@@ -82,17 +82,14 @@ def claim(folder: Path) -> Iterator[None]:
     """Be the folder's only writer. The system drops the claim of a process that is killed."""
     check_ours(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / LOCK)
     try:
-        lock.acquire(timeout=0)
+        held = filelock.FileLock(folder / LOCK).acquire(timeout=0)
     except filelock.Timeout:
         raise BlockingIOError(
             f"another pertools process is writing to {folder}: let it end, or choose another folder"
         ) from None
-    try:
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 def clear_derived(folder: Path, meta: Meta) -> None:

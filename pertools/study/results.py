@@ -49,10 +49,10 @@ class Results:
 
     def findings(self) -> list[str]:
         """The sentences that open the report: which arms differ, and what else may explain it."""
-        from pertools.study.report import read_findings  # Workers need no Matplotlib.
+        from pertools.study.report import findings, standings  # Workers need no Matplotlib.
 
         self._check_finished()
-        return read_findings(self.folder, self.meta)
+        return findings.findings(standings.Standings(self.folder, self.meta))
 
     def _check_finished(self) -> None:
         if not self.meta["finished"]:

@@ -1,11 +1,12 @@
 """The plain sections of a study, and how their keys are checked."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from pertools.support.checks import real_number, suggestion, whole_number
+from pertools.support.checks import TooLargeError, real_number, suggestion, whole_number
 
 T = TypeVar("T")
 
@@ -29,9 +30,28 @@ def text(name: str, value: object) -> str:
 
 
 def table(name: str, value: object) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
+    if not isinstance(value, Mapping | None):
         raise TypeError(f"{name} must be a table of settings, not {value!r}")
-    return dict(value)
+    return dict(value or {})
+
+
+def by_name(kind: str, tables: Any) -> Any:
+    """`[arms.a]` or `[tasks.a]` as the list that `[[arms]]` or `[[tasks]]` gives."""
+    if not isinstance(tables, Mapping):
+        return tables
+    if not all(isinstance(settings, Mapping) for settings in tables.values()):
+        raise ValueError(f"start each {kind} with [[{kind}s]], in double brackets")
+    return [{"name": name, **settings} for name, settings in tables.items()]
+
+
+@contextmanager
+def located(where: object) -> Iterator[None]:
+    """Start the message of a mistake with where it is."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        kind = next(k for k in (TooLargeError, ValueError, TypeError) if isinstance(error, k))
+        raise kind(f"{where}: {error}") from error
 
 
 def check_keys(where: str, given: Iterable[str], known: Iterable[str]) -> None:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import wraps
 from time import perf_counter
 from typing import Any
 
@@ -56,41 +57,34 @@ class _Oracle:
         return _nothing, ()
 
 
+def _timed(call: Callable[..., Any]) -> Any:
+    @wraps(call)
+    def timed(buffer: "_StudyBuffer", *args: Any, **kwargs: Any) -> Any:
+        start = perf_counter()
+        returned = call(buffer, *args, **kwargs)
+        buffer.clock.buffer += perf_counter() - start
+        return returned
+
+    return timed
+
+
 class _StudyBuffer(ReplayBuffer):
     """A buffer that times its calls and, in an oracle arm, refreshes every priority."""
 
     clock = _UNREAD
     oracle: _Oracle | None = None
 
-    def add(self, *args: Any, **kwargs: Any) -> Any:
-        start = perf_counter()
-        added = ReplayBuffer.add(self, *args, **kwargs)
-        self.clock.buffer += perf_counter() - start
-        return added
-
-    def extend(self, *args: Any, **kwargs: Any) -> Any:
-        start = perf_counter()
-        added = ReplayBuffer.extend(self, *args, **kwargs)
-        self.clock.buffer += perf_counter() - start
-        return added
+    add = _timed(ReplayBuffer.add)
+    extend = _timed(ReplayBuffer.extend)
+    update = _timed(ReplayBuffer.update)
+    _timed_sample = _timed(ReplayBuffer.sample)
 
     def sample(self, *args: Any, **kwargs: Any) -> Batch:
         if self.oracle and self.sampler.steps % self.oracle.every == 0:
-            self._refresh_all(self.oracle.true_errors)
-        start = perf_counter()
-        batch = ReplayBuffer.sample(self, *args, **kwargs)
-        self.clock.buffer += perf_counter() - start
-        return batch
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        start = perf_counter()
-        ReplayBuffer.update(self, *args, **kwargs)
-        self.clock.buffer += perf_counter() - start
-
-    def _refresh_all(self, true_errors: TrueErrors) -> None:
-        start = perf_counter()
-        self.recompute(true_errors)
-        self.clock.watching += perf_counter() - start
+            start = perf_counter()
+            self.recompute(self.oracle.true_errors)
+            self.clock.watching += perf_counter() - start
+        return self._timed_sample(*args, **kwargs)
 
 
 class Trial:

@@ -1,6 +1,5 @@
 """A study in Python. A study file says the same in TOML."""
 
-import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,6 +13,7 @@ from pertools.study.settings import (
     RecorderSettings,
     Resources,
     build,
+    by_name,
     table,
     text,
 )
@@ -88,12 +88,9 @@ class Study:
             workload = BUILT_IN[workload]()
         self.workload = workload if isinstance(workload, Workload) else Custom(workload)
         self.seeds = _seeds(seeds)
-        self.recorder = build(RecorderSettings, "[recorder]", _or_empty(recorder))
-        self.resources = build(Resources, "[resources]", _or_empty(resources))
-        labels = {
-            **dataclasses.asdict(self.workload.labels),
-            **table("[report]", _or_empty(report)),
-        }
+        self.recorder = build(RecorderSettings, "[recorder]", recorder)
+        self.resources = build(Resources, "[resources]", resources)
+        labels = vars(self.workload.labels) | table("[report]", report)
         self.labels = build(Labels, "[report]", labels)
         factors = read_grid(grid)
         if "scheme" in factors:
@@ -101,7 +98,7 @@ class Study:
                 raise ValueError("list the schemes as arms or in the grid, not both")
             arms = factors.pop("scheme")
         self.tasks = () if tasks is None else _tasks(tasks, self.labels.higher_is_better)
-        tuned = table("[tune]", _or_empty(tune))
+        tuned = table("[tune]", tune)
         count = whole_number("[tune]'s seeds", tuned.pop("seeds", TUNING_SEEDS), 1, MAX_RUNS)
         if tune and not tuned:
             raise ValueError("[tune] has nothing to tune: add a list such as step_size = [0.1, 1]")
@@ -114,7 +111,7 @@ class Study:
             factors,
             read_grid(tuned, "[tune]"),
             self.workload,
-            build(BufferSettings, "[buffer]", _or_empty(buffer)),
+            build(BufferSettings, "[buffer]", buffer),
             most=min(MAX_ARMS, MAX_RUNS // (len(self.seeds) + len(self.tuning_seeds))),
         )
         self.baselines = _baselines(self.points, baseline)
@@ -134,10 +131,6 @@ class Study:
         return f"<Study {self.name!r}: {self.size}>"
 
 
-def _or_empty(settings: Any) -> Any:
-    return {} if settings is None else settings
-
-
 def _seeds(seeds: Any) -> Sequence[int]:
     if isinstance(seeds, str | Mapping) or not isinstance(seeds, Iterable):
         return range(whole_number("seeds", seeds, 1, MAX_RUNS))
@@ -152,10 +145,7 @@ def _seeds(seeds: Any) -> Sequence[int]:
 
 
 def _tasks(tasks: Any, higher_is_better: bool) -> list[Task]:
-    if isinstance(tasks, Mapping):
-        if not all(isinstance(task, Mapping) for task in tasks.values()):
-            raise ValueError("start each task with [[tasks]], in double brackets")
-        tasks = [{"name": name, **task} for name, task in tasks.items()]
+    tasks = by_name("task", tasks)
     if isinstance(tasks, str) or not isinstance(tasks, Sequence) or not tasks:
         raise TypeError(f"tasks must be a list of one task or more, not {tasks!r}")
     found = [Task.read(task, higher_is_better=higher_is_better) for task in tasks]

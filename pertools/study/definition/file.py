@@ -12,17 +12,14 @@ from typing import Any
 
 from pertools.study.definition import Study
 from pertools.study.definition.grid import Arm
-from pertools.study.settings import build, check_keys, field_names, table, text
+from pertools.study.settings import build, by_name, check_keys, field_names, located, table, text
 from pertools.study.workloads import BUILT_IN, Custom, Trace, Workload
 from pertools.support.checks import suggestion, whole_number
 from pertools.support.text import open_text
 
 FILE_VERSION = 1
 BUILT_IN_STUDY = Path(__file__).with_name("built_in.toml")
-KEYS = (
-    "version", "name", "seeds", "baseline", "workload", "arms", "grid", "buffer", "recorder",
-    "report", "resources", "tasks", "tune",
-)  # fmt: skip
+KEYS = ("version", *inspect.signature(Study).parameters)
 _IMPORT_PATH = re.compile(r"[\w.]+:[\w./-]+")
 
 
@@ -49,11 +46,8 @@ def read(
         sys.path.insert(0, str(folder))
     if seeds is not None:
         settings["seeds"] = seeds
-    try:
+    with located(file):
         return _study({"name": file.stem, **settings}, folder)
-    except (ValueError, TypeError) as error:
-        kind = ValueError if isinstance(error, ValueError) else TypeError
-        raise kind(f"{file}: {error}") from error
 
 
 def _hint(source: str, error: Exception) -> str:
@@ -84,12 +78,7 @@ def _study(settings: dict[str, Any], folder: Path) -> Study:
         raise ValueError('a study needs a [workload], such as type = "cliffwalk"')
     tasks = settings["tasks"] if isinstance(settings.get("tasks"), list) else []
     settings["workload"] = _workload(settings["workload"], tasks, folder)
-    arms = settings.get("arms")
-    if isinstance(arms, Mapping):
-        if not all(isinstance(arm, Mapping) for arm in arms.values()):
-            raise ValueError("start each arm with [[arms]], in double brackets")
-        arms = [{"name": name, **arm} for name, arm in arms.items()]
-    if isinstance(arms, list):
+    if isinstance(arms := by_name("arm", settings.get("arms")), list):
         settings["arms"] = [_arm(arm) for arm in arms]
     return Study(**settings)
 

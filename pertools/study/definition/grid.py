@@ -15,7 +15,7 @@ import numpy as np
 from pertools.schemes import Scheme, presets
 from pertools.schemes.base import is_shared
 from pertools.schemes.spec import find_type, from_spec, keywords
-from pertools.study.settings import BufferSettings, check_keys, field_names, table, text
+from pertools.study.settings import BufferSettings, check_keys, field_names, located, table, text
 from pertools.study.workloads import Workload
 from pertools.support.checks import fits_in_memory, real_number, suggestion
 from pertools.support.imports import import_object
@@ -102,7 +102,7 @@ def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_grid(grid: Mapping[str, Any] | None, what: str = "the grid") -> Grid:
-    factors = flatten(table(what, {} if grid is None else grid))
+    factors = flatten(table(what, grid))
     for key, values in factors.items():
         if isinstance(values, np.ndarray):
             factors[key] = values = values.tolist()
@@ -269,13 +269,8 @@ class _Plan:
 
     def points(self, buffer: BufferSettings) -> Iterator[Point]:
         for place in _combinations(self.factors):
-            try:
-                candidates = [
-                    self._point(place, tried, buffer) for tried in _combinations(self.tuned)
-                ]
-            except (ValueError, TypeError) as error:
-                kind = ValueError if isinstance(error, ValueError) else TypeError
-                raise kind(f"{self.where}: {error}") from error
+            with located(self.where):
+                candidates = [self._point(place, t, buffer) for t in _combinations(self.tuned)]
             if len({candidate.tuned for candidate in candidates}) < len(candidates):
                 raise ValueError("[tune] lists a value twice")
             yield dataclasses.replace(

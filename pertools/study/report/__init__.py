@@ -6,16 +6,8 @@ from pathlib import Path
 from pertools.study.folder import Meta, read_table
 from pertools.study.report.draft import Draft
 from pertools.study.report.factors import add_ablation, add_tuning
-from pertools.study.report.findings import findings
 from pertools.study.report.over_time import add_learning, add_recordings
 from pertools.study.report.scores import add_comparison, add_findings, add_improvement, add_tasks
-from pertools.study.report.standings import Standings
-
-__all__ = ["read_findings", "write_report"]
-
-
-def read_findings(folder: Path, meta: Meta) -> list[str]:
-    return findings(Standings(folder, meta))
 
 
 def write_report(folder: Path, meta: Meta) -> Path:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -35,9 +36,15 @@ class Draft(Standings):
         subtitle = f"Workload: {meta['workload']}. {', '.join(counts)}."
         self.page = Page(str(meta["name"]), subtitle, folder / "figures")
 
-    def export(self, name: str, table: pd.DataFrame, printed: pd.DataFrame) -> None:
+    def export(
+        self, name: str, table: pd.DataFrame, *columns: str, printed: Any = None, **headings: str
+    ) -> pd.DataFrame:
+        """Write it all as CSV, and as LaTeX the columns to print, which are returned."""
+        if printed is None:
+            printed = table[list(columns or table)].rename(columns={"iqm": "IQM", **headings})
         export.to_csv(table, self.folder / "tables" / f"{name}.csv")
         export.to_latex(printed, self.folder / "tables" / f"{name}.tex")
+        return printed
 
     def chosen(self, most: int, *, finished: bool = False) -> list[str]:
         """Up to `most` arms: the baseline, the best of each name, then some from best to worst."""

@@ -19,10 +19,8 @@ def add_tuning(draft: Draft) -> None:
     if draft.tuning.empty:
         return
     draft.page.section("Tuning")
-    keys = ["arm", *draft.strata, *draft.tuned]
-    printed = draft.tuning[[*keys, "iqm", "failed", "unconverged", "chosen"]]
-    printed = printed.rename(columns={"iqm": "IQM"})
-    draft.export("tuning", draft.tuning, printed)
+    columns = "arm", *draft.strata, *draft.tuned, "iqm", "failed", "unconverged", "chosen"
+    printed = draft.export("tuning", draft.tuning, *columns)
 
     def draw(x: str, rows: pd.DataFrame, ax: Axes) -> None:
         ablation.score_by(rows, ax, x=x, by="arm", **draft.raw_scale)
@@ -74,7 +72,7 @@ def add_ablation(draft: Draft) -> None:
         wide = wide.loc[alphas.set_index(keys).index.unique()].rename(
             columns="ESS / N = {:g}".format
         )
-        draft.export("alphas", alphas, wide.reset_index())
+        draft.export("alphas", alphas, printed=wide.reset_index())
         draft.page.table(
             wide.reset_index(), "The α that gives a wanted effective sample size",
             "Compare schemes at these values, not at equal α. A dash means out of reach.",
@@ -86,7 +84,7 @@ def _effects(draft: Draft) -> None:
     table = statistics.factor_effects(
         draft.runs, factors, strata=draft.strata, ratio=ratio, higher_is_better=draft.higher
     )
-    draft.export("effects", table, table)
+    draft.export("effects", table)
     most = max(2, MAX_ROWS // max(table["factor"].nunique(), 1))
     by_factor = table.groupby("factor", sort=False)["effect"]
     place, size = by_factor.rank(method="first"), by_factor.transform("size")

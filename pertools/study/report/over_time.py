@@ -60,7 +60,7 @@ def _sample_efficiency(draft: Draft, learning: pd.DataFrame) -> None:
         learning = learning.assign(step=learning["step"] / lengths)
         step_label = "share of each task's training"
     table = statistics.sample_efficiency(learning, strata=task, resamples=500)
-    draft.export("sample_efficiency", table, table)
+    draft.export("sample_efficiency", table)
     draw = partial(tasks.sample_efficiency, draft.styled(table), label=label, step_label=step_label)
     draft.page.figure("sample_efficiency", "Sample efficiency", reading, [draw], height=3.6)
 

@@ -10,6 +10,8 @@ from pertools.study import statistics
 from pertools.study.report.draft import MAX_LINES, MAX_ROWS, MAX_TASKS, Draft
 from pertools.study.report.findings import counted, findings, setting_text
 
+SCORES = "iqm", "low", "high", "runs", "failed", "unconverged"
+
 
 def add_findings(draft: Draft) -> None:
     page = draft.page
@@ -19,13 +21,13 @@ def add_findings(draft: Draft) -> None:
     for warning in _warnings(draft):
         page.text(warning, warning=True)
     if len(table := draft.differences):
-        printed = table[["arm", "baseline", "difference", "low", "high", "verdict"]]
-        printed = printed.rename(columns={"difference": "ratio"} if draft.ratio else {})
-        draft.export("differences", table, printed)
+        columns = "arm", "baseline", "difference", "low", "high", "verdict"
+        heading = "ratio" if draft.ratio else "difference"
+        printed = draft.export("differences", table, *columns, difference=heading)
         page.table(printed, "Against the baseline", "The intervals hold for all rows together.")
     if len(draft.differing.columns) > 1 + len(draft.strata):
         shown = draft.differing.map(lambda value: "–" if value != value else setting_text(value))
-        draft.export("settings", draft.differing, shown)
+        draft.export("settings", draft.differing, printed=shown)
         page.table(shown, "Settings that differ", "Defaults are included.")
 
 
@@ -42,16 +44,9 @@ def add_comparison(draft: Draft) -> None:
         height=ablation.rows_height(shown["arm"].tolist()),
     )  # fmt: skip
     draft.say_if_chosen(len(shown), "The figure shows")
-    headings = {
-        "arm": "arm", "iqm": "IQM", "low": "low", "high": "high", "runs": "runs",
-        "failed": "failed", "unconverged": "unconverged", "ess_fraction": "ESS / N",
-        "weight_mean": "mean weight",
-    }  # fmt: skip
-    printed = draft.ranked.reindex(columns=list(headings)).rename(columns=headings)
-    unrecorded = [name for name in ("ESS / N", "mean weight") if printed[name].isna().all()]
-    printed = printed.drop(columns=unrecorded)
-    draft.export("summary", draft.ranked, printed)
-    page.table(printed)
+    means = {"ess_fraction": "ESS / N", "weight_mean": "mean weight"}
+    recorded = [name for name in means if draft.ranked[name].notna().any()]
+    page.table(draft.export("summary", draft.ranked, "arm", *SCORES, *recorded, **means))
     failures = runs[runs["status"] == "failed"]
     if len(failures):
         page.table(
@@ -105,11 +100,8 @@ def add_improvement(draft: Draft) -> None:
     )
     if table.empty:
         return
-    headings = {
-        "arm": "arm", "baseline": "baseline", "probability": "P(better)", "low": "low",
-        "high": "high", "paired": "same seed",
-    }  # fmt: skip
-    draft.export("improvement", table, table[list(headings)].rename(columns=headings))
+    columns = "arm", "baseline", "probability", "low", "high", "paired"
+    draft.export("improvement", table, *columns, probability="P(better)", paired="same seed")
     chosen = set(draft.chosen(MAX_ROWS)) & set(table["arm"])
     shown = table.set_index("arm").loc[[a for a in draft.ranked["arm"] if a in chosen]]
     draft.page.figure(
@@ -128,7 +120,7 @@ def add_tasks(draft: Draft) -> None:
     profile = statistics.performance_profile(
         draft.runs[draft.runs["arm"].isin(arms)], strata=draft.strata, resamples=500
     )
-    draft.export("profile", profile, profile)
+    draft.export("profile", profile)
     draft.page.figure(
         "performance_profile", "Performance profile",
         "The share of an arm's runs, on all tasks, that score above each threshold, with 95% "
@@ -141,9 +133,6 @@ def add_tasks(draft: Draft) -> None:
     higher, keys = draft.meta["higher_is_better"], [draft.task, "arm"]
     table = statistics.summary(draft.raw, by=keys, higher_is_better=higher)
     table = table.sort_values(draft.task, key=lambda t: pd.factorize(t)[0], kind="stable")
-    printed = table[[*keys, "iqm", "low", "high", "runs", "failed", "unconverged"]]
-    printed = printed.rename(columns={"iqm": "IQM"})
-    draft.export("tasks", table, printed)
     arms = draft.chosen(20)
     # Long names take most of half a page.
     columns = 2 if max(map(len, arms)) <= 20 and len(draft.tasks) > 1 else 1
@@ -159,4 +148,4 @@ def add_tasks(draft: Draft) -> None:
         columns=columns, height=0.2 + ablation.rows_height(arms),
     )  # fmt: skip
     draft.say_if_chosen(len(arms), "The figure shows")
-    draft.page.table(printed)
+    draft.page.table(draft.export("tasks", table, *keys, *SCORES))

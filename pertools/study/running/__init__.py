@@ -28,9 +28,9 @@ from pertools.study.folder import (
 from pertools.study.results import Results
 from pertools.study.running import backends
 from pertools.study.running.manifest import UNWATCHED, Manifest
-from pertools.study.settings import text
+from pertools.study.settings import located, text
 from pertools.support.bootstrap import iqm
-from pertools.support.checks import TooLargeError, memory_limit, whole_number
+from pertools.support.checks import memory_limit, whole_number
 
 MAX_JOBS = 1024
 PathLike = str | os.PathLike[str]
@@ -87,11 +87,9 @@ def _check_memory(study: Study, ray: str | None) -> None:
     if limit is None:
         return
     for point in study.points:
-        try:
+        with located(f"arm {point.label!r}"):
             for candidate in point.candidates or [point]:
                 candidate.check_memory(limit)
-        except TooLargeError as error:
-            raise TooLargeError(f"arm {point.label!r}: {error}") from None
 
 
 def _state(path: Path) -> str:

@@ -7,6 +7,7 @@ import platform
 import sys
 import traceback
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from time import perf_counter
@@ -115,10 +116,8 @@ def _recorded_means(tables: dict[str, pa.Table]) -> dict[str, float | None]:
 def versions(*extra: str) -> dict[str, str]:
     found = {"python": platform.python_version(), "pertools": pertools.__version__}
     for name in (*PACKAGES, *extra):
-        try:
+        with suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
     return found
 
 

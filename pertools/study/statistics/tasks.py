@@ -1,6 +1,7 @@
 """Results on several tasks: one scale for their scores, and rliable's curves over them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,8 @@ def performance_profile(
         thresholds = np.linspace(low - 0.01 * (high - low), high, THRESHOLDS)
     axis = pd.Series(np.atleast_1d(thresholds), dtype=float, name="threshold")
     above = np.less.outer(axis.to_numpy(), runs["score"].to_numpy())
-    table = _curves(runs, axis, above, _mean, by, listed(strata), confidence, resamples, seed)
+    share = partial(np.mean, axis=-1)
+    table = _curves(runs, axis, above, share, by, listed(strata), confidence, resamples, seed)
     return table.rename(columns={"estimate": "share"})
 
 
@@ -116,10 +118,6 @@ def sample_efficiency(
     runs = curves.iloc[[run[0] for run in each_run]]
     table = _curves(runs, axis, values, iqm, by, strata, confidence, resamples, seed)
     return table.rename(columns={"estimate": "iqm"})
-
-
-def _mean(values: Floats) -> Floats:
-    return values.mean(axis=-1)
 
 
 def _curves(
