@@ -20,27 +20,45 @@ BYTES_PER_SLOT = 160
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """A frozen set of settings that can run one trial."""
+    """A frozen set of settings that can run one trial. A subclass's fields are its settings.
+
+    Attributes:
+        kind: Its `type` in a study file.
+        labels: The defaults of `[report]`.
+        packages: Those whose versions are stored with a run that has imported them.
+    """
 
     kind: ClassVar[str]
     labels: ClassVar[Labels] = Labels()
     packages: ClassVar[tuple[str, ...]] = ()
 
     def run(self, trial: Trial) -> Any:
-        """The score, or a dict of `score`, perhaps `converged`, and any extra scalars."""
+        """The score, or a dict of `score`, perhaps `converged`, and any extra scalars.
+
+        Args:
+            trial: The run's seed and scheme, and the source of its buffer.
+        """
         raise NotImplementedError
 
     @property
     def name(self) -> str:
+        """What the report and `study.json` call it."""
         return self.kind
 
     def settings(self) -> dict[str, Any]:
+        """Each setting's value, defaults included. They become columns of the tables."""
         return {name: getattr(self, name) for name in field_names(self)}
 
     def settings_known(self) -> list[str]:
+        """The names that an arm, a task, the grid or `[tune]` may set."""
         return list(self.settings())
 
     def changed(self, settings: dict[str, Any]) -> Self:
+        """A checked copy with other values.
+
+        Args:
+            settings: The new values, by names of `settings_known`.
+        """
         return dataclasses.replace(self, **settings) if settings else self
 
     def identity(self) -> dict[str, Any]:
@@ -48,13 +66,23 @@ class Workload:
         return {"type": self.name, **self.settings()}
 
     def default_capacity(self) -> int | None:
+        """The capacity where `[buffer]` has none, or None if the run names its own."""
         return None
 
     def check(self, scheme: Scheme, buffer: BufferSettings) -> None:
-        """Refuse, before any run, what could not work with this scheme and buffer."""
+        """Refuse, before any run, what could not work.
+
+        Args:
+            scheme: The arm's scheme.
+            buffer: The arm's `[buffer]`, with its capacity resolved.
+        """
 
     def sizes(self, buffer: BufferSettings) -> dict[str, int]:
-        """The bytes that each large part of a run takes, by its name in a message."""
+        """The bytes that each large part of a run takes, by its name in a message.
+
+        Args:
+            buffer: The arm's `[buffer]`, with its capacity resolved.
+        """
         return {}
 
 
