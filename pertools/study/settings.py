@@ -17,6 +17,10 @@ def store(frozen: object, **checked: object) -> None:
         object.__setattr__(frozen, name, value)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be true or false, not {value!r}")

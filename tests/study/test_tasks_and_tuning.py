@@ -149,7 +149,7 @@ def test_the_command_lists_tasks_and_tuning_and_prints_the_findings(tmp_path, ca
     assert main(["run", str(path), "--dry-run"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert lines[3].endswith("proportional on B, tuning alpha=1")
-    assert lines[-1].startswith("8 runs (2 arms × 2 tasks × 1 seeds, and 4 to tune them)")
+    assert lines[-1].startswith("8 runs (2 arms × 2 tasks × 1 seed, and 4 to tune them)")
     assert main(["run", str(path), "--out", str(tmp_path / "out"), "--no-report"]) == 0
     printed = capsys.readouterr().out
     assert all(sentence in printed for sentence in load(tmp_path / "out").findings())

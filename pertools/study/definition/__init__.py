@@ -14,6 +14,7 @@ from pertools.study.settings import (
     Resources,
     build,
     by_name,
+    counted,
     table,
     text,
 )
@@ -123,9 +124,9 @@ class Study:
     @property
     def size(self) -> str:
         """In words, such as "5 arms × 2 tasks × 10 seeds"."""
-        tasks = f" × {len(self.tasks):,} tasks" if self.tasks else ""
-        arms = len({point.label for point in self.points})
-        return f"{arms:,} arms{tasks} × {len(self.seeds):,} seeds"
+        sizes = len({point.label for point in self.points}), len(self.tasks), len(self.seeds)
+        named = zip(sizes, ("arm", "task", "seed"), strict=True)
+        return " × ".join(counted(size, noun) for size, noun in named if size)
 
     def __repr__(self) -> str:
         return f"<Study {self.name!r}: {self.size}>"

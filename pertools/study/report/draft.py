@@ -15,8 +15,8 @@ from pertools.plots.page import Draw, Page
 from pertools.plots.text import plain
 from pertools.study import export
 from pertools.study.folder import Meta
-from pertools.study.report.findings import counted
 from pertools.study.report.standings import Standings
+from pertools.study.settings import counted
 
 # Figures show at most this many arms or tasks, so that they stay readable. Tables hold them all.
 MAX_ROWS = 40

@@ -9,6 +9,7 @@ import pandas as pd
 
 from pertools.plots.text import level, number
 from pertools.study.report.standings import Standings
+from pertools.study.settings import counted
 from pertools.support.bootstrap import CONFIDENCE
 
 MAX_LISTED = 6
@@ -20,10 +21,6 @@ STEP_SIZES = ("step_size", "learning_rate", "lr")
 def findings(standings: Standings) -> list[str]:
     parts = (_differences, _scale, _settings, _weights, _tuning)
     return [sentence for part in parts for sentence in part(standings)]
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def setting_text(value: Any) -> str:

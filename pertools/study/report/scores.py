@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 from pertools.plots import ablation, tasks
 from pertools.study import statistics
 from pertools.study.report.draft import MAX_LINES, MAX_ROWS, MAX_TASKS, Draft
-from pertools.study.report.findings import counted, findings, setting_text
+from pertools.study.report.findings import findings, setting_text
+from pertools.study.settings import counted
 
 SCORES = "iqm", "low", "high", "runs", "failed", "unconverged"
 
