@@ -16,21 +16,13 @@ _EXAMPLE = '"Proportional(alpha=0.5, beta=Linear(0.4, 1, steps=1000))"'
 
 
 def run_audit(
-    target: str | None,
-    *,
-    expect: str | None = None,
-    seed: int = 0,
-    capacity: int | None = None,
-    late_updates: bool = False,
-    pins: bool = False,
-    figure: str | None = None,
+    target: str | None, *, expect: str | None = None, figure: str | None = None, **options: Any
 ) -> int:
     """Print the audit of `target`, or of the built-in schemes. Returns 0 if it passed, else 1."""
     if figure is not None:
         _check_figure(Path(figure))
     claim = None if expect is None else parse_scheme(expect)
-    options: dict[str, Any] = {"seed": seed, "capacity": capacity, "late_updates": late_updates}
-    options |= {"pins": pins, "progress": True}
+    options["progress"] = True
     if target is None and claim is None:
         passed, report = _audit_built_in(options | dict.fromkeys(_OPT_IN, True))
     else:
@@ -73,15 +65,12 @@ def _audit_built_in(options: dict[str, Any]) -> tuple[bool, AuditReport]:
 
 
 def _find_target(target: str) -> Any:
-    if peer := PEERS.get(target.lower()):
-        library(peer.needs)
-        return peer
-    if ":" not in target:
+    if target.lower() not in PEERS and ":" not in target:
         raise ValueError(
             f"name the subject as module:factory, or a library, not {target!r}: "
             f"{suggestion(target, PEERS)}"
         )
-    found = import_object(target, files=True)
+    found = PEERS.get(target.lower()) or import_object(target, files=True)
     if not callable(found) and not isinstance(found, Scheme):
         raise TypeError(f"{target} must be a function or class that takes (capacity, seed)")
     if found in PEERS.values():

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pertools.auditing import statistics
 from pertools.auditing.draws import TWINS, BatchTests, CountTests, name_item
-from pertools.auditing.oracle import Floats, Ints, Law, Oracle, Signals, value_at
+from pertools.auditing.oracle import Floats, Ints, Law, Oracle, value_at
 from pertools.auditing.report import Evidence, Fault
 from pertools.schemes import RankBased, Schedule, Scheme, Uniform
 from pertools.schemes.base import replaces
@@ -35,7 +35,7 @@ class Judge:
         self.evidence: list[Evidence] = []
         self.exercised: Counter[str] = Counter()
         """Draws judged for each check."""
-        self.guesses: list[tuple[str, float]] = []
+        self.guesses: Guesses = []
         """Settings that would explain what was seen."""
         self.situation = ""
         self._rng = np.random.default_rng(seed)
@@ -66,18 +66,9 @@ class Judge:
         self._batch_tests = BatchTests(self._rng)
         self._bias = np.zeros(4)
 
-    def add(self, count: int, pinned: bool, signals: Signals | None) -> None:
-        self.oracle.add(count, pinned, signals)
-        self._law_moved()
-
-    def update(self, items: Ints, errors: Floats | None, signals: Signals | None) -> None:
-        self.oracle.update(items, errors, signals)
-        self._law_moved()
-
-    def pin(self, items: Ints, pinned: bool) -> None:
-        self.oracle.pin(items, pinned)
-
-    def _law_moved(self) -> None:
+    def follow(self, method: str, *arguments: object) -> None:
+        """Make the oracle's `add`, `update` or `pin`, as the subject has."""
+        getattr(self.oracle, method)(*arguments)
         if self._count_tests is not None:
             self._count_tests.adaptive = True
 

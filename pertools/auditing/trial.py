@@ -174,7 +174,7 @@ class AuditTrial:
             if values:
                 keywords["signals"] = {name: float(column[k]) for name, column in values.items()}
             self.probe.add(self.first_tag + oracle.added + k, **keywords)
-        self._to_judge("add", count, pinned, values)
+        self._to_judge("follow", "add", count, pinned, values)
         return True
 
     def _tied_victims(self) -> int:
@@ -220,17 +220,16 @@ class AuditTrial:
             self.judge.contradict("arrays", f"update changes the caller's {changed} in place")
         if signals is None:
             signals = {n: np.full(len(reply.tags), v) for n, v in self.oracle.declared.items()}
-        self._to_judge("update", self.items(reply), errors, signals)
+        self._to_judge("follow", "update", self.items(reply), errors, signals)
 
     def pin(self, reply: Reply, pinned: bool) -> None:
         self.probe.pin(reply.returned[1], pinned)
-        self._to_judge("pin", self.items(reply), pinned)
+        self._to_judge("follow", "pin", self.items(reply), pinned)
 
     def signals_for(self, items: Ints, names: Iterable[str]) -> Signals:
         """Values of these signals, exact in float32, and the same wherever an item repeats."""
-        signals = {}
+        signals, (distinct, places) = {}, np.unique(items, return_inverse=True)
         for name in names:
-            distinct, places = np.unique(items, return_inverse=True)
             values = self.rng.uniform(*self.setup.signal_ranges[name], len(distinct))
             signals[name] = values.astype(np.float32).astype(np.float64)[places]
         return signals

@@ -97,8 +97,7 @@ def draw_lines(
     style.scale(ax, "y", log=log_y and heights.max() > 0)
     for arm, *columns in lines:
         xs, middle, low, high = (column[(columns[0] > 0) | (not log_x)] for column in columns)
-        lone: dict[str, Any] = {"marker": arm.marker, "markevery": None} if len(xs) == 1 else {}
-        ax.plot(xs, middle, **arm.line | lone)
+        arm.plot(ax, xs, middle)
         if len(lines) <= style.MAX_LEGEND and np.isfinite(low).any():
             ax.fill_between(xs, low, high, color=arm.color, alpha=0.16, linewidth=0)
     if log_x:
@@ -210,7 +209,7 @@ def bias(bias: pd.DataFrame, ax: Axes | None = None, *, column: str = "bias") ->
     """
     style.require(bias, ["beta", column], "recorder.bias()")
     ax = style.prepare(ax, "β", LABELS.get(column, column.replace("_", " ")))
-    keys = [name for name in ("arm", "scheme", "variant", "seed", "beta") if name in bias]
+    keys = style.keys_of(bias, "beta")
     typical = bias.groupby(keys, sort=False, observed=True)[column].median().reset_index()
     typical.attrs = bias.attrs
     if draw_lines(

@@ -17,13 +17,10 @@ _STORED: dict[str, Any] = {"linewidth": 5, "alpha": 0.28, "solid_capstyle": "but
 _COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#332288", "#555555")
 
 
-def _looks(rows: pd.DataFrame) -> list[str]:
-    return [name for name in ("arm", "scheme", "variant", "seed", "step") if name in rows]
-
-
 def most_skewed(rows: pd.DataFrame, most: int) -> list[str]:
     """Up to `most` groups of one `by`, as text: those drawn least like their share of the items."""
-    draws = rows.groupby(_looks(rows), observed=True, dropna=False)["draws"].transform("sum")
+    looks = rows.groupby(style.keys_of(rows, "step"), observed=True, dropna=False)
+    draws = looks["draws"].transform("sum")
     counts = pd.DataFrame({"drawn": rows["draws"], "fair": rows["stored"] * draws})
     keys = [rows["group"].map(str).astype(object), *([rows["arm"]] if "arm" in rows else [])]
     # A few draws more on both sides, so that a rare group's luck does not count as skew.
@@ -37,7 +34,7 @@ def most_skewed(rows: pd.DataFrame, most: int) -> list[str]:
 
 def _rows_of(rows: pd.DataFrame, group: str) -> pd.DataFrame:
     """A row for every look: a group that is neither stored nor drawn has shares of 0."""
-    keys = _looks(rows)
+    keys = style.keys_of(rows, "step")
     looks = rows.groupby(keys, sort=False, observed=True, dropna=False)["draws"].sum().reset_index()
     own = rows.loc[rows["group"].map(str) == group, [*keys, "stored", "drawn"]]
     table = looks.merge(own, how="left", on=keys, indicator=True)
@@ -93,7 +90,7 @@ def group_shares(
         else:
             if len(steps):
                 bands += ax.plot(steps, shares, color=line.color, zorder=1.5, **_STORED | lone)
-        ax.plot(*over_seeds(line.rows, "step", "drawn")[:2], **line.line | lone)
+        line.plot(ax, *over_seeds(line.rows, "step", "drawn")[:2])
     style.scale(ax, "x", log=style.spans_decades([line.rows["step"].max() for line in lines], 6))
     style.scale(ax, "y")
     low, high = ax.get_ylim()

@@ -73,6 +73,11 @@ class Series:
     def point(self) -> dict[str, Any]:
         return {"color": self.color, "marker": self.marker, "linestyle": "none"}
 
+    def plot(self, ax: Axes, x: Any, y: Any) -> None:
+        """Its line, or a marker where one point would not show."""
+        lone: dict[str, Any] = {"marker": self.marker, "markevery": None} if len(x) == 1 else {}
+        ax.plot(x, y, **self.line | lone)
+
     def entry(self, *, points: bool = False) -> LegendEntry:
         style = self.point if points else self.line | {"markevery": None}
         return Line2D([], [], **style), self.label
@@ -108,6 +113,11 @@ def arms(table: pd.DataFrame, by: str = "arm") -> list[Series]:
             used[color] += 1
             found.append(Series(str(label), color, variant, rows, width))
     return found
+
+
+def keys_of(rows: pd.DataFrame, *others: str) -> list[str]:
+    """The columns that tell runs apart, and these others."""
+    return [name for name in ("arm", "scheme", "variant", "seed", *others) if name in rows]
 
 
 def runs_of(rows: pd.DataFrame) -> list[pd.DataFrame]:

@@ -1,7 +1,5 @@
 """Figures of normalised scores over several tasks, as Agarwal et al. (2021) recommend them."""
 
-from typing import Any
-
 import pandas as pd
 from matplotlib.axes import Axes
 
@@ -52,8 +50,7 @@ def _bands(ax: Axes, table: pd.DataFrame, x: str, y: str) -> Axes:
         return style.nothing(ax)
     for arm in arms:
         rows = arm.rows
-        lone: dict[str, Any] = {"marker": arm.marker, "markevery": None} if len(rows) == 1 else {}
-        ax.plot(rows[x], rows[y], **arm.line | lone)
+        arm.plot(ax, rows[x], rows[y])
         ax.fill_between(rows[x], rows["low"], rows["high"], color=arm.color, alpha=0.14, lw=0)
     style.scale(ax, "x")
     style.scale(ax, "y")

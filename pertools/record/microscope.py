@@ -2,8 +2,8 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -102,27 +102,14 @@ def rank_correlation(first: Floats, second: Floats) -> float:
     return float((a * b).sum() / spread) if spread else np.nan
 
 
-@dataclass(frozen=True)
-class _Items:
-    """What a scheme's methods read. `size` scales the ranks of a sample to the whole buffer."""
-
-    error: Floats
-    priority: Floats
-    age: Floats
-    replays: Floats
-    size: int
-    signals: Columns
-
-    def __getattr__(self, name: str) -> Floats:
-        if name not in self.signals:
-            raise AttributeError(f"items have no column {name!r}")
-        return self.signals[name].copy()
+class _Items(SimpleNamespace):
+    """What a scheme's methods read. `_size` scales the ranks of a sample to the whole buffer."""
 
     @cached_property
     def rank(self) -> Floats:
         ranks = np.empty(len(self))
         ranks[np.lexsort((self.age, -self.priority))] = np.arange(len(self))
-        return (ranks + 0.5) * self.size / len(self) + 0.5
+        return (ranks + 0.5) * self._size / len(self) + 0.5
 
     def __len__(self) -> int:
         return len(self.error)
@@ -132,17 +119,19 @@ def refreshed(
     scheme: Scheme, items: Columns, errors: Floats, step: int, size: int, batch_size: int
 ) -> tuple[Floats, Floats]:
     """The priorities, and shares of the draws, that an update with `errors` would give."""
-    columns = [np.array(column, np.float64) for column in (
-        errors, items["priority"], items["age"], items["replays"]
-    )]  # fmt: skip
-    signals, share = {name: items[name] for name in declared_signals(scheme)}, items["_share"]
-    before = _Items(columns[0], columns[1], columns[2], columns[3], size, signals)
-    priority = np.array(scheme.priority(before), np.float64)
+
+    def with_priorities(priority: Floats) -> Any:
+        names = "age", "replays", *declared_signals(scheme)
+        columns = {name: items[name].astype(np.float64) for name in names}
+        return _Items(error=errors.copy(), priority=priority.copy(), _size=size, **columns)
+
+    share = items["_share"]
+    priority = np.array(scheme.priority(with_priorities(items["priority"])), np.float64)
     plan = scheme.plan(step, size)
     if plan.window is not None:
         return priority, normalized(items["probability"] * share)
     with np.errstate(over="ignore", divide="ignore"):
-        mass = np.asarray(scheme.mass(replace(before, priority=priority.copy())), np.float64)
+        mass = np.asarray(scheme.mass(with_priorities(priority)), np.float64)
         mass = np.minimum(mass, np.finfo(np.float64).max)
         if fade_of(scheme) and mass.any():  # In logarithms, so that no age is too great.
             logs = np.log2(mass) - _half_lives(scheme, items)

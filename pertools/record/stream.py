@@ -52,13 +52,11 @@ class Stream:
 
     def _drop_after(self, step: int) -> None:
         """Forget what the run wrote after the checkpoint that it now resumes from."""
-        import pandas as pd
-
         for table in set(LAYOUTS) - set(MOMENT_TABLES):
             (self.folder / table / "tail.parquet").unlink(missing_ok=True)
             last = step - 1 if table == "batches" else step
             for path in sorted((self.folder / table).glob("*.parquet"), reverse=True):
-                frame = pd.read_parquet(io.BytesIO(path.read_bytes()))
+                frame = _read(path)
                 if frame["step"].iloc[0] <= last:
                     _replace(path, frame[frame["step"] <= last])
                     break
@@ -105,15 +103,11 @@ def _replace(path: Path, frame: "pd.DataFrame") -> None:
         frame.to_parquet(file, index=False)
 
 
-def _read_parts(folder: Path) -> "list[pd.DataFrame]":
+def _read(path: Path) -> "pd.DataFrame":
+    """In one go, since Windows replaces no open file."""
     import pandas as pd
 
-    parts = []
-    for path in sorted(folder.glob("*.parquet")):
-        # Read in one go, since Windows replaces no open file. A running recorder drops its tail.
-        with suppress(FileNotFoundError):
-            parts.append(pd.read_parquet(io.BytesIO(path.read_bytes())))
-    return parts
+    return pd.read_parquet(io.BytesIO(path.read_bytes()))
 
 
 def _read_marker(folder: Path) -> dict[str, object]:
@@ -144,7 +138,10 @@ def load(folder: str | os.PathLike[str]) -> "dict[str, pd.DataFrame]":
     scheme = str(_read_marker(root).get("scheme", ""))
     loaded = {}
     for table in LAYOUTS:
-        parts = _read_parts(root / table)
+        parts = []
+        for path in sorted((root / table).glob("*.parquet")):
+            with suppress(FileNotFoundError):  # A running recorder drops its tail.
+                parts.append(_read(path))
         if not parts and table in (*MICROSCOPE_TABLES, "groups"):
             continue
         parts = parts or [tables.to_frame(tables.empty(table), None)]
