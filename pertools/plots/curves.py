@@ -55,18 +55,24 @@ def over_seeds(
 ) -> tuple[Floats, Floats, Floats, Floats]:
     """x, and the IQM over seeds with its interval, wherever half of the runs have a value.
 
-    With `hold`, a run that ended early keeps its last value.
+    With `hold`, a run that ended early keeps its last value, until four in five have ended. Runs
+    that share no stretch of x give one point, of their last values.
     """
     runs = [points for run in style.runs_of(rows) if len((points := _points(run, x, y))[0])]
     if not runs:
         return (np.empty(0),) * 4
     grid = np.unique(np.concatenate([xs for xs, _ in runs]))
+    ends = np.array([(xs[-1], ys[-1]) for xs, ys in runs])
+    if hold:  # The few that go on are outside the IQM, and would take up most of the axis.
+        grid = grid[grid <= np.quantile(ends[:, 0], 0.8, method="higher")]
     if len(grid) > 2 * POINTS:
         grid = grid[np.linspace(0, len(grid) - 1, 2 * POINTS).astype(int)]
     values = np.column_stack(
         [np.interp(grid, xs, ys, left=np.nan, right=None if hold else np.nan) for xs, ys in runs]
     )
     shown = np.isfinite(values).mean(axis=1) >= 0.5
+    if not shown.any():
+        return np.median(ends[:, :1], axis=0), *band(ends[None, :, 1])
     return grid[shown], *band(values[shown])
 
 
@@ -104,6 +110,8 @@ def draw_lines(
         # The first few steps would take up most of the axis.
         shortest = min(line[1][-1] for line in lines)
         ax.set_xlim(left=max(ax.get_xlim()[0], shortest / 30))
+    if log_y and heights.min() > 0:  # A band may reach down to rounding noise.
+        ax.set_ylim(*np.clip(ax.get_ylim(), heights.min() / 10, heights.max() * 10))
     if not log_y and np.ptp(heights) < 1e-9 * max(1, abs(heights[0])):
         # Do not magnify rounding noise.
         margin = 0.1 * max(1, abs(heights[0]))
@@ -121,7 +129,7 @@ def learning_curves(
     step_label: str = "step",
     log_scale: bool = False,
 ) -> Axes:
-    """A study's `curves`. A run that stopped early keeps its last value.
+    """A study's `curves`. A run that stopped early keeps its last value, until 4 in 5 have.
 
     Args:
         curves: A table of `step` and `value`, with `arm` and `seed` if there are several.

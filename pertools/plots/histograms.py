@@ -16,6 +16,7 @@ from pertools.support.bootstrap import Floats
 from pertools.support.checks import one_of
 
 _INK = "#222222"
+_NOISE = 1e-12
 _LABELS = {"priority": "priority", "weight": "importance weight", "age": "age (items added since)"}
 
 
@@ -63,15 +64,17 @@ class _Histogram:
 
     @classmethod
     def of(
-        cls, arm: style.Series, quantity: str, distribution: pd.DataFrame | None
+        cls, arm: style.Series, quantity: str, distribution: pd.DataFrame | None, floor: float
     ) -> "_Histogram":
+        """Bins up to `floor` count as `zeros`."""
         runs = style.runs_of(arm.rows)
         if quantity == "priority":
             runs = [run[run["step"] == run["step"].max()] for run in runs]
         runs = [run.assign(share=run["count"] / run["count"].sum()) for run in runs]
         pooled = pd.concat(runs)
         pooled["share"] /= len(runs)
-        bins = _drawable(pooled)
+        low = pooled["high"] <= floor
+        bins = _drawable(pooled[~low])
         edges = _edges(bins)
         heights = np.bincount(np.searchsorted(edges, bins["low"]), bins["share"].astype(float))
         median, ess = np.median([_median_and_ess(run) for run in runs], axis=0)
@@ -81,7 +84,7 @@ class _Histogram:
             if looks.empty:
                 raise ValueError("distribution has no row for the histograms' last look")
             median, ess = looks[["priority_median", "ess_fraction"]].median()
-        return cls(arm, edges, heights, pooled["share"][pooled["high"] == 0].sum(), median, ess)
+        return cls(arm, edges, heights, pooled["share"][low].sum(), median, ess)
 
 
 def _median_and_ess(run: pd.DataFrame) -> tuple[float, float]:
@@ -100,15 +103,14 @@ def _median_and_ess(run: pd.DataFrame) -> tuple[float, float]:
 def _draw_histograms(
     table: pd.DataFrame, ax: Axes | None, quantity: str, distribution: pd.DataFrame | None = None
 ) -> Axes:
-    rows = _select(table, quantity)
-    found = [_Histogram.of(arm, quantity, distribution) for arm in style.arms(rows)]
+    arms = style.arms(_select(table, quantity))
+    # One arm's rounding noise would take up most of the axis that all share.
+    floor = _NOISE * min(arm.rows["high"].max() for arm in arms) if len(arms) > 1 else 0
+    found = [_Histogram.of(arm, quantity, distribution, floor) for arm in arms]
     if quantity == "weight":
         height, ess = "share of draws", "ESS / n"
     else:
-        height, ess = (
-            "share of items",
-            "ESS / N" if distribution is not None else "ESS / N at α = 1",
-        )
+        height, ess = "share of items", "ESS / N" + " at α = 1" * (distribution is None)
     if len(found) > 1:
         ax = style.prepare(ax, _LABELS[quantity], "", (7.0, ridge_height(len(found))))
         _draw_ridges(ax, found, ess)
@@ -154,8 +156,14 @@ def _draw_ridges(ax: Axes, histograms: list[_Histogram], ess: str) -> None:
     rows = np.arange(len(histograms))[::-1]
     for row, histogram in zip(rows, histograms, strict=True):
         if len(histogram.edges):
+            # A spike, as at eps or at a weight of 1, would flatten the rest, so it is cut short.
+            second, top = np.sort(np.append(histogram.heights, 0))[-2:]
+            if top > 3 * second > 0:
+                top, at = 1.3 * second, histogram.heights.argmax()
+                middle = np.sqrt(histogram.edges[at : at + 2]).prod()
+                ax.plot(middle, row + 0.82, "^", color=histogram.arm.color, markersize=5, zorder=4)
             # The rare, large values are the ones that get replayed, so no bin may vanish.
-            heights = histogram.heights / histogram.heights.max()
+            heights = np.minimum(histogram.heights / top, 1)
             x, y = _outline(histogram.edges, np.where(heights > 0, 0.04 + 0.78 * heights, 0))
             ax.fill_between(x, row, row + y, color=histogram.arm.color, alpha=0.45, linewidth=0)
             ax.plot(x, row + y, color=histogram.arm.color, linewidth=0.9)
@@ -173,7 +181,7 @@ def _draw_ridges(ax: Axes, histograms: list[_Histogram], ess: str) -> None:
         ess.replace(" at ", "\nat "): [_short(histogram.ess) for histogram in histograms],
     }
     if any(histogram.zeros for histogram in histograms):
-        columns["at 0"] = [f"{100 * histogram.zeros:.3g}%" for histogram in histograms]
+        columns["≈ 0"] = [f"{100 * histogram.zeros:.3g}%" for histogram in histograms]
     for place, (heading, cells) in enumerate(columns.items(), 1):
         for y, text in zip([len(rows), *(rows + 0.4)], [heading, *cells], strict=True):
             ax.annotate(
@@ -282,7 +290,13 @@ def age_of_draws(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
     ax = style.prepare(ax, _LABELS["age"], "draws / uniform replay's")
     entries, ratios, oldest = [], [], 0.0
     for arm in style.arms(rows):
-        centred = arm.rows.assign(centre=(arm.rows["low"] + arm.rows["high"] - 1) / 2)
+        # Each seed counts alike, or one that never converged would decide the line.
+        runs = style.runs_of(arm.rows)
+        usual = np.median([run["count"].sum() for run in runs])
+        alike = pd.concat(
+            run.assign(count=run["count"] * usual / run["count"].sum()) for run in runs
+        )
+        centred = alike.assign(centre=(alike["low"] + alike["high"] - 1) / 2)
         counts = centred.pivot_table("count", "centre", "quantity", "sum", observed=True)
         counts = counts.reindex(columns=["age", "age_uniform"]).fillna(0)
         ages, drawn, uniform = _merged(counts.index.to_numpy(), *counts.to_numpy().T)

@@ -132,7 +132,7 @@ def _add_histograms(page: Page, tables: Tables) -> None:
         "Stored priorities at the end, and the weights of all draws; a black line is the median. "
         "ESS / N is the share of the items that the draws are in effect spread over, and ESS / n "
         "the share of the draws that uneven weights leave."
-        + " Each row is scaled to its own tallest bin." * (arms > 1),
+        + " Each row has its own scale; a triangle tops a bin that is cut short." * (arms > 1),
         [partial(histograms.priority_histogram, bins, distribution=looks), weights],
         height=histograms.ridge_height(arms) if arms > 1 else 3.0,
     )  # fmt: skip

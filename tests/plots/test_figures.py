@@ -93,6 +93,18 @@ def test_weights_that_are_scaled_by_their_largest_end_at_one(runs):
     assert x.max() == 1 and y.sum() / 2 == pytest.approx(1, rel=0.2)
 
 
+def test_neither_a_spike_nor_rounding_noise_flattens_the_rows():
+    bins = pd.DataFrame(
+        [("a", 1e-30, 2e-30, 10), ("a", 1, 2, 80), ("a", 2, 4, 10), ("b", 2, 4, 7)],
+        columns=["arm", "low", "high", "count"],
+    ).assign(step=1, quantity="priority", share=np.nan)
+    ax = drawn(plots.priority_histogram, bins)
+    assert texts(ax)[-3:] == ["≈ 0", "10%", "0%"] and ax.get_xlim()[0] > 0.1
+    triangle, outline = ax.lines[:2]
+    assert triangle.get_xdata() == pytest.approx([2**0.5])
+    assert outline.get_ydata()[3] > 1.5
+
+
 def test_twenty_arms_get_a_row_each_with_their_median_and_effective_sample_size():
     rng, parts, expected = np.random.default_rng(0), {"histograms": [], "distribution": []}, []
     for arm in range(20):
@@ -184,6 +196,26 @@ def test_curves_hold_their_last_value_and_arms_differ_by_line():
     assert {line.get_color() for line in ax.lines} == {plots.scheme_color("LAP")}
     assert ax.lines[0].get_linestyle() != ax.lines[1].get_linestyle()
     assert texts(ax) == [AWKWARD.replace("$", r"\$"), "b"]
+
+
+def test_one_endless_run_does_not_decide_a_figure():
+    curves = pd.DataFrame(
+        (seed, step, 1.0) for seed in range(10) for step in (0, 100 + seed if seed else 10**5)
+    ).set_axis(["seed", "step", "value"], axis=1)
+    assert drawn(plots.learning_curves, curves).lines[0].get_xdata().max() == 109
+    ages = pd.DataFrame(
+        (seed, 1, quantity, age, age + 1, count * (1 if seed else 1000), np.nan)
+        for seed in range(4)
+        for quantity, counts in (("age", (50, 50) if seed else (90, 10)), ("age_uniform", (50, 50)))
+        for age, count in enumerate(counts)
+    ).set_axis(["seed", "step", "quantity", "low", "high", "count", "share"], axis=1)
+    assert drawn(plots.age_of_draws, ages).lines[0].get_ydata() == pytest.approx([1.2, 0.8])
+
+
+def test_runs_that_have_only_their_last_look_give_a_point():
+    looks = pd.DataFrame({"seed": [0, 1, 2], "step": [10, 30, 20], "gini": [0.1, 0.2, 0.6]})
+    (point,) = drawn(plots.over_time, looks, column="gini").lines[0].get_xydata()
+    assert point == pytest.approx([20, 0.3])
 
 
 def test_long_labels_keep_their_values_and_stay_distinct():
