@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from pertools import __version__
 from pertools.storage.streams import CHUNK_BYTES, ArrayStream, ValueStream, from_bytes, to_bytes
 from pertools.storage.structure import tuple_class, tuple_name
+from pertools.support.checks import true_or_false
 from pertools.support.files import atomic_write
 from pertools.support.imports import find_imported, import_path
 
@@ -58,8 +59,7 @@ def write(path: str | os.PathLike[str], tree: Any) -> None:
 @contextmanager
 def read(path: Path, *, allow_pickle: bool) -> Iterator[Any]:
     """The tree, whose streams can be read until the block ends."""
-    if not isinstance(allow_pickle, bool):
-        raise TypeError(f"allow_pickle must be True or False, not {allow_pickle!r}")
+    true_or_false("allow_pickle", allow_pickle)
     with path.open("rb") as file:
         if file.read(2) not in (b"PK", b"P", b""):
             raise CheckpointError(f"{path} is not a pertools checkpoint, or its start is damaged")
@@ -163,10 +163,10 @@ def _decoded(node: Any, archive: zipfile.ZipFile, allow_pickle: bool) -> Any:
             return tuple.__new__(kind, each(node["values"]))
         case "object_array":
             return np.fromiter(each(node["values"]), object).reshape(node["shape"])
-        case "array":
-            return _read_array(archive, node["file"])
-        case "scalar":
-            return _read_array(archive, node["file"])[()]
+        case "array" | "scalar" as form:
+            with archive.open(node["file"]) as file:
+                array = _next_array(file, *_header(archive, node["file"], file)).copy()
+            return array if form == "array" else array[()]
         case "rows":
             return _stream_array(archive, node["file"])
         case "texts":
@@ -200,14 +200,8 @@ def _write_values(archive: zipfile.ZipFile, name: str, values: ValueStream) -> N
             file.write(b"".join(len(data).to_bytes(8, "little") + data for data in encoded))
 
 
-def _read_array(archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
-    with reading(archive.filename), archive.open(name) as file:
-        dtype, shape = _header(archive, name, file)
-        return _next_array(file, dtype, shape).copy()
-
-
 def _stream_array(archive: zipfile.ZipFile, name: str) -> ArrayStream:
-    with reading(archive.filename), archive.open(name) as file:
+    with archive.open(name) as file:
         dtype, shape = _header(archive, name, file)
 
     def pieces() -> Iterator[NDArray[Any]]:

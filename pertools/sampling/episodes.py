@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from pertools.kernels.trees import MAX_CAPACITY
-from pertools.support.checks import whole_number
+from pertools.support.checks import true_or_false, whole_number
 
 
 @dataclass(frozen=True)
@@ -23,16 +21,15 @@ class Episodes:
 
     Args:
         horizon: Only a step that starts a run of this many stored steps is drawn. The others have
-            probability 0, and N leaves them out. The default is 1, which is every step.
+            probability 0, and N leaves them out. The default is 1, which is every step, and the one
+            to use with `NStep`, `Hindsight` or `evict="lowest"`.
         across: With True, those runs and a `Window` go on over an episode's end, within one
-            environment. The default is False.
+            environment, also where it was cut without a flag. The default is False.
     """
 
     horizon: int = 1
     across: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.across, bool | np.bool_):
-            raise TypeError(f"across must be True or False, not {self.across!r}")
         horizon = whole_number("horizon", self.horizon, 1, MAX_CAPACITY)
-        vars(self).update(horizon=horizon, across=bool(self.across))
+        vars(self).update(horizon=horizon, across=true_or_false("across", self.across))

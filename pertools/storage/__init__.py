@@ -5,7 +5,7 @@ lives elsewhere belongs to a `Backend`.
 """
 
 from pertools.storage.fields import Field
-from pertools.storage.layout import Layout
+from pertools.storage.layout import Layout, leaves_under
 from pertools.storage.parts import Device, Disk, Finite, Frames, Objects, Storage
 from pertools.storage.store import Store
 from pertools.storage.structure import Structure, map_leaves
@@ -21,5 +21,6 @@ __all__ = [
     "Storage",
     "Store",
     "Structure",
+    "leaves_under",
     "map_leaves",
 ]

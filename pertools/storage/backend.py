@@ -37,10 +37,6 @@ class Backend:
     def write(self, leaves: Leaves, slots: Slots | list[int]) -> None:
         """Store the last `len(slots)` encoded values by slot. It may be called twice."""
 
-    def like(self, array: NDArray[Any]) -> Any:
-        """An array of the host's, in the form and place in which `read` gives numbers."""
-        return array
-
     def read(self, leaves: Leaves, slots: Slots) -> None:
         """Replace each handle, or None where there is none, by the values in these slots."""
         raise NotImplementedError

@@ -51,6 +51,10 @@ def usable_here(parts: tuple[Any, ...]) -> tuple[Any, ...]:
     return usable
 
 
+def on_device(array: NDArray[Any], device: Any) -> Any:
+    return sys.modules["torch"].from_numpy(array).to(device)
+
+
 def indexable(leaf: Any) -> Any:
     """Torch indexes no unsigned integers wider than a byte, so those are viewed as signed."""
     if not is_tensor(leaf) or leaf.dtype.is_signed or leaf.element_size() == 1:
@@ -103,7 +107,7 @@ class Tensors(Backend):
                 if field.may_widen and first_changed(array, field.dtype) is not None:
                     backend = backend._widened(i, array)
                 array = backend.fields[i].converted(array)
-                value = self.like(array if array.flags.writeable else array.copy())
+                value = on_device(array if array.flags.writeable else array.copy(), self._device)
             leaves[i] = value[None] if count is None else value
         return None if backend is self else backend
 
@@ -142,7 +146,7 @@ class Tensors(Backend):
             return
         # A run of slots needs no index, whose transfer would wait for the device.
         if count > 1 and (np.diff(slots) != 1).any():
-            index = self.like(np.asarray(slots))
+            index = on_device(np.asarray(slots), self._device)
         for i in self.own(leaves):
             column, values = self._columns[i], leaves[i]
             values = values if len(values) == count else values[-count:]
@@ -153,10 +157,7 @@ class Tensors(Backend):
 
     def read(self, leaves: Leaves, slots: Slots) -> None:
         if own := self.own(leaves):
-            index = self.like(slots)
+            index = on_device(slots, self._device)
             for i in own:
                 values = indexable(column := self._columns[i]).index_select(0, index)
                 leaves[i] = values if values.dtype is column.dtype else values.view(column.dtype)
-
-    def like(self, array: NDArray[Any]) -> Any:
-        return self._torch.from_numpy(array).to(self._device)

@@ -50,7 +50,7 @@ class Layout:
         ]
         for part in parts:
             if isinstance(part, Frames):
-                named = part.fields or tuple(n for n in FRAME_FIELDS if below(n, names))
+                named = part.fields or tuple(n for n in FRAME_FIELDS if _below(n, names))
                 named = named or (("item",) if structure.kind is None else FRAME_FIELDS)
                 for i in _selected(part, named, names):
                     fields[i] = _as_frames(fields[i], part, named=names[i] in named)
@@ -179,19 +179,24 @@ def _kind_of(name: str, value: Any, batched: bool) -> str:
     return "text" if all(isinstance(v, str) for v in values) else "object"
 
 
-def below(name: str, names: list[str]) -> list[int]:
-    return [i for i, leaf in enumerate(names) if leaf == name or leaf.startswith(f"{name}.")]
+def _below(name: str, names: list[str]) -> list[int]:
+    return [i for i, leaf in enumerate(names) if f"{leaf}.".startswith(f"{name}.")]
 
 
-def _selected(part: Any, fields: tuple[str, ...], names: list[str]) -> list[int]:
-    """The places at or below these fields; with none named, all."""
-    for name in fields:
-        if not below(name, names):
+def leaves_under(seeker: str, wanted: Sequence[str], names: list[str]) -> list[int]:
+    """The places of the leaves at or below the wanted names: `obs.image` is below `obs`."""
+    for name in wanted:
+        if not _below(name, names):
             raise ValueError(
-                f"{type(part).__name__} looks for the field {name!r}, which the item lacks: "
+                f"{seeker} looks for the field {name!r}, which the item lacks: "
                 f"{suggestion(name, names)}"
             )
-    return [i for name in fields for i in below(name, names)] or list(range(len(names)))
+    return [i for name in wanted for i in _below(name, names)]
+
+
+def _selected(part: Any, fields: tuple[str, ...], names: list[str]) -> Sequence[int]:
+    """With no field named, all."""
+    return leaves_under(type(part).__name__, fields, names) or range(len(names))
 
 
 def _as_frames(field: Field, part: Frames, *, named: bool) -> Field:

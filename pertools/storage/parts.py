@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pertools.support.checks import real_number, whole_number
+from pertools.support.checks import real_number, true_or_false, whole_number
 
 
 def _names(part: str, fields: tuple[Any, ...]) -> tuple[str, ...]:
@@ -14,12 +14,6 @@ def _names(part: str, fields: tuple[Any, ...]) -> tuple[str, ...]:
         if not isinstance(name, str | int):
             raise TypeError(f'{part} takes names of fields, as in {part}("obs"), not {name!r}')
     return tuple(map(str, fields))
-
-
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, not {value!r}")
-    return value
 
 
 @dataclass(frozen=True, init=False)
@@ -32,7 +26,8 @@ class Frames:
     Args:
         fields: By default `obs` and `next_obs`. A nested field is named as `obs.image`.
         axis: The axis or axes of a field along which frames are stacked. By default a frame is
-            the largest two neighbouring axes. With `()` the whole field is one frame.
+            the largest two neighbouring axes, so (4, 84, 84) and (84, 84, 4) both work. With `()`
+            the whole field is one frame.
     """
 
     fields: tuple[str, ...]
@@ -66,7 +61,7 @@ class Objects:
     copy: bool
 
     def __init__(self, *fields: str | int, copy: bool = True) -> None:
-        vars(self).update(fields=_names("Objects", fields), copy=_flag("copy", copy))
+        vars(self).update(fields=_names("Objects", fields), copy=true_or_false("copy", copy))
 
 
 @dataclass(frozen=True, init=False)
@@ -107,7 +102,7 @@ class Disk:
             raise TypeError(f"Disk needs the path of a folder, not {self.folder!r}")
         if not os.fspath(self.folder):
             raise ValueError("Disk needs the path of a folder, not an empty string")
-        _flag("overwrite", self.overwrite)
+        true_or_false("overwrite", self.overwrite)
         vars(self).update(
             folder=Path(self.folder).expanduser(),
             flush_every=real_number("flush_every", self.flush_every),

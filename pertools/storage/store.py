@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.storage.backend import Backend, Leaves, Slots
-from pertools.storage.device import Tensors, indexable, torch_device
+from pertools.storage.device import Tensors, indexable, on_device, torch_device
 from pertools.storage.folder import Folder
 from pertools.storage.layout import Layout
 from pertools.storage.objects import DiskObjects, MemoryObjects
@@ -209,16 +209,9 @@ class Store:
             return leaves
         return [leaf.reshape(slots.shape + leaf.shape[1:]) for leaf in leaves]
 
-    def column(self, i: int) -> NDArray[Any] | None:
-        """One field of every slot, as a view of the rows. None if it lives in a backend."""
-        in_backend = any(i in backend.fields for backend in self.backends)
-        return None if in_backend else self.rows.columns[i]
-
     def like(self, array: NDArray[Any]) -> Any:
         """An array of the host's, in the form and place in which `read` gives numbers."""
-        for backend in self.backends:
-            array = backend.like(array)
-        return array
+        return array if self.device is None else on_device(array, self.device)
 
     def fetch(self, slots: Slots, field: str | None = None, gathered: Any = None) -> Any:
         """The items in these slots, or as a NumPy array one field of them, such as `obs.image`."""

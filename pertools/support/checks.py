@@ -8,6 +8,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 
 def whole_number(name: str, value: object, low: int = 0, high: int | None = None) -> int:
     """Return `value` as an int. A float passes if it is whole, since people write 1e6."""
@@ -37,6 +39,12 @@ def real_number(
     if number > high:
         raise ValueError(f"{name} must be at most {high:g}, not {value}")
     return number
+
+
+def true_or_false(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r:.60}")
+    return bool(value)
 
 
 def a_few(names: Sequence[object], shown: int = 8) -> str:

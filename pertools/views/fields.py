@@ -40,18 +40,6 @@ def as_dict(view: str, layout: Layout, end_flags: EndFlags, added: str) -> Nest:
     return nested
 
 
-def leaves_under(names: Iterable[str], fields: Sequence[Field]) -> list[int]:
-    """The places of the leaves at or below these names: `obs.image` is below `obs`."""
-    leaves = []
-    for name in names:
-        found = [i for i, field in enumerate(fields) if f"{field.name}.".startswith(f"{name}.")]
-        if not found:
-            known = (field.name for field in fields)
-            raise ValueError(f"the step has no field {name!r}: {suggestion(name, known)}")
-        leaves += found
-    return leaves
-
-
 def reward_leaf(name: str, fields: Sequence[Field], use: str, setting: str) -> int:
     """The place of the reward, which a view needs for this `use` and names by this `setting`."""
     names = [field.name for field in fields]

@@ -11,7 +11,7 @@ import numpy as np
 
 from pertools.episode_ends import EndFlags
 from pertools.kernels.views import GOALS, choose_goals
-from pertools.storage import Field, Layout, Store, Structure
+from pertools.storage import Field, Layout, Store, Structure, leaves_under
 from pertools.storage.fields import first_changed
 from pertools.support.arrays import is_tensor, to_numpy
 from pertools.support.checks import one_of, real_number
@@ -22,7 +22,6 @@ from pertools.views.fields import (
     as_dict,
     field_name,
     field_names,
-    leaves_under,
     reward_leaf,
 )
 
@@ -134,7 +133,7 @@ def _places(
             stacklevel=5,
         )
     try:
-        sources = tuple(leaves_under([achieved], layout.fields))
+        sources = tuple(leaves_under("Hindsight", [achieved], layout.names))
         parts = [layout.names[i].removeprefix(achieved) for i in sources]
         targets = [[layout.place(name + part) for part in parts] for name in desired]
     except ValueError as error:

@@ -10,7 +10,7 @@ import numpy as np
 
 from pertools.episode_ends import EndFlags, FlagFields
 from pertools.kernels.views import n_step_slots, sum_rewards
-from pertools.storage import Field, Layout, Store
+from pertools.storage import Field, Layout, Store, leaves_under
 from pertools.support.checks import real_number, whole_number
 from pertools.views.fields import (
     MAX_STEPS,
@@ -19,7 +19,6 @@ from pertools.views.fields import (
     as_dict,
     field_name,
     field_names,
-    leaves_under,
     reward_leaf,
 )
 
@@ -97,7 +96,7 @@ class Sources(NamedTuple):
             )
         dtype = fields[leaf].dtype
         dtype = np.promote_types(dtype, np.float32) if dtype.kind == "f" else np.dtype(float)
-        return cls(leaf, dtype, frozenset(leaves_under(later, fields) + flags.leaves))
+        return cls(leaf, dtype, frozenset(leaves_under("NStep", later, names) + flags.leaves))
 
 
 class Returns:

@@ -14,8 +14,10 @@ class Writer:
     A subclass sets itself up empty, calls `super().__init__` last, works under `buffer.lock`,
     and replaces `settings`, `pending`, `resume` and `discard`.
 
-    It appears in `buffer.writers` under `name`: by default the class's name, then that name with
-    `-2`, `-3` and so on. Built on a loaded buffer, it takes over the steps saved under its name.
+    Args:
+        buffer: Where the items go.
+        name: Its name in `buffer.writers`: by default the class's, then that with `-2`, `-3` and so
+            on. Built on a loaded buffer, it takes over the steps that were saved under its name.
     """
 
     __slots__ = ("__dict__", "__weakref__", "buffer")  # `Attached` says why.
@@ -44,7 +46,11 @@ class Writer:
         return None
 
     def resume(self, pending: Any) -> None:
-        """Hold what `pending` gave. Leave that value itself unchanged: copy its arrays."""
+        """Hold saved steps in place of its own.
+
+        Args:
+            pending: What `pending` returned. Leave it unchanged: copy its arrays.
+        """
 
     def discard(self) -> None:
         """Forget the pending steps. `buffer.clear()` calls this."""
@@ -56,7 +62,12 @@ class Writer:
 
     @classmethod
     def from_state(cls, buffer: ReplayBuffer, state: dict[str, Any]) -> Self:
-        """The writer that gave `state`, in front of `buffer`."""
+        """Build a saved writer again.
+
+        Args:
+            buffer: The loaded buffer.
+            state: What `state` returned.
+        """
         writer = cls(buffer, name=state["name"], **state["settings"])
         writer.resume(state["pending"])
         writer._restored = (writer.pending(),)

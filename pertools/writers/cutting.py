@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pertools.episode_ends import FlagFields
+from pertools.storage import leaves_under
 from pertools.support.arrays import to_numpy
 from pertools.support.checks import real_number, whole_number
-from pertools.views.fields import MAX_STEPS, field_names, leaves_under
+from pertools.views.fields import MAX_STEPS, field_names
 from pertools.views.nstep import NStep, Returns, Sources
 from pertools.writers.ring import Flags, Indices, Leaves, StepRing
 
@@ -108,7 +109,8 @@ class Cutter:
             n_step, Sources.of(ring.fields, flags, n_step.reward, n_step.from_last)
         )
         self.ahead = np.arange(n_step.n if n_step else 1)[:, None]
-        self.first_only = leaves_under(sequences.first_only if sequences else (), ring.fields)
+        first_only = sequences.first_only if sequences else ()
+        self.first_only = leaves_under("Sequences", first_only, ring.names)
         self.length, self.overlap = (sequences.length, sequences.overlap) if sequences else (1, 0)
 
     def due(self, count: Indices, start: Indices, ended: Flags | None) -> tuple[Due, Indices]:

@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike, NDArray
 from pertools.buffer import ReplayBuffer
 from pertools.episode_ends import EndFlags
 from pertools.schemes.base import declared_signals
+from pertools.storage import leaves_under
 from pertools.storage.fields import Field, numbers
 from pertools.storage.structure import Structure
 from pertools.support.arrays import reals, to_numpy
 from pertools.support.checks import one_of
-from pertools.views.fields import leaves_under
 from pertools.views.nstep import NStep, next_fields
 from pertools.writers.cutting import Sequences
 from pertools.writers.ring import Flags, Indices, StepRing, in_label_order, object_rows
@@ -101,7 +101,11 @@ class EnvWriter(EpisodeWriter):
         return super().pending() | ({"tuples": dict(self._tuples)} if self._tuples else {})
 
     def resume(self, pending: Any) -> None:
-        """Hold what `pending` gave."""
+        """Hold a saved observation and saved steps in place of its own.
+
+        Args:
+            pending: What `pending` returned.
+        """
         super().resume(pending)
         self._tuples = pending.get("tuples", {}) | self._tuples
 
@@ -176,8 +180,10 @@ class EnvWriter(EpisodeWriter):
                     f"the episode of environment {over.argmax()} has ended: reset it and call "
                     "writer.reset(obs). If it resets itself, build the writer with autoreset="
                 )
+            if self.num_envs is not None and (self._tuples or self._objects):
+                action = self._copied(action, "action")
             step = {
-                "action": self._copied(action, "action") if self._splits_actions else action,
+                "action": action,
                 "reward": numbers("reward", reward).astype(np.float32),
                 "next_obs": next_obs,
                 "terminated": terminated,
@@ -213,7 +219,7 @@ class EnvWriter(EpisodeWriter):
                 ended = ended & active
             resets = ended
             if np.count_nonzero(ended):  # A flag among the extra fields resets no environment.
-                own = leaves_under(("terminated", "truncated"), cutter.ring.fields)
+                own = leaves_under("EnvWriter", ("terminated", "truncated"), cutter.ring.names)
                 resets = ended & np.logical_or(*(leaves[leaf].reshape(-1) for leaf in own))
                 if self.autoreset == "same_step":
                     step["next_obs"] = self._final(step["next_obs"], resets, info, rows)
@@ -226,7 +232,7 @@ class EnvWriter(EpisodeWriter):
 
     def _end_flags(self, ring: StepRing) -> EndFlags:
         """The environment says where episodes end, whatever else a step holds."""
-        return self.buffer.end_flags.without_guesses(ring.structure.names())
+        return self.buffer.end_flags.without_guesses(ring.names)
 
     def _are_signals(self, extra: dict[str, Any]) -> bool:
         """A program that keeps a field called `signals` goes on storing it."""
@@ -236,16 +242,12 @@ class EnvWriter(EpisodeWriter):
             return "signals" not in cutter.ring.structure.keys
         return extra["signals"] is None or bool(declared_signals(self.buffer.scheme))
 
-    @property
-    def _splits_actions(self) -> bool:
-        return self.num_envs is not None and bool(self._tuples or self._objects)
-
     def _is_object(self, path: str) -> bool:
         return path in self._objects and (path[:3] != "obs" or f"next_{path}" in self._objects)
 
     def _copied(self, value: Any, path: str) -> Any:
         """A copy of observations or actions, in which each leaf has a row for each environment."""
-        if path in self._objects and self._is_object(path):
+        if self._objects and self._is_object(path):
             value = copy.deepcopy(value)
             return value if self.num_envs is None else self._split(value, path)
         if type(value) is np.ndarray and not value.dtype.hasobject:

@@ -28,6 +28,7 @@ class StepRing:
 
     def __init__(self, structure: Structure, fields: list[Field], envs: int, span: int) -> None:
         self.structure, self.fields, self.envs, self.span = structure, fields, envs, span
+        self.names = structure.names()
         fits_in_memory(
             f"holding {span:,} steps of {envs:,} environments",
             envs * span * sum(field.size for field in fields),

@@ -14,7 +14,7 @@ from pertools.episode_ends import EndFlags
 from pertools.schemes.base import declared_signals
 from pertools.storage import Field, Layout
 from pertools.support.arrays import check_range, reals, to_numpy
-from pertools.support.checks import whole_number
+from pertools.support.checks import true_or_false, whole_number
 from pertools.views import NStep
 from pertools.writers.base import Writer
 from pertools.writers.cutting import Cutter, Due, Sequences
@@ -42,6 +42,8 @@ class Progress(NamedTuple):
 class EpisodeWriter(Writer):
     """What `StepWriter` and `EnvWriter` share: each environment's pending steps."""
 
+    buffer: Any  # or a client
+
     def __init__(
         self,
         buffer: ReplayBuffer,
@@ -64,7 +66,7 @@ class EpisodeWriter(Writer):
             num_envs = whole_number("num_envs", num_envs, 1, MAX_ENVS)
         self._n_step, self._sequences, self.num_envs = n_step, sequences, num_envs
         self._span = (sequences.length if sequences else 1) + (n_step.n - 1 if n_step else 0)
-        self._envs, self._pinned = num_envs or 1, _checked_pin(pinned)
+        self._envs, self._pinned = num_envs or 1, true_or_false("pinned", pinned)
         self._is_remote = hasattr(buffer, "write_steps")  # a client, which knows no ids
         self._objects: frozenset[str] = getattr(buffer, "object_fields", frozenset())
         if "" in self._objects:
@@ -95,11 +97,7 @@ class EpisodeWriter(Writer):
             zeros = np.zeros(self._envs, np.int64)
             self._progress = Progress(zeros, zeros, zeros - 1, *self._progress[3:])
             if self._is_remote:
-                self._client.cut(self.name)
-
-    @property
-    def _client(self) -> Any:
-        return self.buffer
+                self.buffer.cut(self.name)
 
     def settings(self) -> dict[str, Any]:
         """The keywords that build this writer again, apart from the buffer and the name."""
@@ -119,7 +117,11 @@ class EpisodeWriter(Writer):
         return copy.deepcopy(saved | ({"labels": self._labels} if self._labels else {}))
 
     def resume(self, pending: Any) -> None:
-        """Hold the steps that `pending` gave."""
+        """Hold saved steps in place of its own.
+
+        Args:
+            pending: What `pending` returned.
+        """
         if pending["version"] != PENDING_VERSION:
             raise ValueError(f"writer format {pending['version']} is newer: upgrade pertools")
         saved = copy.deepcopy(pending)
@@ -219,14 +221,14 @@ class EpisodeWriter(Writer):
         options = self._options_of(cutter.ring, due) if cutter.ring.options else {}
         if self._pinned:
             options["pinned"] = True
-        counter = self._client if self._is_remote else buffer.sampler
+        counter = buffer if self._is_remote else buffer.sampler
         ids, previous, added = None, previous.copy(), counter.added
         after = Progress(count if ends is None else count * ~ends, start, previous, *progress[3:])
         try:
             if not self._is_remote:
                 ids = store_steps(buffer, previous, items, errors, due.envs, ends, **options)
             elif items is not None or ends is not None:
-                self._client.write_steps(self.name, items, errors, due.envs, ends, **options)
+                buffer.write_steps(self.name, items, errors, due.envs, ends, **options)
             self._progress = after
         except BaseException:
             if counter.added != added:  # It came once the items were in.
@@ -258,12 +260,6 @@ def checked_signals(signals: Any, count: int) -> dict[str, Any]:
         check_range(checked[name], f"the signal {name!r}", -_MAX_ERROR, _MAX_ERROR)
     checked.pop("pinned", None)  # No scheme can declare that.
     return checked
-
-
-def _checked_pin(pinned: Any) -> bool:
-    if not isinstance(pinned, bool | np.bool_):
-        raise TypeError(f"pinned must be True or False, not {pinned!r:.60}")
-    return bool(pinned)
 
 
 def _holds_any(field: Field, leaf: Any) -> bool:
@@ -323,7 +319,7 @@ class StepWriter(EpisodeWriter):
                 raise TypeError(f"a step is a dict or a NamedTuple, not a {type(step).__name__}")
         options = {} if signals is None else checked_signals(signals, self._envs)
         if pinned is not False:
-            options["pinned"] = _checked_pin(pinned)
+            options["pinned"] = true_or_false("pinned", pinned)
         with self.buffer.lock:
             if self._progress.cutter is None:
                 self._labels = {}  # A first step that was refused settles nothing.
