@@ -46,7 +46,7 @@ def add_comparison(draft: Draft) -> None:
     )  # fmt: skip
     draft.say_if_chosen(len(shown), "The figure shows")
     means = {"ess_fraction": "ESS / N", "weight_mean": "mean weight"}
-    recorded = [name for name in means if draft.ranked[name].notna().any()]
+    recorded = draft.ranked.filter(means).dropna(axis=1, how="all")
     page.table(draft.export("summary", draft.ranked, "arm", *SCORES, *recorded, **means))
     failures = runs[runs["status"] == "failed"]
     if len(failures):
