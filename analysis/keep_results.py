@@ -15,8 +15,9 @@ TABLES = {
     "runs": None,
     "timings": None,
     "alphas": None,
+    "tuning": None,
     "curves": ("cartpole", "minatar"),
-    "staleness": ("cartpole", "minatar", "oracle"),
+    "staleness": ("oracle",),
 }
 
 

@@ -26,6 +26,15 @@ def summarize(results: study.Results) -> pd.DataFrame:
     return statistics.summary(results.table("runs"), higher_is_better=higher)
 
 
+def against_baseline(results: study.Results) -> pd.DataFrame:
+    meta = results.meta
+    table = statistics.differences(
+        results.table("runs"), meta["baselines"], ratio=meta["log_scale"],
+        higher_is_better=meta["higher_is_better"],
+    )  # fmt: skip
+    return table.set_index("arm")[["difference", "low", "high", "verdict"]]
+
+
 def show(title: str, table: pd.DataFrame | pd.Series) -> None:
     print(f"\n{title}\n{table.to_string(float_format='{:.4g}'.format)}")
 
@@ -95,10 +104,10 @@ def agents(name: str) -> None:
     plots.comparison(summary, right, label=meta["score_label"])
     save(figure, name)
 
-    table = summary.set_index("arm")[[*ESTIMATE, "seeds", "failed", "ess_fraction", "weight_mean"]]
-    better = statistics.improvement(results.table("runs"), meta["baseline"]).set_index("arm")
-    table = table.join(better[["probability", "low", "high"]], rsuffix="_p")
-    table["correlation"] = results.table("staleness").groupby("arm").rank_correlation.median()
+    wanted = [*ESTIMATE, "beta", "seeds", "failed", "ess_fraction", "weight_mean"]
+    table = summary.set_index("arm").filter(wanted).join(against_baseline(results), rsuffix="_")
+    if "staleness" in results.names:
+        table["correlation"] = results.table("staleness").groupby("arm").rank_correlation.median()
     table["buffer_share"] = results.table("timings").groupby("arm").buffer_share.median()
     show(meta["name"], table)
 
@@ -140,7 +149,8 @@ def choices() -> None:
 def small_studies() -> None:
     noisy = load("noisy")
     draws = noisy.table("runs").groupby("arm").noisy_draws.mean()
-    show("Noise", summarize(noisy).set_index("arm")[ESTIMATE].join(draws))
+    table = summarize(noisy).set_index("arm")[[*ESTIMATE, "step_size"]].join(draws)
+    show("Noise", table.join(against_baseline(noisy), rsuffix="_"))
 
     oracle = load("oracle")
     distance = oracle.table("staleness").groupby("arm").total_variation.median()
