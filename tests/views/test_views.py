@@ -275,3 +275,14 @@ def test_hindsight_warns_of_items_that_are_more_than_a_step(part):
 def test_a_horizon_warns_of_eviction_of_the_lowest():
     with pytest.warns(UserWarning, match="crowd out"):
         linked(scheme=pt.Proportional(evict="lowest"), episodes=pt.Episodes(2))
+
+
+def test_steps_that_start_no_run_have_no_probability_and_are_left_out_of_n():
+    scheme = pt.Proportional(alpha=1, beta=0.5, eps=0, normalize="none")
+    buffer, errors = linked(scheme=scheme, episodes=pt.Episodes(3)), np.arange(1.0, 7)
+    buffer.extend(episode(6), errors)
+    batch = buffer.sample(50, view=pt.Window(3))
+    expected = errors[batch.data["obs"]["achieved_goal"][:, 0, 0].astype(int)] / errors[:4].sum()
+    np.testing.assert_allclose(batch.probabilities, expected)
+    np.testing.assert_allclose(batch.weights, (4 * expected) ** -0.5, 1e-6)
+    assert batch.data["mask"].all()
