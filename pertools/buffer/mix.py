@@ -14,12 +14,13 @@ from pertools.buffer.batch import Batch
 from pertools.buffer.buffer import Ids, ReplayBuffer
 from pertools.checkpoint import CheckpointError, archive
 from pertools.kernels import bridge
-from pertools.kernels.mixing import MAX_PARTS, PART_SHIFT, deal_places, label_rows, split_ids
-from pertools.kernels.rows import Rows
-from pertools.sampling import as_errors, stream_position
+from pertools.kernels.mixing import MAX_PARTS, PART_SHIFT, deal_places, place_draw, split_ids
+from pertools.sampling import NO_ROWS, as_errors, stream_position
+from pertools.sampling.evaluator import is_plain_vector
 from pertools.schemes import Scheme
 from pertools.schemes.base import declared_signals
 from pertools.storage import Layout, Structure
+from pertools.storage.device import indexable
 from pertools.storage.structure import difference
 from pertools.support import processes
 from pertools.support.arrays import integers, is_tensor, reals
@@ -27,8 +28,7 @@ from pertools.support.checks import fits_in_memory, one_of, real_number, whole_n
 from pertools.support.files import file_path
 
 VERSION = 1
-_NO_BYTES = np.zeros(0, np.uint8)
-_DRAW_FIELDS = [(np.dtype(kind), ()) for kind in (np.int64, np.float32, np.float64)]
+_INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 _SMALL_BATCH = 4096  # A larger one is held against the memory limit.
 _OWN_STREAM = 0x5DEECE66D1CE4E5B  # A part with the same seed must not draw the same numbers.
 
@@ -67,7 +67,6 @@ class Mix:
         # Every mix takes its parts' locks in one order, so that two cannot wait for each other.
         self._locks = sorted((part.lock for part in self._parts), key=id)
         self._position, self._shares_stream = stream_position(seed) ^ _OWN_STREAM, False
-        self._draw_rows = Rows(_NO_BYTES, _DRAW_FIELDS)
         self._layouts: list[Layout | None] = []
         self.shares = dict.fromkeys(buffers, 1.0) if shares is None else shares
         _holding(self._locks, self._check_layouts)
@@ -83,7 +82,7 @@ class Mix:
     @property
     def shares(self) -> Mapping[str, float]:
         """Each part's share of a batch, with a sum of 1. To change them, assign a whole dict."""
-        return MappingProxyType(dict(zip(self._names, self._shares[0].tolist(), strict=True)))
+        return MappingProxyType(dict(zip(self._names, self._shares[0], strict=True)))
 
     @shares.setter
     def shares(self, shares: Mapping[str, float]) -> None:
@@ -100,7 +99,7 @@ class Mix:
 
     def _use_shares(self, shares: NDArray[np.float64]) -> None:
         edges = np.cumsum(shares)
-        self._shares = shares, edges / edges[-1], np.flatnonzero(shares).tolist()
+        self._shares = shares.tolist(), edges / edges[-1], np.flatnonzero(shares).tolist()
 
     def __len__(self) -> int:
         return sum(map(len, self._parts))
@@ -133,7 +132,7 @@ class Mix:
         if self._shares_stream:
             self._leave_shared_stream()
         parts, (shares, edges, active) = self._parts, self._shares
-        counts, places = np.empty(len(parts), np.int64), np.empty(n, np.int64)
+        counts, places = np.empty(len(parts), _INT64), np.empty(n, _INT64)
         deal_places.run(edges, self._position, counts, places)
         sizes = counts.tolist()
         try:
@@ -143,28 +142,36 @@ class Mix:
                     parts[p].get([], view=view)
         except ValueError as error:
             raise self._naming(p, error) from None
-        data: list[Any] = [None] * len(parts)
-        draws = data.copy()
-        for p in active:
-            if sizes[p]:
-                data[p], *draws[p] = parts[p].sample(sizes[p], beta=beta, view=view)
+        if self._packed and view is None:
+            batch = self._draw_packed(n, beta, sizes, shares, places)
+        else:
+            drawn = []
+            for p in np.flatnonzero(counts).tolist():
+                data, ids, weights, own = parts[p].sample(sizes[p], beta=beta, view=view)
+                drawn.append((data, ids | (p + 1) << PART_SHIFT, weights, own * shares[p]))
+            batch = _interleaved(drawn, counts, places)
         self._position = (self._position + n + 2 + 2**63) % 2**64 - 2**63
-        ids, weights, probabilities = _interleaved(draws, counts, places, self._draw_rows)
-        label_rows.run(shares, counts, places, ids, probabilities)
-        return Batch(self._joined(data, counts, places, view), ids, weights, probabilities)
+        return tuple.__new__(Batch, batch)
 
-    def _joined(self, data: list[Any], counts: Ids, places: Ids, view: Any) -> Any:
-        """The parts' data as one, with their rows at `places`. A part without rows has None."""
-        structure, rows = self._structure, self._data_rows
-        if view is not None:
-            structure, rows = Structure.of(next(d for d in data if d is not None)), None
-        elif rows is not None and rows.template:
-            joined = bridge.interleave.run(rows, data, counts, places)
-            if type(joined) is dict:
-                return joined
-            rows = None
-        leaves = [None if part is None else structure.flatten(part) for part in data]
-        return structure.unflatten(iter(_interleaved(leaves, counts, places, rows)))
+    def _draw_packed(
+        self, n: int, beta: float | None, sizes: list[int], shares: Any, places: Ids
+    ) -> tuple[Any, ...]:
+        """Each row is copied once, from its part's memory to its place."""
+        ids, weights, probabilities = np.empty(n, _INT64), np.empty(n, _FLOAT32), np.empty(n)
+        addresses, first = np.empty(n, _INT64), 0
+        parts: list[Any] = self._parts
+        for p, size in enumerate(sizes):
+            if size:
+                sampler, rows = parts[p].sampler, parts[p]._store.plain
+                _, own_ids, own_weights, own = sampler.sample_rows(NO_ROWS, size, beta)
+                place_draw.run(
+                    rows.native, p, shares[p], sampler.slot_mask, places[first:],
+                    own_ids, own_weights, own, ids, weights, probabilities, addresses,
+                )  # fmt: skip
+                first += size
+        data = bridge.take_mixed.run(rows.native, addresses)
+        data = data if rows.keyed else rows.structure.unflatten(iter(data))
+        return data, ids, weights, probabilities
 
     def _check_layouts(self) -> None:
         """A part gets its layout with its first item, and a field may widen later."""
@@ -179,13 +186,10 @@ class Mix:
                     f"the parts of a mix need the same layout, but beside "
                     f"{self._names[known[0]]!r} the part {self._names[p]!r} {problem}"
                 )
-        self._structure, self._data_rows = Structure(), None
-        if known and (layout := layouts[known[0]]) is not None:
-            self._structure = structure = layout.structure
-            if all(field.is_numeric for field in layout.fields):
-                keys = structure.keys if structure.kind is dict and structure.is_flat else None
-                fields = [(field.dtype, field.shape) for field in layout.fields]
-                self._data_rows = Rows(_NO_BYTES, fields, keys)
+        # Parts whose rows are alike byte for byte. A subclass may have its own `sample`.
+        self._packed = len({tuple(layout.names) for layout in layouts if layout}) == 1 and all(
+            type(self._parts[p]) is ReplayBuffer and self._parts[p]._store.plain for p in known
+        )
         self._layouts = layouts
 
     def reseed(self, seed: Any) -> None:
@@ -279,16 +283,14 @@ class Mix:
         parts = self._parts
         if not groups:
             return next((part for part in parts if part.layout), parts[0]).get([], view=view)
-        data: list[Any] = [None] * len(parts)
         try:
             for p, _, own_ids in groups[1:] if view is not None else ():  # It may draw numbers.
                 parts[p].sampler.slots(own_ids)
                 parts[p].get([], view=view)
-            for p, _, own_ids in groups:
-                data[p] = parts[p].get(own_ids, view=view)
+            data = [parts[p].get(own_ids, view=view) for p, _, own_ids in groups]
         except ValueError as error:
             raise self._naming(p, error) from None
-        return self._joined(data, counts, places, view)
+        return _interleaved(data, counts, places)
 
     def set(self, ids: ArrayLike, fields: Any) -> None:
         """Overwrite the named fields of stored items, each in its own part.
@@ -315,9 +317,9 @@ class Mix:
 
     def _split(self, ids: ArrayLike) -> tuple[Ids, Ids, list[tuple[int, slice, Ids]]]:
         """Each part's count, the ids' places part by part, and (part, its stretch, its ids)."""
-        checked = integers(ids, "ids")
-        counts = np.empty(len(self._parts), np.int64)
-        places, own_ids = np.empty(len(checked), np.int64), np.empty(len(checked), np.int64)
+        checked: Any = ids if is_plain_vector(ids, _INT64) else integers(ids, "ids")
+        counts = np.empty(len(self._parts), _INT64)
+        places, own_ids = np.empty(len(checked), _INT64), np.empty(len(checked), _INT64)
         if split_ids.run(checked, counts, places, own_ids):
             self._owners(checked)
             raise ValueError("the ids changed while they were being read")
@@ -401,7 +403,7 @@ class Mix:
                 return cls._restored(tree["mix"], parts)
 
     def _state(self) -> dict[str, Any]:
-        shares = self._shares[0].tolist()
+        shares = self._shares[0]
         return {
             "version": VERSION,
             "names": self._names,
@@ -427,8 +429,11 @@ class Mix:
 
 def _holding(locks: list[Any], work: Callable[..., Any], *arguments: Any) -> Any:
     """`work(*arguments)` under all of these locks. An `ExitStack` costs as much as a small draw."""
+    if len(locks) <= 2:
+        with locks[0], locks[-1]:
+            return work(*arguments)
     with locks[0]:
-        return _holding(locks[1:], work, *arguments) if len(locks) > 1 else work(*arguments)
+        return _holding(locks[1:], work, *arguments)
 
 
 def _check_parts(buffers: Mapping[str, ReplayBuffer]) -> None:
@@ -486,20 +491,17 @@ def _mismatch(first: Any, second: Any) -> str | None:
     return None
 
 
-def _interleaved(batches: list[Any], counts: Ids, places: Ids, rows: Rows | None) -> list[Any]:
-    """Several lists of leaves as one. The kernel takes arrays that fit `rows`."""
-    if rows is not None:
-        joined = bridge.interleave.run(rows, batches, counts, places)
-        if type(joined) is list:
-            return joined
+def _interleaved(trees: list[Any], counts: Ids, places: Ids) -> Any:
+    """The data of the parts that have rows as one, with those rows at `places`."""
+    structure = Structure.of(trees[0])
     stretches = np.split(places, np.cumsum(counts[counts > 0])[:-1])
-    columns = zip(*(leaves for leaves in batches if leaves is not None), strict=True)
-    return [_scattered(column, stretches, len(places)) for column in columns]
+    columns = zip(*map(structure.flatten, trees), strict=True)
+    return structure.unflatten(_scattered(column, stretches, len(places)) for column in columns)
 
 
 def _scattered(column: tuple[Any, ...], stretches: list[Ids], n: int) -> Any:
     first, shape = column[0], (n, *column[0].shape[1:])
     joined = first.new_empty(shape) if is_tensor(first) else np.empty(shape, first.dtype)
     for values, stretch in zip(column, stretches, strict=True):
-        joined[stretch] = values
+        indexable(joined)[stretch] = indexable(values)
     return joined

@@ -6,6 +6,7 @@ it, so it has either happened or not.
 """
 
 from pertools.kernels.draws import FLOAT32_MAX
+from pertools.kernels.mixing import gather_from
 from pertools.kernels.rows import BOOL, FLOAT32, FLOAT64, INT64, RowField, Rows, gather, write_row
 from pertools.kernels.slots import add_item, add_items
 from pertools.kernels.state import BAD_VALUE, NO_MEMORY, UNREADABLE, State
@@ -36,7 +37,7 @@ from pertools.native.cpython import (
     tuple_set,
     vector_length,
 )
-from pertools.native.memory import LINE, allocate, copy_bytes, free, scratch_ints
+from pertools.native.memory import LINE, allocate, free, scratch_ints
 from pertools.native.structs import (
     Floats,
     Ints,
@@ -157,40 +158,28 @@ def update(
 
 
 @entry
-def put_row(rows: Rows, item: object, slot: int) -> int:
-    """Copy one item to a slot. Returns 0, UNREADABLE, or BAD_VALUE if the slot is outside."""
-    if slot < 0 or (slot + 1) * rows.stride > len(rows.bytes):
+def put_rows(rows: Rows, items: object, count: int, slot: int) -> int:
+    """Copy `count` items, or for -1 one without an axis, to the slots from `slot` on.
+
+    Returns 0, UNREADABLE, or BAD_VALUE if they do not fit.
+    """
+    if slot < 0 or (slot + abs(count)) * rows.stride > len(rows.bytes):
         return BAD_VALUE
-    if not _bind_item(rows, address_of(item), -1):
+    if not _bind_item(rows, address_of(items), count):
         return UNREADABLE
-    write_row(rows, slot, 0)
+    for i in range(abs(count)):
+        write_row(rows, slot + i, i)
     return 0
 
 
 @entry
-def interleave(rows: Rows, batches: object, counts: Ints, places: Ints) -> object:
-    """The data of one batch, from a list of several with these counts of rows, or UNREADABLE.
-
-    Their rows go to `places` in turn. A batch whose count is 0 is not looked at.
-    """
-    fields, targets, first = rows.fields, scratch_ints(), 0
-    if len(fields) > len(targets):
-        return as_object(int_object(UNREADABLE))
-    data = _bind_new_data(rows, len(places))
-    for f in range(len(fields)):
-        targets[f] = fields[f].array
-    for b in range(len(counts) if data else 0):
-        if counts[b] == 0:
-            continue
-        if not _bind_item(rows, list_get(address_of(batches), b), counts[b]):
-            release(data)
-            return as_object(int_object(UNREADABLE))
-        for f in range(len(fields)):
-            source, target, size = fields[f].array, targets[f], fields[f].size
-            for i in range(counts[b]):
-                row = bytes_at(target + places[first + i] * size, size)
-                copy_bytes(row, bytes_at(source + i * size, size))
-        first += counts[b]
+def take_mixed(rows: Rows, addresses: Ints) -> object:
+    """The data of a batch, from rows of this form that `place_draw` has found in several arrays."""
+    data = _bind_new_data(rows, len(addresses))
+    if data != 0:
+        thread = release_gil(len(addresses), rows.stride)
+        gather_from(rows, addresses)
+        take_gil(thread)
     return as_object(data)
 
 

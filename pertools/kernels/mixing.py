@@ -1,9 +1,10 @@
 """Which places of a mixed batch go to which part, and the ids that name a part's item."""
 
+from pertools.kernels.rows import Rows
 from pertools.kernels.state import BAD_VALUE
-from pertools.native.compile import entry
-from pertools.native.memory import CHUNK, scratch_ints
-from pertools.native.structs import Floats, Ints
+from pertools.native.compile import entry, kernel
+from pertools.native.memory import AHEAD, CHUNK, LINE, copy_bytes, prefetch, scratch_ints
+from pertools.native.structs import Float32s, Floats, Ints, address_of, bytes_at
 from pertools.native.vectors import uniform
 
 # A mix's id is the part's own, with 1 + the part's number in the bits above. No part ever issues
@@ -46,16 +47,41 @@ def deal_places(edges: Floats, position: int, counts: Ints, places: Ints) -> Non
 
 
 @entry
-def label_rows(
-    shares: Floats, counts: Ints, places: Ints, ids: Ints, probabilities: Floats
+def place_draw(
+    rows: Rows,
+    number: int,
+    share: float,
+    slot_mask: int,
+    places: Ints,
+    own_ids: Ints,
+    own_weights: Float32s,
+    own_probabilities: Floats,
+    ids: Ints,
+    weights: Float32s,
+    probabilities: Floats,
+    addresses: Ints,
 ) -> None:
-    """Turn the parts' ids and probabilities, which are in their places, into the mix's."""
-    first = 0
-    for p in range(len(counts)):
-        for i in range(first, first + counts[p]):
-            ids[places[i]] |= (p + 1) << PART_SHIFT
-            probabilities[places[i]] *= shares[p]
-        first += counts[p]
+    """Put one part's draw in its places of the mix's, with the address of each item's row."""
+    for i in range(len(own_ids)):
+        place = places[i]
+        ids[place] = own_ids[i] | (number + 1) << PART_SHIFT
+        weights[place], probabilities[place] = own_weights[i], own_probabilities[i] * share
+        addresses[place] = address_of(rows.bytes) + (own_ids[i] & slot_mask) * rows.stride
+
+
+@kernel
+def gather_from(rows: Rows, addresses: Ints) -> None:
+    """Copy the rows at these addresses to the bound arrays, while later ones are on their way."""
+    n, last_byte = len(addresses), min(rows.stride, 8 * LINE) - 1
+    lead = AHEAD // (last_byte // LINE + 2)
+    for place in range(-lead, n):
+        if place + lead < n:
+            for offset in range(0, last_byte + LINE, LINE):
+                prefetch(addresses[place + lead] + min(offset, last_byte))
+        for f in range(len(rows.fields) if place >= 0 else 0):
+            field = rows.fields[f]
+            source = bytes_at(addresses[place] + field.offset, field.size)
+            copy_bytes(bytes_at(field.array + place * field.size, field.size), source)
 
 
 @entry

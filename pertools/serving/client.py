@@ -90,12 +90,13 @@ class Client:
                 signals = {name: _number(value, name) for name, value in signals.items()}
             except (AttributeError, TypeError, ValueError):  # The scheme may ignore that one.
                 signals, plain = _on_host(signals), False
-        if plain and outbox.pack(item, error, signals):
+        if plain and outbox.pack(item, -1, error, signals):
             return
         layout, options = self.layout, {"drawable": drawable, "signals": signals, "pinned": pinned}
         if layout is None or (leaves := _converted(layout, item, False)) is None:
             return self._put_first(Parcel("add", item, False, error, options))
-        if not (plain and outbox.pack(layout.structure.unflatten(iter(leaves)), error, signals)):
+        item = layout.structure.unflatten(iter(leaves))
+        if not (plain and outbox.pack(item, -1, error, signals)):
             outbox.put(Parcel("add", leaves, True, error, options), 1)
             outbox.raise_refusal()
 
@@ -117,6 +118,15 @@ class Client:
         """
         if unknown := options.keys() - {"signals", "pinned", "drawable", "ends"}:
             raise TypeError(f"a client's extend takes no argument {min(unknown)!r}")
+        if (
+            not options
+            and rows is None
+            and type(items) in (dict, tuple)
+            and (layout := self.layout)
+        ):
+            count = count_items(layout.structure, layout.structure.flatten(items))
+            if count and self._outbox.pack(items, count, _checked(errors, count), None):
+                return
         self._put_several("extend", items, errors, rows, options, None)
 
     def _put_several(
@@ -128,10 +138,7 @@ class Client:
             options |= {"rows": rows} if steps is None else {}
             return self._put_first(Parcel(kind, items, False, _on_host(errors), options, steps))
         count = len(leaves[0])
-        if errors is not None:
-            errors = as_errors(errors, count, "item")
-            if not np.isfinite(errors).all():
-                check_range(errors, "errors", -_LARGEST, _LARGEST)
+        errors = _checked(errors, count)
         options |= {"rows": False} if steps is None else {}
         self._outbox.put(Parcel(kind, leaves, True, errors, options, steps), count)
         self._outbox.raise_refusal()
@@ -381,6 +388,15 @@ def _on_host(tree: Any) -> Any:
 def _number(value: Any, name: str) -> float:
     is_plain = isinstance(value, float | np.float32)
     return float(value if is_plain else reals(value, name, 1, "item")[0])
+
+
+def _checked(errors: Any, count: int) -> Any:
+    """A copy of the errors of `count` items, or None."""
+    if errors is None:
+        return None
+    if not np.isfinite(errors := as_errors(errors, count, "item").copy()).all():
+        check_range(errors, "errors", -_LARGEST, _LARGEST)
+    return errors
 
 
 def _finite(error: Any) -> float:

@@ -44,12 +44,13 @@ def seconds(timeout: Any, default: float = _LONGEST) -> float:
 class Parcel(NamedTuple):
     """One adding call. It is pickled alone, so that a fault in it harms no other."""
 
-    kind: str  # "add", "extend", "adds" (gathered), "steps" (a writer's), "end" or "cut"
+    kind: str  # "add", "extend", "steps" (a writer's), "end" or "cut"
     items: Any = None
     as_leaves: bool = False  # whether `items` is a list in the order of the layout's fields
     errors: Any = None
     options: Any = None  # further keywords of the buffer's method
     steps: Any = None  # a writer's name, each item's environment, and which episodes end
+    stops: Any = None  # for an "extend" that gathers several calls, where each one ends
 
 
 class Receipt(NamedTuple):

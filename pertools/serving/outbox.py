@@ -5,12 +5,13 @@ import threading
 import time
 import warnings
 from itertools import groupby
+from types import NoneType
 from typing import Any
 
 import numpy as np
 
 from pertools.episode_ends import EndFlags
-from pertools.kernels.bridge import put_row
+from pertools.kernels.bridge import put_rows
 from pertools.serving.messages import REFUSALS_TOLD, TIMEOUT, Parcel, Receipt, Route, Terms, ask
 from pertools.storage import Field, Layout
 from pertools.storage.packed import PackedRows
@@ -54,7 +55,7 @@ class Outbox:
         self._changed = threading.Condition(self._lock)
         self._description: Description | None = None
         self._rows: PackedRows | None = None
-        self._packed: list[tuple[Any, Any]] = []  # the error and signals of each row in `_rows`
+        self._packed: list[tuple[int, Any, Any]] = []  # each call's end in `_rows`, errors, signals
         self._parcels: list[bytes] = []
         self._items = self._bytes = 0  # in `_parcels`
         self._room = 0  # `pack` may fill so many rows before it has to call `_make_room`
@@ -83,21 +84,28 @@ class Outbox:
 
     # The caller's side
 
-    def pack(self, item: Any, error: float | None, signals: dict[str, float] | None) -> bool:
-        """Take one add as a packed row. False if the item is not plainly of the buffer's dtypes."""
+    def pack(self, items: Any, count: int, errors: Any, signals: dict[str, float] | None) -> bool:
+        """Take `count` items, or for -1 one without an axis, as packed rows.
+
+        False if they are not plainly of the buffer's dtypes, or are too many.
+        """
         with self._lock:
-            if len(self._packed) >= self._room:
+            if (first := self._packed[-1][0] if self._packed else 0) >= self._room:
                 self._make_room()
+                first = self._filled()
             rows = self._rows
             if rows is None:
                 return False
-            leaves = item if type(item) is rows.read_in_place else rows.structure.flatten(item)
-            if put_row.run(rows.native, leaves, len(self._packed)):
+            leaves = items if type(items) is rows.read_in_place else rows.structure.flatten(items)
+            if put_rows.run(rows.native, leaves, count, first):
                 return False
-            self._packed.append((error, signals))
+            self._packed.append((first + abs(count), errors, signals))
             if self._refused:
                 self.raise_refusal()
             return True
+
+    def _filled(self) -> int:
+        return self._packed[-1][0] if self._packed else 0
 
     def put(self, parcel: Parcel, count: int) -> None:
         """Take a copy of any other call, which holds `count` items."""
@@ -113,7 +121,7 @@ class Outbox:
         self._items, self._bytes = self._items + max(count, 1), self._bytes + len(data)
 
     def _is_full(self) -> bool:
-        packed, stride = len(self._packed), self._rows.stride if self._rows else 0
+        packed, stride = self._filled(), self._rows.stride if self._rows else 0
         return (
             self._items + packed >= self._terms.gather
             or self._bytes + packed * stride >= MAX_BYTES
@@ -141,16 +149,17 @@ class Outbox:
 
     def _wrap_rows(self) -> None:
         """Turn the packed rows into parcels: one for each run of calls with the same keywords."""
-        rows, first, parcels = self._rows, 0, []
-        for (no_errors, names), run in groupby(self._packed, _keywords) if rows else ():
-            errors, signals = zip(*run, strict=True)
-            stop = first + len(errors)
-            leaves = [column[first:stop].copy() for column in rows.columns.values()]  # type: ignore[union-attr]
-            given = None if no_errors else np.array(errors)
+        rows: Any = self._rows
+        first, parcels = 0, []
+        for (kind, names), run in groupby(self._packed, _keywords):
+            stops, errors, signals = zip(*run, strict=True)
+            leaves = rows.take(np.arange(first, stops[-1]), tuple(rows.fields))
+            given = None if kind is NoneType else (np.array if kind is float else np.hstack)(errors)
             by_name = names and {name: np.array([s[name] for s in signals]) for name in names}
-            parcel = Parcel("adds", leaves, True, given, {"signals": by_name, "rows": False})
-            parcels.append((self._route.encode(parcel), stop - first))
-            first = stop
+            options = {"signals": by_name, "rows": False}
+            parcel = Parcel("extend", leaves, True, given, options, stops=np.array(stops) - first)
+            parcels.append((self._route.encode(parcel), stops[-1] - first))
+            first = stops[-1]
         self._packed, self._room = [], 0
         for data, count in parcels:
             self._append(data, count)
@@ -253,5 +262,5 @@ class Outbox:
                 raise TimeoutError(self._late(patience))
 
 
-def _keywords(call: tuple[Any, Any]) -> tuple[bool, Any]:
-    return call[0] is None, call[1] and tuple(call[1])
+def _keywords(call: tuple[int, Any, Any]) -> tuple[type, Any]:
+    return type(call[1]), call[2] and tuple(call[2])

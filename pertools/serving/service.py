@@ -4,6 +4,7 @@ import pickle
 import threading
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -142,7 +143,7 @@ class Service:
 
     def _take(self, parcel: Parcel, links: Links, refusals: list[bytes]) -> None:
         """Store one parcel. The step after a refused one follows none, since there is a gap."""
-        buffer, (kind, items, as_leaves, errors, options, steps) = self._buffer, parcel
+        buffer, (kind, items, as_leaves, errors, options, steps, stops) = self._buffer, parcel
         added = buffer.sampler.added
         try:
             if as_leaves:
@@ -150,7 +151,7 @@ class Service:
                 items = layout.structure.unflatten(map(_with_usual_dtype, items))
             if kind == "add":
                 buffer.add(items, errors, **options)
-            elif kind in ("extend", "adds"):
+            elif kind == "extend":
                 buffer.extend(items, errors, **options)
             elif kind == "steps":
                 self._take_steps(items, errors, options, links, *steps)
@@ -159,10 +160,12 @@ class Service:
             else:
                 links.pop(steps[0], None)
         except Exception as error:
-            if kind == "adds" and buffer.sampler.added == added:  # Each was a call of its own.
-                for i in range(len(parcel.items[0])):
-                    item, error_i, signals = _row((items, errors, options["signals"]), i)
-                    one = Parcel("add", item, False, error_i, {"signals": signals})
+            if stops is not None and buffer.sampler.added == added:  # Find the calls at fault.
+                for first, stop in pairwise([0, *stops.tolist()]):
+                    own, own_errors, signals = _rows(
+                        (items, errors, options["signals"]), first, stop
+                    )
+                    one = Parcel("extend", own, False, own_errors, options | {"signals": signals})
                     self._take(one, links, refusals)
                 return
             refusals.append(pickled_error(error))
@@ -189,5 +192,5 @@ def _with_usual_dtype(leaf: Any) -> Any:
     return leaf.view(leaf.dtype.str) if is_numbers else leaf
 
 
-def _row(columns: Any, i: int) -> Any:
-    return map_leaves(lambda column: None if column is None else column[i], columns)
+def _rows(columns: Any, first: int, stop: int) -> Any:
+    return map_leaves(lambda column: None if column is None else column[first:stop], columns)

@@ -361,6 +361,14 @@ def test_each_data_loader_worker_has_its_own_stream():
     assert len({tuple(batch.tolist()) for _ in range(2) for batch in loader}) == 8
 
 
+def test_packed_parts_give_the_batch_that_other_storages_do(tmp_path):
+    packed = mix_of(1, 2, 4)
+    parts = {"a": part(0), "b": part(1, storage=pt.Disk(tmp_path / "b")), "c": part(2)}
+    other = pt.Mix(parts, packed.shares, seed=0)
+    for n in (1, 2, 50, 5000):
+        assert_same_batch(packed.sample(n), other.sample(n))
+
+
 def test_parts_on_a_device():
     torch = pytest.importorskip("torch")
     mix, host = mix_of(1, 2, storage=pt.Device("cpu")), mix_of(1, 2)

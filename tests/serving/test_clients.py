@@ -259,6 +259,24 @@ def test_a_refusal_drops_only_its_own_call_and_reaches_only_its_own_client():
     assert tags(buffer) == [0, 1, 2, 3, 4, 10]
 
 
+@pytest.mark.parametrize("with_errors", [False, True])
+def test_of_gathered_extends_only_the_bad_one_is_dropped(with_errors):
+    buffer = pt.ReplayBuffer(99, storage=pt.Finite())
+    with pt.serve(buffer, delay=NEVER, gather=20) as server, server.client() as client:
+        values = np.zeros(3)  # It is used again, so each call must copy it.
+        with pytest.raises(ValueError, match="must be finite"):
+            for first in range(0, 15, 3):
+                values[:] = first + np.arange(3)
+                rewards = np.where(values == 7, np.nan, 0)
+                client.extend({"tag": values, "reward": rewards}, values if with_errors else None)
+            client.flush()
+        for first in range(15, 60, 3):  # Some of these do not fit in what is left of a message.
+            values[:] = first + np.arange(3)
+            client.extend({"tag": values, "reward": rewards}, values if with_errors else None)
+    assert tags(buffer) == [*range(6), *range(9, 60)]
+    assert (buffer.snapshot().error == tags(buffer)).all() == with_errors
+
+
 def test_an_object_that_the_server_cannot_read_is_one_refusal():
     buffer = pt.ReplayBuffer(9, storage=pt.Objects())
     with pt.serve(buffer, delay=NEVER) as server, server.client() as client:
