@@ -112,7 +112,7 @@ class PrioritizedSAC(_ActorCritic, SAC):  # type: ignore[misc]
         **kwargs: As for `SAC`, with its arguments for hindsight replay.
     """
 
-    _square_factor = 0.5
+    _halves_squares = True
 
     @torch.no_grad()
     def _targets(self, samples: Any) -> Tensor:
@@ -217,6 +217,8 @@ def _lowest(values: tuple[Tensor, ...]) -> Tensor:
 
 def _descend(optimizer: Any, loss: Tensor) -> float:
     optimizer.zero_grad()
-    loss.backward()
+    # Naming the parameters spares the actor's step the critics' gradients, which nothing reads.
+    groups = optimizer.param_groups
+    loss.backward(inputs=[p for group in groups for p in group["params"] if p.requires_grad])
     optimizer.step()
     return loss.item()

@@ -5,7 +5,7 @@ import dataclasses
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +19,7 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import check_for_correct_spaces
 from torch import Tensor
+from torch.nn import functional
 
 from pertools.buffer import Batch, LaBER, ReplayBuffer
 from pertools.integrations.sb3_buffer import SB3Buffer, read_buffer
@@ -42,9 +43,9 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
     (items, critics), and targets of shape (items, 1).
     """
 
-    # The algorithm's own loss is a Huber loss with this bend or, if None, this many times δ².
+    # The algorithm's own loss is a Huber loss with this bend or, if None, δ² or half of it.
     _own_kappa: float | None = None
-    _square_factor = 1.0
+    _halves_squares = False
 
     _loaded = False
     _saved_replay: dict[str, Any] | None = None
@@ -280,10 +281,11 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         return LearnerLoss.of(self.buffer.scheme).kappa or self._own_kappa
 
     def _losses(self, values: Tensor, targets: Tensor) -> Tensor:
+        targets = targets.expand_as(values)
         if kappa := self._kappa():
-            targets = targets.expand_as(values)
-            return torch.nn.functional.huber_loss(values, targets, reduction="none", delta=kappa)
-        return self._square_factor * (values - targets).square()
+            return functional.huber_loss(values, targets, reduction="none", delta=kappa)
+        squares = functional.mse_loss(values, targets, reduction="none")
+        return squares / 2 if self._halves_squares else squares
 
     def _errors(self, samples: Any, values: Tensor, targets: Tensor) -> NDArray[np.float32]:
         if LearnerLoss.of(self.buffer.scheme).reducible:
@@ -291,9 +293,7 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
                 irreducible = self._losses(self._values(samples, lagging=True), targets)
             return (self._losses(values, targets) - irreducible).cpu().numpy().max(1)
         errors = (targets - values).cpu().numpy()
-        if errors.shape[1] == 1:
-            return errors[:, 0]
-        return errors[np.arange(len(errors)), np.abs(errors).argmax(1)]
+        return reduce(lambda a, b: np.where(abs(b) > abs(a), b, a), errors.T)
 
     def _slopes(self, data: dict[str, Any]) -> NDArray[np.float32]:
         """LaBER draws by the size of each item's gradient, which a Huber loss caps."""
