@@ -165,4 +165,6 @@ def test_each_stored_result_is_of_its_study_file(name):
             for name, value in settings.items()
             if isinstance(value, int | float) and name not in tuned
         }
-        assert first.loc[point.label, list(numbers)].to_dict() == numbers
+        # A setting that is newer than the results had its default in them.
+        stored = {name: getattr(type(point.workload), name, None) for name in numbers}
+        assert stored | first.loc[point.label].filter(numbers).to_dict() == numbers
