@@ -29,7 +29,7 @@ LABELS = {
     "unique": "distinct items in a batch",
     "rank_correlation": "rank correlation with the true errors",
     "total_variation": "total variation from fresh",
-    "since_update_mean": "mean sample calls since update",
+    "since_update_mean": "mean calls since update",
     "bias": "relative bias, scale removed",
     "total_bias": "relative bias, scale included",
     "variance_ratio": "variance / uniform replay's",

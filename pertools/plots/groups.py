@@ -78,7 +78,7 @@ def group_shares(
             style.Series(f"{by} = {label}", color, 0, _rows_of(rows, label), 1.4)
             for label, color in zip(labels, _COLORS, strict=False)
         ]
-    bands: list[Line2D] = []
+    bands: list[Any] = []
     for line in sorted(lines, key=lambda line: -line.rows["step"].max()):
         steps, shares, *_ = over_seeds(line.rows, "step", "stored")
         lone: dict[str, Any] = {"marker": "o", "markevery": None} if len(steps) == 1 else {}

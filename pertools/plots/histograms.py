@@ -16,7 +16,6 @@ from pertools.support.bootstrap import Floats
 from pertools.support.checks import one_of
 
 _INK = "#222222"
-_NOISE = 1e-12
 _LABELS = {"priority": "priority", "weight": "importance weight", "age": "age (items added since)"}
 
 
@@ -76,7 +75,7 @@ class _Histogram:
         low = pooled["high"] <= floor
         bins = _drawable(pooled[~low])
         edges = _edges(bins)
-        heights = np.bincount(np.searchsorted(edges, bins["low"]), bins["share"].astype(float))
+        heights: Any = np.bincount(np.searchsorted(edges, bins["low"]), bins["share"].astype(float))
         median, ess = np.median([_median_and_ess(run) for run in runs], axis=0)
         if distribution is not None:
             keys = [name for name in ("arm", "seed", "step") if name in pooled]
@@ -104,8 +103,7 @@ def _draw_histograms(
     table: pd.DataFrame, ax: Axes | None, quantity: str, distribution: pd.DataFrame | None = None
 ) -> Axes:
     arms = style.arms(_select(table, quantity))
-    # One arm's rounding noise would take up most of the axis that all share.
-    floor = _NOISE * min(arm.rows["high"].max() for arm in arms) if len(arms) > 1 else 0
+    floor = style.NOISE * min(arm.rows["high"].max() for arm in arms) if len(arms) > 1 else 0
     found = [_Histogram.of(arm, quantity, distribution, floor) for arm in arms]
     if quantity == "weight":
         height, ess = "share of draws", "ESS / n"
@@ -183,9 +181,9 @@ def _draw_ridges(ax: Axes, histograms: list[_Histogram], ess: str) -> None:
     if any(histogram.zeros for histogram in histograms):
         columns["≈ 0"] = [f"{100 * histogram.zeros:.3g}%" for histogram in histograms]
     for place, (heading, cells) in enumerate(columns.items(), 1):
-        for y, text in zip([len(rows), *(rows + 0.4)], [heading, *cells], strict=True):
+        for level, text in zip([len(rows), *(rows + 0.4)], [heading, *cells], strict=True):
             ax.annotate(
-                text, (1, y), (4.4 * place, 0), ax.get_yaxis_transform(), "offset fontsize",
+                text, (1, level), (4.4 * place, 0), ax.get_yaxis_transform(), "offset fontsize",
                 ha="right", va="bottom" if text is heading else "center", fontsize="small",
                 color="#666666" if text is heading else _INK, annotation_clip=False,
             )  # fmt: skip
@@ -251,7 +249,8 @@ def histogram_over_time(
     if not arms:
         return style.nothing(ax)
     run = style.runs_of(arms[0].rows)[0]
-    bins = _drawable(run)
+    low = run["high"] <= style.NOISE * run.groupby("step")["high"].max().median()
+    bins = _drawable(run[~low])
     if bins.empty:
         return style.nothing(ax, "All are 0")
     steps, edges = np.unique(run["step"]), _edges(bins)
@@ -273,8 +272,8 @@ def histogram_over_time(
     bar.set_ticks([1e-3, 0.01, 0.1, 1], labels=["0.1%", "1%", "10%", "100%"])
     bar.minorticks_off()
     bar.outline.set_visible(False)  # type: ignore[operator]
-    if (zeros := run["share"][run["high"] == 0]).any():
-        style.note(ax, f"up to {100 * zeros.max():.3g}% at 0")
+    if (zeros := run[low].groupby("step")["share"].sum()).any():
+        style.note(ax, f"up to {100 * zeros.max():.3g}% ≈ 0")
     return ax
 
 

@@ -78,7 +78,7 @@ def stored_vs_true(errors: pd.DataFrame, ax: Axes | None = None) -> Axes:
     values = errors[["fresh_priority", "priority"]].to_numpy(float)
     log = style.spans_decades(values)
     # A log axis has no 0, so zeros stand on a marked line below the rest.
-    floor = values[values > 0].min() / 3 if log else 0.0
+    floor = values[values > style.NOISE * np.quantile(values, 0.9)].min() / 3 if log else 0.0
     arms = style.arms(errors)
     for arm in arms:
         _scatter(ax, arm, *np.maximum(arm.rows[["fresh_priority", "priority"]].to_numpy().T, floor))
@@ -88,9 +88,9 @@ def stored_vs_true(errors: pd.DataFrame, ax: Axes | None = None) -> Axes:
     ax.plot(limits, limits, **style.GUIDE)
     for which, column, line in zip("xy", values.T, (ax.axvline, ax.axhline), strict=True):
         style.scale(ax, which, log=log)
-        if log and (column == 0).any():
+        if log and (column < floor).any():
             line(floor, **style.GUIDE, linestyle=":")
-            style.note(ax, "dotted line: 0")
+            style.note(ax, "dotted line: ≈ 0")
     ax.set(xlim=limits, ylim=limits)
     style.legend(ax, [arm.entry(points=True) for arm in arms])
     return ax

@@ -36,6 +36,7 @@ DASHES: tuple[Any, ...] = ("-", (0, (4, 1.6)), (0, (1, 1.3)), (0, (5, 1.4, 1, 1.
 MARKERS = "os^DvPX<>*h"
 GUIDE: dict[str, Any] = {"color": "#999999", "linewidth": 0.9, "zorder": 1}
 MAX_LEGEND = 14
+NOISE = 1e-12  # of the largest value: smaller ones would take up most of a log axis
 LegendEntry = tuple[Any, str]
 
 
