@@ -5,6 +5,7 @@ pertools run --out DIR && python analysis/gallery.py DIR
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -19,14 +20,17 @@ def main() -> None:
     parser.add_argument("results", help="the --out folder of the built-in study")
     results = study.load(parser.parse_args().results)
     meta, table = results.meta, results.table
-    figure = Figure(figsize=(11.5, 6), layout="constrained")
-    axes = figure.subplots(2, 3).ravel()
-    summary = statistics.summary(table("runs"), higher_is_better=meta["higher_is_better"])
-    plots.comparison(summary, axes[0], label=meta["score_label"], log_scale=True)
+    figure = Figure(figsize=(12.5, 6), layout="constrained")
+    rows: Any = figure.subfigures(2)
+    axes = [ax for row in rows for ax in row.subplots(1, 3)]
+    order: dict[str, Any] = {"higher_is_better": meta["higher_is_better"]}
+    scores: dict[str, Any] = {"label": meta["score_label"], "log_scale": True}
+    plots.comparison(statistics.summary(table("runs"), **order), axes[0], **scores)
     plots.learning_curves(
         table("curves"), axes[1], label=meta["curve_label"], step_label="updates", log_scale=True
     )
-    plots.weight_histogram(table("histograms"), axes[2])
+    tuning = statistics.summary(table("tuning"), by=["arm", "step_size"], **order)
+    plots.score_by(tuning, axes[2], x="step_size", by="arm", **scores)
     plots.histogram_over_time(table("histograms").query("arm == 'proportional'"), axes[3])
     plots.expected_vs_observed(table("items").query("arm == 'rank-based'"), axes[4])
     plots.lorenz_curve(table("lorenz"), axes[5])
