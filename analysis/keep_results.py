@@ -16,7 +16,7 @@ TABLES = {
     "timings": None,
     "alphas": None,
     "tuning": None,
-    "curves": ("cartpole", "minatar"),
+    "curves": ("cartpole", "minatar", "minatar_published", "sac", "td3"),
     "staleness": ("oracle",),
 }
 
