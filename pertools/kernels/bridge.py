@@ -9,8 +9,9 @@ from pertools.kernels.draws import FLOAT32_MAX
 from pertools.kernels.mixing import gather_from
 from pertools.kernels.rows import BOOL, FLOAT32, FLOAT64, INT64, RowField, Rows, gather, write_row
 from pertools.kernels.slots import add_item, add_items
-from pertools.kernels.state import BAD_VALUE, NO_MEMORY, UNREADABLE, State
+from pertools.kernels.state import BAD_VALUE, NO_MEMORY, UNREADABLE, Links, State
 from pertools.kernels.updates import are_valid, update_items
+from pertools.kernels.views import gather_part, sum_rewards
 from pertools.native.compile import entry, kernel
 from pertools.native.cpython import (
     C_CONTIGUOUS,
@@ -39,6 +40,7 @@ from pertools.native.cpython import (
 )
 from pertools.native.memory import LINE, allocate, free, scratch_ints
 from pertools.native.structs import (
+    Float32s,
     Floats,
     Ints,
     address_of,
@@ -129,6 +131,29 @@ def take_rows(rows: Rows, slots: Ints) -> object:
     if data != 0 and rows.stride != 0:
         thread = release_gil(len(slots), rows.stride)
         gather(rows, slots)
+        take_gil(thread)
+    return as_object(data)
+
+
+@entry
+def take_returns(
+    links: Links,
+    rows: Rows,
+    early: Rows,
+    late: Rows,
+    reward: int,
+    powers: Floats,
+    slots: Ints,
+    last: Ints,
+    discounts: Float32s,
+) -> object:
+    """The data of n-step items: `early` from their first steps, and `late` from their last."""
+    data = _bind_new_data(rows, len(slots))
+    if data != 0:
+        thread = release_gil(len(slots), rows.stride)
+        sum_rewards(links, rows, reward, powers, last, discounts)
+        gather_part(rows, late, last)
+        gather_part(rows, early, slots)
         take_gil(thread)
     return as_object(data)
 

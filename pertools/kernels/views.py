@@ -5,7 +5,7 @@ Every loop takes one hop for all rows before the next, so that their cache misse
 
 import ctypes
 
-from pertools.kernels.rows import Rows
+from pertools.kernels.rows import Rows, gather
 from pertools.kernels.state import Link, Links
 from pertools.native.compile import entry, kernel
 from pertools.native.memory import AHEAD, CHUNK, prefetch, scratch_floats, scratch_ints
@@ -92,15 +92,28 @@ def n_step_slots(links: Links, slots: Ints, n: int, path: Ints, last: Ints, step
     return n
 
 
-@entry
-def sum_rewards(
-    links: Links, rows: Rows, field: int, powers: Floats, last: Ints, results: Float32s
-) -> None:
-    """`n_step_slots` and the sum in one pass, for a reward that is one float32 in the rows.
+@kernel
+def gather_part(rows: Rows, subset: Rows, slots: Ints) -> None:
+    """Fill those of the rows' bound arrays whose fields the subset has, in the same order."""
+    taken = 0
+    for i in range(len(rows.fields)):
+        field = rows.fields[i]
+        if taken < len(subset.fields) and subset.fields[taken].offset == field.offset:
+            subset.fields[taken].array = field.array
+            taken += subset.fields[taken].size == field.size  # An empty field shares its offset.
+    gather(subset, slots)
 
-    `last` starts as the drawn slots. `results` gets their returns, and then their gamma^k.
+
+@kernel
+def sum_rewards(
+    links: Links, rows: Rows, field: int, powers: Floats, last: Ints, discounts: Float32s
+) -> None:
+    """`n_step_slots` and the sum in one pass, for a reward that is one float32.
+
+    `last` starts as the drawn slots. The reward's bound array gets their returns.
     """
     n, rewards = len(powers) - 1, address_of(rows.bytes) + rows.fields[field].offset
+    returns = float32s_at(rows.fields[field].array, len(last))
     moving, totals, lead = scratch_ints(), scratch_floats(), AHEAD // 2
     for start in range(0, len(last), CHUNK):
         slots, depth = part(last, start, min(CHUNK, len(last) - start)), 0
@@ -120,8 +133,7 @@ def sum_rewards(
                     if found >= 0:
                         slots[row], moving[still], still = found, row, still + 1
                     else:
-                        results[start + row] = totals[row]
-                        results[len(last) + start + row] = powers[depth]
+                        returns[start + row], discounts[start + row] = totals[row], powers[depth]
             count = still
 
 

@@ -46,16 +46,20 @@ class PackedRows:
             self.columns[i] = column.reshape(capacity, *field.shape)
             offset += field.size
 
-    def take(self, slots: NDArray[np.int64], places: tuple[int, ...]) -> list[NDArray[Any]]:
-        """Copies of these fields of these rows, from one compiled gather. Slot -1 is zeros."""
+    def subset(self, places: tuple[int, ...], count: int) -> Rows:
+        """What the kernels take to read these fields of so many rows."""
         subset = self._subsets.get(places)
         if subset is None:
             only = [list(self.fields).index(i) for i in places]
             subset = self._subsets[places] = Rows(self.bytes, self._described, only=only)
-        if len(slots) > subset.small_batch:
-            fits_in_memory("this batch", len(slots) * subset.width, "ask for a smaller one")
-            subset.prepare_large_batch(len(slots))
-        columns = take_rows.run(subset, slots)
+        if count > subset.small_batch:
+            fits_in_memory("this batch", count * subset.width, "ask for a smaller one")
+            subset.prepare_large_batch(count)
+        return subset
+
+    def take(self, slots: NDArray[np.int64], places: tuple[int, ...]) -> list[NDArray[Any]]:
+        """Copies of these fields of these rows, from one compiled gather. Slot -1 is zeros."""
+        columns = take_rows.run(self.subset(places, len(slots)), slots)
         if type(columns) is not list:
             raise IndexError(f"slots must be from -1 to {self.capacity - 1}")
         return columns

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pertools.episode_ends import EndFlags, FlagFields
-from pertools.kernels.views import n_step_slots, sum_rewards
+from pertools.kernels.bridge import take_returns
+from pertools.kernels.views import n_step_slots
 from pertools.storage import Field, Layout, Store, leaves_under
 from pertools.support.checks import real_number, whole_number
 from pertools.views.fields import (
@@ -122,26 +123,27 @@ def _reader(view: NStep, layout: Layout, end_flags: EndFlags) -> Reader:
     nest, flags, sources, early, late = _places(layout, end_flags, view.reward, view.from_last)
     returns, reward = Returns(view, sources), (sources.reward,)
     order = sorted(range(len(layout.fields)), key=(early + late + reward).__getitem__)
-    field = layout.fields[sources.reward]
+    field, summed = layout.fields[sources.reward], (sources.reward, returns.powers)
     is_one_float32 = field.dtype == np.float32 and not field.shape
 
     def read(store: Store, links: Any, slots: Slots, random: Any) -> dict[Any, Any]:
-        last, rows = slots.copy(), store.plain
+        last, rows, count = slots.copy(), store.plain, len(slots)
         if is_one_float32 and rows is not None:
-            results = np.empty((2, len(slots)), np.float32)
-            sum_rewards.run(links, rows.native, sources.reward, returns.powers, last, results)
-            taken = [*rows.take(slots, early), *rows.take(last, late), results[0]]
-            discount = results[1]
+            discount = np.empty(count, np.float32)
+            first_rows, last_rows = rows.subset(early, count), rows.subset(late, count)
+            data = take_returns.run(
+                links, rows.native, first_rows, last_rows, *summed, slots, last, discount
+            )
+            leaves, data = ([*data.values()], data) if rows.keyed else (data, nest(data))
         else:
-            path, steps = np.empty((min(view.n, len(links)), len(slots)), np.int64), slots.copy()
+            path, steps = np.empty((min(view.n, len(links)), count), np.int64), slots.copy()
             depth = n_step_slots.run(links, slots, len(path), path, last, steps)
             total = returns.total(store.take(path[:depth], reward)[0])
             taken = [*store.take(slots, early), *store.take(last, late), total]
-            discount = store.like(returns.discounts.take(steps))
-        leaves = [taken[place] for place in order]
+            leaves = [taken[place] for place in order]
+            data, discount = nest(leaves), store.like(returns.discounts.take(steps))
         if (terminal := flags.terminal(leaves)) is not None:
             discount[terminal] = 0
-        data = nest(leaves)
         data["discount"] = discount
         return data
 

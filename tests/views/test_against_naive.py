@@ -13,6 +13,7 @@ from pertools.schemes.spec import BUILT_IN
 from pertools.storage import map_leaves
 from tests.writers.naive import n_step_items, random_steps
 
+pytestmark = pytest.mark.filterwarnings("ignore:under evict")
 SCHEMES = {
     name: getattr(pt, name)() for name in BUILT_IN if issubclass(getattr(pt, name), pt.Scheme)
 }
@@ -141,7 +142,6 @@ def play(buffer, episodes, num_envs, seed, duplicate=copy.deepcopy, steps=40):
             check(buffer, model, rng)
 
 
-@pytest.mark.filterwarnings("ignore:under evict")
 @settings(max_examples=40)
 @given(
     st.sampled_from([pt.Uniform(), pt.Proportional(), pt.Proportional(evict="lowest")]),

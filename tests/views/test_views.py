@@ -60,6 +60,18 @@ def test_the_n_step_view_equals_every_item_that_the_writer_has_made(n, dtype):
         np.testing.assert_allclose(data[key], column, 0, 0 if exact else 1e-13, strict=True)
 
 
+@pytest.mark.parametrize("width", [0, 3, 40_000])  # Threads share the copying of the widest.
+def test_both_ways_to_an_n_step_item_agree_on_nested_and_empty_fields(width):
+    rng, nothing = np.random.default_rng(0), np.zeros((30, 0))
+    obs, next_obs = ({"none": nothing, "image": rng.random((30, width))} for _ in range(2))
+    steps = {"next_none": nothing, "obs": obs, "reward": rng.random(30, np.float32)}
+    steps |= {"next_obs": next_obs, "done": rng.random(30) < 0.2}
+    fused, general = filled(steps), filled(steps, storage=pt.Finite())
+    ids, view = fused.ids(), pt.NStep(4, 0.9)
+    np.testing.assert_equal(fused.get(ids, view=view), general.get(ids, view=view))
+    assert fused.get([], view=view)["discount"].shape == (0,)
+
+
 def test_an_offline_dataset_enters_with_one_extend():
     t = np.arange(6)
     dataset = {"observations": t, "rewards": 2.0**t, "next_observations": t + 1}
