@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol, Self
 
 import cloudpickle
@@ -11,7 +12,7 @@ from pertools.support.checks import real_number, whole_number
 DELAY, TIMEOUT = 0.05, 600.0
 TURN = 1.0  # seconds for which the server lets one request wait; the client then asks again
 REFUSALS_TOLD = 8  # Further ones are only counted.
-_GATHER, _GATHER_AT_A_RATIO = 4096, 128
+_GATHER, _GATHER_AT_A_RATIO = 16384, 128
 _LONGEST = 1e8  # seconds that every clock and lock can take: three years
 
 
@@ -78,10 +79,13 @@ class Route(Protocol):
 
 def pickled(value: Any) -> bytes:
     """Classes go by name, so that they stay the receiver's own. What has no name goes whole."""
+    # `dumps` grows and shrinks its result, for which malloc maps fresh pages every time.
+    pieces: list[Any] = []
     try:
-        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        pickle.dump(value, SimpleNamespace(write=pieces.append), pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, AttributeError):
         return cloudpickle.dumps(value)
+    return b"".join(p.raw() if type(p) is pickle.PickleBuffer else p for p in pieces)
 
 
 def pickled_error(error: Exception) -> bytes:

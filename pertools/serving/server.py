@@ -39,7 +39,8 @@ def serve(
             are ahead. By default nobody is held back.
         delay: A client gathers its adds for at most this many seconds, 0.05 by default.
         gather: It sends them sooner when it has this many items or 8 MiB, and its `add` waits if
-            the ones before are still on their way. By default 4,096, or 128 with `samples_per_add`.
+            the ones before are still on their way. By default 16,384, or 128 with
+            `samples_per_add`.
         timeout: The seconds after which any wait raises `TimeoutError`, unless the call gives its
             own. By default 600; None is no limit.
 

@@ -22,7 +22,7 @@ from pertools.serving.messages import pickled
 from pertools.support import processes
 
 _LONGEST_FOLDER = 64  # A socket's whole path has about 100 bytes at most.
-_SEND_BUFFER = 2**22  # Each read is a wait for the learner's GIL, so let reads be large.
+_LARGEST_READ = 2**24
 
 
 class SocketRoute:
@@ -183,8 +183,10 @@ class SocketListener:
 def _ends(line: socket.socket) -> tuple[socket.socket, Connection]:
     """One socket twice: for its settings, and for messages."""
     line.setblocking(True)
-    with suppress(OSError):  # Some systems refuse a size that others only cap.
-        line.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+    # Each read ends in a wait for the learner's GIL, so let it get all that it asks for.
+    for option in (socket.SO_SNDBUF, socket.SO_RCVLOWAT):
+        with suppress(OSError):  # Some systems refuse a size that others only cap.
+            line.setsockopt(socket.SOL_SOCKET, option, _LARGEST_READ)
     return line, Connection(os.dup(line.fileno()))
 
 

@@ -137,6 +137,15 @@ def test_items_of_any_form(form, storage):
         np.testing.assert_equal(client.get(twin.ids()), twin.get(twin.ids()))
 
 
+def test_large_arrays_in_any_order_of_axes():
+    film = np.arange(3 * 200 * 200.0).reshape(3, 200, 200)
+    buffer = pt.ReplayBuffer(9)
+    with pt.serve(buffer) as server, server.client() as client:
+        for columns in (np.asfortranarray(film), film, film.transpose(0, 2, 1)):
+            client.extend({"x": columns})
+            assert np.array_equal(client.get(len(client) - 3 + np.arange(3))["x"], columns)
+
+
 def test_pandas_labels_that_come_after_an_example_are_matched():
     buffer = pt.ReplayBuffer(9, example={"row": np.zeros(2)})
     with pt.serve(buffer) as server, server.client() as client:
