@@ -111,7 +111,7 @@ def _workload(section: Any, tasks: list[Any], folder: Path) -> Workload:
     if kind is Trace:
         known = [name for name in field_names(Trace) if name != "folder"]
         check_keys("the trace workload", settings, known)
-        paths = [task.get("path") for task in tasks if isinstance(task, dict)]
+        paths: list[Any] = [task.get("path") for task in tasks if isinstance(task, dict)]
         if paths and all(paths):
             settings.setdefault("path", paths[0])
         if "path" not in settings:

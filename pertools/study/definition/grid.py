@@ -178,7 +178,8 @@ def expand(
     most: int,
 ) -> list[Point]:
     """Every arm on every task at every combination of its factors, counted before any is built."""
-    plans = [_Plan(arm, task, grid, tune, workload) for arm in arms for task in tasks or [None]]
+    each: Sequence[Task | None] = [*tasks] or [None]
+    plans = [_Plan(arm, task, grid, tune, workload) for arm in arms for task in each]
     for what, factors in (("the grid", grid), ("[tune]", tune)):
         for key in factors:
             found = [(plan, plan.find(key)) for plan in plans]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -87,4 +88,4 @@ class Draft(Standings):
             ax.set_title(plain(task, 40), loc="left")
 
         tasks = table.groupby(self.task, sort=False, dropna=False)
-        return [partial(titled, task, rows) for task, rows in tasks][:MAX_TASKS]
+        return [partial(titled, task, rows) for task, rows in islice(tasks, MAX_TASKS)]

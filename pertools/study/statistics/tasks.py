@@ -75,7 +75,7 @@ def performance_profile(
         thresholds = np.linspace(low - 0.01 * (high - low), high, THRESHOLDS)
     axis = pd.Series(np.atleast_1d(thresholds), dtype=float, name="threshold")
     above = np.less.outer(axis.to_numpy(), runs["score"].to_numpy())
-    share = partial(np.mean, axis=-1)
+    share: Any = partial(np.mean, axis=-1)
     table = _curves(runs, axis, above, share, by, listed(strata), confidence, resamples, seed)
     return table.rename(columns={"estimate": "share"})
 
