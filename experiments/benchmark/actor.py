@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from experiments.benchmark.work import STANDARD, lognormal
+from pertools.serving import Client
 
 TURN_SECONDS, MOST_ROUNDS = 0.5, 5
 _PACED_AT_A_TIME = 10  # No sleep is short enough for one.
@@ -36,7 +37,7 @@ class Actor:
             for _ in range(_PACED_AT_A_TIME):
                 call()
             calls += _PACED_AT_A_TIME
-        if hasattr(self.buffer, "flush"):
+        if isinstance(self.buffer, Client):
             self.buffer.flush()
         return calls * size / (time.perf_counter() - start)
 

@@ -1,7 +1,7 @@
 """A Ray actor adds in calls of 64, while the driver runs cycles of 256 without a pause.
 
 The buffer is on one node of a local cluster, and the adding actor on another. The peer is TorchRL's
-`RayReplayBuffer` around its prioritized buffer, with its default transport, whose `extend` waits
+`RayReplayBuffer` with its prioritized sampler and its default transport, whose `extend` waits
 for each answer. Both buffers are full, at a capacity of 2^16.
 """
 
@@ -24,14 +24,12 @@ ON_FIRST, ON_SECOND = ({"num_cpus": 0, "resources": {f"node{i}": 1}} for i in (0
 def torchrl() -> tuple[Any, Callable[[Any], object]]:
     import torch
     from tensordict import TensorDict
-    from torchrl.data import LazyTensorStorage, PrioritizedReplayBuffer, RayReplayBuffer
+    from torchrl.data import LazyTensorStorage, PrioritizedSampler, RayReplayBuffer
 
     buffer = RayReplayBuffer(
-        replay_buffer_cls=PrioritizedReplayBuffer,
         remote_config=ON_FIRST,
         storage=partial(LazyTensorStorage, WORK.capacity),
-        alpha=ALPHA,
-        beta=BETA,
+        sampler=partial(PrioritizedSampler, WORK.capacity, ALPHA, BETA),
     )
     buffer.extend(TensorDict(WORK.items(WORK.capacity), [WORK.capacity]))
 
