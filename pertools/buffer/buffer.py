@@ -343,9 +343,9 @@ class ReplayBuffer:
             rows = self._store.plain
             if rows is None or view is not None:
                 return self._sample_and_read(n, beta, view)
-            batch = self._sampler.sample_rows(rows.native, n, beta)
+            batch = self._sampler.sample_rows(rows.native, n, beta, Batch)
         if rows.keyed:
-            return _new_tuple(Batch, batch)
+            return batch
         return Batch(rows.structure.unflatten(iter(batch[0])), *batch[1:])
 
     def _sample_and_read(self, n: int, beta: float | None, view: View | None) -> Batch:
@@ -410,7 +410,7 @@ class ReplayBuffer:
             signals: For each of the scheme's signals that it names, a number an item. The others
                 stay, and a name that the scheme does not declare is ignored.
         """
-        self._sampler.update(ids, errors, reduce=reduce, signals=signals)
+        self._sampler.update_rows(ids, errors, reduce, signals)
 
     def recompute(
         self, errors_of: Callable[[Any], Any], chunk_size: int = 1024, *, reduce: str | None = None

@@ -7,7 +7,18 @@ it, so it has either happened or not.
 
 from pertools.kernels.draws import FLOAT32_MAX
 from pertools.kernels.mixing import gather_from
-from pertools.kernels.rows import BOOL, FLOAT32, FLOAT64, INT64, RowField, Rows, gather, write_row
+from pertools.kernels.rows import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    RowField,
+    Rows,
+    gather,
+    prefetch_rows,
+    write_row,
+    zero_missing,
+)
 from pertools.kernels.slots import add_item, add_items
 from pertools.kernels.state import BAD_VALUE, NO_MEMORY, UNREADABLE, Links, State
 from pertools.kernels.updates import are_valid, update_items
@@ -25,6 +36,7 @@ from pertools.native.cpython import (
     int_object,
     int_value,
     interpreter,
+    is_long_call,
     list_get,
     list_new,
     list_set,
@@ -94,31 +106,46 @@ def extend(
 
 
 @entry
-def sample(state: State, rows: Rows, n: int, beta: float) -> object:
-    """(data, ids, weights, probabilities), or else TOO_FEW or NO_MEMORY."""
-    python, shape, arrays = interpreter(), part(scratch_ints(), 0, 1), scratch_ints()
-    batch, shape[0] = tuple_new(4), n
-    for place in range(4 if batch else 0):
+def sample(state: State, rows: Rows, n: int, beta: float, kind: object) -> object:
+    """A tuple of this `kind`: (data, ids, weights, probabilities). Or else TOO_FEW or NO_MEMORY."""
+    python, shape, values = interpreter(), part(scratch_ints(), 0, 1), scratch_ints()
+    batch, shape[0] = tuple_new(address_of(kind), 4), n
+    for place in range(1, 4):
         # Arrays of their own, so that whoever keeps the ids does not keep the items too.
         dtype = python.int64 if place == 1 else python.float32 if place == 2 else python.float64
-        arrays[place] = new_array(dtype, shape, 0, 0) if place else _bind_new_data(rows, n)
-        if arrays[place] == 0:
-            release(batch)
+        array = new_array(dtype, shape, 0, 0) if batch else 0
+        if not _put(batch, place, array):
             return as_object(0)
-        tuple_set(batch, place, arrays[place])
-    if batch:
-        ids, weights = (
-            ints_at(object_at(arrays[1]).data, n),
-            float32s_at(object_at(arrays[2]).data, n),
-        )
-        probabilities = floats_at(object_at(arrays[3]).data, n)
-        thread = release_gil(n, rows.stride)
-        status = state.hooks.draw_batch(state, rows, ids, weights, probabilities, beta)
-        take_gil(thread)
-        if status:
-            release(batch)
-            batch = int_object(status)
-    return as_object(batch)
+        values[place] = object_at(array).data
+    slots, probabilities = ints_at(values[1], n), floats_at(values[3], n)
+    # A long call runs without the GIL, so it needs its arrays first. A short one makes them while
+    # it waits for its rows.
+    is_long, position = is_long_call(n, rows.stride), state.count.random
+    if is_long and not _put(batch, 0, _bind_new_data(rows, n)):
+        return as_object(0)
+    thread = release_gil(n, rows.stride)
+    status = state.hooks.choose_slots(state, slots, probabilities)
+    if status == 0:
+        asked = 0 if is_long else prefetch_rows(rows, slots, 0, 0)
+        if not is_long and not _put(batch, 0, _bind_new_data(rows, n)):
+            state.count.random = position
+            return as_object(0)
+        gather(rows, slots, asked)
+        state.hooks.finish_draw(state, slots, float32s_at(values[2], n), probabilities, beta)
+    take_gil(thread)
+    if status:
+        release(batch)
+    return as_object(int_object(status) if status else batch)
+
+
+@kernel
+def _put(batch: int, place: int, value: int) -> bool:
+    """A `value` of 0 is one that could not be made, and then the batch is dropped."""
+    if value:
+        tuple_set(batch, place, value)
+    else:
+        release(batch)
+    return value != 0
 
 
 @entry
@@ -130,7 +157,8 @@ def take_rows(rows: Rows, slots: Ints) -> object:
     data = _bind_new_data(rows, len(slots))
     if data != 0 and rows.stride != 0:
         thread = release_gil(len(slots), rows.stride)
-        gather(rows, slots)
+        gather(rows, slots, 0)
+        zero_missing(rows, slots)
         take_gil(thread)
     return as_object(data)
 

@@ -1,6 +1,5 @@
 """Drawing a batch with replacement, and its importance-sampling weights."""
 
-from pertools.kernels.rows import Rows, gather
 from pertools.kernels.state import (
     BAD_VALUE,
     BY_BATCH,
@@ -17,50 +16,60 @@ from pertools.kernels.trees import MAX_MASS, find, select_members
 from pertools.native.compile import entry, hook, kernel
 from pertools.native.memory import AHEAD, CHUNK, prefetch, scratch_floats, scratch_ints
 from pertools.native.power import TINY, raise_to
-from pertools.native.structs import Float32s, Floats, Ints, address_of, floats_at, ints_at, part
+from pertools.native.structs import (
+    Float32s,
+    Floats,
+    Ints,
+    address_of,
+    floats_at,
+    ints_at,
+    part,
+    truncate,
+)
 from pertools.native.vectors import uniform
 
 FLOAT32_MAX = 3.4028234663852886e38
 
 
 @hook
-def draw_batch(
-    state: State, rows: Rows, ids: Ints, weights: Float32s, probabilities: Floats, beta: float
-) -> int:
-    """Fill the three spans, of any length, and the rows' bound arrays. Returns 0 or a failure.
-
-    `rows` may be at address 0, for none. A `beta` of NaN is the scheme's own.
-    """
-    n, hooks = len(ids), state.hooks
+def choose_slots(state: State, slots: Ints, probabilities: Floats) -> int:
+    """The first half of a draw of any size. Returns 0 or a failure. Only the stream moves on."""
+    n, hooks, quantiles = len(slots), state.hooks, scratch_floats()
     if state.drawable < state.min_size:
         return TOO_FEW
     if len(state.fade.records):
         hooks.faded_total(state)
-    if beta != beta:
-        beta = _value_at(state.settings.beta, state.count.steps)
     if hooks.draw_planned:
-        status = hooks.draw_planned(state, ids, probabilities)
+        status = hooks.draw_planned(state, slots, probabilities)
         if status:
             return status
-    else:
-        quantiles = scratch_floats()
-        for first in range(0, n, CHUNK):
-            count = n - first if n - first < CHUNK else CHUNK
-            draw_quantiles(state, part(quantiles, 0, count), first, n)
-            draw_by_mass(
-                state, quantiles, part(ids, first, count), part(probabilities, first, count)
-            )
-    _write_weights(weights, probabilities, _reference_probability(state, probabilities), beta)
-    if address_of(rows) and rows.stride:
-        gather(rows, ids)
-    if state.settings.mass_reads_replays:
-        hooks.mark_dirty(state, ids)
-    _count_replays(state, ids)
-    if state.tracker:
-        hooks.track_batch(state, ids, weights, beta)
-    state.count.steps += 1
-    state.drawn += n
+    for first in range(0, 0 if hooks.draw_planned else n, CHUNK):
+        count = n - first if n - first < CHUNK else CHUNK
+        draw_quantiles(state, part(quantiles, 0, count), first, n)
+        draw_by_mass(state, quantiles, part(slots, first, count), part(probabilities, first, count))
+    for i in range(n if n < AHEAD else AHEAD):
+        prefetch(address_of(state.records[slots[i]]))
     return 0
+
+
+@hook
+def finish_draw(
+    state: State, slots: Ints, weights: Float32s, probabilities: Floats, beta: float
+) -> None:
+    """The second half: fill `weights`, count the replays, and turn the slots into ids.
+
+    A `beta` of NaN is the scheme's own.
+    """
+    if beta != beta:
+        beta = _value_at(state.settings.beta, state.count.steps)
+    _write_weights(weights, probabilities, _reference_probability(state, probabilities), beta)
+    if state.settings.mass_reads_replays:
+        state.hooks.mark_dirty(state, slots)
+    _count_replays(state, slots)
+    if state.tracker:
+        state.hooks.track_batch(state, slots, weights, beta)
+    state.count.steps += 1
+    state.drawn += len(slots)
 
 
 @kernel
@@ -87,7 +96,7 @@ def draw_uniformly(state: State, quantiles: Floats, slots: Ints) -> None:
     """The drawable slots at these quantiles, when all are equally likely."""
     size = state.drawable
     for i in range(len(slots)):
-        nth = int(quantiles[i] * size)
+        nth = truncate(quantiles[i] * size)
         slots[i] = nth if nth < size else size - 1
     if size < state.count.used:  # Some slots have to be stepped over.
         select_members(state.drawable_slots, slots)
@@ -151,16 +160,14 @@ def _write_weights(weights: Float32s, probabilities: Floats, reference: float, b
 
 @kernel
 def _count_replays(state: State, slots: Ints) -> None:
-    """It also turns the slots into ids."""
+    """The first records are on their way already."""
     records, shift = state.records, state.slot_bits
-    for ahead in range(len(slots) + AHEAD):
-        if ahead < len(slots):
-            prefetch(address_of(records) + slots[ahead] * 32)
-        if ahead >= AHEAD:
-            i = ahead - AHEAD
-            record = records[slots[i]]
-            record.replays += record.replays < MAX_REPLAYS
-            slots[i] = id_in(record.tag, slots[i], shift)
+    for i in range(len(slots)):
+        if i + AHEAD < len(slots):
+            prefetch(address_of(records[slots[i + AHEAD]]))
+        record = records[slots[i]]
+        record.replays += record.replays < MAX_REPLAYS
+        slots[i] = id_in(record.tag, slots[i], shift)
 
 
 @entry

@@ -15,7 +15,7 @@ from pertools.kernels.state import (
     id_in,
     slot_of,
 )
-from pertools.kernels.trees import repair, set_member
+from pertools.kernels.trees import compact, repair, set_member
 from pertools.native.compile import entry, hook, kernel
 from pertools.native.memory import AHEAD, CHUNK, prefetch, scratch_floats, scratch_ints
 from pertools.native.power import TINY, raise_to
@@ -108,25 +108,25 @@ def key_of(record: Record) -> float:
 def refresh_keys(state: State, slots: Ints) -> None:
     """The part of `refresh` for the trees of the lowest, highest and mean priority."""
     records, keys = state.records, state.keys
-    lows, highs, new_lows, new_highs = scratch_ints(), scratch_ints(), 0, 0
+    lows, highs = scratch_ints(), scratch_ints()
     for ahead in range(len(slots) + AHEAD):
         if ahead < len(slots):
             prefetch(address_of(keys) + 8 * slots[ahead])
         if ahead >= AHEAD:
-            slot = slots[ahead - AHEAD]
+            i = ahead - AHEAD
+            slot = slots[i]
             old, key = keys[slot], key_of(records[slot])
             # Most writes leave their node's extremes as they were, and need no climb.
             low, high = node_min(keys, slot & -FAN), node_max(keys, slot & -FAN)
             keys[slot] = key
-            lows[new_lows] = highs[new_highs] = slot
-            new_lows += (old == low) | (key < low)
-            new_highs += (old == high) | (key > high)
+            lows[i] = slot if (old == low) | (key < low) else -1
+            highs[i] = slot if (old == high) | (key > high) else -1
     if state.settings.evict_lowest:
         if len(state.eviction_keys):
             state.hooks.refresh_victims(state, slots)
         else:
-            repair(state.victims, part(lows, 0, new_lows))
-    repair(state.highest_key, part(highs, 0, new_highs))
+            repair(state.victims, part(lows, 0, compact(lows, len(slots))))
+    repair(state.highest_key, part(highs, 0, compact(highs, len(slots))))
     repair(state.key_sum, slots)
 
 
@@ -143,15 +143,16 @@ def refresh_victims(state: State, slots: Ints) -> None:
 @hook
 def reindex(state: State, index: RankIndex, slots: Ints) -> None:
     """Move these slots to where their records now put them in the index."""
-    staying, keys, serials, kept = scratch_ints(), scratch_floats(), scratch_floats(), 0
+    staying, keys, serials = scratch_ints(), scratch_floats(), scratch_floats()
     for i in range(len(slots)):
-        serials[i] = state.serials[slots[i]]  # Read early, so that the misses overlap.
+        prefetch(address_of(index.leaf_of) + 4 * slots[i])
+        staying[i] = slots[i] if state.records[slots[i]].tag & DRAWABLE else -1
+        prefetch(address_of(state.serials) + 8 * slots[i])
     remove_slots(index, slots)
-    for i in range(len(slots)):
-        record = state.records[slots[i]]
-        staying[kept], serials[kept] = slots[i], serials[i]
-        keys[kept] = record.priority if index.by_priority else 0.0
-        kept += record.tag & DRAWABLE != 0
+    kept = compact(staying, len(slots))
+    for i in range(kept):
+        keys[i] = state.records[staying[i]].priority if index.by_priority else 0.0
+        serials[i] = state.serials[staying[i]]
     insert_slots(index, part(staying, 0, kept), keys, serials)
     if index.by_priority:
         _resize_rank_law(state)

@@ -7,9 +7,9 @@ gap. An inner entry holds the first key that belongs below it and a running coun
 import math
 from ctypes import Structure, c_double, c_int32, c_int64
 
-from pertools.kernels.trees import MAX_DEPTH
+from pertools.kernels.trees import MAX_DEPTH, compact
 from pertools.native.compile import hook, kernel
-from pertools.native.memory import LINE, Arena, prefetch, scratch_ints
+from pertools.native.memory import AHEAD, LINE, Arena, prefetch, scratch_ints
 from pertools.native.structs import (
     Floats,
     Int32s,
@@ -24,11 +24,14 @@ from pertools.native.structs import (
 from pertools.native.vectors import (
     WIDE,
     add_from,
+    clear_lanes,
     count_bits,
     floats_above,
     floats_at_least,
     floats_equal,
     highest_bit,
+    insert_float,
+    insert_int,
     ints_above,
     ints_equal,
     lowest_bit,
@@ -38,8 +41,7 @@ from pertools.native.vectors import (
 MIN_FILL = 5  # entries in any node but the root; this bounds the memory
 _MERGED_FILL = 12  # Two nodes with more share their entries, or they would soon split again.
 _FULL = (1 << WIDE) - 1
-_NODE_BYTES = 5 * LINE
-_AHEAD = 12  # insertions whose leaves are on their way from memory
+_AHEAD = max(AHEAD // 4, 12)  # insertions whose leaves are on their way from memory
 
 
 class Node(Structure):
@@ -105,22 +107,26 @@ def _count_before(counts: Int32s, cell: int) -> int:
 @kernel
 def _count_up(index: RankIndex, leaves: Ints, count: int, change: int) -> None:
     """Tell the ancestors of these leaves that each gained or lost a slot. Overwrites `leaves`."""
-    links, counts = index.links, index.counts
+    links, counts, cells, amounts = index.links, index.counts, scratch_ints(), scratch_ints()
+    for i in range(count):
+        amounts[i] = change
     for height in range(index.height):
-        # Near the root many leaves share a node, which then passes their changes on as one.
-        gathered, gathers, kept = height >= 3, 2 <= height < index.height - 1, 0
+        if height >= 3:  # Here many leaves share a node, which passes their changes on as one.
+            for i in range(count):
+                links[leaves[i]].pending += amounts[i]
+            for i in range(count):
+                link = links[leaves[i]]
+                cells[i], link.pending = link.pending, 0
+            kept = 0
+            for i in range(count):
+                leaves[kept], amounts[kept] = leaves[i], cells[i]
+                kept += cells[i] != 0
+            count = kept
         for i in range(count):
-            link, amount = links[leaves[i]], change
-            if gathered:
-                amount, link.pending = widen(link.pending), 0
-            add_from(counts, link.cell, amount)
-            leaves[kept] = link.cell >> 4
-            if gathers:
-                parent = links[leaves[kept]]
-                kept -= parent.pending != 0
-                parent.pending += amount
-            kept += 1
-        count = kept
+            cells[i] = links[leaves[i]].cell
+        for i in range(count):
+            add_from(counts, cells[i], amounts[i])
+            leaves[i] = cells[i] >> 4
 
 
 @kernel
@@ -130,12 +136,9 @@ def _place(node: Node, after: int, key: float, serial: float, child: int) -> tup
     later = gaps >> (after + 1) << (after + 1)
     lane = after + 1 if later else after
     gap = lowest_bit(later) if later else highest_bit(gaps)
-    hole, step = gap, -1 if later else 1
-    while hole != lane:
-        node.key[hole], node.serial[hole] = node.key[hole + step], node.serial[hole + step]
-        node.child[hole] = node.child[hole + step]
-        hole += step
-    node.key[lane], node.serial[lane], node.child[lane] = key, serial, child
+    insert_float(node.key, lane, gap, key)
+    insert_float(node.serial, lane, gap, serial)
+    insert_int(node.child, lane, gap, child)
     return lane, gap
 
 
@@ -224,11 +227,7 @@ def _split(index: RankIndex, node: int, kept: int) -> None:
     parent = nodes[first_cell >> 4]
     lane, gap = _place(parent, after, 0.0, 0.0, sibling)
     counts = part(index.counts, first_cell, WIDE)
-    total, hole, step = widen(counts[after]), gap, -1 if gap > lane else 1
-    while hole != lane:
-        counts[hole] = counts[hole + step]
-        hole += step
-    counts[lane] = total
+    insert_int(counts, lane, gap, counts[after])
     for moved in range(min(lane, gap), max(lane, gap) + 1):
         links[parent.child[moved]].cell = first_cell + moved
     _redistribute(index, node, sibling, kept)
@@ -278,10 +277,19 @@ def _rebalance(index: RankIndex, leaf: int) -> None:
 
 
 @kernel
-def _prefetch_node(index: RankIndex, node: int, lines: int) -> None:
-    for line in range(lines):
-        prefetch(address_of(index.nodes) + node * _NODE_BYTES + line * LINE)
-    prefetch(address_of(index.links[node]))
+def _prefetch_keys(node: Node) -> None:
+    prefetch(address_of(node.child))
+    prefetch(address_of(node.key))
+    prefetch(address_of(node.key) + LINE)
+
+
+@kernel
+def _prefetch_node(index: RankIndex, number: int) -> None:
+    node = index.nodes[number]
+    _prefetch_keys(node)
+    prefetch(address_of(node.serial))
+    prefetch(address_of(node.serial) + LINE)
+    prefetch(address_of(index.links[number]))
 
 
 @kernel
@@ -291,27 +299,27 @@ def remove_slots(index: RankIndex, slots: Ints) -> None:
     count, leaves = len(slots), scratch_ints()
     for i in range(count):
         leaves[i] = leaf_of[slots[i]]
-    sparse, sparse_leaves, removed = 0, scratch_ints(), 0
-    for i in range(-_AHEAD, count):
-        if i + _AHEAD < count:
-            _prefetch_node(index, leaves[i + _AHEAD], 1)
+    sparse_leaves = scratch_ints()
+    for i in range(-2 * _AHEAD, count):
+        if i + 2 * _AHEAD < count:
+            prefetch(address_of(nodes[leaves[i + 2 * _AHEAD]]))
+            prefetch(address_of(links[leaves[i + 2 * _AHEAD]]))
         if i < 0:
             continue
         leaf = leaves[i]
         prefetch(address_of(index.counts) + 4 * links[leaf].cell)
         children = nodes[leaf].child
-        lane = ints_equal(children, slots[i] + 1)
-        if lane:  # Not if the slot was never here, or is named twice.
-            sparse_leaves[sparse], leaves[removed] = leaf, leaf
-            removed += 1
-            sparse += count_bits(ints_above(children, 0)) == MIN_FILL
-            children[lowest_bit(lane)] = 0
-            leaf_of[slots[i]] = 0
-    _count_up(index, leaves, removed, -1)
+        found = ints_equal(children, slots[i] + 1)  # Not if it was never here, or is named twice.
+        turns_sparse = (found != 0) & (count_bits(ints_above(children, 0)) == MIN_FILL)
+        leaves[i], sparse_leaves[i] = leaf if found else -1, leaf if turns_sparse else -1
+        clear_lanes(children, found)
+        leaf_of[slots[i]] = 0
+    _count_up(index, leaves, compact(leaves, count), -1)
+    sparse = compact(sparse_leaves, count)
     for i in range(sparse if index.height else 0):
         left, right = _neighbours(index, sparse_leaves[i])
-        _prefetch_node(index, left, 5)
-        _prefetch_node(index, right, 5)
+        _prefetch_node(index, left)
+        _prefetch_node(index, right)
     for i in range(sparse):
         _rebalance(index, sparse_leaves[i])
 
@@ -323,14 +331,11 @@ def _descend(index: RankIndex, keys: Floats, serials: Floats, path: Ints) -> Non
     for i in range(count):
         path[i] = index.root
     for height in range(index.height, 0, -1):
-        lead = _AHEAD if height <= 2 else 0  # The levels above those are in the cache.
-        for i in range(-lead, count):
-            if lead and i + lead < count:
-                for line in range(3):
-                    prefetch(address_of(nodes[path[i + lead]]) + line * LINE)
-            if i >= 0:
-                node = nodes[path[i]]
-                path[i] = node.child[highest_bit(_preceding(node, keys[i], serials[i]))]
+        for i in range(count):
+            node = nodes[path[i]]
+            path[i] = node.child[highest_bit(_preceding(node, keys[i], serials[i]))]
+            if 1 < height <= 3:  # The levels above those are in the cache.
+                _prefetch_keys(nodes[path[i]])
 
 
 @kernel
@@ -349,11 +354,11 @@ def insert_slots(index: RankIndex, slots: Ints, keys: Floats, serials: Floats) -
     index.batch = index.batch % (2**31 - 1) + 1
     _descend(index, keys, serials, path)
     for i in range(min(count, _AHEAD)):
-        _prefetch_node(index, path[i], 5)
+        _prefetch_node(index, path[i])
     leaf, uncounted, waiting = 0, scratch_ints(), 0
     for i in range(count):
         if i + _AHEAD < count:
-            _prefetch_node(index, path[i + _AHEAD], 5)
+            _prefetch_node(index, path[i + _AHEAD])
         prefetch(address_of(index.counts) + 4 * links[path[i]].cell)
         key, serial = keys[i], serials[i]
         if leaf_of[slots[i]]:  # The batch names this slot twice.
@@ -387,23 +392,16 @@ def slots_at_ranks(index: RankIndex, ranks: Ints) -> None:
     nodes, counts, path, count = index.nodes, index.counts, scratch_ints(), len(ranks)
     for i in range(count):
         path[i] = index.root
-    for _ in range(index.height):
-        for i in range(min(count, _AHEAD)):
-            prefetch(address_of(nodes[path[i]]))
-            prefetch(address_of(counts) + path[i] * LINE)
+    for height in range(index.height, 0, -1):
         for i in range(count):
-            if i + _AHEAD < count:
-                prefetch(address_of(nodes[path[i + _AHEAD]]))
-                prefetch(address_of(counts) + path[i + _AHEAD] * LINE)
             node, rank = path[i], ranks[i]
             lane = lowest_bit(ints_above(part(counts, node * WIDE, WIDE), rank))
             child = nodes[node].child[lane]
             path[i], ranks[i] = child, rank - _count_before(counts, node * WIDE + lane)
-    for i in range(min(count, 2 * _AHEAD)):
-        prefetch(address_of(nodes[path[i]]))
+            if height <= 3:  # The levels above those are in the cache.
+                prefetch(address_of(nodes[child]))
+                prefetch(address_of(counts) + (child * LINE if height > 1 else 0))
     for i in range(count):
-        if i + 2 * _AHEAD < count:
-            prefetch(address_of(nodes[path[i + 2 * _AHEAD]]))
         children = nodes[path[i]].child
         ranks[i] = children[nth_bit(ints_above(children, 0), ranks[i])] - 1
 

@@ -10,7 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.native.compile import hook, kernel
-from pertools.native.memory import AHEAD, LINE, copy_bytes, prefetch, scratch_ints, zero_bytes
+from pertools.native.memory import (
+    AHEAD,
+    LINE,
+    copy_bytes,
+    copy_pieces,
+    prefetch,
+    scratch_ints,
+    zero_bytes,
+)
 from pertools.native.structs import (
     Bytes,
     HookTable,
@@ -27,6 +35,7 @@ SHARED_BYTES = 2**21  # A smaller batch gains less than it costs to start a thre
 BACK_OFF = 64  # batches copied alone after one for which no other core was free
 _TURN_BYTES = 2**16  # what a thread takes at a time
 _PREFETCHED_BYTES = 512  # The hardware follows a longer row on its own.
+_ROWS_AT_ONCE = max(AHEAD // 15, 2)
 _LARGEST_SMALL_BATCH = 65536
 
 OTHER, FLOAT32, FLOAT64, INT64, BOOL = range(5)  # which Python scalars a field takes as they are
@@ -62,6 +71,7 @@ class Rows(Structure):
         ("fields", span_of(RowField)),
         *int_fields("stride width"),  # the bytes of a row, and of these fields
         *int_fields("start extent"),  # the part of a row in which these fields lie
+        ("lead", c_int64),  # rows to have on their way from memory
         ("template", c_int64),  # the address of a dict of the keys, or 0
         ("hooks", GatherHooks),
         *int_fields("threads back_off"),
@@ -91,6 +101,8 @@ class Rows(Structure):
             field.shape.point_at(shapes[i])
         self.start = min((field.offset for field in table), default=0)
         self.extent = max((field.offset + field.size for field in table), default=0) - self.start
+        lines = -(-min(self.extent, _PREFETCHED_BYTES) // LINE)
+        self.lead = AHEAD // lines if lines else 0
         self.bytes.point_at(data)
         self.fields.address, self.fields.length = ctypes.addressof(table), len(table)
         self.template = id(template) if keys else 0
@@ -117,38 +129,57 @@ def write_row(rows: Rows, slot: int, index: int) -> None:
 
 
 @kernel
-def gather(rows: Rows, slots: Ints) -> None:
-    """Copy the rows in any number of slots to the bound arrays. Slot -1 is a row of zeros."""
-    large = rows.threads > 1 and len(slots) * rows.stride >= SHARED_BYTES
-    if large and rows.back_off == 0:
-        rows.hooks.gather_in_threads(rows, slots)
-    else:
-        rows.back_off -= large
-        _copy_rows(rows, slots, 0, len(slots))
+def prefetch_rows(rows: Rows, slots: Ints, asked: int, copied: int) -> int:
+    """Ask for the rows from place `asked` on, as far ahead of `copied` as pays. Returns the end."""
+    origin, stride, stop = address_of(rows.bytes) + rows.start, rows.stride, copied + rows.lead
+    last_byte = (rows.extent if rows.extent < _PREFETCHED_BYTES else _PREFETCHED_BYTES) - 1
+    while asked < stop and asked < len(slots):
+        start, offset = origin + slots[asked] * stride, 0
+        while offset < last_byte:
+            prefetch(start + offset)
+            offset += LINE
+        prefetch(start + last_byte)
+        asked += 1
+    return asked
 
 
 @kernel
-def _copy_rows(rows: Rows, slots: Ints, first: int, stop: int) -> None:
-    """Fill these places of the batch. Each copy prefetches one later row, which sets the pace."""
-    source, stride, fields = rows.bytes, rows.stride, rows.fields
-    last_byte = (rows.extent if 0 < rows.extent < _PREFETCHED_BYTES else _PREFETCHED_BYTES) - 1
-    lead, origin = AHEAD // ((last_byte >> 6) + 1), address_of(source) + rows.start
-    for asked in range(first, stop + lead):
-        if asked < stop:
-            start = origin + slots[asked] * stride
-            offset = 0
-            while offset < last_byte:
-                prefetch(start + offset)
-                offset += LINE
-            prefetch(start + last_byte)
-        place = asked - lead
-        for f in range(len(fields) if place >= first else 0):
+def gather(rows: Rows, slots: Ints, asked: int) -> None:
+    """Copy the rows in any number of slots to the bound arrays. Slot -1 is read as slot 0.
+
+    The first `asked` of them are on their way from memory already.
+    """
+    large = rows.threads > 1 and len(slots) * rows.stride >= SHARED_BYTES
+    if large and rows.back_off == 0:
+        rows.hooks.gather_in_threads(rows, slots)
+    elif rows.extent:
+        rows.back_off -= large
+        _copy_rows(rows, slots, 0, asked)
+
+
+@kernel
+def _copy_rows(rows: Rows, slots: Ints, first: int, asked: int) -> None:
+    """Fill the places from `first` on, a few at a time, while later rows are on their way."""
+    source, stride, fields, starts = rows.bytes, rows.stride, rows.fields, scratch_ints()
+    while first < len(slots):
+        asked = prefetch_rows(rows, slots, asked, first)
+        count = len(slots) - first if len(slots) - first < _ROWS_AT_ONCE else _ROWS_AT_ONCE
+        for i in range(count):
+            starts[i] = slots[first + i] * stride if slots[first + i] > 0 else 0
+        for f in range(len(fields)):
             field = fields[f]
-            target = bytes_at(field.array + place * field.size, field.size)
-            if slots[place] < 0:
-                zero_bytes(target)
-            else:
-                copy_bytes(target, part(source, slots[place] * stride + field.offset, field.size))
+            target = bytes_at(field.array + first * field.size, count * field.size)
+            copy_pieces(target, source, part(starts, 0, count), field.offset, field.size)
+        first += count
+
+
+@kernel
+def zero_missing(rows: Rows, slots: Ints) -> None:
+    """After `gather`, turn the places of slot -1 into zeros."""
+    for place in range(len(slots)):
+        for f in range(len(rows.fields) if slots[place] < 0 else 0):
+            field = rows.fields[f]
+            zero_bytes(bytes_at(field.array + place * field.size, field.size))
 
 
 @hook
@@ -160,7 +191,7 @@ def take_turns(rows: Rows) -> int:
         if first >= len(slots):
             return copied
         stop = min(first + turn, len(slots))
-        _copy_rows(rows, slots, first, stop)
+        _copy_rows(rows, part(slots, 0, stop), first, first)
         copied += stop - first
 
 

@@ -122,7 +122,8 @@ class Plan(Structure):
 class Hooks(HookTable):
     _fields_ = (
         *int_fields("insert choose_victims refresh other_masses refresh_keys mark_dirty spread"),
-        *int_fields("draw_batch draw_uniformly draw_planned least_probability probabilities_of"),
+        *int_fields("choose_slots finish_draw draw_uniformly"),
+        *int_fields("draw_planned least_probability probabilities_of"),
         *int_fields("reindex slots_at_ranks ranks_of_slots"),
         *int_fields("track_arrival track_departure track_batch"),
         *int_fields("link_arrival link_departure link_end refresh_runs"),

@@ -7,7 +7,7 @@ from ctypes import Structure, c_double
 
 from pertools.native.compile import kernel
 from pertools.native.memory import AHEAD, LINE, Arena, prefetch, scratch_floats, scratch_ints
-from pertools.native.structs import Floats, Ints, address_of, int_fields, part
+from pertools.native.structs import Floats, Ints, address_of, int_fields, part, truncate
 from pertools.native.vectors import (
     FAN,
     count_bits,
@@ -60,6 +60,19 @@ class Bitset(Structure):
 
 
 @kernel
+def compact(values: Ints, count: int) -> int:
+    """Drop the -1s among the first `count` values, and return how many are left.
+
+    It is a pass of its own because loads stall behind a store whose address waits for memory.
+    """
+    kept = 0
+    for i in range(count):
+        values[kept] = value = values[i]
+        kept += value >= 0
+    return kept
+
+
+@kernel
 def repair(tree: Tree, leaves: Ints) -> None:
     """Bring the tree up to date after these leaves were written. Repeats are harmless."""
     depth, kind, count = tree.depth, tree.kind, len(leaves)
@@ -68,15 +81,13 @@ def repair(tree: Tree, leaves: Ints) -> None:
         children, parents = tree.levels[height - 1], tree.levels[height]
         if kind != SUM:
             # An extreme seldom changes, and what did not change needs no further climb.
-            moved = 0
             for i in range(count):
                 node = nodes[i] >> 3
                 start = node * FAN
                 value = node_min(children, start) if kind == MIN else node_max(children, start)
-                above[moved] = node
-                moved += value != parents[node]
+                above[i] = node if value != parents[node] else -1
                 parents[node] = value
-            count = moved
+            count = compact(above, count)
         elif count * FAN >= len(children):
             for node in range(len(children) >> 3):
                 parents[node] = node_sum(children, node * FAN)
@@ -155,4 +166,4 @@ def select_members(bitset: Bitset, nths: Ints) -> None:
         offsets[i] = nths[i]
     find(bitset.counts, offsets, nths)
     for i in range(len(nths)):
-        nths[i] = nths[i] * 64 + nth_bit(bitset.words[nths[i]], int(offsets[i]))
+        nths[i] = nths[i] * 64 + nth_bit(bitset.words[nths[i]], truncate(offsets[i]))

@@ -12,31 +12,53 @@ import pickle
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import llvmlite
 import numba
+from llvmlite import binding
 from numba.core.caching import FunctionCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.registry import cpu_target
-from numba.extending import register_jitable
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin
 
 from pertools.native.structs import HookTable, numba_type
 from pertools.support.processes import fork_safe_lock
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _compiling = fork_safe_lock()
+# Numba's passes for closures, array expressions, literals and the like, which no kernel has.
+_IDLE_PASSES = {
+    *("with_lifting", "inline_closure_likes", "rewrite_semantic_constants", "dead_branch_prune"),
+    *("Rewrite dynamic raises", "make_function_op_code_to_jit_function", "inline_inlinables"),
+    *("find_literally", "literal_unroll", "LiteralPropagation", "inline_overloads"),
+    *("nopython_rewrites", "generic_rewrites", "reconstruct_ssa", "strip_phis"),
+}
 
 
-class _UnoptimizedLibrary(JITCodeLibrary):
-    """LLVM code that is only ever linked into a caller, and is optimized there.
-
-    Numba would optimize it and make machine code of it once more for each level of calls.
-    """
+class _Library(JITCodeLibrary):
+    """LLVM code that is optimized once, as a whole. Numba would make three rounds of it."""
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        for function in self._final_module.functions:
+            # A kernel that was linked in. With any symbol left, the loader would hand this copy,
+            # whose arguments LLVM is free to change, to users' compiled code too.
+            if function.linkage == binding.Linkage.linkonce_odr:
+                function.linkage = "private"
+        tuning = binding.create_pipeline_tuning_options(speed_level=3)
+        # Unrolled loops take longer to compile, and here are no faster.
+        tuning.loop_unrolling = tuning.loop_interleaving = False
+        passes = binding.create_pass_builder(self._codegen._tm, tuning)
+        passes.getModulePassManager().run(self._final_module, passes)
+
+
+class _KernelLibrary(_Library):
+    """It is only ever linked into a caller, so it needs no machine code of its own."""
 
     def _optimize_final_module(self) -> None:
         pass
@@ -45,19 +67,52 @@ class _UnoptimizedLibrary(JITCodeLibrary):
         self._finalized = True
 
 
-class _KernelCompiler(Compiler):
+class _Compiler(Compiler):
+    def define_pipelines(self) -> Any:
+        (pipeline,) = super().define_pipelines()
+        pipeline.passes = [step for step in pipeline.passes if step[0].name() not in _IDLE_PASSES]
+        pipeline.finalize()
+        return [pipeline]
+
     def compile_extra(self, function: Any) -> Any:
+        self.state.library = self.new_library(function.__qualname__)
+        return super().compile_extra(function)
+
+    def new_library(self, name: str) -> _Library:
+        library = _Library(self.state.targetctx.codegen(), name)
+        library.enable_object_caching()
+        return library
+
+
+class _KernelCompiler(_Compiler):
+    def new_library(self, name: str) -> _Library:
         codegen = copy.copy(self.state.targetctx.codegen())
         codegen.set_env = lambda name, environment: None  # It would write to the machine code.
-        self.state.library = _UnoptimizedLibrary(codegen, function.__qualname__)
-        return super().compile_extra(function)
+        return _KernelLibrary(codegen, name)
 
 
 def kernel(function: Function) -> Function:
     """A function that only other compiled code calls. It is cached as part of its callers."""
-    # Unlike njit, this does not compile a second copy for each literal that a caller passes.
-    options = {"error_model": "numpy", "no_cfunc_wrapper": True, "pipeline_class": _KernelCompiler}
-    return cast(Function, register_jitable(**options)(function))
+    options = {"error_model": "numpy", "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
+    dispatcher = numba.njit(function, pipeline_class=_KernelCompiler, **options)
+
+    # A call of the dispatcher itself would compile a copy for each literal that is passed.
+    class Call(AbstractTemplate):
+        key = staticmethod(function)
+
+        def generic(self, kinds: Any, _: Any) -> Any:
+            kinds = tuple(map(numba.types.unliteral, kinds))
+            dispatcher.compile(kinds)
+            return dispatcher.overloads[kinds].signature
+
+    @lower_builtin(function, numba.types.VarArg(numba.types.Any))
+    def call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        compiled = dispatcher.overloads[signature.args]
+        context.add_linking_libs([compiled.library])
+        return context.call_internal(builder, compiled.fndesc, signature, values)
+
+    infer_global(function, numba.types.Function(Call))
+    return function
 
 
 @cache
@@ -84,10 +139,10 @@ def _compile(decorator: Any, function: Any, **options: Any) -> Any:
     # that share a folder never share a file.
     function.__qualname__ = f"{function.__name__}_{fingerprint()}"
 
+    options |= {"error_model": "numpy", "pipeline_class": _Compiler}
+
     def compiled(*, cached: bool) -> Any:
-        return decorator(_signature(function), cache=cached, error_model="numpy", **options)(
-            function
-        )
+        return decorator(_signature(function), cache=cached, **options)(function)
 
     with _compiling:
         collecting = gc.isenabled()

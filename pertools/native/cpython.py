@@ -183,7 +183,8 @@ dict_size, dict_get = _c_function("PyDict_Size", 1), _c_function("PyDict_GetItem
 dict_copy, dict_set = _c_function("PyDict_Copy", 1), _c_function("PyDict_SetItem", 3, None)
 list_size, list_get = _c_function("PyList_Size", 1), _c_function("PyList_GetItem", 2)
 list_new, list_set = _c_function("PyList_New", 1), _c_function("PyList_SetItem", 3, None)
-tuple_new, tuple_set = _c_function("PyTuple_New", 1), _c_function("PyTuple_SetItem", 3, None)
+tuple_new = _c_function("PyType_GenericAlloc", 2)  # of any subclass of tuple
+tuple_set = _c_function("PyTuple_SetItem", 3, None)
 float_value = _c_function("PyFloat_AsDouble", 1, float)
 int_value = _c_function("PyLong_AsLongLongAndOverflow", 2)
 int_object = _c_function("PyLong_FromLongLong", 1)
@@ -231,9 +232,15 @@ def vector_length(array: ArrayObject, dtype: int) -> int:
 
 
 @kernel
+def is_long_call(count: int, row_bytes: int) -> bool:
+    """Whether work on so many items outlasts the microseconds that a handover of the GIL costs."""
+    return count * (row_bytes + 512) >= 65536
+
+
+@kernel
 def release_gil(count: int, row_bytes: int) -> int:
-    """Let other threads run, if the work outlasts the microseconds that a handover costs."""
-    if count * (row_bytes + 512) < 65536 or _checks_bounds():  # A failed check needs the GIL.
+    """Let other threads run during a long call."""
+    if not is_long_call(count, row_bytes) or _checks_bounds():  # A failed check needs the GIL.
         return 0
     return _save_thread()
 

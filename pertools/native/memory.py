@@ -1,11 +1,13 @@
 """Memory for kernels: aligned arrays, scratch, prefetches and copies."""
 
 import mmap
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils
 from numpy.typing import DTypeLike, NDArray
 
@@ -23,8 +25,9 @@ from pertools.native.structs import (
 )
 
 LINE = 64  # bytes of a cache line
-# Lines to have on their way from memory. Some processors drop the prefetches of a longer burst.
-AHEAD = 24
+# Lines to have on their way from memory. Zen 5 is twice as fast with many, and its forerunners
+# drop the prefetches of a long burst.
+AHEAD = 120 if binding.get_host_cpu_name() == "znver5" else 24
 CHUNK = 256  # Long inputs pass through scratch of this length, which stays in the cache.
 _HUGE_PAGE = 2 << 20
 
@@ -88,26 +91,48 @@ def zero_bytes(emit: Emitter, target: Any) -> None:
     )
 
 
-@instruction(None, Bytes, Bytes)
-def copy_bytes(emit: Emitter, target: Any, source: Any) -> None:
-    """Fill `target` from the start of `source`.
+def _by_size(emit: Emitter, size: Any, repeat: Callable[[Callable[..., None]], None]) -> None:
+    """Branch on `size`, and in each branch call `repeat(copy)` with a way to copy so many bytes.
 
     A short field is two overlapping moves of a fixed width, which beats a call of memcpy.
     """
     builder = emit.builder
-    size = builder.extract_value(target, 1)
-    ends = builder.extract_value(target, 0), emit.pointer(source, I64(0), 1, size)
+
+    def copy(head: Any, tail: int, *ends: Any) -> None:
+        cgutils.raw_memcpy(builder, *ends, head, 1)
+        if tail:
+            last = [builder.gep(end, [builder.sub(size, I64(tail))]) for end in ends]
+            cgutils.raw_memcpy(builder, *last, I64(tail), 1)
+
     done = builder.append_basic_block()
-    for width in (4, 8, 1, 2):
-        with builder.if_then(builder.icmp_unsigned("==", size, I64(width))):
-            cgutils.raw_memcpy(builder, *ends, I64(width), 1)
+    for head, tail in ((4, 0), (8, 0), (1, 0), (64, 16), (16, 16), (32, 32), (64, 64), (8, 8)):
+        with builder.if_then(builder.icmp_unsigned("<=", builder.sub(size, I64(head)), I64(tail))):
+            repeat(partial(copy, I64(head), tail))
             builder.branch(done)
-    for width in (64, 32, 16, 8, 4):
-        beyond = builder.sub(size, I64(width))
-        with builder.if_then(builder.icmp_unsigned("<=", beyond, I64(width))):
-            cgutils.raw_memcpy(builder, *ends, I64(width), 1)
-            cgutils.raw_memcpy(builder, *(builder.gep(e, [beyond]) for e in ends), I64(width), 1)
-            builder.branch(done)
-    cgutils.raw_memcpy(builder, *ends, size, 1)
+    repeat(partial(copy, size, 0))
     builder.branch(done)
     builder.position_at_end(done)
+
+
+@instruction(None, Bytes, Bytes)
+def copy_bytes(emit: Emitter, target: Any, source: Any) -> None:
+    """Fill `target` from the start of `source`."""
+    size = emit.builder.extract_value(target, 1)
+    ends = emit.builder.extract_value(target, 0), emit.pointer(source, I64(0), 1, size)
+    _by_size(emit, size, lambda copy: copy(*ends))
+
+
+@instruction(None, Bytes, Bytes, Ints, int, int)
+def copy_pieces(
+    emit: Emitter, target: Any, source: Any, starts: Any, offset: Any, size: Any
+) -> None:
+    """Fill `target` with the `size` bytes of `source` that lie `offset` past each of `starts`."""
+    builder = emit.builder
+
+    def repeat(copy: Callable[..., None]) -> None:
+        with cgutils.for_range(builder, builder.extract_value(starts, 1)) as loop:
+            start = builder.add(emit.load(emit.pointer(starts, loop.index, 8), I64), offset)
+            place = builder.mul(loop.index, size)
+            copy(emit.pointer(target, place, 1, size), emit.pointer(source, start, 1, size))
+
+    _by_size(emit, size, repeat)

@@ -245,6 +245,8 @@ ints_at, int32s_at, floats_at, float32s_at, bytes_at = map(
 )
 # An int32 as an int64. Numba compiles a kernel once more for each mix of the two in its arguments.
 widen = instruction(int, int)(lambda emit, number: number)
+# Like `int`, which Numba would have to compile first.
+truncate = instruction(int, float)(lambda emit, number: emit.builder.fptosi(number, I64))
 
 
 @intrinsic

@@ -104,6 +104,10 @@ class Vector:
         return rest.lane(I32(0))
 
 
+def _has_avx512(emit: Emitter) -> bool:
+    return "+avx512f" in emit.context.codegen().magic_tuple()[2]
+
+
 def _lowest(emit: Emitter, bits: Any) -> Any:
     return emit.builder.cttz(bits, ir.IntType(1)(0))
 
@@ -121,6 +125,8 @@ count_bits = instruction(int, int)(lambda emit, bits: emit.builder.ctpop(bits))
 def nth_bit(emit: Emitter, bits: Any, nth: Any) -> Any:
     """The position of the set bit that has `nth` set bits below it."""
     builder, position = emit.builder, I64(0)
+    if _has_avx512(emit):  # Such processors deposit bits in one step; some older ones take 100.
+        return _lowest(emit, emit.call("llvm.x86.bmi.pdep.64", I64, builder.shl(I64(1), nth), bits))
     for width in (32, 16, 8, 4, 2, 1):
         below = builder.ctpop(builder.and_(builder.lshr(bits, position), I64((1 << width) - 1)))
         above = builder.sext(builder.icmp_signed(">=", nth, below), I64)
@@ -205,7 +211,7 @@ def descend_eight(emit: Emitter, level: Any, nodes: Any, targets: Any, start: An
     mass, so no rounding can lead it into a child of zero mass.
     """
     # Eight lanes at once would not fit in narrower registers. The result is the same.
-    lanes = FAN if "+avx512f" in emit.context.codegen().magic_tuple()[2] else FAN // 2
+    lanes = FAN if _has_avx512(emit) else FAN // 2
     for first in range(0, FAN, lanes):
         _descend(emit, level, nodes, targets, emit.builder.add(start, I64(first)), lanes)
 
@@ -222,6 +228,28 @@ def add_from(emit: Emitter, counts: Any, cell: Any, change: Any) -> None:
     (old + change).where(lane_numbers(emit, I32, WIDE).compare(">=", lane), old).store(
         counts, start
     )
+
+
+@instruction(None, Int32s, int)
+def clear_lanes(emit: Emitter, lanes: Any, bits: Any) -> None:
+    """Set to 0 those of a rank node's 16 lanes that `bits` names."""
+    old = Vector.load(emit, lanes, I64(0), I32, WIDE)
+    named = (old.like(bits).apply("lshr", lane_numbers(emit, I32, WIDE)) & 1).compare("==", 1)
+    old.like(0).where(named, old).store(lanes, I64(0))
+
+
+def _insert(emit: Emitter, lanes: Any, lane: Any, gap: Any, value: Any) -> None:
+    old = Vector.load(emit, lanes, I64(0), F64 if value.type == F64 else I32, WIDE)
+    place = lane_numbers(emit, I32, WIDE)
+    up, down = old.shuffle([0, *range(WIDE - 1)]), old.shuffle([*range(1, WIDE), 0])
+    new = up.where(place.compare(">", lane) & place.compare("<=", gap), old)
+    new = down.where(place.compare("<", lane) & place.compare(">=", gap), new)
+    old.like(value).where(place.compare("==", lane), new).store(lanes, I64(0))
+
+
+# Each puts a value in one of a rank node's 16 lanes, whose neighbours move toward the lane `gap`.
+insert_float = instruction(None, Floats, int, int, float)(_insert)
+insert_int = instruction(None, Int32s, int, int, int)(_insert)
 
 
 def _lanes_that_are(relation: str, span: Any, scalar: Any) -> Any:

@@ -1,6 +1,7 @@
 """The state that follows a scheme: priorities, ids, eviction, random stream and weights."""
 
 from pertools.sampling import jit  # noqa: F401  (It tells Numba of the two classes.)
+from pertools.sampling.arguments import as_errors, checked_scheme, stream_position
 from pertools.sampling.episodes import Episodes
 from pertools.sampling.sampler import (
     DEFAULT_SCHEME,
@@ -9,9 +10,6 @@ from pertools.sampling.sampler import (
     Observer,
     Placement,
     Sampler,
-    as_errors,
-    checked_scheme,
-    stream_position,
 )
 from pertools.sampling.sum_tree import SumTree
 

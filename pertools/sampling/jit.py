@@ -19,7 +19,6 @@ from numba.extending import (
     typeof_impl,
 )
 
-from pertools.kernels.rows import Rows
 from pertools.kernels.slots import add_item
 from pertools.kernels.state import NO_MEMORY, State
 from pertools.kernels.sum_tree import Forest, search, write_values
@@ -28,13 +27,12 @@ from pertools.kernels.updates import all_within, are_valid, update_items
 from pertools.native.compile import fingerprint
 from pertools.native.handles import HandleType, span_over, struct_of
 from pertools.native.memory import scratch_floats, scratch_ints
-from pertools.native.structs import Float32s, Floats, Ints, floats_at, part, pointer_at
+from pertools.native.structs import Float32s, Floats, Ints, floats_at, part
 from pertools.sampling.sampler import Draw, Placement, Sampler
 from pertools.sampling.sum_tree import SumTree
 from pertools.schemes.base import MAX_EXPONENT
 
 _ints, _floats, _float32s = map(span_over, (Ints, Floats, Float32s))
-_rows_at = pointer_at(Rows)
 _NUMBERS = types.Integer | types.Float | types.Boolean
 
 
@@ -218,13 +216,12 @@ def _add_for(sampler: Any, error: Any = None) -> Any:
 @register_jitable
 def _draw(sampler: Any, ids: Any, weights: Any, probabilities: Any, beta: float) -> None:
     state = struct_of(sampler)
-    status = state.hooks.draw_batch(
-        state, _rows_at(0), _ints(ids), _float32s(weights), _floats(probabilities), beta
-    )
+    status = state.hooks.choose_slots(state, _ints(ids), _floats(probabilities))
     if status == NO_MEMORY:
         raise MemoryError
     if status:
         raise ValueError("cannot sample yet: too few items can be drawn; add more first")
+    state.hooks.finish_draw(state, _ints(ids), _float32s(weights), _floats(probabilities), beta)
 
 
 @overload_method(SamplerType, "sample")

@@ -5,7 +5,7 @@ import math
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -35,6 +35,13 @@ from pertools.kernels.state import (
     UNREADABLE,
 )
 from pertools.kernels.updates import set_masses, would_update
+from pertools.sampling.arguments import (
+    as_errors,
+    as_ids,
+    check_signals,
+    checked_scheme,
+    stream_position,
+)
 from pertools.sampling.episodes import Episodes
 from pertools.sampling.evaluator import (
     NOTHING_GIVEN,
@@ -43,24 +50,21 @@ from pertools.sampling.evaluator import (
     carried_over,
     checked_plan,
     first_max_seen,
-    is_plain_vector,
     needs_recency,
 )
 from pertools.sampling.history import BYTES_PER_SLOT, SamplerHistory
+from pertools.sampling.owners import Owners, StorageGuard
 from pertools.sampling.state import Ids, SamplerState
 from pertools.sampling.tracking import DrawTracker
 from pertools.schemes import Proportional, Schedule, Scheme
-from pertools.schemes.base import MAX_EXPONENT, Floats, check_keywords, extremes, with_alpha
+from pertools.schemes.base import MAX_EXPONENT, Floats, extremes, with_alpha
 from pertools.support import processes
-from pertools.support.arrays import check_range, integers, reals, to_numpy
+from pertools.support.arrays import check_range, integers, reals
 from pertools.support.checks import fits_in_memory, real_number, whole_number
 
 DEFAULT_SCHEME = Proportional()
 NO_ROWS = Rows(np.zeros(0, np.uint8), ())
 SLOW_SCAN = 20_000  # items, from which a mass over all of them costs far more than a usual draw
-_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
-
-
 Signals = Mapping[str, ArrayLike] | None
 
 
@@ -106,13 +110,29 @@ class Observer(Protocol):
     def observe_update(self, added: int) -> None: ...
 
 
-class StorageGuard(Protocol):
-    """What a buffer's storage has to say about calls of its sampler."""
+@dataclass(frozen=True, slots=True)
+class _FastPaths:
+    """Which calls the kernels can serve alone, worked out once for a state."""
 
-    @property
-    def can_close(self) -> bool: ...
-    def check_open(self) -> None: ...
-    def check_scheme(self, scheme: Scheme) -> None: ...
+    add: bool
+    update: bool
+    draw: bool
+    moving_alpha: bool
+    max_error: float
+    default_beta: float | None  # NaN if the kernels work it out, and None if Python must
+
+    @classmethod
+    def of(cls, state: SamplerState) -> Self:
+        moving_alpha = isinstance(state.scheme.alpha, Schedule)
+        add = not (state.own_priority or state.own_mass)
+        return cls(
+            add=add,
+            update=add and not (state.native.spread.length or state.signals),
+            draw=not (state.own_mass or state.settings.has_plan or moving_alpha),
+            moving_alpha=moving_alpha,
+            max_error=state.settings.max_error,
+            default_beta=math.nan if state.compiled_beta else None,
+        )
 
 
 class Sampler:
@@ -136,18 +156,6 @@ class Sampler:
     """
 
     _recorder: Observer | None = None
-    # `_rebuild` replaces all of these at once.
-    _state: SamplerState
-    _native: Any
-    _evaluator: Evaluator
-    _default_beta: float | None  # NaN if the kernels work it out, and None if Python must
-    _max_error: float
-    _compiled_add: bool
-    _compiled_update: bool
-    _compiled_draw: bool
-    _moving_alpha: bool
-    tracks_episodes: bool
-    links: Any  # With `episodes`, each slot's `Link`. Read it under the lock.
 
     def __init__(
         self,
@@ -174,14 +182,10 @@ class Sampler:
     def _start(self, scheme: Scheme, history: SamplerHistory, tracker: DrawTracker | None) -> None:
         self.lock = processes.fork_safe_lock()  # Hold it to make several calls as one.
         self._recorder, self._tracker = None, tracker
-        self._guard: StorageGuard | None = None
-        self._guarded = self._is_silent_copy = self._shares_stream = self._scan_noted = False
+        self._owners, self._scan_noted = Owners(), False
         self._rebuild(scheme, history)
         self.episodes = history.episodes
         self.slot_mask = self._state.slot_mask  # An id's low bits are its slot.
-        processes.call_in_child(self)
-        if processes.is_being_spawned():
-            self.after_fork()
 
     def _rebuild(
         self,
@@ -197,26 +201,13 @@ class Sampler:
         state = SamplerState(
             scheme, history, by_recency=by_recency or needs_recency(plan), with_pins=with_pins
         )
-        evaluator, settings = Evaluator(state), state.settings
+        evaluator, fast = Evaluator(state), _FastPaths.of(state)
         if self._tracker is not None:
             self._tracker.connect(state)
-        state.native.drawn = self.drawn if hasattr(self, "_native") else 0
-        moving_alpha = isinstance(scheme.alpha, Schedule)
-        compiled_add = not (state.own_priority or state.own_mass)
-        vars(self).update(
-            _state=state,
-            _native=state.native,
-            _evaluator=evaluator,
-            # What the usual calls need to know, as plain attributes because those are fastest.
-            _default_beta=math.nan if state.compiled_beta else None,
-            _max_error=settings.max_error,
-            _compiled_add=compiled_add,
-            _compiled_update=compiled_add and not (state.native.spread.length or state.signals),
-            _compiled_draw=not (state.own_mass or settings.has_plan or moving_alpha),
-            _moving_alpha=moving_alpha,
-            tracks_episodes=state.follows is not None or state.links is not None,
-            links=state.links,
-        )
+        native = state.native
+        native.drawn = self.drawn if hasattr(self, "_native") else 0
+        self.tracks_episodes = state.follows is not None or state.links is not None
+        self._state, self._native, self._evaluator, self._fast = state, native, evaluator, fast
 
     @property
     def capacity(self) -> int:
@@ -287,6 +278,11 @@ class Sampler:
         """Stored items that are not held back."""
         return self._native.drawable
 
+    @property
+    def links(self) -> Any:
+        """With `episodes`, each slot's `Link`. Read it under the lock."""
+        return self._state.links
+
     def __len__(self) -> int:
         return self._native.size
 
@@ -312,7 +308,7 @@ class Sampler:
                 their declared values, and a name that the scheme does not declare is ignored.
             pinned: True keeps it from eviction. The default is False.
         """
-        self._check_no_storage()
+        self._owners.check_no_storage()
         with self.lock:
             new_id: Any = self.add_row(NO_ROWS, [], error, drawable, signals, pinned)
         return Placement(new_id & self.slot_mask, new_id)
@@ -343,7 +339,7 @@ class Sampler:
         n = whole_number("n", n)
         fits_in_memory(f"adding {n:,} items at once", 16 * n, "add them in parts")
         if n:
-            self._check_no_storage()
+            self._owners.check_no_storage()
         with self.lock:
             ids: Any = self.extend_rows(
                 NO_ROWS, [], n, errors, drawable, ends, follows, signals, pinned
@@ -363,12 +359,12 @@ class Sampler:
 
         It returns None, and changes nothing, if the item needs converting first.
         """
-        if self._guarded:
-            self._check_change()
-        if self._compiled_add and drawable is True and signals is None and pinned is False:
+        if self._owners.need_checks:
+            self._owners.check_change()
+        if self._fast.add and drawable is True and signals is None and pinned is False:
             if error is not None and not isinstance(error, float | np.float32):
                 error = reals(error, "error", 1, "item")[0]
-            if error is None or abs(float(error)) <= self._max_error:
+            if error is None or abs(float(error)) <= self._fast.max_error:
                 new_id = bridge.add.run(
                     self._native, rows, item, math.nan if error is None else error
                 )
@@ -390,9 +386,9 @@ class Sampler:
         pinned: bool = False,
     ) -> Ids | None:
         """Like `add_row`, for n items with a leading axis or, for None, one without."""
-        if self._guarded:
-            self._check_change()
-        _check_signals(signals)
+        if self._owners.need_checks:
+            self._owners.check_change()
+        check_signals(signals)
         flags = (DRAWABLE if drawable else 0) | (PINNED if self._ready_to_pin(pinned) else 0)
         count, state, evaluator = 1 if n is None else n, self._state, self._evaluator
         if count and self._native.pinned == self.capacity:
@@ -402,7 +398,7 @@ class Sampler:
             )
         errors = None if errors is None else as_errors(errors, count, "item")
         ids, given = np.empty(count, np.int64), NOTHING_GIVEN
-        if count and (not self._compiled_add or (signals and state.signals)):
+        if count and (not self._fast.add or (signals and state.signals)):
             if errors is not None:
                 given = evaluator.for_errors(None, errors, signals)
             elif state.own_mass or signals:
@@ -442,7 +438,7 @@ class Sampler:
             previous: For each, the id of its previous step, or -1 for none.
         """
         with self.lock:
-            self._check_change()
+            self._owners.check_change()
             checked, earlier = self._issued(ids), integers(previous, "previous")
             if len(earlier) != len(checked):
                 raise ValueError(f"previous must hold {len(checked)} ids, not {len(earlier)}")
@@ -461,17 +457,20 @@ class Sampler:
             _, ids, weights, probabilities = self.sample_rows(NO_ROWS, n, beta)
         return Draw(ids & self.slot_mask, ids, weights, probabilities)
 
-    def sample_rows(self, rows: Rows, n: int, beta: float | None) -> tuple[Any, ...]:
-        """For a buffer, which holds the lock: (data from `rows`, ids, weights, probabilities)."""
-        if self._guarded:
-            self._check_draw()
+    def sample_rows(self, rows: Rows, n: int, beta: float | None, kind: type = tuple) -> Any:
+        """For a buffer, which holds the lock: `sample`, with the data read in the same call.
+
+        It returns a tuple of this `kind`: (data from `rows`, ids, weights, probabilities).
+        """
+        if self._owners.need_checks:
+            self._owners.prepare_draw(self._state.counters)
         if type(n) is not int or not 0 < n <= rows.small_batch:
             n = whole_number("the batch size", n, 1)
             size = n * (rows.stride + BYTES_PER_SLOT)
             fits_in_memory(f"a batch of {n:,}", size, "draw a smaller one")
             rows.prepare_large_batch(n)
         if beta is None:
-            beta = self._default_beta
+            beta = self._fast.default_beta
             if beta is None:
                 beta = self._state.scheduled_beta()
         elif type(beta) is not float or not 0 <= beta <= MAX_EXPONENT:
@@ -479,13 +478,13 @@ class Sampler:
         recorder = self._recorder
         if recorder is not None and recorder.waiting:
             recorder.observe()
-        if not self._compiled_draw:
+        if not self._fast.draw:
             self._note_scan()
             self._prepare_draw()
-        batch = bridge.sample.run(self._native, rows, n, beta)
+        batch = bridge.sample.run(self._native, rows, n, beta, kind)
         if type(batch) is int:
             raise MemoryError if batch == NO_MEMORY else self._too_few(n)
-        if self._moving_alpha:
+        if self._fast.moving_alpha:
             self._follow_alpha()
         if recorder is not None:
             if recorder.wants_batches:
@@ -496,9 +495,9 @@ class Sampler:
 
     def check_sample(self, n: int) -> None:
         """Under the lock: raise what a draw of `n` items would, and draw nothing."""
-        if self._guarded:
-            self._check_draw()
-        if not self._compiled_draw:
+        if self._owners.need_checks:
+            self._owners.prepare_draw(self._state.counters)
+        if not self._fast.draw:
             self._prepare_draw()
         distinct = self.scheme.draw == "without_replacement"
         if self.drawable < self.min_size or (distinct and n > self._state.count_possible(n)):
@@ -506,7 +505,7 @@ class Sampler:
 
     def _prepare_draw(self) -> None:
         """Do what only Python can: follow α, ask for the plan, and evaluate masses."""
-        if self._moving_alpha:
+        if self._fast.moving_alpha:
             self._follow_alpha()
         state = self._state
         if state.settings.has_plan and self._native.drawable and not self._evaluator.follow_plan():
@@ -563,14 +562,13 @@ class Sampler:
             seed: As for a new sampler, whose stream this then is.
         """
         with self.lock:
-            self._check_open()
-            self._state.counters.random, self._shares_stream = stream_position(seed), False
+            self._owners.check_open()
+            self._state.counters.random, self._owners.shares_stream = stream_position(seed), False
 
     @property
     def random_position(self) -> int:
         """Where the random stream stands."""
-        if self._shares_stream:
-            self._leave_shared_stream()
+        self._owners.leave_shared_stream(self._state.counters)
         return self._state.counters.random
 
     # Updating
@@ -593,11 +591,15 @@ class Sampler:
             signals: For each of the scheme's signals that it names, a number an item. The others
                 stay, and a name that the scheme does not declare is ignored.
         """
+        self.update_rows(ids, errors, reduce, signals)
+
+    def update_rows(self, ids: Any, errors: Any, reduce: str | None, signals: Any) -> None:
+        """For a buffer: `update` without keywords, which slow a call."""
         with self.lock:
-            if self._guarded:
-                self._check_change()
+            if self._owners.need_checks:
+                self._owners.check_change()
             if (
-                not self._compiled_update
+                not self._fast.update
                 or reduce is not None
                 or (signals is not None and type(signals) is not dict)
                 or bridge.update.run(self._native, ids, errors, None, None, None)
@@ -633,7 +635,7 @@ class Sampler:
     ) -> tuple[Ids, Any, Given]:
         """An update's arrays as the kernels take them. Nothing changes."""
         if signals is not None:
-            _check_signals(signals)
+            check_signals(signals)
             if errors is None:
                 ids = self._issued(ids)
                 some = len(ids) and self._state.signals
@@ -642,16 +644,16 @@ class Sampler:
                     None,
                     self._evaluator.without_errors(ids, None, signals) if some else NOTHING_GIVEN,
                 )
-        ids = _as_ids(ids)
+        ids = as_ids(ids)
         errors = as_errors(errors, len(ids), "id", reduce)
-        if self._compiled_update or not len(ids):
+        if self._fast.update or not len(ids):
             return ids, errors, NOTHING_GIVEN
         return ids, errors, self._evaluator.for_errors(ids, errors, signals)
 
     def check_update(self, ids: Any, errors: Any, signals: Signals = None) -> None:
         """Under the lock: raise what `update` would for these `ids`, `errors` and `signals`."""
-        if self._guarded:
-            self._check_change()
+        if self._owners.need_checks:
+            self._owners.check_change()
         ids, errors, given = self._evaluate_update(ids, errors, None, signals)
         if not would_update.run(self._native, ids, errors, *given):
             self._refuse(ids, errors, given)
@@ -726,7 +728,7 @@ class Sampler:
             self._edit(REMOVE, self._state.ids_in(self.stored_slots()))
 
     def _edit(self, action: int, ids: Ids, priorities: Floats | None = None) -> None:
-        self._check_change()
+        self._owners.check_change()
         edit.run(self._native, action, ids, priorities)
 
     def set_scheme(self, scheme: Scheme) -> None:
@@ -736,10 +738,10 @@ class Sampler:
             scheme: The new scheme. A schedule that is equal in both goes on.
         """
         with self.lock:
-            self._check_change()
+            self._owners.check_change()
             checked_scheme(scheme)
-            if self._guard is not None:
-                self._guard.check_scheme(scheme)
+            if self._owners.storage is not None:
+                self._owners.storage.check_scheme(scheme)
             self._rebuild(scheme, carried_over(self._state.history(), self.scheme, scheme))
 
     @property
@@ -752,7 +754,7 @@ class Sampler:
         steps = whole_number("steps", progress[0], 0, 2**62)
         alpha, beta = (whole_number("a schedule's start", at, 0, steps) for at in progress[1:])
         with self.lock:
-            self._check_change()
+            self._owners.check_change()
             history = replace(self._state.history(), origins=(alpha, beta))
             self._rebuild(self.scheme, history.with_counters(steps=steps))
 
@@ -765,7 +767,7 @@ class Sampler:
             ids: Any integers.
         """
         with self.lock:
-            return self._state.stored(_as_ids(ids))
+            return self._state.stored(as_ids(ids))
 
     def slots(self, ids: ArrayLike) -> Ids:
         """The slots of stored items.
@@ -774,7 +776,7 @@ class Sampler:
             ids: The items. One that has left is an error.
         """
         with self.lock:
-            checked = _as_ids(ids)
+            checked = as_ids(ids)
             stored = self._state.stored(checked)
             if not stored.all():
                 self._issued(checked)
@@ -786,7 +788,7 @@ class Sampler:
 
     def still_stored(self, ids: ArrayLike) -> NDArray[np.bool_]:
         """Under the lock, before a change to items: `contains`, for `ids` that must be issued."""
-        self._check_change()
+        self._owners.check_change()
         return self._state.stored(self._issued(ids))
 
     def stored_slots(self) -> Ids:
@@ -844,7 +846,7 @@ class Sampler:
         return pd.DataFrame(self.columns())
 
     def _issued(self, ids: Any) -> Ids:
-        checked = _as_ids(ids)
+        checked = as_ids(ids)
         issued = self._state.issued(checked)
         if not issued.all():
             position = int(issued.argmin())
@@ -891,71 +893,27 @@ class Sampler:
             if (recorder := survivor()) is not None:  # Only one that outlives this needs to know.
                 recorder.detach(self)
 
-    # Other owners: compiled code, a buffer's storage, and child processes
+    # Other owners: compiled code, and a buffer's storage
 
     def for_compiled_code(self) -> tuple[Any, int, Any]:
         """Numba calls this when the sampler is passed to a compiled function."""
         state, name = self._state, type(self.scheme).__name__
-        own_methods = (
-            not self._compiled_add or state.settings.has_plan or self._native.spread.length
-        )
+        own_methods = not self._fast.add or state.settings.has_plan or self._native.spread.length
         for needs_python, reason in (
             (own_methods, f"{name} has methods of its own, which are Python"),
-            (self._moving_alpha, "its alpha is a schedule, and each change rebuilds the tree"),
+            (self._fast.moving_alpha, "its alpha is a schedule, and each change rebuilds the tree"),
             (not state.compiled_beta, "its beta is a schedule other than Linear"),
             (self._tracker is not None, "it has a recorder"),
         ):
             if needs_python:
                 raise ValueError(f"this sampler cannot be passed to compiled code: {reason}")
-        self._check_draw()
-        self._native.has_storage = self._guard is not None
+        self._owners.prepare_draw(self._state.counters)
+        self._native.has_storage = self._owners.storage is not None
         return self, ctypes.addressof(self._native), state
 
     def serve_storage(self, guard: StorageGuard) -> None:
         """Belong to a buffer from now on, whose storage, `guard`, is asked before each change."""
-        self._guard = guard
-        self._guarded |= guard.can_close
-
-    def after_fork(self) -> None:
-        """Note that this is now a child process's copy."""
-        self._guarded = self._is_silent_copy = self._shares_stream = True
-
-    def _check_no_storage(self) -> None:
-        if self._guard is not None:
-            raise ValueError(
-                "this sampler belongs to a buffer, where a slot needs an item: call the buffer's "
-                "own add or extend"
-            )
-
-    def _check_open(self) -> None:
-        if self._guard is not None and self._guard.can_close:
-            self._guard.check_open()
-
-    def _check_change(self) -> None:
-        self._check_open()
-        if self._is_silent_copy and not processes.is_being_spawned():
-            self._is_silent_copy = False
-            warnings.warn(
-                "this process has a private copy of its parent's buffer, so the parent will not "
-                "see the change; to share one buffer, use pertools.serve(buffer)",
-                RuntimeWarning,
-                stacklevel=4,
-            )
-
-    def _check_draw(self) -> None:
-        self._check_open()
-        if self._shares_stream:
-            self._leave_shared_stream()
-
-    def _leave_shared_stream(self) -> None:
-        """Workers of a DataLoader start as equal copies, and would draw equal batches."""
-        self._shares_stream, seed, counters = (
-            False,
-            processes.data_loader_seed(),
-            self._state.counters,
-        )
-        if seed is not None:
-            counters.random = stream_position([counters.random % 2**64, seed])
+        self._owners.serve(guard)
 
     # Saving
 
@@ -989,48 +947,3 @@ class Sampler:
             raise ValueError("the saved sampler is damaged: it follows items that it lacks")
         self._start(checked_scheme(saved["scheme"]), history, tracker)
         self.attach(saved["recorder"])
-
-
-def checked_scheme(scheme: Scheme) -> Scheme:
-    if isinstance(scheme, type) and issubclass(scheme, Scheme):
-        raise TypeError(f"scheme must be an instance: write {scheme.__name__}(), with brackets")
-    if not isinstance(scheme, Scheme):
-        raise TypeError(f"scheme must be a Scheme such as Proportional(), not {scheme!r}")
-    check_keywords(scheme)  # A subclass may have replaced __post_init__.
-    return scheme
-
-
-def as_errors(errors: Any, count: int, per: str, reduce: str | None = None) -> Floats:
-    """One float64 error for each of `count` items, which a message calls `per`."""
-    if reduce is not None:
-        if reduce not in ("mean", "max"):
-            raise ValueError(f"reduce must be 'mean', 'max' or None, not {reduce!r}")
-        several = to_numpy(errors, "errors")
-        if several.ndim > 1 and not len(several):
-            errors = several.ravel()
-        elif several.ndim > 1 and several.size and several.dtype.kind in "fiub":
-            # Sizes, not signed errors, which would cancel.
-            sizes = np.abs(several.astype(np.float64)).reshape(len(several), -1)
-            errors = sizes.mean(axis=1) if reduce == "mean" else sizes.max(axis=1)
-    elif type(errors) is np.ndarray and errors.shape == (count,) and errors.dtype.kind == "f":
-        return errors if is_plain_vector(errors, _FLOAT64) else errors.astype(_FLOAT64, "C")
-    return reals(errors, "errors", count, per)
-
-
-def _check_signals(signals: Any) -> None:
-    if not isinstance(signals, dict | Mapping | None):
-        raise TypeError(f"signals must be a dict such as {{'std': stds}}, not {signals!r:.60}")
-
-
-def _as_ids(ids: Any) -> Ids:
-    return ids if is_plain_vector(ids, _INT64) else integers(ids, "ids")
-
-
-def stream_position(seed: Any) -> int:
-    """A position in the kernels' random stream, from anything that seeds NumPy."""
-    try:
-        if isinstance(seed, bool):
-            raise TypeError
-        return int(np.random.default_rng(seed).integers(-(2**63), 2**63))
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"seed must be None or an integer from 0 up, not {seed!r}") from None

@@ -199,7 +199,8 @@ class SamplerState:
     def _enable_hooks(self) -> None:
         """Only those that this scheme can reach, since each takes time to compile."""
         native, settings, enable = self.native, self.settings, self.native.hooks.enable
-        enable(slots.insert, masses.refresh, draws.draw_batch, draws.draw_uniformly)
+        enable(slots.insert, masses.refresh)
+        enable(draws.choose_slots, draws.finish_draw, draws.draw_uniformly)
         if settings.evict_lowest:
             enable(slots.choose_victims)
         if native.keys.length:
