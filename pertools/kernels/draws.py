@@ -1,5 +1,7 @@
 """Drawing a batch with replacement, and its importance-sampling weights."""
 
+from pertools.kernels.rows import SHARED_DRAWS
+from pertools.kernels.sharing import is_worth_sharing, join_helpers, start_helpers, take_turn
 from pertools.kernels.state import (
     BAD_VALUE,
     BY_BATCH,
@@ -34,7 +36,7 @@ FLOAT32_MAX = 3.4028234663852886e38
 @hook
 def choose_slots(state: State, slots: Ints, probabilities: Floats) -> int:
     """The first half of a draw of any size. Returns 0 or a failure. Only the stream moves on."""
-    n, hooks, quantiles = len(slots), state.hooks, scratch_floats()
+    n, hooks = len(slots), state.hooks
     if state.drawable < state.min_size:
         return TOO_FEW
     if len(state.fade.records):
@@ -43,13 +45,44 @@ def choose_slots(state: State, slots: Ints, probabilities: Floats) -> int:
         status = hooks.draw_planned(state, slots, probabilities)
         if status:
             return status
-    for first in range(0, 0 if hooks.draw_planned else n, CHUNK):
-        count = n - first if n - first < CHUNK else CHUNK
-        draw_quantiles(state, part(quantiles, 0, count), first, n)
-        draw_by_mass(state, quantiles, part(slots, first, count), part(probabilities, first, count))
+    else:
+        if is_worth_sharing(state.sharing, n >= SHARED_DRAWS):
+            hooks.draw_in_threads(state, slots, probabilities)
+        else:
+            for first in range(0, n, CHUNK):
+                _draw_chunk(state, slots, probabilities, first)
+        state.count.random += n
     for i in range(n if n < AHEAD else AHEAD):
         prefetch(address_of(state.records[slots[i]]))
     return 0
+
+
+@kernel
+def _draw_chunk(state: State, slots: Ints, probabilities: Floats, first: int) -> int:
+    """Fill one chunk of a batch, and return its length. It writes nothing else."""
+    quantiles, count = scratch_floats(), len(slots) - first if len(slots) - first < CHUNK else CHUNK
+    draw_quantiles(state, part(quantiles, 0, count), first, len(slots))
+    draw_by_mass(state, quantiles, part(slots, first, count), part(probabilities, first, count))
+    return count
+
+
+@hook
+def draw_in_turns(state: State) -> int:
+    """Draw shared chunks until none is left, and return how many places. Threads start here."""
+    slots, drawn = state.shared_slots, 0
+    while True:
+        first = take_turn(state.sharing, CHUNK)
+        if first >= len(slots):
+            return drawn
+        drawn += _draw_chunk(state, slots, state.shared_probabilities, first)
+
+
+@hook
+def draw_in_threads(state: State, slots: Ints, probabilities: Floats) -> None:
+    state.shared_slots, state.shared_probabilities = slots, probabilities
+    routine = address_of(state.hooks.draw_in_turns)
+    start_helpers(state.sharing, routine, address_of(state), len(slots) // SHARED_DRAWS)
+    join_helpers(state.sharing, state.hooks.draw_in_turns(state), len(slots))
 
 
 @hook
@@ -83,9 +116,11 @@ def _value_at(ramp: Ramp, steps: int) -> float:
 
 @kernel
 def draw_quantiles(state: State, quantiles: Floats, first: int, total: int) -> None:
-    """Where in [0, 1] the draws from `first` on fall, of a batch of `total`."""
-    position, stratified = state.count.random, state.settings.draw == STRATIFIED
-    state.count.random += len(quantiles)
+    """Where in [0, 1] the draws from `first` on fall, of a batch of `total`.
+
+    The stream stays at the batch's start; the caller moves it on afterwards.
+    """
+    position, stratified = state.count.random + first, state.settings.draw == STRATIFIED
     width = 1 / total if stratified else 1.0
     for i in range(len(quantiles)):
         quantiles[i] = (uniform(position + i) + (first + i if stratified else 0)) * width

@@ -156,6 +156,7 @@ def _with_replacement(state: State, batch: Ints) -> None:
             if quantiles[i] < share:
                 rescaled[0] = quantiles[i] / share
                 _draw_in_window(state, rescaled, part(slots, i, 1))
+    state.count.random += len(batch)
 
 
 @kernel

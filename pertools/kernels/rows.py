@@ -9,6 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pertools.kernels.sharing import (
+    Sharing,
+    is_worth_sharing,
+    join_helpers,
+    start_helpers,
+    take_turn,
+)
 from pertools.native.compile import hook, kernel
 from pertools.native.memory import (
     AHEAD,
@@ -29,14 +36,12 @@ from pertools.native.structs import (
     part,
     span_of,
 )
-from pertools.native.threads import fetch_and_add, join_thread, start_thread, thread_count
 
 SHARED_BYTES = 2**21  # A smaller batch gains less than it costs to start a thread.
-BACK_OFF = 64  # batches copied alone after one for which no other core was free
+SHARED_DRAWS = 2**14  # Likewise for the descent of a batch.
 _TURN_BYTES = 2**16  # what a thread takes at a time
 _PREFETCHED_BYTES = 512  # The hardware follows a longer row on its own.
 _ROWS_AT_ONCE = max(AHEAD // 15, 2)
-_LARGEST_SMALL_BATCH = 65536
 
 OTHER, FLOAT32, FLOAT64, INT64, BOOL = range(5)  # which Python scalars a field takes as they are
 _SCALAR_KINDS = {"float32": FLOAT32, "float64": FLOAT64, "int64": INT64, "bool": BOOL}
@@ -53,7 +58,7 @@ class RowField(Structure):
 
 
 class GatherHooks(HookTable):
-    _fields_ = int_fields("gather_in_threads take_turns")
+    _fields_ = int_fields("gather_in_threads copy_in_turns")
 
 
 class Rows(Structure):
@@ -74,9 +79,8 @@ class Rows(Structure):
         ("lead", c_int64),  # rows to have on their way from memory
         ("template", c_int64),  # the address of a dict of the keys, or 0
         ("hooks", GatherHooks),
-        *int_fields("threads back_off"),
+        ("sharing", Sharing),
         ("shared_slots", Ints),  # of the batch that threads are copying
-        ("next_place", c_int64 * 1),
     )
 
     def __init__(
@@ -108,15 +112,12 @@ class Rows(Structure):
         self.template = id(template) if keys else 0
         self._alive = data, list(fields), table, template, shapes
         # A larger batch needs `prepare_large_batch`, and a check that it fits in memory.
-        self.small_batch = min(_LARGEST_SMALL_BATCH, (SHARED_BYTES - 1) // max(self.stride, 1))
+        self.small_batch = min(SHARED_DRAWS - 1, (SHARED_BYTES - 1) // max(self.stride, 1))
 
     def prepare_large_batch(self, n: int) -> None:
         """Let threads share the copying from now on, if a batch of n is worth it."""
-        if not self.threads and n * self.stride >= SHARED_BYTES:
-            threads = thread_count()
-            if threads > 1:
-                self.hooks.enable(gather_in_threads, take_turns)
-            self.threads = threads
+        if n * self.stride >= SHARED_BYTES:
+            self.sharing.prepare(self.hooks, gather_in_threads, copy_in_turns)
 
 
 @kernel
@@ -149,11 +150,9 @@ def gather(rows: Rows, slots: Ints, asked: int) -> None:
 
     The first `asked` of them are on their way from memory already.
     """
-    large = rows.threads > 1 and len(slots) * rows.stride >= SHARED_BYTES
-    if large and rows.back_off == 0:
+    if is_worth_sharing(rows.sharing, len(slots) * rows.stride >= SHARED_BYTES):
         rows.hooks.gather_in_threads(rows, slots)
     elif rows.extent:
-        rows.back_off -= large
         _copy_rows(rows, slots, 0, asked)
 
 
@@ -183,11 +182,11 @@ def zero_missing(rows: Rows, slots: Ints) -> None:
 
 
 @hook
-def take_turns(rows: Rows) -> int:
+def copy_in_turns(rows: Rows) -> int:
     """Copy shared rows until none is left, and return how many. Threads start here."""
     slots, turn, copied = rows.shared_slots, _TURN_BYTES // rows.stride + 1, 0
     while True:
-        first = fetch_and_add(rows.next_place, turn)
+        first = take_turn(rows.sharing, turn)
         if first >= len(slots):
             return copied
         stop = min(first + turn, len(slots))
@@ -197,13 +196,6 @@ def take_turns(rows: Rows) -> int:
 
 @hook
 def gather_in_threads(rows: Rows, slots: Ints) -> None:
-    """A thread that starts late, or cannot start, leaves its turns to the others."""
-    rows.shared_slots, rows.next_place[0] = slots, 0
-    handles, started, routine = scratch_ints(), 0, address_of(rows.hooks.take_turns)
-    for _ in range(min(rows.threads - 1, len(slots) * rows.stride // SHARED_BYTES)):
-        started += start_thread(address_of(handles) + 8 * started, routine, address_of(rows))
-    copied = rows.hooks.take_turns(rows)
-    # If one side did all the work the cores are busy, and waiting for a thread costs a time slice.
-    rows.back_off = BACK_OFF if copied == 0 or copied == len(slots) else 0
-    for thread in range(started):
-        join_thread(handles[thread])
+    rows.shared_slots, wanted = slots, len(slots) * rows.stride // SHARED_BYTES
+    start_helpers(rows.sharing, address_of(rows.hooks.copy_in_turns), address_of(rows), wanted)
+    join_helpers(rows.sharing, rows.hooks.copy_in_turns(rows), len(slots))

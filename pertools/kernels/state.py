@@ -4,6 +4,7 @@ from ctypes import Structure, c_double, c_int32, c_int64, c_uint8, c_uint32
 from typing import Any
 
 from pertools.kernels.ranks import RankIndex
+from pertools.kernels.sharing import Sharing
 from pertools.kernels.trees import Bitset, Tree
 from pertools.native.compile import kernel
 from pertools.native.structs import (
@@ -122,7 +123,7 @@ class Plan(Structure):
 class Hooks(HookTable):
     _fields_ = (
         *int_fields("insert choose_victims refresh other_masses refresh_keys mark_dirty spread"),
-        *int_fields("choose_slots finish_draw draw_uniformly"),
+        *int_fields("choose_slots finish_draw draw_uniformly draw_in_threads draw_in_turns"),
         *int_fields("draw_planned least_probability probabilities_of"),
         *int_fields("reindex slots_at_ranks ranks_of_slots"),
         *int_fields("track_arrival track_departure track_batch"),
@@ -165,6 +166,9 @@ class State(Structure):
         ("victims", Tree),  # Its lowest leaf is the next to be evicted.
         ("ranks", RankIndex),
         ("recency", RankIndex),
+        ("sharing", Sharing),
+        ("shared_slots", Ints),  # of the batch that threads are drawing
+        ("shared_probabilities", Floats),
     )
 
 

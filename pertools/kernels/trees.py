@@ -73,6 +73,16 @@ def compact(values: Ints, count: int) -> int:
 
 
 @kernel
+def _one_of_each_node(cells: Ints, count: int) -> int:
+    """Keep one of each run of siblings, as a large stratified batch has. Returns how many."""
+    kept, last = 0, -1
+    for i in range(count):
+        cells[kept] = cell = cells[i]
+        kept, last = kept + (cell >> 3 != last), cell >> 3
+    return kept
+
+
+@kernel
 def repair(tree: Tree, leaves: Ints) -> None:
     """Bring the tree up to date after these leaves were written. Repeats are harmless."""
     depth, kind, count = tree.depth, tree.kind, len(leaves)
@@ -96,6 +106,8 @@ def repair(tree: Tree, leaves: Ints) -> None:
                 node = nodes[i] >> 3
                 above[i] = node
                 parents[node] = node_sum(children, node * FAN)
+            if count > FAN and 0 <= above[count - 1] - above[0] < 6 * count:
+                count = _one_of_each_node(above, count)
         nodes = above
     if depth:
         root = tree.levels[depth - 1]

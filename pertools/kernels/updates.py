@@ -15,10 +15,11 @@ from pertools.kernels.state import (
 )
 from pertools.kernels.trees import MAX_MASS
 from pertools.native.compile import entry, hook, kernel
-from pertools.native.memory import CHUNK, prefetch, scratch_floats, scratch_ints
+from pertools.native.memory import AHEAD, CHUNK, prefetch, scratch_floats, scratch_ints
 from pertools.native.structs import Floats, Ints, address_of, floats_at, part
 
 FLOAT64_MAX = sys.float_info.max
+_CACHED_BATCH = 1024
 _SPREAD_AHEAD = 16  # items whose earlier steps are on their way from memory
 
 
@@ -49,10 +50,18 @@ def are_valid(
 
 
 @kernel
+def _prefetch_later_record(state: State, ids: Ints, i: int) -> None:
+    """A short batch's records are still in the cache from its draw, and a long one's are not."""
+    if len(ids) > _CACHED_BATCH and i + AHEAD < len(ids):
+        prefetch(address_of(state.records) + 32 * (ids[i + AHEAD] & ((1 << state.slot_bits) - 1)))
+
+
+@kernel
 def _all_issued(state: State, ids: Ints) -> bool:
     records, shift, capacity = state.records, state.slot_bits, state.capacity
     mask, issued = (1 << shift) - 1, True
     for i in range(len(ids)):
+        _prefetch_later_record(state, ids, i)
         slot = ids[i] & mask
         if slot >= capacity:
             return False
@@ -81,6 +90,7 @@ def update_items(
     changed, given = scratch_ints(), part(scratch_floats(), 0, CHUNK if len(masses) else 0)
     largest, steps, count, stale = counters.max_seen, counters.steps, 0, 0
     for i in range(len(ids)):
+        _prefetch_later_record(state, ids, i)
         slot = slot_of(records, shift, ids[i])
         if slot < 0:
             stale += 1

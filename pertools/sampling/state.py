@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from pertools.kernels import ages, draws, episodes, fading, masses, plans, ranks, slots, updates
 from pertools.kernels import state as layout
+from pertools.kernels.rows import SHARED_DRAWS
 from pertools.kernels.state import DRAWABLE, HAS_ERROR, PINNED, STORED, id_in
 from pertools.kernels.trees import MAX, MAX_CAPACITY, MAX_MASS, MIN, SUM, padded
 from pertools.native.memory import Arena
@@ -230,6 +231,12 @@ class SamplerState:
             enable(plans.draw_planned, plans.probabilities_of)
             if settings.normalize == layout.BY_BUFFER:
                 enable(plans.least_probability)
+
+    def prepare_large_batch(self, n: int) -> None:
+        """Let threads share the descent from now on, if a batch of n is worth it."""
+        if n >= SHARED_DRAWS:
+            native = self.native
+            native.sharing.prepare(native.hooks, draws.draw_in_threads, draws.draw_in_turns)
 
     def history(self) -> SamplerHistory:
         """Views of this state's memory, valid until it next changes."""
