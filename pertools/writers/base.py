@@ -74,6 +74,8 @@ class Writer:
         return writer
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if hasattr(self.buffer, "write_steps"):  # A client's copy has no writers.
+            raise TypeError("pass the client to the other process, and build its writer there")
         if self.buffer.writers.get(self.name) is not self:
             raise ValueError(f"this writer is no longer buffer.writers[{self.name!r}]")
         return _writer_of, (self.buffer, self.name)

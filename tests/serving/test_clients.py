@@ -373,6 +373,8 @@ def test_a_writer_goes_on_after_it_raises_an_earlier_refusal():
     buffer = pt.ReplayBuffer(9, example=example, storage=pt.Finite())
     with pt.serve(buffer) as server, server.client() as client:
         writer = pt.StepWriter(client)
+        with pytest.raises(TypeError, match="build its writer there"):
+            pickle.dumps(writer)
         client.add(example | {"tag": np.nan})
         assert len(client) == 0
         with pytest.raises(ValueError, match="must be finite"):
