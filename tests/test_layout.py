@@ -1,9 +1,12 @@
 """The rules of docs/design.md that can be read off the source."""
 
 import ast
+import graphlib
+import inspect
 import re
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -43,6 +46,9 @@ MAY_IMPORT = {
     "storage": {"support", "native", "kernels"},
     "plots": {"support"},
 }
+
+
+PUBLIC_IN_PYTHON = {"_replace", "_fields", "_asdict", "_fields_"}
 
 
 def module_name(path):
@@ -98,7 +104,53 @@ def test_a_layer_imports_only_from_those_before_it():
         wrong += [f"{module}: {name}" for name in own_uses(module) if layer(name) not in allowed]
         outside = filter(re.compile(r"(experiments|analysis|tests|docs)\b").match, USES[module])
         wrong += [f"{module}: {name}" for name in outside]
-    assert wrong == []
+    assert not wrong, "\n".join(wrong)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    def home(name):
+        while name and name not in NODES:
+            name = name.rpartition(".")[0]
+        return name
+
+    imports = {module: {*map(home, own_uses(module))} - {module, ""} for module in NODES}
+    assert set(graphlib.TopologicalSorter(imports).static_order()) == set(NODES)
+
+
+def private_names(nodes, context):
+    """Those that the code defines, for `ast.Store`, or those that it reads off an object."""
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, context):
+            name = node.attr
+        elif context is ast.Store and isinstance(node, ast.FunctionDef | ast.ClassDef):
+            name = node.name
+        elif context is ast.Store and isinstance(node, ast.Name) and type(node.ctx) is context:
+            name = node.id
+        else:
+            continue
+        if re.fullmatch(r"_[^_]\w*", name) and name not in PUBLIC_IN_PYTHON:
+            yield name
+
+
+def test_private_names_stay_in_their_package():
+    owners = {}
+    for module, nodes in NODES.items():
+        for name in private_names(nodes, ast.Store):
+            owners.setdefault(name, set()).add(layer(module))
+    wrong = []
+    for module, nodes in NODES.items():
+        own = layer(module)
+        read = private_names(nodes, ast.Load)
+        wrong += [f"{module}: {name}" for name in read if own not in owners.get(name, [own])]
+        imported = (name for name in own_uses(module) if layer(name) not in (own, "_moved"))
+        wrong += [f"{module}: {name}" for name in imported if re.search(r"\._\w*[^_]\b", name)]
+    assert not wrong, "\n".join(wrong)
+
+
+def test_only_native_reaches_into_numba_numpy_or_cpython():
+    inside = re.compile(r"numba\.core|llvmlite|numpy\._[^_]|ctypes\.pythonapi")
+    users = {layer(module) for module, names in USES.items() if any(map(inside.match, names))}
+    assert users == {"native"}
 
 
 def names_of(topic):
@@ -112,6 +164,27 @@ def names_of(topic):
 def test_the_reference_lists_every_name(topic):
     page = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
     assert [name for name in names_of(topic) if f"| `{name}` |" not in page] == [], "python -m docs"
+
+
+@pytest.mark.parametrize("topic", reference.TOPICS, ids=lambda topic: topic.title)
+def test_a_public_docstring_names_each_argument(topic):
+    missing = []
+    for name in names_of(topic):
+        value = getattr(import_module(topic.module), name)
+        calls = {name: value}
+        if inspect.isclass(value):
+            methods = inspect.getmembers(value, inspect.isroutine)
+            calls |= {f"{name}.{key}": method for key, method in methods if key[0] != "_"}
+        for label, call in calls.items():
+            is_ours = (getattr(call, "__module__", None) or "").startswith("pertools")
+            if is_ours and callable(call) and Exception not in getattr(call, "__mro__", ()):
+                text = inspect.getdoc(call) or ""
+                arguments = set(inspect.signature(call).parameters) - {"self", "args", "kwargs"}
+                if not text or (
+                    ":meta private:" not in text and arguments - set(re.findall(r"\w+", text))
+                ):
+                    missing.append(label)
+    assert not missing, "\n".join(missing)
 
 
 def test_every_public_name_has_a_topic_and_is_known_to_type_checkers():

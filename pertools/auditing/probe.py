@@ -1,7 +1,6 @@
 """Calls a subject, and trusts neither what comes back nor that anything does."""
 
 import copy
-import ctypes
 import inspect
 import reprlib
 import threading
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 
 from pertools.auditing.oracle import Floats, Ints, Signals
 from pertools.auditing.report import Fault
+from pertools.native.cpython import raise_in_thread
 from pertools.support.arrays import to_numpy
 
 _TICK = 0.1
@@ -56,9 +56,7 @@ class Watchdog:
                 watched, since = self.calls, now
             elif now - since > self.patience:
                 self.fired, since = True, now
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(thread), ctypes.py_object(Hang)
-                )
+                raise_in_thread(thread, Hang)
 
 
 class Subject(Protocol):

@@ -103,6 +103,11 @@ def leak(value: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
+def raise_in_thread(thread: int, exception: type[BaseException]) -> None:
+    """The thread of this identifier raises it at its next Python instruction."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(exception))
+
+
 def _interpreter(emit: Emitter) -> Any:
     module, name = emit.builder.module, "pertools_interpreter"
     return module.globals.get(name) or ir.GlobalVariable(module, I8, name)

@@ -261,7 +261,10 @@ class Sampler:
 
     @property
     def last_step(self) -> int:
-        """The id of the step that the next item follows unless it says otherwise, or -1."""
+        """The id of the step that the next item follows unless it says otherwise, or -1.
+
+        :meta private:
+        """
         return self._state.counters.last_id
 
     @last_step.setter
@@ -280,7 +283,10 @@ class Sampler:
 
     @property
     def links(self) -> Any:
-        """With `episodes`, each slot's `Link`. Read it under the lock."""
+        """With `episodes`, each slot's `Link`. Read it under the lock.
+
+        :meta private:
+        """
         return self._state.links
 
     def __len__(self) -> int:
@@ -358,6 +364,8 @@ class Sampler:
         """For a buffer, which holds the lock: `add`, with `item` copied to `rows` in the same call.
 
         It returns None, and changes nothing, if the item needs converting first.
+
+        :meta private:
         """
         if self._owners.need_checks:
             self._owners.check_change()
@@ -385,7 +393,10 @@ class Sampler:
         signals: Signals = None,
         pinned: bool = False,
     ) -> Ids | None:
-        """Like `add_row`, for n items with a leading axis or, for None, one without."""
+        """Like `add_row`, for n items with a leading axis or, for None, one without.
+
+        :meta private:
+        """
         if self._owners.need_checks:
             self._owners.check_change()
         check_signals(signals)
@@ -461,6 +472,8 @@ class Sampler:
         """For a buffer, which holds the lock: `sample`, with the data read in the same call.
 
         It returns a tuple of this `kind`: (data from `rows`, ids, weights, probabilities).
+
+        :meta private:
         """
         if self._owners.need_checks:
             self._owners.prepare_draw(self._state.counters)
@@ -495,7 +508,10 @@ class Sampler:
         return batch
 
     def check_sample(self, n: int) -> None:
-        """Under the lock: raise what a draw of `n` items would, and draw nothing."""
+        """Under the lock: raise what a draw of `n` items would, and draw nothing.
+
+        :meta private:
+        """
         if self._owners.need_checks:
             self._owners.prepare_draw(self._state.counters)
         if not self._fast.draw:
@@ -568,7 +584,10 @@ class Sampler:
 
     @property
     def random_position(self) -> int:
-        """Where the random stream stands."""
+        """Where the random stream stands.
+
+        :meta private:
+        """
         self._owners.leave_shared_stream(self._state.counters)
         return self._state.counters.random
 
@@ -595,7 +614,10 @@ class Sampler:
         self.update_rows(ids, errors, reduce, signals)
 
     def update_rows(self, ids: Any, errors: Any, reduce: str | None, signals: Any) -> None:
-        """For a buffer: `update` without keywords, which slow a call."""
+        """For a buffer: `update` without keywords, which slow a call.
+
+        :meta private:
+        """
         with self.lock:
             if self._owners.need_checks:
                 self._owners.check_change()
@@ -652,7 +674,10 @@ class Sampler:
         return ids, errors, self._evaluator.for_errors(ids, errors, signals)
 
     def check_update(self, ids: Any, errors: Any, signals: Signals = None) -> None:
-        """Under the lock: raise what `update` would for these `ids`, `errors` and `signals`."""
+        """Under the lock: raise what `update` would for these `ids`, `errors` and `signals`.
+
+        :meta private:
+        """
         if self._owners.need_checks:
             self._owners.check_change()
         ids, errors, given = self._evaluate_update(ids, errors, None, signals)
@@ -788,12 +813,18 @@ class Sampler:
             return checked & self.slot_mask
 
     def still_stored(self, ids: ArrayLike) -> NDArray[np.bool_]:
-        """Under the lock, before a change to items: `contains`, for `ids` that must be issued."""
+        """Under the lock, before a change to items: `contains`, for `ids` that must be issued.
+
+        :meta private:
+        """
         self._owners.check_change()
         return self._state.stored(self._issued(ids))
 
     def stored_slots(self) -> Ids:
-        """The slots that hold an item, in rising order."""
+        """The slots that hold an item, in rising order.
+
+        :meta private:
+        """
         return self._state.slots_with(STORED)
 
     def ids(self, positions: ArrayLike | None = None) -> Ids:
@@ -897,7 +928,10 @@ class Sampler:
     # Other owners: compiled code, and a buffer's storage
 
     def for_compiled_code(self) -> tuple[Any, int, Any]:
-        """Numba calls this when the sampler is passed to a compiled function."""
+        """Numba calls this when the sampler is passed to a compiled function.
+
+        :meta private:
+        """
         state, name = self._state, type(self.scheme).__name__
         own_methods = not self._fast.add or state.settings.has_plan or self._native.spread.length
         for needs_python, reason in (
@@ -913,7 +947,10 @@ class Sampler:
         return self, ctypes.addressof(self._native), state
 
     def serve_storage(self, guard: StorageGuard) -> None:
-        """Belong to a buffer from now on, whose storage, `guard`, is asked before each change."""
+        """Belong to a buffer from now on, whose storage, `guard`, is asked before each change.
+
+        :meta private:
+        """
         self._owners.serve(guard)
 
     # Saving

@@ -114,7 +114,10 @@ class SumTree:
         return checked
 
     def for_compiled_code(self) -> tuple[Any, int, Any]:
-        """Numba calls this when the tree is passed to a compiled function."""
+        """Numba calls this when the tree is passed to a compiled function.
+
+        :meta private:
+        """
         return self, ctypes.addressof(self._forest), (self._forest, self._arena)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -77,14 +77,17 @@ class Items(Protocol):
 
 
 class BatchPlan(NamedTuple):
-    """How one batch departs from plain draws by mass."""
+    """How one batch departs from plain draws by mass.
+
+    Args:
+        uniform: Each draw is uniform with this probability, and by mass otherwise. Default: 0.
+        window: Draw uniformly from this many newest items; masses play no part. Default: None.
+        newest: The last place of the batch goes to the newest item. Default: False.
+    """
 
     uniform: float = 0.0
-    """Each draw is uniform with this probability, and by mass otherwise."""
     window: int | None = None
-    """Draw uniformly from this many newest items; masses play no part."""
     newest: bool = False
-    """The last place of the batch goes to the newest item."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,7 +171,11 @@ class Scheme:
         return self.bounded(np.abs(items.error))
 
     def mass(self, items: Items) -> Floats:
-        """Each item's share of the draws, up to a constant."""
+        """Each item's share of the draws, up to a constant.
+
+        Args:
+            items: The columns of some stored items. Return one number from 0 up for each.
+        """
         return np.where(items.priority > 0, items.priority**self.alpha, 0.0)
 
     def spread(self) -> tuple[float, ...]:
