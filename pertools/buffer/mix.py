@@ -14,7 +14,14 @@ from pertools.buffer.batch import Batch
 from pertools.buffer.buffer import Ids, ReplayBuffer
 from pertools.checkpoint import CheckpointError, archive
 from pertools.kernels import bridge
-from pertools.kernels.mixing import MAX_PARTS, PART_SHIFT, deal_places, place_draw, split_ids
+from pertools.kernels.mixing import (
+    MAX_PARTS,
+    PART_SHIFT,
+    deal_places,
+    place_draw,
+    split_ids,
+    update_parts,
+)
 from pertools.sampling import NO_ROWS, as_errors, stream_position
 from pertools.sampling.evaluator import is_plain_vector
 from pertools.schemes import Scheme
@@ -28,7 +35,7 @@ from pertools.support.checks import fits_in_memory, one_of, real_number, whole_n
 from pertools.support.files import file_path
 
 VERSION = 1
-_INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
+_INT64, _FLOAT32, _FLOAT64 = map(np.dtype, (np.int64, np.float32, np.float64))
 _SMALL_BATCH = 4096  # A larger one is held against the memory limit.
 _OWN_STREAM = 0x5DEECE66D1CE4E5B  # A part with the same seed must not draw the same numbers.
 
@@ -64,10 +71,15 @@ class Mix:
     ) -> None:
         _check_parts(buffers)
         self._names, self._parts = list(buffers), list(buffers.values())
+        self._samplers = [part.sampler for part in self._parts]
         # Every mix takes its parts' locks in one order, so that two cannot wait for each other.
         self._locks = sorted((part.lock for part in self._parts), key=id)
         self._position, self._shares_stream = stream_position(seed) ^ _OWN_STREAM, False
         self._layouts: list[Layout | None] = []
+        self._packed: Any = None
+        # Scratch of `sample`.
+        self._counts = np.empty(len(self._parts), _INT64)
+        self._places = self._addresses = np.empty(0, _INT64)
         self.shares = dict.fromkeys(buffers, 1.0) if shares is None else shares
         _holding(self._locks, self._check_layouts)
         processes.call_in_child(self)
@@ -132,17 +144,19 @@ class Mix:
         if self._shares_stream:
             self._leave_shared_stream()
         parts, (shares, edges, active) = self._parts, self._shares
-        counts, places = np.empty(len(parts), _INT64), np.empty(n, _INT64)
+        if len(self._places) != n:
+            self._places, self._addresses = np.empty(n, _INT64), np.empty(n, _INT64)
+        counts, places = self._counts, self._places
         deal_places.run(edges, self._position, counts, places)
         sizes = counts.tolist()
         try:
             for p in active:
-                parts[p].sampler.check_sample(sizes[p] or 1)
+                self._samplers[p].check_sample(sizes[p] or 1)
                 if view is not None:
                     parts[p].get([], view=view)
         except ValueError as error:
             raise self._naming(p, error) from None
-        if self._packed and view is None:
+        if self._packed is not None and view is None:
             batch = self._draw_packed(n, beta, sizes, shares, places)
         else:
             drawn = []
@@ -157,19 +171,19 @@ class Mix:
         self, n: int, beta: float | None, sizes: list[int], shares: Any, places: Ids
     ) -> tuple[Any, ...]:
         """Each row is copied once, from its part's memory to its place."""
-        ids, weights, probabilities = np.empty(n, _INT64), np.empty(n, _FLOAT32), np.empty(n)
-        addresses, first = np.empty(n, _INT64), 0
+        ids, addresses, first = np.empty(n, _INT64), self._addresses, 0
+        weights, probabilities = np.empty(n, _FLOAT32), np.empty(n, _FLOAT64)
         parts: list[Any] = self._parts
         for p, size in enumerate(sizes):
             if size:
-                sampler, rows = parts[p].sampler, parts[p]._store.plain
+                sampler, rows = self._samplers[p], parts[p]._store.plain
                 _, own_ids, own_weights, own = sampler.sample_rows(NO_ROWS, size, beta)
                 place_draw.run(
-                    rows.native, p, shares[p], sampler.slot_mask, places[first:],
+                    rows.native, p, shares[p], sampler.slot_mask, places, first,
                     own_ids, own_weights, own, ids, weights, probabilities, addresses,
                 )  # fmt: skip
                 first += size
-        data = bridge.take_mixed.run(rows.native, addresses)
+        data = bridge.take_rows.run(self._packed, addresses)
         data = data if rows.keyed else rows.structure.unflatten(iter(data))
         return data, ids, weights, probabilities
 
@@ -187,9 +201,11 @@ class Mix:
                     f"{self._names[known[0]]!r} the part {self._names[p]!r} {problem}"
                 )
         # Parts whose rows are alike byte for byte. A subclass may have its own `sample`.
-        self._packed = len({tuple(layout.names) for layout in layouts if layout}) == 1 and all(
+        packed: Any = [
             type(self._parts[p]) is ReplayBuffer and self._parts[p]._store.plain for p in known
-        )
+        ]
+        alike = len({tuple(layout.names) for layout in layouts if layout}) == 1 and all(packed)
+        self._packed = packed[0].by_address() if alike else None
         self._layouts = layouts
 
     def reseed(self, seed: Any) -> None:
@@ -241,11 +257,13 @@ class Mix:
             reduce: As in `ReplayBuffer.update`.
             signals: As in `ReplayBuffer.update`. A part ignores those that it does not declare.
         """
+        plain = reduce is None and signals is None and is_plain_vector(ids, _INT64)
+        if plain and _holding(self._locks, self._update_compiled, ids, errors):
+            return
         _, places, groups = self._split(ids)
-        n, calls = len(places), []
-        ordered = None
+        n, calls, ordered = len(places), [], None
         if errors is not None or signals is None:
-            ordered = as_errors(errors, n, "id", reduce).take(places)
+            ordered = as_errors(errors, n, "id", reduce)[places]
         if signals is not None:
             if not isinstance(signals, Mapping):
                 raise TypeError(f"signals must be a dict from name to numbers, not {signals!r:.60}")
@@ -259,11 +277,19 @@ class Mix:
             calls.append((p, own_ids, None if ordered is None else ordered[rows], own))
         _holding(self._locks, self._update, calls)
 
+    def _update_compiled(self, ids: Ids, errors: Any) -> bool:
+        """The usual update, in one call. If it does not serve, nothing has changed."""
+        states = [sampler.address_for_update() for sampler in self._samplers]
+        if self._packed is None or 0 in states:
+            return False
+        errors, scratch = as_errors(errors, len(ids), "id"), np.empty(3 * len(ids), _INT64)
+        return not update_parts.run(np.array(states, _INT64), ids, errors, scratch)
+
     def _update(self, calls: list[tuple[int, Ids, Any, Any]]) -> None:
         parts = self._parts
         try:
             for p, ids, errors, signals in calls[1:]:  # The first is checked by being made.
-                parts[p].sampler.check_update(ids, errors, signals)
+                self._samplers[p].check_update(ids, errors, signals)
             for p, ids, errors, signals in calls:
                 parts[p].update(ids, errors, signals=signals)
         except ValueError as error:

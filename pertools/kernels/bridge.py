@@ -6,7 +6,6 @@ it, so it has either happened or not.
 """
 
 from pertools.kernels.draws import FLOAT32_MAX
-from pertools.kernels.mixing import gather_from
 from pertools.kernels.rows import (
     BOOL,
     FLOAT32,
@@ -151,12 +150,13 @@ def _put(batch: int, place: int, value: int) -> bool:
 @entry
 def take_rows(rows: Rows, slots: Ints) -> object:
     """The data of a batch for these slots, with zeros for -1. BAD_VALUE if one is outside."""
+    capacity = len(rows.bytes) // rows.stride if rows.stride else 0
     for i in range(len(slots) if rows.stride else 0):
-        if not -1 <= slots[i] < len(rows.bytes) // rows.stride:
+        if not -1 <= slots[i] < capacity:
             return as_object(int_object(BAD_VALUE))
     data = _bind_new_data(rows, len(slots))
     if data != 0 and rows.stride != 0:
-        thread = release_gil(len(slots), rows.stride)
+        thread = release_gil(len(slots), rows.width)
         gather(rows, slots, 0)
         zero_missing(rows, slots)
         take_gil(thread)
@@ -223,17 +223,6 @@ def put_rows(rows: Rows, items: object, count: int, slot: int) -> int:
     for i in range(abs(count)):
         write_row(rows, slot + i, i)
     return 0
-
-
-@entry
-def take_mixed(rows: Rows, addresses: Ints) -> object:
-    """The data of a batch, from rows of this form that `place_draw` has found in several arrays."""
-    data = _bind_new_data(rows, len(addresses))
-    if data != 0:
-        thread = release_gil(len(addresses), rows.stride)
-        gather_from(rows, addresses)
-        take_gil(thread)
-    return as_object(data)
 
 
 @kernel

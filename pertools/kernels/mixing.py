@@ -1,16 +1,18 @@
 """Which places of a mixed batch go to which part, and the ids that name a part's item."""
 
 from pertools.kernels.rows import Rows
-from pertools.kernels.state import BAD_VALUE
+from pertools.kernels.state import BAD_VALUE, State
+from pertools.kernels.updates import all_issued, are_valid, update_items
 from pertools.native.compile import entry, kernel
-from pertools.native.memory import AHEAD, CHUNK, LINE, copy_bytes, prefetch, scratch_ints
-from pertools.native.structs import Float32s, Floats, Ints, address_of, bytes_at
+from pertools.native.memory import CHUNK, scratch_ints
+from pertools.native.structs import Float32s, Floats, Ints, address_of, floats_at, part, pointer_at
 from pertools.native.vectors import uniform
 
 # A mix's id is the part's own, with 1 + the part's number in the bits above. No part ever issues
 # such an id, so one that is passed to the wrong object is refused.
 PART_SHIFT = 55
 MAX_PARTS = CHUNK - 1
+_state_at = pointer_at(State)
 
 
 @entry
@@ -29,12 +31,12 @@ def deal_places(edges: Floats, position: int, counts: Ints, places: Ints) -> Non
         dealt = stop
     # Smooth weighted round-robin. Its random start gives every place the same chances.
     place = min(int(uniform(position + 1) * n), n - 1)
+    owed = -1
     for _ in range(n):
-        owed = 0
+        paid, most = owed, -2 * n
         for p in range(parts):
-            credits[p] += counts[p]
-            owed = p if credits[p] > credits[owed] else owed
-        credits[owed] -= n
+            credits[p] = credit = credits[p] + counts[p] - (n if p == paid else 0)
+            owed, most = (p, credit) if credit > most else (owed, most)
         places[cursors[owed]] = place
         cursors[owed] += 1
         place = place + 1 if place + 1 < n else 0
@@ -53,6 +55,7 @@ def place_draw(
     share: float,
     slot_mask: int,
     places: Ints,
+    first: int,
     own_ids: Ints,
     own_weights: Float32s,
     own_probabilities: Floats,
@@ -63,30 +66,46 @@ def place_draw(
 ) -> None:
     """Put one part's draw in its places of the mix's, with the address of each item's row."""
     for i in range(len(own_ids)):
-        place = places[i]
+        place = places[first + i]
         ids[place] = own_ids[i] | (number + 1) << PART_SHIFT
         weights[place], probabilities[place] = own_weights[i], own_probabilities[i] * share
         addresses[place] = address_of(rows.bytes) + (own_ids[i] & slot_mask) * rows.stride
 
 
-@kernel
-def gather_from(rows: Rows, addresses: Ints) -> None:
-    """Copy the rows at these addresses to the bound arrays, while later ones are on their way."""
-    n, last_byte = len(addresses), min(rows.stride, 8 * LINE) - 1
-    lead = AHEAD // (last_byte // LINE + 2)
-    for place in range(-lead, n):
-        if place + lead < n:
-            for offset in range(0, last_byte + LINE, LINE):
-                prefetch(addresses[place + lead] + min(offset, last_byte))
-        for f in range(len(rows.fields) if place >= 0 else 0):
-            field = rows.fields[f]
-            source = bytes_at(addresses[place] + field.offset, field.size)
-            copy_bytes(bytes_at(field.array + place * field.size, field.size), source)
+@entry
+def update_parts(states: Ints, ids: Ints, errors: Floats, scratch: Ints) -> int:
+    """Update the samplers at these addresses: all, or with BAD_VALUE none.
+
+    `scratch` has three places for each id.
+    """
+    n, counts, none = len(ids), part(scratch_ints(), 0, len(states)), floats_at(0, 0)
+    places, own_ids = part(scratch, 0, n), part(scratch, n, n)
+    own_errors = floats_at(address_of(scratch) + 16 * n, n)
+    if _split(ids, counts, places, own_ids):
+        return BAD_VALUE
+    for i in range(n):
+        own_errors[i] = errors[places[i]]
+    for writes in range(2):
+        first = 0
+        for p in range(len(states)):
+            state, some = _state_at(states[p]), part(own_ids, first, counts[p])
+            values = part(own_errors, first, counts[p])
+            if writes:
+                update_items(state, some, values, none, none, none)
+            elif not all_issued(state, some) & are_valid(state.settings, values, none, none, none):
+                return BAD_VALUE
+            first += counts[p]
+    return 0
 
 
 @entry
 def split_ids(ids: Ints, counts: Ints, places: Ints, own_ids: Ints) -> int:
     """Group ids by part, keeping their order. Returns 0, or BAD_VALUE for an id of no part."""
+    return _split(ids, counts, places, own_ids)
+
+
+@kernel
+def _split(ids: Ints, counts: Ints, places: Ints, own_ids: Ints) -> int:
     cursors, first = scratch_ints(), 0
     for p in range(len(counts)):
         counts[p] = 0

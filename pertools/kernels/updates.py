@@ -57,7 +57,7 @@ def _prefetch_later_record(state: State, ids: Ints, i: int) -> None:
 
 
 @kernel
-def _all_issued(state: State, ids: Ints) -> bool:
+def all_issued(state: State, ids: Ints) -> bool:
     records, shift, capacity = state.records, state.slot_bits, state.capacity
     mask, issued = (1 << shift) - 1, True
     for i in range(len(ids)):
@@ -74,7 +74,7 @@ def would_update(
     state: State, ids: Ints, errors: Floats, priorities: Floats, masses: Floats, signals: Floats
 ) -> int:
     """Whether `update_items` would take these."""
-    return _all_issued(state, ids) & are_valid(state.settings, errors, priorities, masses, signals)
+    return all_issued(state, ids) & are_valid(state.settings, errors, priorities, masses, signals)
 
 
 @kernel
@@ -83,7 +83,7 @@ def update_items(
 ) -> int:
     """Returns 0 or BAD_VALUE. The last three spans are empty unless the scheme has its own."""
     records, shift, counters, settings = state.records, state.slot_bits, state.count, state.settings
-    if not (_all_issued(state, ids) & are_valid(settings, errors, priorities, masses, signals)):
+    if not (all_issued(state, ids) & are_valid(settings, errors, priorities, masses, signals)):
         return BAD_VALUE
     if len(signals):
         state.hooks.write_signals(state, ids, signals)

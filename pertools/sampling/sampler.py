@@ -516,8 +516,9 @@ class Sampler:
             self._owners.prepare_draw(self._state.counters)
         if not self._fast.draw:
             self._prepare_draw()
-        distinct = self.scheme.draw == "without_replacement"
-        if self.drawable < self.min_size or (distinct and n > self._state.count_possible(n)):
+        state, native = self._state, self._native
+        distinct = state.scheme.draw == "without_replacement"
+        if native.drawable < native.min_size or (distinct and n > state.count_possible(n)):
             raise self._too_few(n)
 
     def _prepare_draw(self) -> None:
@@ -673,16 +674,26 @@ class Sampler:
             return ids, errors, NOTHING_GIVEN
         return ids, errors, self._evaluator.for_errors(ids, errors, signals)
 
-    def check_update(self, ids: Any, errors: Any, signals: Signals = None) -> None:
-        """Under the lock: raise what `update` would for these `ids`, `errors` and `signals`.
+    def check_update(self, ids: Ids, errors: Floats | None, signals: Signals = None) -> None:
+        """Under the lock: raise what `update` would for these contiguous arrays of one length.
 
         :meta private:
         """
         if self._owners.need_checks:
             self._owners.check_change()
-        ids, errors, given = self._evaluate_update(ids, errors, None, signals)
+        given = NOTHING_GIVEN
+        if not self._fast.update:
+            ids, errors, given = self._evaluate_update(ids, errors, None, signals)
         if not would_update.run(self._native, ids, errors, *given):
             self._refuse(ids, errors, given)
+
+    def address_for_update(self) -> int:
+        """Under the lock: that of the state, or 0 if an update needs more than the kernels.
+
+        :meta private:
+        """
+        alone = self._fast.update and not self._owners.need_checks and self._recorder is None
+        return ctypes.addressof(self._native) if alone else 0
 
     def _refuse(self, ids: Ids, errors: Floats | None, given: Given) -> None:
         """Name what a kernel has refused."""

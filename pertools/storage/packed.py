@@ -37,7 +37,8 @@ class PackedRows:
         )
         self.bytes = zeros(capacity * self.stride, np.uint8)
         self._described = [(field.dtype, field.shape) for field in fields.values()]
-        self.native = Rows(self.bytes, self._described, structure.keys if self.keyed else None)
+        self._keys = structure.keys if self.keyed else None
+        self.native = Rows(self.bytes, self._described, self._keys)
         self._subsets: dict[tuple[int, ...], Rows] = {}
         self.columns: dict[int, NDArray[Any]] = {}
         rows, offset = self.bytes.reshape(capacity, self.stride), 0
@@ -45,6 +46,12 @@ class PackedRows:
             column = rows[:, offset : offset + field.size].view(field.dtype)
             self.columns[i] = column.reshape(capacity, *field.shape)
             offset += field.size
+
+    def by_address(self) -> Rows:
+        """What the kernels take to read rows of this form anywhere: a slot is a row's address."""
+        rows = Rows(np.zeros(0, np.uint8), self._described, self._keys)
+        rows.bytes.address, rows.bytes.length, rows.stride = 0, 2**62, 1
+        return rows
 
     def subset(self, places: tuple[int, ...], count: int) -> Rows:
         """What the kernels take to read these fields of so many rows."""
