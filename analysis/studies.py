@@ -131,7 +131,7 @@ def choices() -> None:
         results = load(f"choices_{task}")
         runs = results.table("runs")
         factors = [factor for factor in results.meta["factors"] if factor != "step_size"]
-        settings = {"ratio": True, "higher_is_better": False}
+        settings: dict[str, Any] = {"ratio": True, "higher_is_better": False}
         effects = statistics.factor_effects(runs, ["scheme", *factors, "step_size"], **settings)
         plots.factor_effects(effects, ax, label="score (lower is better)", ratio=True)
         ax.set_title(title)

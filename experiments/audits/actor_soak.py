@@ -67,7 +67,8 @@ def soak(kills: int, actors: int = 3, seed: int = 0, method: str = "forkserver")
     if method == "forkserver":
         context.set_forkserver_preload(["pertools.serving"])
     buffer, rng = pt.ReplayBuffer(CAPACITY, episodes=pt.Episodes()), np.random.default_rng(seed)
-    arrived, flushed, running = Counter[int](), [], {}
+    flushed: list[Any] = []
+    arrived, running = Counter[int](), {}
     # One draw an add is what keeps the actors from overflowing the buffer between two checks.
     with pt.serve(buffer, 1, gather=4096) as server, tempfile.TemporaryDirectory() as folder:
 

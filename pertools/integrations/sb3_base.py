@@ -50,6 +50,8 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
     _loaded = False
     _saved_replay: dict[str, Any] | None = None
     replay_buffer_class: Any
+    replay_buffer_kwargs: dict[str, Any]
+    n_steps: int
 
     def __init__(
         self,
@@ -182,7 +184,7 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         def make_way(loaded: Any) -> None:
             self._check_fits(loaded)
             if disk and "replay_buffer" in vars(self):
-                vars(self).pop("replay_buffer").buffer.close()
+                self.__dict__.pop("replay_buffer").buffer.close()
 
         self.replay_buffer = self._adopted(read_buffer(path, disk, make_way), truncate_last_traj)
 

@@ -228,7 +228,7 @@ def _opened(path: Any, mode: str) -> AbstractContextManager[Any]:
 @contextmanager
 def _scratch_file(disk: Disk | None) -> Iterator[Path]:
     """Beside the buffer's folder, since the system's temporary folder may be small."""
-    beside = disk and Path(disk.folder).absolute().parent
+    beside = Path(disk.folder).absolute().parent if disk else None
     if beside:
         beside.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=beside) as folder:

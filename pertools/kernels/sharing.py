@@ -19,6 +19,7 @@ BACK_OFF = 64  # batches done alone after one for which no other core was free
 
 
 class Sharing(Structure):
+    threads: int
     _fields_ = (
         *int_fields("threads back_off started"),  # `threads` is 0 until a large batch comes
         ("handles", c_int64 * MAX_THREADS),

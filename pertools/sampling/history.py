@@ -39,8 +39,9 @@ class SamplerHistory:
         counters: dict[str, Any] = dict.fromkeys(COUNTERS, 0)
         # Until a batch is drawn, its size counts as endless: no place in it weighs anything.
         counters.update(random=random, max_seen=max_seen, in_ring=1, last_id=-1, batch_size=2**53)
-        empty = np.zeros(0, _RECORD), np.zeros(0, np.float64), np.zeros(0, np.int32)
-        return cls(*_checked_sizes(capacity, min_size), (0, 0), counters, *empty)
+        capacity, min_size = _checked_sizes(capacity, min_size)
+        records, serials = np.zeros(0, _RECORD), np.zeros(0, np.float64)
+        return cls(capacity, min_size, (0, 0), counters, records, serials, np.zeros(0, np.int32))
 
     def with_episodes(self, episodes: Episodes | None) -> Self:
         """For a blank history."""
@@ -64,7 +65,7 @@ class SamplerHistory:
 
     def to_data(self) -> dict[str, Any]:
         """Copies, as plain numbers and arrays."""
-        slots = {
+        slots: dict[str, Any] = {
             "counters": dict(self.counters),
             **to_columns(self.records),
             "serials": self.serials.copy(),

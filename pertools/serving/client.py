@@ -133,7 +133,7 @@ class Client:
         self, kind: str, items: Any, errors: Any, rows: bool | None, options: Any, steps: Any
     ) -> None:
         layout, options = self.layout, _on_host(options)
-        leaves = layout and _converted(layout, self._columns(layout, items, rows), True)
+        leaves: Any = layout and _converted(layout, self._columns(layout, items, rows), True)
         if leaves is None:
             options |= {"rows": rows} if steps is None else {}
             return self._put_first(Parcel(kind, items, False, _on_host(errors), options, steps))

@@ -150,7 +150,7 @@ def test_what_cannot_work_is_refused_before_any_run(settings, message):
 def test_hindsight(tmp_path):
     gym.register("Bits-v0", "stable_baselines3.common.envs:BitFlippingEnv", kwargs={"n_bits": 3})
     settings = SHORT | {"replay_buffer_kwargs": {"n_sampled_goal": 1}}
-    real = pt.ReplayBuffer.sample
-    with mock.patch.object(pt.ReplayBuffer, "sample", autospec=True, side_effect=real) as sample:
+    real = pt.Hindsight.check
+    with mock.patch.object(pt.Hindsight, "check", autospec=True, side_effect=real) as check:
         one_run(SB3("DQN", "Bits-v0", hindsight=True, **settings), pt.Proportional(), tmp_path)
-    assert sample.call_args.kwargs["view"].share == 0.5
+    assert check.call_args.args[0].share == 0.5

@@ -38,7 +38,8 @@ def shared_cpprb(context: Any) -> Any:
 
 def measure(rounds: int) -> Rows:
     context, ours = multiprocessing.get_context("spawn"), Ours(STANDARD)
-    theirs, found, pipes = shared_cpprb(context), defaultdict(list), {}
+    pipes: dict[str, Any] = {}
+    theirs, found = shared_cpprb(context), defaultdict(list)
     cycles = {
         OURS: ours.cycler(256),
         "cpprb": lambda e: theirs.update_priorities(theirs.sample(256, BETA)["indexes"], e),

@@ -108,7 +108,7 @@ def sb3_task(length: int, hindsight: bool) -> Task:
             given = values if key is None else values[key]
             array.reshape(-1, *given.shape)[:] = given
 
-    steps, buffer = STANDARD.items(2**16), Any
+    steps: Any = STANDARD.items(2**16)
     if hindsight:
         steps = with_goals(steps)
         space = spaces.Dict({key: box(part) for key, part in steps["obs"].items()})
