@@ -97,13 +97,11 @@ def _vacate(state: State, slot: int) -> None:
 
 
 @hook
-def insert(
-    state: State, slot: int, error: float, priority: float, mass: Floats, flags: int, follows: int
-) -> int:
-    """Record one new item, and return its id.
+def insert(state: State, slot: int, error: float, priority: float, flags: int, follows: int) -> int:
+    """Record one new item, and return its slot, which the caller must then refresh.
 
     A negative `slot` leaves the choice to the eviction rule. An `error` of NaN is none, and a
-    `priority` of NaN follows from the error. `mass` has one value or none.
+    `priority` of NaN follows from the error.
     """
     counters, has_error = state.count, error == error
     if priority != priority:
@@ -138,8 +136,7 @@ def insert(
         state.hooks.order_arrival(state, slot)
     if len(state.links):
         state.hooks.link_arrival(state, slot, follows)
-    refresh_one(state, slot, mass)
-    return counters.last_id
+    return slot
 
 
 @kernel
@@ -150,8 +147,9 @@ def add_item(state: State, error: float) -> int:
     """
     if state.pinned == state.capacity:
         return ALL_PINNED
-    none = floats_at(0, 0)
-    return state.hooks.insert(state, -1, error, math.nan, none, DRAWABLE, state.count.last_id)
+    slot = state.hooks.insert(state, -1, error, math.nan, DRAWABLE, state.count.last_id)
+    refresh_one(state, slot, floats_at(0, 0))
+    return state.count.last_id
 
 
 @kernel
@@ -170,25 +168,34 @@ def add_items(
 
     There must be a slot that is not pinned.
     """
-    n, counters, mask = len(ids), state.count, (1 << state.slot_bits) - 1
+    n, counters, slots, count = len(ids), state.count, scratch_ints(), 0
+    initial = state.settings.initial
+    # The trees follow a chunk at a time, unless the next item's slot or priority is read off them.
+    by_rule = len(errors) == 0 and initial != MAX_SEEN and initial != FIXED
+    in_turn = counters.in_ring and not (state.settings.evict_lowest or flags & PINNED)
+    chunk = CHUNK if in_turn and not by_rule and len(state.links) == 0 else 1
     first_kept, first_victim = max(n - state.capacity + state.pinned, 0), n
     for i in range(n):
         if i == first_kept and state.settings.evict_lowest and n > 1:
             # Chosen beforehand, so that items of one call never evict each other.
             first_victim = min(i + state.capacity - state.size, n)
             state.hooks.choose_victims(state, part(ids, first_victim, n - first_victim))
-        ids[i] = state.hooks.insert(
+        slot = state.hooks.insert(
             state,
             ids[i] if i >= first_victim else -1,
             errors[i] if len(errors) else math.nan,
             priorities[i] if len(priorities) else math.nan,
-            part(masses, i, 1) if len(masses) else masses,
             flags if i >= first_kept else flags & ~PINNED,
             follows[i] if len(follows) else counters.last_id,
         )
-        write_row(rows, ids[i] & mask, i)
+        ids[i], slots[count], count = counters.last_id, slot, count + 1
+        if count == chunk or i + 1 == n:
+            given = part(masses, i + 1 - count, count) if len(masses) else masses
+            refresh_members(state, part(slots, 0, count), given)
+            count = 0
+        write_row(rows, slot, i)
         if len(ends) and ends[i]:
-            _end_episode(state, ids[i], ids[i] & mask)
+            _end_episode(state, ids[i], slot)
 
 
 @kernel

@@ -19,7 +19,7 @@ from pertools.record.tables import LAYOUTS, MICROSCOPE_TABLES, Rows
 from pertools.record.tensorboard_log import TensorBoardLog
 from pertools.record.weak_methods import OwnerDropped, weakened
 from pertools.sampling import Sampler
-from pertools.support.checks import whole_number
+from pertools.support.checks import true_or_false, whole_number
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -98,10 +98,8 @@ class Recorder:
         max_histograms: int = 32,
         microscope_items: int = 4096,
     ) -> None:
-        if not isinstance(exact, bool | np.bool_):
-            raise TypeError(f"exact must be True or False, not {exact!r}")
         self._every = None if every is None else whole_number("every", every, 1, 2**40)
-        self._exact = bool(exact)
+        self._exact = true_or_false("exact", exact)
         self._microscope_items = whole_number("microscope_items", microscope_items, 2)
         self._limits = {
             "max_batches": whole_number("max_batches", max_batches, 2),

@@ -60,7 +60,7 @@ from pertools.schemes import Proportional, Schedule, Scheme
 from pertools.schemes.base import MAX_EXPONENT, Floats, extremes, with_alpha
 from pertools.support import processes
 from pertools.support.arrays import check_range, integers, reals
-from pertools.support.checks import fits_in_memory, real_number, whole_number
+from pertools.support.checks import fits_in_memory, real_number, true_or_false, whole_number
 
 DEFAULT_SCHEME = Proportional()
 NO_ROWS = Rows(np.zeros(0, np.uint8), ())
@@ -742,9 +742,7 @@ class Sampler:
 
     def _ready_to_pin(self, pinned: bool) -> bool:
         """The first pin costs O(N), so that a sampler without any pays nothing for them."""
-        if not isinstance(pinned, bool | np.bool_):
-            raise TypeError(f"pinned must be True or False, not {pinned!r:.60}")
-        if pinned and not (state := self._state).with_pins:
+        if true_or_false("pinned", pinned) and not (state := self._state).with_pins:
             self._rebuild(
                 state.scheme, state.history(), by_recency=state.by_recency, with_pins=True
             )
