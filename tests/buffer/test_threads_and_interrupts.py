@@ -134,6 +134,8 @@ def assert_unlocked(buffer):
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
+# A signal may land in another library's callback of the garbage collector.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("scheme", [pt.Proportional(), pt.CuriousReplay()], ids=repr)
 def test_real_signals_leave_the_buffer_consistent(kind, scheme):
     assert threading.current_thread() is threading.main_thread()
