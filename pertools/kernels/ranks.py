@@ -108,8 +108,12 @@ def _count_before(counts: Int32s, cell: int) -> int:
 def _count_up(index: RankIndex, leaves: Ints, count: int, change: int) -> None:
     """Tell the ancestors of these leaves that each gained or lost a slot. Overwrites `leaves`."""
     links, counts, cells, amounts = index.links, index.counts, scratch_ints(), scratch_ints()
-    for i in range(count):
-        amounts[i] = change
+    runs, last, amount = 0, -1, 0
+    for i in range(count):  # Sorted keys go to one leaf in a row, which then counts once.
+        leaf = leaves[i]
+        runs, amount, last = runs + (leaf != last), amount * (leaf == last) + change, leaf
+        leaves[runs - 1], amounts[runs - 1] = leaf, amount
+    count = runs
     for height in range(index.height):
         if height >= 3:  # Here many leaves share a node, which passes their changes on as one.
             for i in range(count):
@@ -316,9 +320,12 @@ def remove_slots(index: RankIndex, slots: Ints) -> None:
         leaf_of[slots[i]] = 0
     _count_up(index, leaves, compact(leaves, count), -1)
     sparse = compact(sparse_leaves, count)
+    for i in range(sparse):
+        prefetch(address_of(nodes[links[sparse_leaves[i]].cell >> 4]))
     for i in range(sparse if index.height else 0):
         left, right = _neighbours(index, sparse_leaves[i])
         _prefetch_node(index, left)
+        _prefetch_node(index, links[left].cell >> 4)
         _prefetch_node(index, right)
     for i in range(sparse):
         _rebalance(index, sparse_leaves[i])
