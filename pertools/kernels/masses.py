@@ -109,9 +109,16 @@ def refresh_keys(state: State, slots: Ints) -> None:
     """The part of `refresh` for the trees of the lowest, highest and mean priority."""
     records, keys = state.records, state.keys
     lows, highs = scratch_ints(), scratch_ints()
+    # The parents that a changed extreme will be held against.
+    highest_above = address_of(state.highest_key.levels[1])
+    lowest_above = address_of(state.victims.levels[1])
     for ahead in range(len(slots) + AHEAD):
         if ahead < len(slots):
             prefetch(address_of(keys) + 8 * slots[ahead])
+            if state.highest_key.depth > 1:
+                prefetch(highest_above + (slots[ahead] & -FAN))
+            if state.settings.evict_lowest:
+                prefetch(lowest_above + (slots[ahead] & -FAN))
         if ahead >= AHEAD:
             i = ahead - AHEAD
             slot = slots[i]

@@ -93,8 +93,11 @@ class _KernelCompiler(_Compiler):
 
 def kernel(function: Function) -> Function:
     """A function that only other compiled code calls. It is cached as part of its callers."""
-    options = {"error_model": "numpy", "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
-    dispatcher = numba.njit(function, pipeline_class=_KernelCompiler, **options)
+
+    @cache  # With a warm cache none is ever needed, and making them all would slow the import.
+    def dispatcher() -> Any:
+        options = {"error_model": "numpy", "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
+        return numba.njit(function, pipeline_class=_KernelCompiler, **options)
 
     # A call of the dispatcher itself would compile a copy for each literal that is passed.
     class Call(AbstractTemplate):
@@ -102,12 +105,12 @@ def kernel(function: Function) -> Function:
 
         def generic(self, kinds: Any, _: Any) -> Any:
             kinds = tuple(map(numba.types.unliteral, kinds))
-            dispatcher.compile(kinds)
-            return dispatcher.overloads[kinds].signature
+            dispatcher().compile(kinds)
+            return dispatcher().overloads[kinds].signature
 
     @lower_builtin(function, numba.types.VarArg(numba.types.Any))
     def call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        compiled = dispatcher.overloads[signature.args]
+        compiled = dispatcher().overloads[signature.args]
         context.add_linking_libs([compiled.library])
         return context.call_internal(builder, compiled.fndesc, signature, values)
 

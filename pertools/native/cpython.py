@@ -33,7 +33,7 @@ from pertools.native.structs import (
 
 HEADER = object.__basicsize__
 C_CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x100, 0x400
-_PLAIN = C_CONTIGUOUS | ALIGNED
+PLAIN = C_CONTIGUOUS | ALIGNED
 _SWAPPED = np.dtype(np.int64).newbyteorder().byteorder
 _NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282  # places in NumPy's table, which its ABI fixes
 
@@ -157,7 +157,7 @@ def _unbox_span(kind: SpanType, pointer: Any, call: Any) -> NativeValue:
     fits = cgutils.alloca_once_value(builder, is_known(pointer, "none"))
     with builder.if_then(is_known(_field(emit, pointer, ArrayObject, "type", POINTER), "ndarray")):
         dtype = _field(emit, pointer, ArrayObject, "dtype", POINTER)
-        size, flags = _field(emit, dtype, _DtypeObject, "size"), I32(_PLAIN)
+        size, flags = _field(emit, dtype, _DtypeObject, "size"), I32(PLAIN)
         plain = equal(builder.and_(_field(emit, pointer, ArrayObject, "flags", I32), flags), flags)
         if wanted.itemsize > 1:
             alike = equal(_field(emit, dtype, _DtypeObject, "kind", I8), I8(ord(wanted.kind)))
@@ -220,7 +220,7 @@ def new_array(dtype: int, shape: Ints, base: int, data: int) -> int:
     """A new C-contiguous array, or 0 with MemoryError set. With a `base`, it views `data`."""
     retain(dtype)  # NumPy takes over one reference to the dtype, and one to the base.
     array = _new_array(
-        dtype, len(shape), address_of(shape), data, (_PLAIN | WRITEABLE) * (base != 0)
+        dtype, len(shape), address_of(shape), data, (PLAIN | WRITEABLE) * (base != 0)
     )
     if array != 0 and base != 0:
         retain(base)
@@ -233,7 +233,7 @@ def vector_length(array: ArrayObject, dtype: int) -> int:
     """The length of a plain 1-D array of this dtype; -1 for any other object."""
     if array.type != interpreter().ndarray or array.dtype != dtype or array.ndim != 1:
         return -1
-    return ints_at(array.shape, 1)[0] if array.flags & _PLAIN == _PLAIN else -1
+    return ints_at(array.shape, 1)[0] if array.flags & PLAIN == PLAIN else -1
 
 
 @kernel

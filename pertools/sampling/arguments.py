@@ -35,8 +35,10 @@ def as_errors(errors: Any, count: int, per: str, reduce: str | None = None) -> F
             # Sizes, not signed errors, which would cancel.
             sizes = np.abs(several.astype(np.float64)).reshape(len(several), -1)
             errors = sizes.mean(axis=1) if reduce == "mean" else sizes.max(axis=1)
+    elif is_plain_vector(errors, _FLOAT64) and len(errors) == count:
+        return errors
     elif type(errors) is np.ndarray and errors.shape == (count,) and errors.dtype.kind == "f":
-        return errors if is_plain_vector(errors, _FLOAT64) else errors.astype(_FLOAT64, "C")
+        return errors.astype(_FLOAT64, "C")
     return reals(errors, "errors", count, per)
 
 

@@ -12,6 +12,7 @@ from pertools.kernels import updates
 from pertools.kernels.state import DRAWABLE, HAS_ERROR, STORED
 from pertools.kernels.trees import MAX_CAPACITY, MAX_MASS
 from pertools.kernels.updates import FLOAT64_MAX
+from pertools.native.cpython import PLAIN
 from pertools.sampling.history import SamplerHistory
 from pertools.sampling.state import Ids, SamplerState
 from pertools.schemes import Fade
@@ -127,7 +128,7 @@ class Evaluator:
         New `errors` change the priority too, unless the scheme has a rule of its own.
         """
         state, names, changed = self._state, self._names, False
-        table = np.empty((len(names), count), np.float64)
+        table = np.empty((len(names), count), _FLOAT64)
         if ids is not None:
             updates.read_columns.run(state.native, ids, errors, state.own_priority, table)
         else:
@@ -139,10 +140,10 @@ class Evaluator:
             if (name := names[row]) in signals:
                 values, changed = signals[name], True
                 is_plain = type(values) is np.ndarray and values.dtype.kind == "f"
-                if not (is_plain and values.shape == (count,)):
+                if not (is_plain and values.ndim == 1 and len(values) == count):
                     values = reals(values, f"the signal {name!r}", count, "item")
                 table[row] = values
-        table.setflags(write=False)
+        table.setflags(False)
         columns = {"error": table[0], "priority": table[1], "replays": table[2]}
         for row in range(3, len(names)):
             columns[names[row]] = table[row]
@@ -164,7 +165,7 @@ class Evaluator:
             (*COLUMNS, *self._state.signals) if scheme.depends_on is None else scheme.depends_on
         )
         items = ItemColumns(scheme, readable, columns, derive)
-        return _result(scheme, "mass", scheme.mass(items), len(items))
+        return _result(scheme, "mass", scheme.mass(items), len(columns["error"]))
 
     def _row_masses(self, columns: Columns) -> Floats:
         masses, steps = self._masses(columns), self._state.counters.steps
@@ -319,7 +320,7 @@ def _priorities(scheme: Scheme, columns: Columns, derive: Any) -> Floats:
 def is_plain_vector(values: Any, dtype: np.dtype[Any]) -> bool:
     """Whether the kernels can take it as it is."""
     is_vector = type(values) is np.ndarray and values.dtype is dtype and values.ndim == 1
-    return is_vector and (flags := values.flags).c_contiguous and flags.aligned
+    return is_vector and values.flags.num & PLAIN == PLAIN
 
 
 def _result(scheme: Scheme, method: str, values: Any, count: int) -> Floats:

@@ -117,7 +117,9 @@ class _FastPaths:
     add: bool
     update: bool
     draw: bool
+    clean_draw: bool  # They can draw while no mass is out of date.
     moving_alpha: bool
+    scans: bool  # Its mass is evaluated over all items for each draw.
     max_error: float
     default_beta: float | None  # NaN if the kernels work it out, and None if Python must
 
@@ -125,11 +127,15 @@ class _FastPaths:
     def of(cls, state: SamplerState) -> Self:
         moving_alpha = isinstance(state.scheme.alpha, Schedule)
         add = not (state.own_priority or state.own_mass)
+        scans = state.own_mass and state.scheme.depends_on is None
+        clean_draw = not (scans or state.settings.has_plan or moving_alpha)
         return cls(
             add=add,
             update=add and not (state.native.spread.length or state.signals),
-            draw=not (state.own_mass or state.settings.has_plan or moving_alpha),
+            draw=clean_draw and not state.own_mass,
+            clean_draw=clean_draw,
             moving_alpha=moving_alpha,
+            scans=scans,
             max_error=state.settings.max_error,
             default_beta=math.nan if state.compiled_beta else None,
         )
@@ -492,10 +498,12 @@ class Sampler:
         recorder = self._recorder
         if recorder is not None and recorder.waiting:
             recorder.observe()
-        if not self._fast.draw:
-            self._note_scan()
+        if not self._fast.draw and (not self._fast.clean_draw or self._native.dirty_count):
+            if self._fast.scans:
+                self._note_scan()
             self._prepare_draw()
-        batch = bridge.sample.run(self._native, rows, n, beta, kind)
+        run = bridge.sample.run  # Python 3.11 finds it faster than it would a method.
+        batch = run(self._native, rows, n, beta, kind)
         if type(batch) is int:
             raise MemoryError if batch == NO_MEMORY else self._too_few(n)
         if self._fast.moving_alpha:
@@ -533,8 +541,7 @@ class Sampler:
 
     def _note_scan(self) -> None:
         state = self._state
-        scans = state.own_mass and state.scheme.depends_on is None
-        if scans and not self._scan_noted and self.drawable >= SLOW_SCAN:
+        if not self._scan_noted and self.drawable >= SLOW_SCAN:
             self._scan_noted = True
             warnings.warn(
                 f"{type(state.scheme).__name__}.mass is evaluated over all {self.drawable:,} items "
@@ -622,11 +629,12 @@ class Sampler:
         with self.lock:
             if self._owners.need_checks:
                 self._owners.check_change()
+            run = bridge.update.run
             if (
                 not self._fast.update
                 or reduce is not None
                 or (signals is not None and type(signals) is not dict)
-                or bridge.update.run(self._native, ids, errors, None, None, None)
+                or run(self._native, ids, errors, None, None, None)
             ):
                 self._update_with_python(ids, errors, reduce, signals)
             if self._recorder is not None:
@@ -659,7 +667,8 @@ class Sampler:
     ) -> tuple[Ids, Any, Given]:
         """An update's arrays as the kernels take them. Nothing changes."""
         if signals is not None:
-            check_signals(signals)
+            if type(signals) is not dict:
+                check_signals(signals)
             if errors is None:
                 ids = self._issued(ids)
                 some = len(ids) and self._state.signals

@@ -4,7 +4,9 @@ import csv
 import itertools
 import re
 import unicodedata
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +23,7 @@ Row = list[str]
 
 BLOCK_CHARACTERS = 2**22
 HEAD_LINES = 200
+_THREADS = 2
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "latin_1"]
 _NUMBER = r"(?i)^[+-]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]+)?|nan|inf|infinity)$"
 _THOUSANDS = r"^[+-]?[1-9][0-9]{0,2},[0-9]{3}$"
@@ -56,6 +59,7 @@ class Cells:
     lines: NDArray[np.int64]
     text: pa.Array
     values: NDArray[np.float64]
+    has_commas: bool
 
     def require(self, good: NDArray[np.bool_], complaint: str) -> None:
         """Refuse the first cell that is not `good`. Its text replaces `{}` in `complaint`."""
@@ -113,37 +117,55 @@ class DelimitedFile:
         numbered = 0 not in columns and any(is_number(row[0]) for row in self.first_rows[:1])
         wanted = [*columns, 0] if numbered else list(columns)
         marks = [_DecimalMarks(self.path) for _ in columns]
-        with open_text(self.path) as file:
-            line = 1 + sum(1 for _ in itertools.islice(file, self._first_line - 1))
-            while text := _whole_rows(file):
-                count = text.count("\n") + (text[-1] != "\n")
-                block = self._regular(text, line, count, wanted) or self._untidy(text, line, wanted)
-                line += count
-                if numbered:
-                    first = block.pop()
-                    first.require(~np.isnan(first.values), "{} starts no row of data; remove it")
-                for seen, cells in zip(marks, block, strict=True):
-                    seen.add(cells)
-                yield block
+        for block in self._parsed(wanted):
+            if numbered:
+                first = block.pop()
+                first.require(~np.isnan(first.values), "{} starts no row of data; remove it")
+            for seen, cells in zip(marks, block, strict=True):
+                seen.add(cells)
+            yield block
         for seen in marks:
             seen.check()
 
-    def _regular(self, text: str, line: int, count: int, columns: list[int]) -> list[Cells] | None:
+    def _parsed(self, columns: list[int]) -> Iterator[list[Cells]]:
+        """Each block in turn. Arrow parses without the GIL, so the next are read meanwhile."""
+
+        def parse(text: str, data: bytes, line: int, count: int) -> list[Cells]:
+            has_comments = "#" in text and re.search(r"(?m)^\s*#", text)
+            block = None if has_comments else self._regular(data, line, count, columns)
+            return block or self._untidy(text, line, columns)
+
+        with open_text(self.path) as file, ThreadPoolExecutor(_THREADS) as pool:
+            line = 1 + sum(1 for _ in itertools.islice(file, self._first_line - 1))
+            pending = deque[Future[list[Cells]]]()
+            while text := _whole_rows(file):
+                data = text.encode()
+                ends = np.frombuffer(data, np.uint8) == ord("\n")
+                count = int(np.count_nonzero(ends)) + (text[-1] != "\n")
+                pending.append(pool.submit(parse, text, data, line, count))
+                line += count
+                if len(pending) > _THREADS:
+                    yield pending.popleft().result()
+            yield from (parsed.result() for parsed in pending)
+
+    def _regular(
+        self, data: bytes, line: int, count: int, columns: list[int]
+    ) -> list[Cells] | None:
         """At Arrow's speed, if each of the `count` lines is a full row with numbers as wanted."""
-        if text[0] == "#" or ("#" in text and re.search(r"(?m)^\s*#", text)):
-            return None
         names = [str(place) for place in range(self.width)]
         with suppress(pa.ArrowInvalid):
             table = pyarrow.csv.read_csv(
-                pa.py_buffer(text.encode()),
+                pa.py_buffer(data),
                 pyarrow.csv.ReadOptions(column_names=names, use_threads=False),
                 pyarrow.csv.ParseOptions(delimiter=self.separator, ignore_empty_lines=False),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
             )
             if len(table) == count:
                 lines = np.arange(line, line + count)
-                texts = [pc.ascii_trim_whitespace(table[place]) for place in columns]
-                return [Cells(self.path, lines, cells, _floats(cells)) for cells in texts]
+                texts = [table[place] for place in columns]
+                if b" " in data or b"\t" in data:
+                    texts = list(map(pc.ascii_trim_whitespace, texts))
+                return [Cells(self.path, lines, cells, *_floats(cells)) for cells in texts]
         return None
 
     def _untidy(self, text: str, line: int, columns: list[int]) -> list[Cells]:
@@ -160,7 +182,7 @@ class DelimitedFile:
         block = []
         for column in (pa.array(cells, pa.string()) for cells in texts):
             numbers = pc.if_else(pc.match_substring_regex(column, _NUMBER), column, "nan")
-            block.append(Cells(self.path, np.array(lines, np.int64), column, _floats(numbers)))
+            block.append(Cells(self.path, np.array(lines, np.int64), column, *_floats(numbers)))
         return block
 
     def _rows(self, lines: list[str], first: int) -> Iterator[tuple[int, Row]]:
@@ -201,11 +223,11 @@ class _DecimalMarks:
                 if len(found):
                     self.first[kind] = cells.lines[found[0]], cells.text[int(found[0])].as_py()
 
-        commas = pc.match_substring(cells.text, ",")
-        note("point", lambda: pc.match_substring(cells.text, "."))
-        note("comma", lambda: commas)
-        if "comma" in self.first:
-            text = cells.text
+        text = cells.text
+        note("point", lambda: pc.match_substring(text, "."))
+        if cells.has_commas:
+            commas = pc.match_substring(text, ",")
+            note("comma", lambda: commas)
             note("decimal", lambda: pc.and_not(commas, pc.match_substring_regex(text, _THOUSANDS)))
 
     def check(self) -> None:
@@ -228,11 +250,12 @@ def _tidy(text: str) -> str:
     return unicodedata.normalize("NFKC", text).translate(_LOOKALIKES)
 
 
-def _floats(cells: pa.Array) -> NDArray[np.float64]:
+def _floats(cells: pa.Array) -> tuple[NDArray[np.float64], bool]:
+    """The values, and whether any has a comma."""
     try:
-        return pc.cast(cells, pa.float64()).to_numpy()
+        return pc.cast(cells, pa.float64()).to_numpy(), False
     except pa.ArrowInvalid:
-        return pc.cast(pc.replace_substring(cells, ",", "."), pa.float64()).to_numpy()
+        return pc.cast(pc.replace_substring(cells, ",", "."), pa.float64()).to_numpy(), True
 
 
 def _whole_rows(file: TextIO) -> str:

@@ -47,7 +47,7 @@ def measure(rounds: int) -> Rows:
         env = "CartPole-v1" if name == "DQN" else "Pendulum-v1"
         kinds = {OURS: getattr(sb3, f"Prioritized{name}"), PARENT: getattr(stable_baselines3, name)}
         tasks = {label: contender(kind, env) for label, kind in kinds.items()}
-        yield from timed(name, tasks, 2 * rounds, capacity=CAPACITY)
+        yield from timed(name, tasks, 6 * rounds, capacity=CAPACITY)
 
 
 def targets(median: Medians) -> Iterator[Target]:
