@@ -143,7 +143,7 @@ class Evaluator:
                 if not (is_plain and values.ndim == 1 and len(values) == count):
                     values = reals(values, f"the signal {name!r}", count, "item")
                 table[row] = values
-        table.setflags(False)
+        table.setflags(write=False)
         columns = {"error": table[0], "priority": table[1], "replays": table[2]}
         for row in range(3, len(names)):
             columns[names[row]] = table[row]
