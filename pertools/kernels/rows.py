@@ -41,7 +41,7 @@ SHARED_BYTES = 2**21  # A smaller batch gains less than it costs to start a thre
 SHARED_DRAWS = 2**14  # Likewise for the descent of a batch.
 _TURN_BYTES = 2**16  # what a thread takes at a time
 _PREFETCHED_BYTES = 512  # The hardware follows a longer row on its own.
-_ROWS_AT_ONCE = max(AHEAD // 15, 2)
+_ROWS_AT_ONCE = max(AHEAD // 15, 4)  # With fewer, choosing each field's copy costs too much.
 
 OTHER, FLOAT32, FLOAT64, INT64, BOOL = range(5)  # which Python scalars a field takes as they are
 _SCALAR_KINDS = {"float32": FLOAT32, "float64": FLOAT64, "int64": INT64, "bool": BOOL}

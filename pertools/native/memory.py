@@ -25,9 +25,9 @@ from pertools.native.structs import (
 )
 
 LINE = 64  # bytes of a cache line
-# Lines to have on their way from memory. Zen 5 is twice as fast with many, and its forerunners
-# drop the prefetches of a long burst.
-AHEAD = 120 if binding.get_host_cpu_name() == "znver5" else 24
+# Lines to have on their way from memory. Zen 5 is twice as fast with many, and Zen 3 drops the
+# prefetches of so long a burst.
+AHEAD = 120 if binding.get_host_cpu_name() == "znver5" else 48
 CHUNK = 256  # Long inputs pass through scratch of this length, which stays in the cache.
 _HUGE_PAGE = 2 << 20
 
