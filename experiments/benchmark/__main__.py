@@ -60,7 +60,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m experiments.benchmark", description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=cases.NAMES, help="default: all")
     parser.add_argument("--against", type=checkout, metavar="PATH", help="another checkout")
-    parser.add_argument("--rounds", type=int, default=21, help="turns for each contestant")
+    parser.add_argument("--rounds", type=int, default=11, help="turns for each contestant")
     parser.add_argument(
         "--out", type=Path, default=Path("results/benchmark.csv"), help="default: %(default)s"
     )
