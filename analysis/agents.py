@@ -17,7 +17,7 @@ def hindsight() -> None:
     table = statistics.summary(runs).set_index("arm")[ESTIMATE]
     table["above_90"] = (runs.score > 0.9).groupby(runs.arm).sum()
     claims = statistics.differences(runs, "HerReplayBuffer").set_index("arm")[CLAIM]
-    show("Bit flipping", table.join(claims, rsuffix="_difference"))
+    show("Bit flipping", table.join(claims.add_suffix("_against")))
 
 
 def td3() -> None:
@@ -36,7 +36,7 @@ def sac() -> None:
         final = statistics.summary(own).set_index("arm")
         average = statistics.summary(own.assign(score=own.mean_return)).set_index("arm")
         table = final[[*ESTIMATE, "runs", "failed", "weight_mean"]]
-        show(f"SAC on {task}", table.join(average[ESTIMATE], rsuffix="_curve"))
+        show(f"SAC on {task}", table.join(average[ESTIMATE].add_suffix("_curve")))
     axes[0].get_legend().remove()
     save(figure, "sac")
     for column in ("score", "mean_return"):

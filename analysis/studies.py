@@ -32,7 +32,8 @@ def against_baseline(results: study.Results) -> pd.DataFrame:
         results.table("runs"), meta["baselines"], ratio=meta["log_scale"],
         higher_is_better=meta["higher_is_better"],
     )  # fmt: skip
-    return table.set_index("arm")[["difference", "low", "high", "verdict"]]
+    claims = table.set_index("arm")[["difference", "low", "high", "verdict"]]
+    return claims.rename(columns={"low": "difference_low", "high": "difference_high"})
 
 
 def show(title: str, table: pd.DataFrame | pd.Series) -> None:
@@ -105,7 +106,7 @@ def agents(name: str) -> None:
     save(figure, name)
 
     wanted = [*ESTIMATE, "beta", "seeds", "failed", "ess_fraction", "weight_mean"]
-    table = summary.set_index("arm").filter(wanted).join(against_baseline(results), rsuffix="_")
+    table = summary.set_index("arm").filter(wanted).join(against_baseline(results))
     if "staleness" in results.names:
         table["correlation"] = results.table("staleness").groupby("arm").rank_correlation.median()
     table["buffer_share"] = results.table("timings").groupby("arm").buffer_share.median()
@@ -150,7 +151,7 @@ def small_studies() -> None:
     noisy = load("noisy")
     draws = noisy.table("runs").groupby("arm").noisy_draws.mean()
     table = summarize(noisy).set_index("arm")[[*ESTIMATE, "step_size"]].join(draws)
-    show("Noise", table.join(against_baseline(noisy), rsuffix="_"))
+    show("Noise", table.join(against_baseline(noisy)))
 
     oracle = load("oracle")
     distance = oracle.table("staleness").groupby("arm").total_variation.median()
