@@ -167,4 +167,5 @@ def test_each_stored_result_is_of_its_study_file(name):
         }
         # A setting that is newer than the results had its default in them.
         stored = {name: getattr(type(point.workload), name, None) for name in numbers}
-        assert stored | first.loc[point.label].filter(numbers).to_dict() == numbers
+        # A number is stored as text where another arm has a schedule.
+        assert stored | first.loc[point.label].filter(numbers).astype(float).to_dict() == numbers
