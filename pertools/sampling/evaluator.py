@@ -1,8 +1,7 @@
 """Calls a scheme's own `priority`, `mass` and `plan`, and checks what they return."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -52,18 +51,24 @@ class Evaluator:
         self._state, self._scheme, self._name = state, state.active, type(state.scheme).__name__
         self._by_row = state.own_mass and state.scheme.depends_on is not None
         self._names = (*_OF_ITEM_ALONE, *state.signals)
+        self._before_ranking = (*self._names, "age")
+        self._signal_rows = [(name, self._names.index(name)) for name in state.signals]
         if self._by_row:
             self._try_declaration()
         self.refresh_masses()
 
     def for_errors(self, ids: Ids | None, errors: Floats, signals: Any) -> Given:
         """What new errors and signals give to stored items or, for None, to new ones."""
-        columns, table = self._read(ids, len(errors), errors, signals)
+        count, scheme = len(errors), self._scheme
+        columns, table = self._read(ids, count, errors, signals)
         try:
+            priorities = columns["priority"]
             if self._state.own_priority:
-                derive = partial(self._derived, ids, columns)
-                columns["priority"] = _priorities(self._scheme, columns, derive)
-            return columns["priority"], self._row_masses(columns) if self._by_row else None, table
+                items = ItemColumns(scheme, self._before_ranking, columns, self._derived, ids)
+                priorities = _result(scheme, "priority", scheme.priority(items), count)
+                if self._by_row:
+                    columns["priority"] = _read_only(priorities)
+            return priorities, self._row_masses(columns) if self._by_row else None, table
         except Exception:
             self.check(errors=errors, signals=table)  # Bad input is not the scheme's fault.
             raise
@@ -91,7 +96,7 @@ class Evaluator:
             return
         if len(ids):
             columns, _ = self._read(ids, len(ids), None, None)
-            masses = self._masses(columns, partial(self._derived, ids, columns))
+            masses = self._masses(columns, ids)
             if updates.set_masses.run(native, ids, masses, None):
                 self.check(masses=masses)
         native.dirty_count = 0
@@ -127,8 +132,8 @@ class Evaluator:
 
         New `errors` change the priority too, unless the scheme has a rule of its own.
         """
-        state, names, changed = self._state, self._names, False
-        table = np.empty((len(names), count), _FLOAT64)
+        state, changed = self._state, False
+        table = np.empty((len(self._names), count))
         if ids is not None:
             updates.read_columns.run(state.native, ids, errors, state.own_priority, table)
         else:
@@ -136,8 +141,8 @@ class Evaluator:
             if errors is not None:
                 table[0] = errors
                 table[1] = 0.0 if state.own_priority else self._scheme.bounded(np.abs(errors))
-        for row in range(3, len(names) if signals is not None else 0):
-            if (name := names[row]) in signals:
+        for name, row in self._signal_rows if signals is not None else ():
+            if name in signals:
                 values, changed = signals[name], True
                 is_plain = type(values) is np.ndarray and values.dtype.kind == "f"
                 if not (is_plain and values.ndim == 1 and len(values) == count):
@@ -145,8 +150,8 @@ class Evaluator:
                 table[row] = values
         table.setflags(write=False)
         columns = {"error": table[0], "priority": table[1], "replays": table[2]}
-        for row in range(3, len(names)):
-            columns[names[row]] = table[row]
+        for name, row in self._signal_rows:
+            columns[name] = table[row]
         return columns, table[3:] if changed else None
 
     def _derived(self, ids: Ids | None, columns: Columns, name: str) -> Floats:
@@ -159,12 +164,12 @@ class Evaluator:
             values[np.lexsort((values, -columns["priority"]))] = np.arange(1, len(values) + 1)
         return values
 
-    def _masses(self, columns: Columns, derive: Any = None) -> Floats:
+    def _masses(self, columns: Columns, ids: Ids | None = None) -> Floats:
         scheme = self._scheme
         readable = (
             (*COLUMNS, *self._state.signals) if scheme.depends_on is None else scheme.depends_on
         )
-        items = ItemColumns(scheme, readable, columns, derive)
+        items = ItemColumns(scheme, readable, columns, self._derived, ids)
         return _result(scheme, "mass", scheme.mass(items), len(columns["error"]))
 
     def _row_masses(self, columns: Columns) -> Floats:
@@ -211,23 +216,27 @@ class Evaluator:
 
 
 class ItemColumns:
-    """The `items` that a scheme's method sees: the `known` columns, and others from `derive`."""
+    """The `items` that a scheme's method sees.
+
+    They have the `known` columns, and others from `derive(ids, known, name)` when first read.
+    """
 
     def __init__(
         self,
         scheme: Scheme,
         readable: Collection[str],
-        known: Mapping[str, Floats],
-        derive: Callable[[str], Floats],
+        known: Columns,
+        derive: Any,
+        ids: Ids | None,
     ) -> None:
-        self._scheme, self._readable, self._derive = scheme, readable, derive
-        self._known, self._count = known, len(known["error"])
+        self._scheme, self._readable, self._known = scheme, readable, known
+        self._derive, self._ids = derive, ids
         for name in readable:
             if name in known:
                 setattr(self, name, known[name])
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._known["error"])
 
     def __getattr__(self, name: str) -> Floats:
         if name.startswith("_"):
@@ -245,7 +254,7 @@ class ItemColumns:
                 f"{scheme}.mass reads items.{name}, but declares depends_on = "
                 f"{self._readable!r}; correct the declaration, or remove it"
             )
-        setattr(self, name, column := _read_only(self._derive(name)))
+        setattr(self, name, column := _read_only(self._derive(self._ids, self._known, name)))
         return column
 
 
@@ -295,7 +304,9 @@ def carried_over(history: SamplerHistory, old: Scheme, new: Scheme) -> SamplerHi
         for name, default in declared_signals(new).items():
             columns[name] = history.signals.get(name, np.full(len(records), default))[slots]
         known = {name: _read_only(column) for name, column in columns.items()}
-        priorities = _priorities(with_alpha(new, extremes(new.alpha)[0]), known, None)
+        scheme = with_alpha(new, extremes(new.alpha)[0])
+        items = ItemColumns(scheme, known, known, None, None)
+        priorities = _result(scheme, "priority", scheme.priority(items), len(slots))
         check_range(priorities, f"the priority from {type(new).__name__}", 0.0, np.inf)
         records["priority"][slots] = priorities
     stored = records["priority"][records["tag"] & STORED != 0]
@@ -310,11 +321,6 @@ def _priority_rule(scheme: Scheme) -> object:
     return type(scheme), {
         k: v for k, v in settings if k not in _OTHER_KEYWORDS and not isinstance(v, Fade)
     }
-
-
-def _priorities(scheme: Scheme, columns: Columns, derive: Any) -> Floats:
-    items = ItemColumns(scheme, (*columns, "age"), columns, derive)
-    return _read_only(_result(scheme, "priority", scheme.priority(items), len(items)))
 
 
 def is_plain_vector(values: Any, dtype: np.dtype[Any]) -> bool:
