@@ -133,7 +133,7 @@ class Evaluator:
         New `errors` change the priority too, unless the scheme has a rule of its own.
         """
         state, changed = self._state, False
-        table = np.empty((len(self._names), count))
+        table = np.empty((len(self._names), count), _FLOAT64)  # NumPy 2.4 leaks its default dtype.
         if ids is not None:
             updates.read_columns.run(state.native, ids, errors, state.own_priority, table)
         else:
