@@ -1,5 +1,6 @@
 """Keeps the trees and indexes in step with the records."""
 
+from pertools.kernels.bounds import key_of
 from pertools.kernels.ranks import RankIndex, insert_slots, remove_slots
 from pertools.kernels.state import (
     DIRTY,
@@ -10,17 +11,16 @@ from pertools.kernels.state import (
     PRIORITY_POWER,
     RANK_POWER,
     STORED,
-    Record,
     State,
+    age_of,
     id_in,
     slot_of,
 )
 from pertools.kernels.trees import compact, repair, set_member
 from pertools.native.compile import entry, hook, kernel
-from pertools.native.memory import AHEAD, CHUNK, prefetch, scratch_floats, scratch_ints
-from pertools.native.power import TINY, raise_to
+from pertools.native.memory import CHUNK, prefetch, scratch_floats, scratch_ints
+from pertools.native.power import raise_to
 from pertools.native.structs import Floats, Ints, address_of, part
-from pertools.native.vectors import FAN, node_max, node_min
 
 
 @hook
@@ -33,9 +33,10 @@ def refresh(state: State, slots: Ints, given: Floats) -> None:
     if law == RANK_POWER:
         state.hooks.reindex(state, state.ranks, slots)
     elif law != NO_MASS:
-        leaves = address_of(state.mass.levels[0])
+        leaves, parents = address_of(state.mass.levels[0]), address_of(state.mass.levels[1])
         for i in range(len(slots)):
             prefetch(leaves + 8 * slots[i])
+            prefetch(parents + 8 * (slots[i] >> 3))
             record = records[slots[i]]
             masses[i] = record.priority if record.tag & DRAWABLE else 0.0
         if law == PRIORITY_POWER:
@@ -45,8 +46,12 @@ def refresh(state: State, slots: Ints, given: Floats) -> None:
         if len(state.fade.records):
             state.hooks.fade_masses(state, slots, masses)
         write_masses(state, slots, masses)
-    if len(state.keys):
-        state.hooks.refresh_keys(state, slots)
+    if state.lowest.depth:
+        state.hooks.widen_bounds(state, state.lowest, slots)
+    if state.highest.depth:
+        state.hooks.widen_bounds(state, state.highest, slots)
+    if state.priority_sum.depth:
+        state.hooks.refresh_priority_sum(state, slots)
 
 
 @hook
@@ -68,11 +73,10 @@ def refresh_members(state: State, slots: Ints, given: Floats) -> None:
     for i in range(len(slots)):
         is_drawable = state.records[slots[i]].tag & DRAWABLE != 0
         state.drawable += set_member(state.drawable_slots, slots[i], is_drawable)
-    if not state.settings.evict_lowest:
-        if len(state.eviction_keys):
-            state.hooks.refresh_victims(state, slots)
-        elif not state.count.in_ring:
-            repair(state.victims, slots)
+    if len(state.unpinned_serials):
+        state.hooks.refresh_unpinned(state, slots)
+    elif not state.count.in_ring:
+        repair(state.oldest, slots)
     if state.recency.root:
         state.hooks.reindex(state, state.recency, slots)
     state.hooks.refresh(state, slots, given)
@@ -97,54 +101,21 @@ def write_masses(state: State, leaves: Ints, masses: Floats) -> None:
         repair(state.least_mass, leaves)
 
 
-@kernel
-def key_of(record: Record) -> float:
-    """A tree reads 0 as an empty slot, so a priority of 0 stands as the next best thing."""
-    key = record.priority if record.priority > TINY else TINY
-    return key if record.tag & STORED else 0.0
+@hook
+def refresh_priority_sum(state: State, slots: Ints) -> None:
+    """The part of `refresh` for the mean priority."""
+    for i in range(len(slots)):
+        state.priority_sum.levels[0][slots[i]] = key_of(state.records[slots[i]])
+    repair(state.priority_sum, slots)
 
 
 @hook
-def refresh_keys(state: State, slots: Ints) -> None:
-    """The part of `refresh` for the trees of the lowest, highest and mean priority."""
-    records, keys = state.records, state.keys
-    lows, highs = scratch_ints(), scratch_ints()
-    # The parents that a changed extreme will be held against.
-    highest_above = address_of(state.highest_key.levels[1])
-    lowest_above = address_of(state.victims.levels[1])
-    for ahead in range(len(slots) + AHEAD):
-        if ahead < len(slots):
-            prefetch(address_of(keys) + 8 * slots[ahead])
-            if state.highest_key.depth > 1:
-                prefetch(highest_above + (slots[ahead] & -FAN))
-            if state.settings.evict_lowest:
-                prefetch(lowest_above + (slots[ahead] & -FAN))
-        if ahead >= AHEAD:
-            i = ahead - AHEAD
-            slot = slots[i]
-            old, key = keys[slot], key_of(records[slot])
-            # Most writes leave their node's extremes as they were, and need no climb.
-            low, high = node_min(keys, slot & -FAN), node_max(keys, slot & -FAN)
-            keys[slot] = key
-            lows[i] = slot if (old == low) | (key < low) else -1
-            highs[i] = slot if (old == high) | (key > high) else -1
-    if state.settings.evict_lowest:
-        if len(state.eviction_keys):
-            state.hooks.refresh_victims(state, slots)
-        else:
-            repair(state.victims, part(lows, 0, compact(lows, len(slots))))
-    repair(state.highest_key, part(highs, 0, compact(highs, len(slots))))
-    repair(state.key_sum, slots)
-
-
-@hook
-def refresh_victims(state: State, slots: Ints) -> None:
-    """Keep the order of eviction, in which pinned items have no place."""
-    keys = state.keys if state.settings.evict_lowest else state.serials
+def refresh_unpinned(state: State, slots: Ints) -> None:
+    """Keep the order of eviction by age, in which pinned items have no place."""
     for i in range(len(slots)):
         is_pinned = state.records[slots[i]].tag & PINNED
-        state.eviction_keys[slots[i]] = 0.0 if is_pinned else keys[slots[i]]
-    repair(state.victims, slots)
+        state.unpinned_serials[slots[i]] = 0.0 if is_pinned else state.serials[slots[i]]
+    repair(state.oldest, slots)
 
 
 @hook
@@ -154,12 +125,13 @@ def reindex(state: State, index: RankIndex, slots: Ints) -> None:
     for i in range(len(slots)):
         prefetch(address_of(index.leaf_of) + 4 * slots[i])
         staying[i] = slots[i] if state.records[slots[i]].tag & DRAWABLE else -1
-        prefetch(address_of(state.serials) + 8 * slots[i])
+        if not state.count.in_ring:
+            prefetch(address_of(state.serials) + 8 * slots[i])
     remove_slots(index, slots)
     kept = compact(staying, len(slots))
     for i in range(kept):
         keys[i] = state.records[staying[i]].priority if index.by_priority else 0.0
-        serials[i] = state.serials[staying[i]]
+        serials[i] = state.count.added - age_of(state, staying[i])
     insert_slots(index, part(staying, 0, kept), keys, serials)
     if index.by_priority:
         _resize_rank_law(state)

@@ -2,7 +2,7 @@
 
 import math
 
-from pertools.kernels.masses import key_of, refresh_members, refresh_one
+from pertools.kernels.masses import refresh_members, refresh_one
 from pertools.kernels.rows import Rows, write_row
 from pertools.kernels.state import (
     ALL_PINNED,
@@ -21,7 +21,7 @@ from pertools.kernels.state import (
     id_in,
     slot_of,
 )
-from pertools.kernels.trees import find_lowest, repair, set_leaf
+from pertools.kernels.trees import find_top, repair
 from pertools.kernels.updates import priority_for
 from pertools.native.compile import entry, hook, kernel
 from pertools.native.cpython import release_gil, take_gil
@@ -47,7 +47,10 @@ def initial_priority(state: State) -> float:
         return priority if priority < settings.initial_cap else settings.initial_cap
     if state.size == 0:
         return 1.0
-    priority = state.key_sum.top / state.size if rule == MEAN else state.highest_key.top
+    if rule == MEAN:
+        priority = state.priority_sum.top / state.size
+    else:
+        priority = state.records[state.hooks.find_extreme(state, state.highest)].priority
     return priority if priority > TINY else 0.0
 
 
@@ -67,19 +70,9 @@ def _take_slot(state: State) -> int:
     if counters.used < state.capacity:
         counters.used += 1
         return counters.used - 1
-    if counters.in_ring and not state.settings.evict_lowest:
-        return counters.cursor
-    return find_lowest(state.victims)
-
-
-@hook
-def choose_victims(state: State, slots: Ints) -> None:
-    """Fill `slots`, of any length, with those of the lowest priorities, lowest first."""
-    for i in range(len(slots)):
-        slots[i] = find_lowest(state.victims)
-        set_leaf(state.victims, slots[i], 0.0)
-    for i in range(len(slots)):
-        set_leaf(state.victims, slots[i], key_of(state.records[slots[i]]))
+    if state.settings.evict_lowest:
+        return state.hooks.find_extreme(state, state.lowest)
+    return counters.cursor if counters.in_ring else find_top(state.oldest)
 
 
 @kernel
@@ -118,6 +111,8 @@ def insert(state: State, slot: int, error: float, priority: float, flags: int, f
     counters.added += 1
     counters.cursor = slot + 1 if slot + 1 < state.capacity else 0
     counters.last_id = id_in(record.tag, slot, state.slot_bits)
+    if counters.last_id == state.issued_below:
+        state.issued_below += 1 if counters.cursor else (1 << state.slot_bits) - slot
     state.size += 1
     state.serials[slot] = counters.added
     if len(state.follows):
@@ -224,7 +219,7 @@ def _leave_ring(state: State) -> None:
         count = min((state.count.used - first + 7) >> 3, CHUNK)
         for i in range(count):
             slots[i] = first + 8 * i  # One leaf of each node will do.
-        repair(state.victims, part(slots, 0, count))
+        repair(state.oldest, part(slots, 0, count))
 
 
 @kernel

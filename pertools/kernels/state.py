@@ -16,6 +16,7 @@ from pertools.native.structs import (
     float_fields,
     int_fields,
     span_of,
+    truncate,
 )
 
 MAX_REPLAYS = 2**32 - 1
@@ -122,14 +123,15 @@ class Plan(Structure):
 
 class Hooks(HookTable):
     _fields_ = (
-        *int_fields("insert choose_victims refresh other_masses refresh_keys mark_dirty spread"),
+        *int_fields("insert refresh other_masses refresh_priority_sum mark_dirty spread"),
+        *int_fields("widen_bounds find_extreme choose_victims"),
         *int_fields("choose_slots finish_draw draw_uniformly draw_in_threads draw_in_turns"),
         *int_fields("draw_planned least_probability probabilities_of"),
         *int_fields("reindex slots_at_ranks ranks_of_slots"),
         *int_fields("track_arrival track_departure track_batch"),
         *int_fields("link_arrival link_departure link_end refresh_runs"),
         *int_fields("order_arrival order_departure"),
-        *int_fields("fade_from fade_masses faded_total refresh_victims write_signals"),
+        *int_fields("fade_from fade_masses faded_total refresh_unpinned write_signals"),
     )
 
 
@@ -142,6 +144,7 @@ class State(Structure):
         ("plan", Plan),
         ("hooks", Hooks),
         *int_fields("capacity slot_bits min_size size drawable pinned has_storage"),
+        ("issued_below", c_int64),  # Every smaller id of a slot that exists was given out.
         ("drawn", c_int64),  # items, since the sampler was built or loaded
         ("positive", c_int64),  # leaves of `mass` above 0
         ("ranked", c_int64),  # ranks that have their mass
@@ -150,26 +153,35 @@ class State(Structure):
         ("dirty", Ints),  # ids that were marked DIRTY, some of them no longer
         ("records", span_of(Record)),
         ("serials", Floats),  # 1 + how many items came before; 0 in an empty slot
-        ("keys", Floats),  # priorities, for the trees that need them side by side
         ("follows", Ints),  # the id of the step before, in the same episode
         ("spread", Floats),
         ("signals", Floats),  # a row for each slot
         ("default_signals", Floats),
-        ("eviction_keys", Floats),  # With pins, `victims` has these leaves: 0 for a pinned item.
+        ("unpinned_serials", Floats),  # With pins, `oldest` has these leaves: 0 for a pinned item.
         ("fade", Fading),
         ("links", Links),
         *int_fields("horizon across"),
         ("order", AgeOrder),
         ("free_slots", Int32s),
         ("drawable_slots", Bitset),
-        *((name, Tree) for name in ("mass", "least_mass", "highest_key", "key_sum")),
-        ("victims", Tree),  # Its lowest leaf is the next to be evicted.
+        *((name, Tree) for name in ("mass", "least_mass", "priority_sum")),
+        ("oldest", Tree),  # of the serials, once items no longer leave in the order of their slots
+        *((name, Tree) for name in ("lowest", "highest")),  # bounds on the priorities
         ("ranks", RankIndex),
         ("recency", RankIndex),
         ("sharing", Sharing),
         ("shared_slots", Ints),  # of the batch that threads are drawing
         ("shared_probabilities", Floats),
     )
+
+
+@kernel
+def age_of(state: State, slot: int) -> int:
+    """How many items came after a stored one. In a ring its slot tells, which spares a miss."""
+    counters = state.count
+    if counters.in_ring:
+        return counters.cursor - 1 - slot + (state.capacity if slot >= counters.cursor else 0)
+    return counters.added - truncate(state.serials[slot])
 
 
 # An id is the slot in its low bits, and above them how many items held that slot before.

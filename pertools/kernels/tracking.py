@@ -3,7 +3,7 @@
 import math
 from ctypes import Structure, c_double, c_int64
 
-from pertools.kernels.state import RANK_POWER, REPLAYED, SEEN, TRACKED, State, id_in
+from pertools.kernels.state import RANK_POWER, REPLAYED, SEEN, TRACKED, State, age_of, id_in
 from pertools.native.compile import hook, kernel
 from pertools.native.memory import CHUNK, scratch_floats
 from pertools.native.structs import (
@@ -170,22 +170,13 @@ def _summarise_weights(tracker: Tracker, weights: Float32s, row: BatchRow) -> No
 @kernel
 def _summarise_items(state: State, tracker: Tracker, ids: Ints, row: BatchRow) -> None:
     records, mask = state.records, (1 << state.slot_bits) - 1
-    in_ring, newest, capacity = state.count.in_ring, state.count.cursor - 1, state.capacity
-    counts, serials, added, unique, ages = (
-        tracker.age_counts,
-        state.serials,
-        state.count.added,
-        0,
-        0,
-    )
+    counts, unique, ages = tracker.age_counts, 0, 0
     for i in range(len(ids)):
         slot = ids[i] & mask
         record = records[slot]
         unique += record.tag & SEEN == 0
         record.tag |= SEEN
-        age = newest - slot + (capacity if slot > newest else 0)
-        if not in_ring:  # In a ring the slot tells the age, which spares a cache miss.
-            age = added - int(serials[slot])
+        age = age_of(state, slot)
         ages += age
         counts[highest_bit(age) + 1] += 1
     for i in range(len(ids)):

@@ -47,6 +47,10 @@ class Tree(Structure):
             arena.allocate(self.levels[self.depth], width)
             self.depth += 1
 
+    def allocate_with_leaves(self, arena: Arena, kind: int, count: int) -> None:
+        arena.allocate(self.levels[0], padded(count))
+        self.allocate(arena, kind, self.levels[0])
+
 
 class Bitset(Structure):
     """A set of positions, with a sum tree over its words for finding the n-th member."""
@@ -55,8 +59,7 @@ class Bitset(Structure):
 
     def allocate(self, arena: Arena, size: int) -> None:
         words = len(arena.allocate(self.words, -(-size // 64)))
-        arena.allocate(self.counts.levels[0], padded(words))
-        self.counts.allocate(arena, SUM, self.counts.levels[0])
+        self.counts.allocate_with_leaves(arena, SUM, words)
 
 
 @kernel
@@ -150,8 +153,8 @@ def find(tree: Tree, targets: Floats, found: Ints) -> None:
 
 
 @kernel
-def find_lowest(tree: Tree) -> int:
-    """The first leaf that holds a min tree's smallest value."""
+def find_top(tree: Tree) -> int:
+    """The first leaf that holds a min or max tree's `top`."""
     node = 0
     for height in range(tree.depth - 1, -1, -1):
         node = node * FAN + first_equal(tree.levels[height], node * FAN, tree.top)

@@ -38,6 +38,15 @@ _IDLE_PASSES = {
 }
 
 
+@cache
+def _machine_without_gathers() -> Any:
+    """The optimizer's model of this processor. Patched Intel ones gather slower than they load."""
+    triple, name, features = cpu_target.target_context.codegen().magic_tuple()
+    if "+avx2" in features and binding.llvm_version_info >= (18,):
+        features += ",+prefer-no-gather,+prefer-no-scatter"
+    return binding.Target.from_triple(triple).create_target_machine(name, features, opt=3)
+
+
 class _Library(JITCodeLibrary):
     """LLVM code that is optimized once, as a whole. Numba would make three rounds of it."""
 
@@ -53,7 +62,7 @@ class _Library(JITCodeLibrary):
         tuning = binding.create_pipeline_tuning_options(speed_level=3)
         # Unrolled loops take longer to compile, and here are no faster.
         tuning.loop_unrolling = tuning.loop_interleaving = False
-        passes = binding.create_pass_builder(self._codegen._tm, tuning)
+        passes = binding.create_pass_builder(_machine_without_gathers(), tuning)
         passes.getModulePassManager().run(self._final_module, passes)
 
 

@@ -117,6 +117,7 @@ class SamplerHistory:
         if not (0 <= used <= slots == min(count["added"], self.capacity) == len(self.serials)):
             return False
         serials = self.serials[stored]
+        ages_in_ring = (count["cursor"] - 1 - np.flatnonzero(stored)) % self.capacity
         return bool(
             (self.follows is None or self.follows.shape == (slots,))
             and all(s.shape == (slots,) and np.isfinite(s).all() for s in self.signals.values())
@@ -137,6 +138,7 @@ class SamplerHistory:
             and not self.serials[~stored].any()
             and ((serials >= 1) & (serials <= count["added"]) & (serials % 1 == 0)).all()
             and len(np.unique(serials)) == len(serials)
+            and not (count["in_ring"] and (count["added"] - serials != ages_in_ring).any())
             and ((priorities >= 0) & (priorities <= MAX_MASS)).all()
             and 0 <= count["max_seen"] <= MAX_MASS
         )

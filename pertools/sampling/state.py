@@ -9,7 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.kernels import ages, draws, episodes, fading, masses, plans, ranks, slots, updates
+from pertools.kernels import (
+    ages,
+    bounds,
+    draws,
+    episodes,
+    fading,
+    masses,
+    plans,
+    ranks,
+    slots,
+    updates,
+)
 from pertools.kernels import state as layout
 from pertools.kernels.rows import SHARED_DRAWS
 from pertools.kernels.state import DRAWABLE, HAS_ERROR, PINNED, STORED, id_in
@@ -134,6 +145,8 @@ class SamplerState:
         self._free_slots = allocate(native.free_slots, capacity)
         self.records[:known], self.serials[:known] = history.records, history.serials
         self._free_slots[: len(history.free_slots)] = history.free_slots
+        latest = self.ids_in(np.arange(min(known + 1, capacity)))
+        native.issued_below = latest.min() + (1 << native.slot_bits)
         if self.own_mass and self.scheme.depends_on is not None:
             self.dirty = allocate(native.dirty, 2 * capacity)
         factors = np.asarray(self.active.spread(), np.float64).reshape(-1)
@@ -181,17 +194,18 @@ class SamplerState:
             native.mass.allocate(arena, SUM, leaves)
             if settings.normalize == layout.BY_BUFFER:
                 native.least_mass.allocate(arena, MIN, leaves)
-        needs_highest = settings.initial in (layout.MAX_STORED, layout.UNTIL_FULL)
-        if settings.evict_lowest or needs_highest or settings.initial == layout.MEAN:
-            arena.allocate(native.keys, padded(capacity))
-        if needs_highest:
-            native.highest_key.allocate(arena, MAX, native.keys)
+        blocks = -(-capacity >> bounds.BLOCK_BITS)
+        if settings.initial in (layout.MAX_STORED, layout.UNTIL_FULL):
+            native.highest.allocate_with_leaves(arena, MAX, blocks)
         if settings.initial == layout.MEAN:
-            native.key_sum.allocate(arena, SUM, native.keys)
-        eviction_keys = native.keys if settings.evict_lowest else native.serials
-        if self.with_pins:
-            arena.allocate(eviction_keys := native.eviction_keys, padded(capacity))
-        native.victims.allocate(arena, MIN, eviction_keys)
+            native.priority_sum.allocate_with_leaves(arena, SUM, capacity)
+        if settings.evict_lowest:
+            native.lowest.allocate_with_leaves(arena, MIN, blocks)
+        elif self.with_pins:
+            arena.allocate(native.unpinned_serials, padded(capacity))
+            native.oldest.allocate(arena, MIN, native.unpinned_serials)
+        else:
+            native.oldest.allocate(arena, MIN, native.serials)
         if settings.law == layout.RANK_POWER:
             native.ranks.allocate(arena, capacity, by_priority=True)
         if self.by_recency:
@@ -203,15 +217,17 @@ class SamplerState:
         enable(slots.insert, masses.refresh)
         enable(draws.choose_slots, draws.finish_draw, draws.draw_uniformly)
         if settings.evict_lowest:
-            enable(slots.choose_victims)
-        if native.keys.length:
-            enable(masses.refresh_keys)
+            enable(bounds.choose_victims)
+        if native.lowest.depth or native.highest.depth:
+            enable(bounds.widen_bounds, bounds.find_extreme)
+        if native.priority_sum.depth:
+            enable(masses.refresh_priority_sum)
         if settings.law in (layout.EQUAL_MASS, layout.GIVEN_MASS):
             enable(masses.other_masses)
         if self.fade is not None:
             enable(fading.fade_from, fading.fade_masses, fading.faded_total)
-        if self.with_pins:
-            enable(masses.refresh_victims)
+        if native.unpinned_serials.length:
+            enable(masses.refresh_unpinned)
         if self.signals:
             enable(updates.write_signals)
         if native.dirty.length:

@@ -175,6 +175,33 @@ def test_a_damaged_state_never_reaches_a_kernel(key, value):
         pt.Sampler.from_state(state, sampler.scheme)
 
 
+def test_a_ring_whose_cursor_is_not_at_its_oldest_item_is_damaged():
+    sampler, _ = sampler_of(capacity=4)
+    state = sampler.state()
+    state["history"]["counters"]["cursor"] = 2
+    with pytest.raises(ValueError, match="damaged"):
+        pt.Sampler.from_state(state, sampler.scheme)
+
+
+@pytest.mark.parametrize("capacity", [1, 5, 8])
+@pytest.mark.parametrize("evict", ["oldest", "lowest"])
+def test_update_takes_just_the_ids_that_were_issued(capacity, evict):
+    rng, sampler = np.random.default_rng(0), pt.Sampler(capacity, pt.Proportional(evict=evict))
+    issued = set()
+    for step in range(40):
+        issued.add(sampler.add(rng.random()).id)
+        if step == 25:
+            sampler.remove(sampler.ids()[-1:])
+        if step % 9 == 2:
+            sampler = copy.deepcopy(sampler)
+        for item in range(-1, max(issued) + 10):
+            if item in issued:
+                sampler.update(np.array([item]), rng.random(1))
+            else:
+                with pytest.raises(ValueError, match="never issued"):
+                    sampler.update(np.array([item]), np.ones(1))
+
+
 @pytest.mark.parametrize("scheme", [pt.Proportional(), pt.DictPriority()], ids=repr)
 def test_positions_stay_right_through_removals_and_evictions(scheme, monkeypatch):
     rng, sampler = np.random.default_rng(0), pt.Sampler(300, scheme)
