@@ -2,11 +2,11 @@
 
 from ctypes import Structure, c_int64
 
-from pertools.kernels.trees import Tree, find, repair
+from pertools.kernels.trees import Tree, find, find_one, repair
 from pertools.native.compile import entry, kernel
 from pertools.native.cpython import release_gil, take_gil
-from pertools.native.memory import CHUNK, scratch_floats
-from pertools.native.structs import Floats, Ints, part
+from pertools.native.memory import CHUNK, prefetch, scratch_floats
+from pertools.native.structs import Floats, Ints, address_of, part
 
 
 class Forest(Structure):
@@ -21,6 +21,8 @@ def write_values(forest: Forest, indices: Ints, values: Floats) -> None:
     for first in range(0, len(indices), CHUNK):
         some = part(indices, first, min(len(indices) - first, CHUNK))
         for i in range(len(some)):
+            prefetch(address_of(forest.min.levels[1]) + 8 * (some[i] >> 3))
+            prefetch(address_of(forest.max.levels[1]) + 8 * (some[i] >> 3))
             leaves[some[i]] = values[first + i] + 0.0  # -0.0 becomes 0.0
         repair(forest.sum, some)
         repair(forest.min, some)
@@ -29,6 +31,9 @@ def write_values(forest: Forest, indices: Ints, values: Floats) -> None:
 
 @kernel
 def search(forest: Forest, prefix_sums: Floats, out: Ints) -> None:
+    if len(out) == 1:
+        out[0] = find_one(forest.sum, prefix_sums[0])
+        return
     targets = scratch_floats()
     for first in range(0, len(out), CHUNK):
         count = min(len(out) - first, CHUNK)

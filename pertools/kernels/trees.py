@@ -12,6 +12,7 @@ from pertools.native.vectors import (
     FAN,
     count_bits,
     descend_eight,
+    descend_one,
     first_equal,
     node_max,
     node_min,
@@ -150,6 +151,19 @@ def find(tree: Tree, targets: Floats, found: Ints) -> None:
             descend_eight(level, nodes, targets, line * FAN)
     for i in range(len(found)):
         found[i] = nodes[i]
+
+
+@kernel
+def find_one(tree: Tree, target: float) -> int:
+    """`find` for one prefix sum."""
+    node, rest = scratch_ints(), scratch_floats()
+    node[0], rest[0] = 0, target
+    for height in range(tree.depth - 1, -1, -1):
+        if height and len(tree.levels[height - 1]) > _CACHED_LEVEL:
+            for child in range(FAN):  # It is not yet known which will be next.
+                prefetch(address_of(tree.levels[height - 1]) + (node[0] * FAN + child) * LINE)
+        descend_one(tree.levels[height], node, rest)
+    return node[0]
 
 
 @kernel

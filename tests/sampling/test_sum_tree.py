@@ -25,6 +25,7 @@ def test_it_equals_a_running_sum(capacity):
         if values.any():
             sums = rng.integers(2 * values.sum(), size=300) / 2  # Half lie on a boundary.
             assert (tree.find(sums) == np.searchsorted(values.cumsum(), sums, "right")).all()
+            assert tree.find(sums[0]) == np.searchsorted(values.cumsum(), sums[0], "right")
             assert tree.find(tree.total) == np.flatnonzero(values)[-1]
 
 
@@ -40,7 +41,10 @@ def test_a_leaf_of_value_zero_is_never_found():
         tree.set(np.arange(capacity), values)
         edges = np.append(values.cumsum(), tree.total)
         sums = np.concatenate([edges, np.nextafter(edges, 0), np.nextafter(edges, np.inf)])
-        assert (values[tree.find(sums.clip(0, tree.total))] > 0).all()
+        sums = sums.clip(0, tree.total)
+        found = tree.find(sums)
+        assert (values[found] > 0).all()
+        assert [tree.find(one) for one in sums[::40]] == found[::40].tolist()
 
 
 def test_32_values_rewritten_a_million_times_keep_their_total():
