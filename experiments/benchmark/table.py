@@ -7,21 +7,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from experiments.benchmark.timing import Contender, race
 
 STORED = Path(__file__).parents[1] / "results/benchmark.csv"
-COLUMNS = "case measure contestant capacity batch median q25 q75 rounds unit".split()  # noqa: SIM905
+COLUMNS = "case measure contestant capacity batch median q25 q75 rounds unit values".split()  # noqa: SIM905
 OURS = "pertools"
 Row = dict[str, Any]
 Rows = Iterator[Row]
 
 
 def row(measure: str, contestant: str, values: Sequence[float], unit: str, **sizes: int) -> Row:
-    """The median and quartiles of one contestant's values. `sizes` are `capacity` and `batch`."""
+    """One contestant's values, their median and quartiles. `sizes` are `capacity` and `batch`."""
     low, median, high = np.quantile(values, [0.25, 0.5, 0.75])
     spread = {"median": median, "q25": low, "q75": high, "rounds": len(values), "unit": unit}
-    return {"measure": measure, "contestant": contestant, **sizes, **spread}
+    each = " ".join(f"{value:.5g}" for value in values)
+    return {"measure": measure, "contestant": contestant, **sizes, **spread, "values": each}
 
 
 def timed(measure: str, tasks: Mapping[str, Contender], rounds: int, **sizes: int) -> Rows:
@@ -56,17 +58,28 @@ class Medians:
         self.rows = rows
 
     def __call__(self, measure: str, contestant: str, **sizes: int) -> float:
+        return float(np.median(self.rounds(measure, contestant, **sizes)))
+
+    def rounds(self, measure: str, contestant: str, **sizes: int) -> NDArray[np.float64]:
+        """The value of each round, in order."""
         found = self.rows
         for column, value in {"measure": measure, "contestant": contestant, **sizes}.items():
             found = found[found[column] == value]
         if len(found) > 1:
             raise ValueError(f"{contestant} has several rows of {measure!r}: give their sizes")
-        return float(found["median"].max())
+        return np.array(str(found["values"].max()).split(), np.float64)
 
     def ratios(self, measure: str, top: str, bottom: str, *batches: int) -> list[float]:
         """`top` ÷ `bottom` at each of these batch sizes, or at the only one."""
-        every = [{"batch": n} for n in batches] or [{}]
-        return [self(measure, top, **size) / self(measure, bottom, **size) for size in every]
+        return [
+            paired_ratio(self.rounds(measure, top, **size), self.rounds(measure, bottom, **size))
+            for size in [{"batch": n} for n in batches] or [{}]
+        ]
+
+
+def paired_ratio(top: NDArray[np.float64], bottom: NDArray[np.float64]) -> float:
+    """Round by round: on a machine with a fast and a slow state, two medians can fall in each."""
+    return float(np.median(top / bottom if len(top) == len(bottom) else top / np.median(bottom)))
 
 
 def merge(path: Path, case: str, rows: Iterable[Row]) -> pd.DataFrame:

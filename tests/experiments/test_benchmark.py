@@ -3,6 +3,7 @@ from pkgutil import resolve_name
 from statistics import median
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -47,6 +48,12 @@ def test_a_target_is_met_only_by_all_its_values():
     assert line(10, 20, 25).endswith("| ≤ 2.5 | 1.00 / 2.00 / 2.50 | yes |")
     assert line(10, 26, 20).endswith("| **no** |")
     assert line(10, 20).endswith("| 1.00 / 2.00 / – | not measured |")
+
+
+def test_a_machine_that_changes_speed_within_a_round_does_not_turn_a_ratio_over():
+    ours, theirs = np.array([1, 1, 2, 2, 2]), 1.25 * np.array([1, 1, 1, 2, 2])
+    rows = [table.row("cycle", "ours", ours, "µs"), table.row("cycle", "theirs", theirs, "µs")]
+    assert table.Medians(pd.DataFrame(rows)).ratios("cycle", "theirs", "ours") == [1.25]
 
 
 @pytest.mark.parametrize("name", cases.NAMES)

@@ -53,6 +53,6 @@ def measure(rounds: int) -> Rows:
 def targets(median: Medians) -> Iterator[Target]:
     yield Target(
         f"training speed of {' / '.join(ALGORITHMS)}, prioritized ÷ parent",
-        [median(name, PARENT) / median(name, OURS) for name in ALGORITHMS],
+        [median.ratios(name, PARENT, OURS)[0] for name in ALGORITHMS],
         at_least=0.95,
     )

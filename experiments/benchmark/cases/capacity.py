@@ -7,7 +7,7 @@ import numpy as np
 
 from experiments.benchmark.contestants import Ours
 from experiments.benchmark.peers import PEERS, rivals
-from experiments.benchmark.table import OURS, Medians, Rows, Target, row, timed
+from experiments.benchmark.table import OURS, Medians, Rows, Target, paired_ratio, row, timed
 from experiments.benchmark.timing import race
 from experiments.benchmark.work import Work
 
@@ -33,8 +33,8 @@ def measure(rounds: int) -> Rows:
 
 def targets(median: Medians) -> Iterator[Target]:
     def lead(capacity: int) -> float:
-        ours, *peers = (median("cycle", name, capacity=capacity) for name in (OURS, *PEERS))
-        return np.min(peers) / ours
+        ours, *peers = (median.rounds("cycle", name, capacity=capacity) for name in (OURS, *PEERS))
+        return np.min([paired_ratio(peer, ours) for peer in peers])
 
     leads = [lead(2**power) for power in (10, 18, 24)]
     yield Target("fastest peer ÷ pertools, cycle of 256, at 2^10 / 2^18 / 2^24", leads)

@@ -12,9 +12,9 @@ def measure(rounds: int, checkouts: dict[str, Path] | None = None) -> Rows:
     checkouts = checkouts or {OURS: HERE}
     for checkout in checkouts.values():
         seconds_to_first_batch(checkout, warm=True)  # Fills the cache.
-    for name, warm, repeats in (("warm cache", True, 7), ("first compile", False, 3)):
+    for name, warm, repeats in (("warm cache", True, 21), ("first compile", False, 5)):
         times: dict[str, list[float]] = {contestant: [] for contestant in checkouts}
-        for _ in range(min(repeats, rounds)):
+        for _ in range(min(repeats, 2 * rounds)):
             for contestant, checkout in checkouts.items():
                 times[contestant].append(seconds_to_first_batch(checkout, warm=warm))
         for contestant, seconds in times.items():

@@ -16,7 +16,7 @@ import psutil
 
 import pertools as pt
 from experiments.benchmark.contestants import BareGather, Contestant, Ours
-from experiments.benchmark.table import OURS, Medians, Rows, Target, row
+from experiments.benchmark.table import OURS, Medians, Rows, Target, paired_ratio, row
 from experiments.benchmark.timing import Task, apart, race
 from experiments.benchmark.work import ALPHA, BETA, STANDARD, lognormal
 
@@ -175,7 +175,8 @@ def _targets(median: Medians, length: int) -> Iterator[Target]:
         peer = "TorchRL" if name in WINDOWS else "Stable-Baselines3"
         words = {PEER: peer, "plain": "plain cycle", "gather": "bare gather", OURS: "view"}
         measure = f"{name}, episodes of {length}"
-        value = median(measure, top) / sum(median(measure, other) for other in bottom)
+        together = np.sum([median.rounds(measure, other) for other in bottom], axis=0)
+        value = paired_ratio(median.rounds(measure, top), together)
         below = " + ".join(map(words.__getitem__, bottom))
         label = f"{words[top]} ÷ {f'({below})' if len(bottom) > 1 else below}, {measure}"
         return Target(label, [value], **(bound if length == LENGTHS[0] else {}))
