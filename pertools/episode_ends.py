@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -163,6 +164,16 @@ class FlagFields:
                     flags = flags != 0 if certain else flags == 1
                 ended = flags if ended is None else ended | flags
         return ended
+
+    @cached_property
+    def sole_terminal(self) -> int | None:
+        """The leaf that is not 0 just where `terminal` is true, if one leaf tells that."""
+        for meaning, rival in (("terminated", None), ("done", "truncated")):
+            found = [(leaf, certain) for leaf, means, certain in self._found if means == meaning]
+            if found:
+                leaf, certain = found[0]
+                return leaf if len(found) == 1 and certain and rival not in self._meanings else None
+        return None
 
     def terminal(self, leaves: Any) -> Any:
         """After which steps there is nothing to bootstrap from. None if no flag can tell."""

@@ -21,7 +21,7 @@ from pertools.kernels.rows import (
 from pertools.kernels.slots import add_item, add_items
 from pertools.kernels.state import BAD_VALUE, NO_MEMORY, UNREADABLE, Links, State
 from pertools.kernels.updates import are_valid, update_items
-from pertools.kernels.views import gather_part, sum_rewards
+from pertools.kernels.views import gather_part, sum_rewards, zero_where
 from pertools.native.compile import entry, kernel
 from pertools.native.cpython import (
     C_CONTIGUOUS,
@@ -170,18 +170,24 @@ def take_returns(
     early: Rows,
     late: Rows,
     reward: int,
+    terminal: int,
     powers: Floats,
     slots: Ints,
     last: Ints,
     discounts: Float32s,
 ) -> object:
-    """The data of n-step items: `early` from their first steps, and `late` from their last."""
+    """The data of n-step items: `early` from their first steps, and `late` from their last.
+
+    `reward` and `terminal` are places among the fields; a `terminal` of -1 is none.
+    """
     data = _bind_new_data(rows, len(slots))
     if data != 0:
         thread = release_gil(len(slots), rows.stride)
         sum_rewards(links, rows, reward, powers, last, discounts)
         gather_part(rows, late, last)
         gather_part(rows, early, slots)
+        if terminal >= 0:
+            zero_where(discounts, rows.fields[terminal])
         take_gil(thread)
     return as_object(data)
 

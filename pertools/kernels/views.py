@@ -5,7 +5,7 @@ Every loop takes one hop for all rows before the next, so that their cache misse
 
 import ctypes
 
-from pertools.kernels.rows import Rows, gather
+from pertools.kernels.rows import BOOL, RowField, Rows, gather
 from pertools.kernels.state import Link, Links
 from pertools.native.compile import entry, kernel
 from pertools.native.memory import AHEAD, CHUNK, prefetch, scratch_floats, scratch_ints
@@ -15,6 +15,7 @@ from pertools.native.structs import (
     Floats,
     Ints,
     address_of,
+    bytes_at,
     float32s_at,
     part,
     widen,
@@ -135,6 +136,15 @@ def sum_rewards(
                     else:
                         returns[start + row], discounts[start + row] = totals[row], powers[depth]
             count = still
+
+
+@kernel
+def zero_where(values: Float32s, flag: RowField) -> None:
+    """Set to 0 the values whose flag, a bound array of bool or float32, is not 0."""
+    bools, floats = bytes_at(flag.array, len(values)), float32s_at(flag.array, len(values))
+    for i in range(len(values)):
+        if bools[i] != 0 if flag.kind == BOOL else floats[i] != 0:
+            values[i] = 0
 
 
 @kernel

@@ -123,7 +123,10 @@ def _reader(view: NStep, layout: Layout, end_flags: EndFlags) -> Reader:
     nest, flags, sources, early, late = _places(layout, end_flags, view.reward, view.from_last)
     returns, reward = Returns(view, sources), (sources.reward,)
     order = sorted(range(len(layout.fields)), key=(early + late + reward).__getitem__)
-    field, summed = layout.fields[sources.reward], (sources.reward, returns.powers)
+    field, flag = layout.fields[sources.reward], flags.sole_terminal
+    if flag is None or layout.fields[flag].dtype not in (np.bool_, np.float32):
+        flag = -1  # The kernel reads only the usual flags.
+    summed = sources.reward, flag, returns.powers
     is_one_float32 = field.dtype == np.float32 and not field.shape
 
     def read(store: Store, links: Any, slots: Slots, random: Any) -> dict[Any, Any]:
@@ -135,6 +138,7 @@ def _reader(view: NStep, layout: Layout, end_flags: EndFlags) -> Reader:
                 links, rows.native, first_rows, last_rows, *summed, slots, last, discount
             )
             leaves, data = ([*data.values()], data) if rows.keyed else (data, nest(data))
+            terminal = flags.terminal(leaves) if flag < 0 else None
         else:
             path, steps = np.empty((min(view.n, len(links)), count), np.int64), slots.copy()
             depth = n_step_slots.run(links, slots, len(path), path, last, steps)
@@ -142,7 +146,8 @@ def _reader(view: NStep, layout: Layout, end_flags: EndFlags) -> Reader:
             taken = [*store.take(slots, early), *store.take(last, late), total]
             leaves = [taken[place] for place in order]
             data, discount = nest(leaves), store.like(returns.discounts.take(steps))
-        if (terminal := flags.terminal(leaves)) is not None:
+            terminal = flags.terminal(leaves)
+        if terminal is not None:
             discount[terminal] = 0
         data["discount"] = discount
         return data

@@ -72,6 +72,25 @@ def test_both_ways_to_an_n_step_item_agree_on_nested_and_empty_fields(width):
     assert fused.get([], view=view)["discount"].shape == (0,)
 
 
+@pytest.mark.parametrize("dtype", [bool, np.float32, np.float64, np.int8])
+@pytest.mark.parametrize("shape", [(3,), (3, 1)])
+@pytest.mark.parametrize(
+    ("flags", "discounts"),
+    [
+        ({"done": [0, 1, 2]}, [0.5, 0, 0]),
+        ({"done": [0, 1, 1], "truncated": [0, 1, 0]}, [0.5, 0.5, 0]),
+        ({"done": [0, 1, 1], "terminated": [0, 1, 0]}, [0.5, 0, 0.5]),
+        ({"terminal": [1, 0, 0], "terminated": [0, 1, 0]}, [0, 0, 0.5]),
+        ({"truncated": [0, 1, 0]}, [0.5, 0.5, 0.5]),
+    ],
+)
+def test_the_discount_is_0_just_after_a_termination(flags, discounts, shape, dtype):
+    buffer = pt.ReplayBuffer(3, episodes=pt.Episodes())
+    steps = {name: np.reshape(values, shape).astype(dtype) for name, values in flags.items()}
+    ids = buffer.extend({"reward": np.ones(3, np.float32), "next_obs": np.arange(3), **steps})
+    assert buffer.get(ids, view=pt.NStep(1, 0.5))["discount"].tolist() == discounts
+
+
 def test_an_offline_dataset_enters_with_one_extend():
     t = np.arange(6)
     dataset = {"observations": t, "rewards": 2.0**t, "next_observations": t + 1}
