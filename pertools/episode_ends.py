@@ -3,7 +3,6 @@
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -150,7 +149,9 @@ class FlagFields:
     def __init__(self, found: list[tuple[int, str, bool]]) -> None:
         self._found = found
         self.leaves = [leaf for leaf, _, _ in found]
-        self._meanings = {meaning for _, meaning, _ in found}
+        meanings = {meaning for _, meaning, _ in found}
+        self._terminal_meaning = "terminated" if "terminated" in meanings else "done"
+        self._less_truncated = self._terminal_meaning == "done" and "truncated" in meanings
 
     def ended(self, leaves: Any, meanings: tuple[str, ...] = MEANINGS) -> Any:
         """Which steps raise a flag of one of these meanings. None if there is no such flag."""
@@ -165,24 +166,21 @@ class FlagFields:
                 ended = flags if ended is None else ended | flags
         return ended
 
-    @cached_property
+    @property
     def sole_terminal(self) -> int | None:
         """The leaf that is not 0 just where `terminal` is true, if one leaf tells that."""
-        for meaning, rival in (("terminated", None), ("done", "truncated")):
-            found = [(leaf, certain) for leaf, means, certain in self._found if means == meaning]
-            if found:
-                leaf, certain = found[0]
-                return leaf if len(found) == 1 and certain and rival not in self._meanings else None
-        return None
+        found = [flag for flag in self._found if flag[1] == self._terminal_meaning]
+        if len(found) != 1 or self._less_truncated:
+            return None
+        leaf, _, certain = found[0]
+        return leaf if certain else None
 
     def terminal(self, leaves: Any) -> Any:
         """After which steps there is nothing to bootstrap from. None if no flag can tell."""
-        if "terminated" in self._meanings:
-            return self.ended(leaves, ("terminated",))
-        done = self.ended(leaves, ("done",))
-        if done is None or "truncated" not in self._meanings:
-            return done
-        return done & ~self.ended(leaves, ("truncated",))
+        ended = self.ended(leaves, (self._terminal_meaning,))
+        if ended is None or not self._less_truncated:
+            return ended
+        return ended & ~self.ended(leaves, ("truncated",))
 
 
 def _is_flag(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], certain: bool) -> bool:
