@@ -84,7 +84,8 @@ class SamplerState:
         self.active = with_alpha(scheme, self.scheduled_alpha())
         self.own_priority = replaces(scheme, "priority") or replaces(scheme, "bounded")
         self.fade, self.by_recency = fade_of(scheme), by_recency
-        self.with_pins = with_pins or history.has_pins
+        # Only eviction by age needs a tree of its own for pins.
+        self.with_pins = with_pins or history.has_pins or scheme.evict == "lowest"
         self._read_keywords()
         self._allocate_slots(history)
         self._allocate_signals(history)
