@@ -29,6 +29,7 @@ from pertools.support.processes import fork_safe_lock
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _compiling = fork_safe_lock()
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}  # No kernel holds an array.
 # Numba's passes for closures, array expressions, literals and the like, which no kernel has.
 _IDLE_PASSES = {
     *("with_lifting", "inline_closure_likes", "rewrite_semantic_constants", "dead_branch_prune"),
@@ -45,6 +46,18 @@ def _machine_without_gathers() -> Any:
     if "+avx2" in features and binding.llvm_version_info >= (18,):
         features += ",+prefer-no-gather,+prefer-no-scatter"
     return binding.Target.from_triple(triple).create_target_machine(name, features, opt=3)
+
+
+@cache
+def _typing_with_memory() -> Any:
+    """Numba's typing, which works out a call like `int + int` once and not at every use."""
+    typing = copy.copy(cpu_target.typing_context)
+    resolve = typing.resolve_function_type
+    remembered = cache(lambda function, kinds: resolve(function, kinds, {}))
+    typing.resolve_function_type = lambda function, kinds, named: (
+        resolve(function, kinds, named) if named else remembered(function, tuple(kinds))
+    )
+    return typing
 
 
 class _Library(JITCodeLibrary):
@@ -85,6 +98,7 @@ class _Compiler(Compiler):
 
     def compile_extra(self, function: Any) -> Any:
         self.state.library = self.new_library(function.__qualname__)
+        self.state.typingctx = _typing_with_memory()
         return super().compile_extra(function)
 
     def new_library(self, name: str) -> _Library:
@@ -105,7 +119,7 @@ def kernel(function: Function) -> Function:
 
     @cache  # With a warm cache none is ever needed, and making them all would slow the import.
     def dispatcher() -> Any:
-        options = {"error_model": "numpy", "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
+        options = _OPTIONS | {"no_cfunc_wrapper": True, "no_cpython_wrapper": True}
         return numba.njit(function, pipeline_class=_KernelCompiler, **options)
 
     # A call of the dispatcher itself would compile a copy for each literal that is passed.
@@ -151,7 +165,7 @@ def _compile(decorator: Any, function: Any, **options: Any) -> Any:
     # that share a folder never share a file.
     function.__qualname__ = f"{function.__name__}_{fingerprint()}"
 
-    options |= {"error_model": "numpy", "pipeline_class": _Compiler}
+    options |= _OPTIONS | {"pipeline_class": _Compiler}
 
     def compiled(*, cached: bool) -> Any:
         return decorator(_signature(function), cache=cached, **options)(function)
