@@ -5,6 +5,7 @@ the items. Each call checks all of its input before its first write, and Python 
 it, so it has either happened or not.
 """
 
+from pertools.kernels.batches import bind_data, vector_for
 from pertools.kernels.draws import FLOAT32_MAX
 from pertools.kernels.rows import (
     BOOL,
@@ -14,7 +15,6 @@ from pertools.kernels.rows import (
     RowField,
     Rows,
     gather,
-    prefetch_rows,
     write_row,
     zero_missing,
 )
@@ -27,20 +27,14 @@ from pertools.native.cpython import (
     C_CONTIGUOUS,
     HEADER,
     as_object,
-    dict_copy,
     dict_get,
-    dict_set,
     dict_size,
     float_value,
     int_object,
     int_value,
     interpreter,
-    is_long_call,
     list_get,
-    list_new,
-    list_set,
     list_size,
-    new_array,
     object_at,
     release,
     release_gil,
@@ -49,7 +43,7 @@ from pertools.native.cpython import (
     tuple_set,
     vector_length,
 )
-from pertools.native.memory import LINE, allocate, free, scratch_ints
+from pertools.native.memory import allocate, free, scratch_ints
 from pertools.native.structs import (
     Float32s,
     Floats,
@@ -59,7 +53,6 @@ from pertools.native.structs import (
     float32s_at,
     floats_at,
     ints_at,
-    part,
 )
 
 
@@ -107,44 +100,27 @@ def extend(
 @entry
 def sample(state: State, rows: Rows, n: int, beta: float, kind: object) -> object:
     """A tuple of this `kind`: (data, ids, weights, probabilities). Or else TOO_FEW or NO_MEMORY."""
-    python, shape, values = interpreter(), part(scratch_ints(), 0, 1), scratch_ints()
-    batch, shape[0] = tuple_new(address_of(kind), 4), n
-    for place in range(1, 4):
-        # Arrays of their own, so that whoever keeps the ids does not keep the items too.
+    python, values, batch = interpreter(), scratch_ints(), tuple_new(address_of(kind), 4)
+    for place in range(3, -1, -1):
         dtype = python.int64 if place == 1 else python.float32 if place == 2 else python.float64
-        array = new_array(dtype, shape, 0, 0) if batch else 0
-        if not _put(batch, place, array):
+        value = 0
+        if batch:
+            value = vector_for(rows, place, dtype, n) if place else bind_data(rows, n)
+        if value == 0:
+            release(batch)
             return as_object(0)
-        values[place] = object_at(array).data
+        tuple_set(batch, place, value)
+        values[place] = object_at(value).data if place else 0
     slots, probabilities = ints_at(values[1], n), floats_at(values[3], n)
-    # A long call runs without the GIL, so it needs its arrays first. A short one makes them while
-    # it waits for its rows.
-    is_long, position = is_long_call(n, rows.stride), state.count.random
-    if is_long and not _put(batch, 0, _bind_new_data(rows, n)):
-        return as_object(0)
     thread = release_gil(n, rows.stride)
     status = state.hooks.choose_slots(state, slots, probabilities)
     if status == 0:
-        asked = 0 if is_long else prefetch_rows(rows, slots, 0, 0)
-        if not is_long and not _put(batch, 0, _bind_new_data(rows, n)):
-            state.count.random = position
-            return as_object(0)
-        gather(rows, slots, asked)
+        gather(rows, slots)
         state.hooks.finish_draw(state, slots, float32s_at(values[2], n), probabilities, beta)
     take_gil(thread)
     if status:
         release(batch)
     return as_object(int_object(status) if status else batch)
-
-
-@kernel
-def _put(batch: int, place: int, value: int) -> bool:
-    """A `value` of 0 is one that could not be made, and then the batch is dropped."""
-    if value:
-        tuple_set(batch, place, value)
-    else:
-        release(batch)
-    return value != 0
 
 
 @entry
@@ -154,10 +130,10 @@ def take_rows(rows: Rows, slots: Ints) -> object:
     for i in range(len(slots) if rows.stride else 0):
         if not -1 <= slots[i] < capacity:
             return as_object(int_object(BAD_VALUE))
-    data = _bind_new_data(rows, len(slots))
+    data = bind_data(rows, len(slots))
     if data != 0 and rows.stride != 0:
         thread = release_gil(len(slots), rows.width)
-        gather(rows, slots, 0)
+        gather(rows, slots)
         zero_missing(rows, slots)
         take_gil(thread)
     return as_object(data)
@@ -180,7 +156,7 @@ def take_returns(
 
     `reward` and `terminal` are places among the fields; a `terminal` of -1 is none.
     """
-    data = _bind_new_data(rows, len(slots))
+    data = bind_data(rows, len(slots))
     if data != 0:
         thread = release_gil(len(slots), rows.stride)
         sum_rewards(links, rows, reward, powers, last, discounts)
@@ -305,34 +281,3 @@ def _bind_scalar(field: RowField, value: int) -> bool:
         return True
     floats_at(cell, 1)[0] = number
     return field.kind == FLOAT64
-
-
-@kernel
-def _bind_new_data(rows: Rows, count: int) -> int:
-    """A dict or list of empty arrays that share one fresh block, or 0 with MemoryError set."""
-    fields, size = rows.fields, part(scratch_ints(), 0, 1)
-    if len(fields) == 0:
-        return list_new(0)
-    size[0] = count * rows.width + LINE * len(fields)
-    block = new_array(interpreter().uint8, size, 0, 0)
-    if block == 0:
-        return 0
-    data = dict_copy(rows.template) if rows.template else list_new(len(fields))
-    address = object_at(block).data
-    for i in range(len(fields) if data else 0):
-        field = fields[i]
-        address += -address & (LINE - 1)
-        field.shape[0], field.array = count, address
-        array = new_array(field.dtype, field.shape, block, address)
-        if array == 0:
-            release(data)
-            data = 0
-            break
-        if rows.template:
-            dict_set(data, field.key, array)
-            release(array)
-        else:
-            list_set(data, i, array)
-        address += count * field.size
-    release(block)
-    return data

@@ -150,7 +150,9 @@ def draw_by_mass(state: State, quantiles: Floats, slots: Ints, probabilities: Fl
         quantiles[i] *= total
     find(state.mass, quantiles, slots)
     for i in range(len(slots)):
-        probabilities[i] = masses[slots[i]] / total
+        quantiles[i] = masses[slots[i]]
+    for i in range(len(slots)):  # Apart from the loads, the divisions vectorise.
+        probabilities[i] = quantiles[i] / total
     if state.settings.law == RANK_POWER:
         state.hooks.slots_at_ranks(state.ranks, slots)
 

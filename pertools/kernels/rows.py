@@ -17,6 +17,7 @@ from pertools.kernels.sharing import (
     take_turn,
 )
 from pertools.native.compile import hook, kernel
+from pertools.native.cpython import HAS_GIL
 from pertools.native.memory import (
     AHEAD,
     LINE,
@@ -39,6 +40,7 @@ from pertools.native.structs import (
 
 SHARED_BYTES = 2**21  # A smaller batch gains less than it costs to start a thread.
 SHARED_DRAWS = 2**14  # Likewise for the descent of a batch.
+RECENT_BATCHES = 2  # A training loop still holds one batch while it draws the next.
 _TURN_BYTES = 2**16  # what a thread takes at a time
 _PREFETCHED_BYTES = 512  # The hardware follows a longer row on its own.
 _ROWS_AT_ONCE = max(AHEAD // 15, 4)  # With fewer, choosing each field's copy costs too much.
@@ -78,6 +80,7 @@ class Rows(Structure):
         *int_fields("start extent"),  # the part of a row in which these fields lie
         ("lead", c_int64),  # rows to have on their way from memory
         ("template", c_int64),  # the address of a dict of the keys, or 0
+        ("recent", c_int64),  # that of a list of the last batches' arrays, or 0 to reuse none
         ("hooks", GatherHooks),
         ("sharing", Sharing),
         ("shared_slots", Ints),  # of the batch that threads are copying
@@ -110,7 +113,9 @@ class Rows(Structure):
         self.bytes.point_at(data)
         self.fields.address, self.fields.length = ctypes.addressof(table), len(table)
         self.template = id(template) if keys else 0
-        self._alive = data, list(fields), table, template, shapes
+        recent = [None] * (4 * RECENT_BATCHES)  # for each place of a batch's tuple
+        self.recent = id(recent) if HAS_GIL else 0
+        self._alive = data, list(fields), table, template, shapes, recent
         # A larger batch needs `prepare_large_batch`, and a check that it fits in memory.
         self.small_batch = min(SHARED_DRAWS - 1, (SHARED_BYTES - 1) // max(self.stride, 1))
 
@@ -130,38 +135,28 @@ def write_row(rows: Rows, slot: int, index: int) -> None:
 
 
 @kernel
-def prefetch_rows(rows: Rows, slots: Ints, asked: int, copied: int) -> int:
-    """Ask for the rows from place `asked` on, as far ahead of `copied` as pays. Returns the end."""
-    origin, stride, stop = address_of(rows.bytes) + rows.start, rows.stride, copied + rows.lead
-    last_byte = (rows.extent if rows.extent < _PREFETCHED_BYTES else _PREFETCHED_BYTES) - 1
-    while asked < stop and asked < len(slots):
-        start, offset = origin + slots[asked] * stride, 0
-        while offset < last_byte:
-            prefetch(start + offset)
-            offset += LINE
-        prefetch(start + last_byte)
-        asked += 1
-    return asked
-
-
-@kernel
-def gather(rows: Rows, slots: Ints, asked: int) -> None:
-    """Copy the rows in any number of slots to the bound arrays. Slot -1 is read as slot 0.
-
-    The first `asked` of them are on their way from memory already.
-    """
+def gather(rows: Rows, slots: Ints) -> None:
+    """Copy the rows in any number of slots to the bound arrays. Slot -1 is read as slot 0."""
     if is_worth_sharing(rows.sharing, len(slots) * rows.stride >= SHARED_BYTES):
         rows.hooks.gather_in_threads(rows, slots)
     elif rows.extent:
-        _copy_rows(rows, slots, 0, asked)
+        _copy_rows(rows, slots, 0)
 
 
 @kernel
-def _copy_rows(rows: Rows, slots: Ints, first: int, asked: int) -> None:
+def _copy_rows(rows: Rows, slots: Ints, first: int) -> None:
     """Fill the places from `first` on, a few at a time, while later rows are on their way."""
     source, stride, fields, starts = rows.bytes, rows.stride, rows.fields, scratch_ints()
+    origin, asked = address_of(source) + rows.start, first
+    last_byte = (rows.extent if rows.extent < _PREFETCHED_BYTES else _PREFETCHED_BYTES) - 1
     while first < len(slots):
-        asked = prefetch_rows(rows, slots, asked, first)
+        while asked < first + rows.lead and asked < len(slots):
+            start, offset = origin + slots[asked] * stride, 0
+            while offset < last_byte:
+                prefetch(start + offset)
+                offset += LINE
+            prefetch(start + last_byte)
+            asked += 1
         count = len(slots) - first if len(slots) - first < _ROWS_AT_ONCE else _ROWS_AT_ONCE
         for i in range(count):
             starts[i] = slots[first + i] * stride if slots[first + i] > 0 else 0
@@ -190,7 +185,7 @@ def copy_in_turns(rows: Rows) -> int:
         if first >= len(slots):
             return copied
         stop = min(first + turn, len(slots))
-        _copy_rows(rows, part(slots, 0, stop), first, first)
+        _copy_rows(rows, part(slots, 0, stop), first)
         copied += stop - first
 
 

@@ -6,7 +6,15 @@ A parent is always computed afresh from its children, so sums cannot drift.
 from ctypes import Structure, c_double
 
 from pertools.native.compile import kernel
-from pertools.native.memory import AHEAD, LINE, Arena, prefetch, scratch_floats, scratch_ints
+from pertools.native.memory import (
+    AHEAD,
+    LINE,
+    Arena,
+    prefetch,
+    prefetch_eight,
+    scratch_floats,
+    scratch_ints,
+)
 from pertools.native.structs import Floats, Ints, address_of, int_fields, part, truncate
 from pertools.native.vectors import (
     FAN,
@@ -145,12 +153,11 @@ def find(tree: Tree, targets: Floats, found: Ints) -> None:
         asked = 0 if len(level) > _CACHED_LEVEL else lanes
         for line in range(lanes >> 3):
             while asked < lanes and asked <= line * FAN + AHEAD:
-                for lane in range(FAN):
-                    prefetch(address_of(level) + nodes[asked + lane] * LINE)
+                prefetch_eight(level, nodes, asked)
                 asked += FAN
             descend_eight(level, nodes, targets, line * FAN)
     for i in range(len(found)):
-        found[i] = nodes[i]
+        found[i] = nodes[i] >> 3
 
 
 @kernel
@@ -161,9 +168,9 @@ def find_one(tree: Tree, target: float) -> int:
     for height in range(tree.depth - 1, -1, -1):
         if height and len(tree.levels[height - 1]) > _CACHED_LEVEL:
             for child in range(FAN):  # It is not yet known which will be next.
-                prefetch(address_of(tree.levels[height - 1]) + (node[0] * FAN + child) * LINE)
+                prefetch(address_of(tree.levels[height - 1]) + (node[0] + child) * LINE)
         descend_one(tree.levels[height], node, rest)
-    return node[0]
+    return node[0] >> 3
 
 
 @kernel

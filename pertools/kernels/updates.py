@@ -9,8 +9,10 @@ from pertools.kernels.state import (
     BAD_VALUE,
     FLAG_BITS,
     HAS_ERROR,
+    STORED,
     Settings,
     State,
+    id_in,
     slot_of,
 )
 from pertools.kernels.trees import MAX_MASS
@@ -92,27 +94,26 @@ def update_items(
     if len(signals):
         state.hooks.write_signals(state, ids, signals)
     changed, given = scratch_ints(), part(scratch_floats(), 0, CHUNK if len(masses) else 0)
-    largest, steps, count, stale = counters.max_seen, counters.steps, 0, 0
-    for i in range(len(ids)):
-        _prefetch_later_record(state, ids, i)
-        slot = slot_of(records, shift, ids[i])
-        if slot < 0:
-            stale += 1
-        else:
-            priority = priorities[i] if len(priorities) else priority_for(settings, errors[i])
-            largest = priority if priority > largest else largest
+    new, largest, steps, n = scratch_floats(), counters.max_seen, counters.steps, len(ids)
+    for first in range(0, n, CHUNK):
+        stop, count = first + CHUNK if first + CHUNK < n else n, 0
+        for i in range(first, stop):  # Apart from the records, this vectorises.
+            new[i - first] = priorities[i] if len(priorities) else priority_for(settings, errors[i])
+        for i in range(first, stop):
+            _prefetch_later_record(state, ids, i)
+            slot, priority = ids[i] & ((1 << shift) - 1), new[i - first]
             record = records[slot]
-            record.tag |= HAS_ERROR
-            record.error, record.priority, record.updated = errors[i], priority, steps
-            changed[count] = slot
-            if len(masses):
-                given[count] = masses[i]
-            count += 1
-        if count == CHUNK or i + 1 == len(ids):
-            state.hooks.refresh(state, part(changed, 0, count), given)
-            count = 0
+            if id_in(record.tag, slot, shift) == ids[i] and record.tag & STORED:
+                largest = priority if priority > largest else largest
+                record.tag |= HAS_ERROR
+                record.error, record.priority, record.updated = errors[i], priority, steps
+                changed[count] = slot
+                if len(masses):
+                    given[count] = masses[i]
+                count += 1
+        counters.stale_updates += stop - first - count
+        state.hooks.refresh(state, part(changed, 0, count), given)
     counters.max_seen = largest
-    counters.stale_updates += stale
     if len(state.spread):
         state.hooks.spread(state, ids, errors, priorities)
     return 0

@@ -102,7 +102,7 @@ def gather_part(rows: Rows, subset: Rows, slots: Ints) -> None:
         if taken < len(subset.fields) and subset.fields[taken].offset == field.offset:
             subset.fields[taken].array = field.array
             taken += subset.fields[taken].size == field.size  # An empty field shares its offset.
-    gather(subset, slots, 0)
+    gather(subset, slots)
 
 
 @kernel

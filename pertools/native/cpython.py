@@ -4,6 +4,7 @@ Objects are passed around as their addresses. Nothing here may run without the G
 """
 
 import ctypes
+import sysconfig
 from ctypes import Structure, c_int32, c_int64, c_uint8
 from typing import Any
 
@@ -31,9 +32,11 @@ from pertools.native.structs import (
     pointer_at,
 )
 
+HAS_GIL = not sysconfig.get_config_var("Py_GIL_DISABLED")
 HEADER = object.__basicsize__
 C_CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x100, 0x400
 PLAIN = C_CONTIGUOUS | ALIGNED
+_FILLABLE = PLAIN | WRITEABLE
 _SWAPPED = np.dtype(np.int64).newbyteorder().byteorder
 _NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282  # places in NumPy's table, which its ABI fixes
 
@@ -47,6 +50,7 @@ class ArrayObject(Structure):
         ("ndim", c_int32),
         *int_fields("shape strides base dtype"),
         ("flags", c_int32),
+        ("weak_references", c_int64),
     )
 
 
@@ -219,9 +223,7 @@ def _set_base(emit: Emitter, array: Any, base: Any) -> None:
 def new_array(dtype: int, shape: Ints, base: int, data: int) -> int:
     """A new C-contiguous array, or 0 with MemoryError set. With a `base`, it views `data`."""
     retain(dtype)  # NumPy takes over one reference to the dtype, and one to the base.
-    array = _new_array(
-        dtype, len(shape), address_of(shape), data, (PLAIN | WRITEABLE) * (base != 0)
-    )
+    array = _new_array(dtype, len(shape), address_of(shape), data, _FILLABLE * (base != 0))
     if array != 0 and base != 0:
         retain(base)
         _set_base(array, base)
@@ -236,16 +238,28 @@ def vector_length(array: ArrayObject, dtype: int) -> int:
     return ints_at(array.shape, 1)[0] if array.flags & PLAIN == PLAIN else -1
 
 
+@instruction(int, int)
+def reference_count(emit: Emitter, address: Any) -> Any:
+    """Only an interpreter that `HAS_GIL` keeps it here, right before the type."""
+    count = emit.builder.add(address, I64(HEADER - 16))
+    return emit.load(emit.builder.inttoptr(count, POINTER), I64)
+
+
 @kernel
-def is_long_call(count: int, row_bytes: int) -> bool:
-    """Whether work on so many items outlasts the microseconds that a handover of the GIL costs."""
-    return count * (row_bytes + 512) >= 65536
+def is_idle(array: ArrayObject, dtype: int, shape: Ints) -> bool:
+    """Whether only its one owner can reach an array, and it can be filled as one of this form."""
+    idle = (reference_count(address_of(array)) == 1) & (array.weak_references == 0)
+    idle &= (array.flags & _FILLABLE == _FILLABLE) & (array.dtype == dtype)
+    idle &= array.ndim == len(shape)
+    for axis in range(len(shape) if idle else 0):
+        idle &= ints_at(array.shape, len(shape))[axis] == shape[axis]
+    return idle
 
 
 @kernel
 def release_gil(count: int, row_bytes: int) -> int:
-    """Let other threads run during a long call."""
-    if not is_long_call(count, row_bytes) or _checks_bounds():  # A failed check needs the GIL.
+    """Let other threads run, if the work outlasts the microseconds that a handover costs."""
+    if count * (row_bytes + 512) < 65536 or _checks_bounds():  # A failed check needs the GIL.
         return 0
     return _save_thread()
 

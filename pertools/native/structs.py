@@ -189,6 +189,11 @@ class Emitter:
     def load(self, pointer: Any, kind: Any) -> Any:
         return self.builder.load(self.builder.bitcast(pointer, kind.as_pointer()))
 
+    def ints(self, span: Any, start: Any, count: int) -> list[Any]:
+        """So many values of a span of int64, from `start` on."""
+        first = self.pointer(span, start, 8, count)
+        return [self.load(self.builder.gep(first, [I64(8 * i)]), I64) for i in range(count)]
+
     def member(self, pointer: Any, layout: Any, name: str) -> Any:
         """The address of a structure's field."""
         return self.builder.gep(pointer, [I64(getattr(layout, name).offset)])

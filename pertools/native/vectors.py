@@ -180,23 +180,20 @@ def _transposed(rows: list[Vector]) -> list[Vector]:
 
 
 def _descend(emit: Emitter, level: Any, nodes: Any, targets: Any, start: Any, lanes: int) -> None:
-    builder, firsts, children = emit.builder, [], []
-    for lane in range(lanes):
-        node = builder.load(Vector.pointer(emit, nodes, builder.add(start, I64(lane)), I64, 1))
-        firsts.append(builder.mul(builder.extract_element(node, I32(0)), I64(FAN)))
+    builder, firsts, children = emit.builder, emit.ints(nodes, start, lanes), []
     for child in range(0, FAN, lanes):
         starts = (builder.add(first, I64(child)) for first in firsts)
         children += _transposed([Vector.load(emit, level, at, F64, lanes) for at in starts])
     sums = [children]  # of single children, of pairs and of fours
     while len(sums[-1]) > 2:
         sums.append([a + b for a, b in zip(sums[-1][::2], sums[-1][1::2], strict=True)])
-    node = Vector.load(emit, nodes, start, I64, lanes)
+    node = Vector.load(emit, nodes, start, I64, lanes).apply("mul", FAN)
     target = Vector.load(emit, targets, start, F64, lanes)
     while sums:
         left, right = sums.pop()
         turn = target.compare(">=", left) & right.compare(">", 0.0)
         target = target - left.where(turn, 0.0)
-        node = node + node + node.like(1).where(turn, 0)
+        node = (node + (FAN << len(sums))).where(turn, node)
         halves = [(part[: len(part) // 2], part[len(part) // 2 :]) for part in sums]
         sums = [[b.where(turn, a) for a, b in zip(*pair, strict=True)] for pair in halves]
     node.store(nodes, start)
@@ -207,8 +204,9 @@ def _descend(emit: Emitter, level: Any, nodes: Any, targets: Any, start: Any, la
 def descend_eight(emit: Emitter, level: Any, nodes: Any, targets: Any, start: Any) -> None:
     """Move eight searches from their `nodes` to the children that hold their `targets`.
 
-    Each lane is one search. It halves its node three times, and turns right only where there is
-    mass, so no rounding can lead it into a child of zero mass.
+    A node is named by the place of its first child. Each lane is one search. It halves its node
+    three times, and turns right only where there is mass, so no rounding can lead it into a child
+    of zero mass.
     """
     # Eight lanes at once would not fit in narrower registers. The result is the same.
     lanes = FAN if _has_avx512(emit) else FAN // 2

@@ -1,6 +1,5 @@
 """Items as rows of bytes, so that fetching one costs its cache lines and no more."""
 
-import sysconfig
 from typing import Any
 
 import numpy as np
@@ -8,14 +7,11 @@ from numpy.typing import NDArray
 
 from pertools.kernels.bridge import take_rows
 from pertools.kernels.rows import Rows
+from pertools.native.cpython import HAS_GIL
 from pertools.native.memory import zeros
 from pertools.storage.fields import Field
 from pertools.storage.structure import Structure
 from pertools.support.checks import fits_in_memory
-
-# The kernel reads a dict's arrays without owning them. Only the GIL keeps another thread from
-# freeing one meanwhile, so without it the kernel gets a list of its own.
-_HAS_GIL = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 class PackedRows:
@@ -28,7 +24,9 @@ class PackedRows:
         self.capacity, self.structure, self.fields = capacity, structure, fields
         whole = len(fields) == len(structure.keys)
         self.keyed = structure.kind is dict and structure.is_flat and whole
-        self.read_in_place = dict if self.keyed and _HAS_GIL else None
+        # The kernel reads a dict's arrays without owning them. Only the GIL keeps another thread
+        # from freeing one meanwhile, so without it the kernel gets a list of its own.
+        self.read_in_place = dict if self.keyed and HAS_GIL else None
         self.stride = sum(field.size for field in fields.values())
         fits_in_memory(
             f"a buffer of {capacity:,} items of {self.stride:,} bytes",

@@ -111,7 +111,7 @@ class Rebinds(str):
 
 
 def test_without_the_gil_an_item_is_stored_as_it_was_at_one_moment(monkeypatch):
-    monkeypatch.setattr("pertools.storage.packed._HAS_GIL", False)
+    monkeypatch.setattr("pertools.storage.packed.HAS_GIL", False)
     buffer, key, zeros = pt.ReplayBuffer(4), Rebinds("middle"), np.zeros(3)
     item = {"first": zeros, key: zeros, "last": zeros}
     buffer.add(item)
