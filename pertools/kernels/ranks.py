@@ -52,8 +52,7 @@ class Node(Structure):
 
 class NodeLink(Structure):
     _fields_ = (
-        ("cell", c_int32),  # parent · WIDE + lane; 0 for the root
-        ("split_in", c_int32),  # the batch of insertions that last split it; -1 while it is free
+        ("is_free", c_int32),
         ("next", c_int32),  # the leaf to its right
         ("pending", c_int32),  # a change of its count that is not yet in its parent's
     )
@@ -67,11 +66,12 @@ class RankIndex(Structure):
     """The drawable slots, by falling key and then newest first. Node 0 stands for none."""
 
     _fields_ = (
-        *int_fields("by_priority root height first_leaf batch"),
+        *int_fields("by_priority root height first_leaf"),
         ("unused", c_int64 * 2),  # [inner nodes, leaves]
         ("freed", c_int64 * 2),
         ("nodes", span_of(Node)),
         ("links", span_of(NodeLink)),
+        ("cells", Int32s),  # of each node, its parent · WIDE + its lane there; 0 for the root
         ("counts", Int32s),
         ("leaf_of", Int32s),
         ("moving", MovedEntry * (2 * WIDE + 1)),  # scratch of `_redistribute`
@@ -83,6 +83,7 @@ class RankIndex(Structure):
         inner = leaves // (MIN_FILL - 1) + 2 * MAX_DEPTH
         arena.allocate(self.nodes, inner + leaves)
         arena.allocate(self.links, inner + leaves)
+        arena.allocate(self.cells, inner + leaves)
         arena.allocate(self.counts, inner * WIDE)
         arena.allocate(self.leaf_of, capacity)
         self.by_priority, self.first_leaf, self.root = by_priority, inner, inner
@@ -107,7 +108,7 @@ def _count_before(counts: Int32s, cell: int) -> int:
 @kernel
 def _count_up(index: RankIndex, leaves: Ints, count: int, change: int) -> None:
     """Tell the ancestors of these leaves that each gained or lost a slot. Overwrites `leaves`."""
-    links, counts, cells, amounts = index.links, index.counts, scratch_ints(), scratch_ints()
+    links, counts, cells, amounts = index.links, index.counts, index.cells, scratch_ints()
     runs, last, amount = 0, -1, 0
     for i in range(count):  # Sorted keys go to one leaf in a row, which then counts once.
         leaf = leaves[i]
@@ -118,19 +119,17 @@ def _count_up(index: RankIndex, leaves: Ints, count: int, change: int) -> None:
         if height >= 3:  # Here many leaves share a node, which passes their changes on as one.
             for i in range(count):
                 links[leaves[i]].pending += amounts[i]
-            for i in range(count):
-                link = links[leaves[i]]
-                cells[i], link.pending = link.pending, 0
             kept = 0
             for i in range(count):
-                leaves[kept], amounts[kept] = leaves[i], cells[i]
-                kept += cells[i] != 0
+                link = links[leaves[i]]
+                leaves[kept], amounts[kept] = leaves[i], link.pending
+                kept += link.pending != 0
+                link.pending = 0
             count = kept
         for i in range(count):
-            cells[i] = links[leaves[i]].cell
-        for i in range(count):
-            add_from(counts, cells[i], amounts[i])
-            leaves[i] = cells[i] >> 4
+            cell = cells[leaves[i]]
+            add_from(counts, cell, amounts[i])
+            leaves[i] = cell >> 4
 
 
 @kernel
@@ -151,25 +150,25 @@ def _new_node(index: RankIndex, is_leaf: bool) -> int:
     pool = 1 if is_leaf else 0
     node = index.freed[pool]
     if node:
-        index.freed[pool] = index.links[node].cell
+        index.freed[pool] = index.cells[node]
     else:
         node = index.unused[pool]
         index.unused[pool] += 1
-    index.links[node].cell, index.links[node].split_in = 0, 0
+    index.cells[node], index.links[node].is_free = 0, 0
     return node
 
 
 @kernel
 def _free_node(index: RankIndex, node: int) -> None:
     pool = 1 if node >= index.first_leaf else 0
-    index.links[node].cell, index.links[node].split_in = index.freed[pool], -1
+    index.cells[node], index.links[node].is_free = index.freed[pool], 1
     index.freed[pool] = node
 
 
 @kernel
 def _redistribute(index: RankIndex, left: int, right: int, kept: int) -> None:
     """Of two neighbours' entries, give the first `kept` to the left one and the rest right."""
-    moving, counts, links, leaf_of = index.moving, index.counts, index.links, index.leaf_of
+    moving, counts, cells, leaf_of = index.moving, index.counts, index.cells, index.leaf_of
     is_leaf, total = left >= index.first_leaf, 0
     for side in range(2):
         number = right if side else left
@@ -194,18 +193,18 @@ def _redistribute(index: RankIndex, left: int, right: int, kept: int) -> None:
             below += entry.count
             if not is_leaf:
                 counts[number * WIDE + lane] = below
-                links[entry.child].cell = number * WIDE + lane
+                cells[entry.child] = number * WIDE + lane
             elif entry.source != number:
                 leaf_of[entry.child - 1] = number
         if not is_leaf:
             for lane in range(total - kept if side else kept, WIDE):
                 counts[number * WIDE + lane] = below
         if side == 0:
-            cell = links[left].cell
+            cell = cells[left]
             moved = _count_before(counts, cell) + below - counts[cell]
             add_from(counts, cell, moved)
-            add_from(counts, links[right].cell, -moved)
-    cell = links[right].cell
+            add_from(counts, cells[right], -moved)
+    cell = cells[right]
     parent = index.nodes[cell >> 4]
     parent.key[cell & 15], parent.serial[cell & 15] = moving[kept].key, moving[kept].serial
 
@@ -213,9 +212,9 @@ def _redistribute(index: RankIndex, left: int, right: int, kept: int) -> None:
 @kernel
 def _split(index: RankIndex, node: int, kept: int) -> None:
     """Split a full node after `kept` entries or, if its parent is full too, split an ancestor."""
-    nodes, links = index.nodes, index.links
-    while links[node].cell and ints_equal(nodes[links[node].cell >> 4].child, 0) == 0:
-        lane, node = links[node].cell & 15, links[node].cell >> 4
+    nodes, links, cells = index.nodes, index.links, index.cells
+    while cells[node] and ints_equal(nodes[cells[node] >> 4].child, 0) == 0:
+        lane, node = cells[node] & 15, cells[node] >> 4
         kept = MIN_FILL if lane < 2 else WIDE - MIN_FILL if lane >= WIDE - 2 else WIDE // 2
     if node == index.root:
         total = index.counts[node * WIDE + WIDE - 1] if index.height else WIDE
@@ -223,26 +222,25 @@ def _split(index: RankIndex, node: int, kept: int) -> None:
         index.height += 1
         root = nodes[index.root]
         root.child[0], root.key[0] = node, math.inf
-        links[node].cell = index.root * WIDE
+        cells[node] = index.root * WIDE
         for lane in range(WIDE):
             index.counts[index.root * WIDE + lane] = total
     sibling = _new_node(index, node >= index.first_leaf)
-    first_cell, after = links[node].cell & -WIDE, links[node].cell & 15
+    first_cell, after = cells[node] & -WIDE, cells[node] & 15
     parent = nodes[first_cell >> 4]
     lane, gap = _place(parent, after, 0.0, 0.0, sibling)
     counts = part(index.counts, first_cell, WIDE)
     insert_int(counts, lane, gap, counts[after])
     for moved in range(min(lane, gap), max(lane, gap) + 1):
-        links[parent.child[moved]].cell = first_cell + moved
+        cells[parent.child[moved]] = first_cell + moved
     _redistribute(index, node, sibling, kept)
     links[sibling].next, links[node].next = links[node].next, sibling
-    links[node].split_in = index.batch
 
 
 @kernel
 def _neighbours(index: RankIndex, node: int) -> tuple[int, int]:
     """The node and a sibling next to it, in their order."""
-    lane, children = index.links[node].cell & 15, index.nodes[index.links[node].cell >> 4].child
+    lane, children = index.cells[node] & 15, index.nodes[index.cells[node] >> 4].child
     others = ints_above(children, 0) ^ 1 << lane
     if others >> lane:
         return node, widen(children[lane + lowest_bit(others >> lane)])
@@ -252,29 +250,29 @@ def _neighbours(index: RankIndex, node: int) -> tuple[int, int]:
 @kernel
 def _is_sparse(index: RankIndex, node: int) -> bool:
     few = count_bits(ints_above(index.nodes[node].child, 0)) < MIN_FILL
-    return few & (node != index.root) & (index.links[node].split_in >= 0)
+    return few & (node != index.root) & (index.links[node].is_free == 0)
 
 
 @kernel
 def _rebalance(index: RankIndex, leaf: int) -> None:
     """Merge a sparse leaf with a neighbour, or even the two out; then its ancestors likewise."""
-    nodes, links, node = index.nodes, index.links, leaf
+    nodes, links, cells, node = index.nodes, index.links, index.cells, leaf
     while _is_sparse(index, node):
-        above = links[node].cell >> 4
+        above = cells[node] >> 4
         left, right = _neighbours(index, node)
         total = count_bits(ints_above(nodes[left].child, 0))
         total += count_bits(ints_above(nodes[right].child, 0))
         _redistribute(index, left, right, total if total <= _MERGED_FILL else total >> 1)
         if total <= _MERGED_FILL:
             children = nodes[above].child
-            children[links[right].cell & 15] = 0
+            children[cells[right] & 15] = 0
             links[left].next = links[right].next
             _free_node(index, right)
             leaf = left if node == leaf else leaf
             if above == index.root and count_bits(ints_above(children, 0)) == 1:
-                children[links[left].cell & 15] = 0
+                children[cells[left] & 15] = 0
                 _free_node(index, above)
-                index.root, links[left].cell = left, 0
+                index.root, cells[left] = left, 0
                 index.height -= 1
         # Two sparse leaves can merge into one that is sparse still.
         node = above if _is_sparse(index, above) else leaf
@@ -293,13 +291,13 @@ def _prefetch_node(index: RankIndex, number: int) -> None:
     _prefetch_keys(node)
     prefetch(address_of(node.serial))
     prefetch(address_of(node.serial) + LINE)
-    prefetch(address_of(index.links[number]))
+    prefetch(address_of(index.cells) + 4 * number)
 
 
 @kernel
 def remove_slots(index: RankIndex, slots: Ints) -> None:
     """Slots that are not in the index are passed over."""
-    nodes, links, leaf_of = index.nodes, index.links, index.leaf_of
+    nodes, cells, leaf_of = index.nodes, index.cells, index.leaf_of
     count, leaves = len(slots), scratch_ints()
     for i in range(count):
         leaves[i] = leaf_of[slots[i]]
@@ -307,11 +305,11 @@ def remove_slots(index: RankIndex, slots: Ints) -> None:
     for i in range(-2 * _AHEAD, count):
         if i + 2 * _AHEAD < count:
             prefetch(address_of(nodes[leaves[i + 2 * _AHEAD]]))
-            prefetch(address_of(links[leaves[i + 2 * _AHEAD]]))
+            prefetch(address_of(cells) + 4 * leaves[i + 2 * _AHEAD])
         if i < 0:
             continue
         leaf = leaves[i]
-        prefetch(address_of(index.counts) + 4 * links[leaf].cell)
+        prefetch(address_of(index.counts) + 4 * cells[leaf])
         children = nodes[leaf].child
         found = ints_equal(children, slots[i] + 1)  # Not if it was never here, or is named twice.
         turns_sparse = (found != 0) & (count_bits(ints_above(children, 0)) == MIN_FILL)
@@ -321,11 +319,11 @@ def remove_slots(index: RankIndex, slots: Ints) -> None:
     _count_up(index, leaves, compact(leaves, count), -1)
     sparse = compact(sparse_leaves, count)
     for i in range(sparse):
-        prefetch(address_of(nodes[links[sparse_leaves[i]].cell >> 4]))
+        prefetch(address_of(nodes[cells[sparse_leaves[i]] >> 4]))
     for i in range(sparse if index.height else 0):
         left, right = _neighbours(index, sparse_leaves[i])
         _prefetch_node(index, left)
-        _prefetch_node(index, links[left].cell >> 4)
+        _prefetch_node(index, cells[left] >> 4)
         _prefetch_node(index, right)
     for i in range(sparse):
         _rebalance(index, sparse_leaves[i])
@@ -348,7 +346,7 @@ def _descend(index: RankIndex, keys: Floats, serials: Floats, path: Ints) -> Non
 @kernel
 def _starts_by(index: RankIndex, leaf: int, key: float, serial: float) -> bool:
     """Whether a leaf's range of keys starts at or before this one. Leaf 0 starts after all."""
-    cell = index.links[leaf].cell
+    cell = index.cells[leaf]
     parent = index.nodes[cell >> 4]
     first, newest = parent.key[cell & 15], parent.serial[cell & 15]
     return (leaf != 0) & ((first > key) | ((first == key) & (newest >= serial)))
@@ -358,7 +356,9 @@ def _starts_by(index: RankIndex, leaf: int, key: float, serial: float) -> bool:
 def insert_slots(index: RankIndex, slots: Ints, keys: Floats, serials: Floats) -> None:
     nodes, links, leaf_of, count = index.nodes, index.links, index.leaf_of, len(slots)
     path = part(scratch_ints(), 0, count)
-    index.batch = index.batch % (2**31 - 1) + 1
+    cells, was_split = index.cells, scratch_ints()  # a bit for each leaf, which many leaves share
+    for word in range(64):
+        was_split[word] = 0
     _descend(index, keys, serials, path)
     for i in range(min(count, _AHEAD)):
         _prefetch_node(index, path[i])
@@ -366,11 +366,11 @@ def insert_slots(index: RankIndex, slots: Ints, keys: Floats, serials: Floats) -
     for i in range(count):
         if i + _AHEAD < count:
             _prefetch_node(index, path[i + _AHEAD])
-        prefetch(address_of(index.counts) + 4 * links[path[i]].cell)
+        prefetch(address_of(index.counts) + 4 * cells[path[i]])
         key, serial = keys[i], serials[i]
         if leaf_of[slots[i]]:  # The batch names this slot twice.
             continue
-        if links[path[i]].split_in != index.batch:
+        if not was_split[path[i] >> 6 & 63] >> (path[i] & 63) & 1:
             leaf = path[i]
         elif not _starts_by(index, leaf, key, serial) or _starts_by(
             index, links[leaf].next, key, serial
@@ -384,6 +384,7 @@ def insert_slots(index: RankIndex, slots: Ints, keys: Floats, serials: Floats) -
             _count_up(index, uncounted, waiting, 1)
             waiting = 0
             _split(index, leaf, kept)
+            was_split[leaf >> 6 & 63] |= 1 << (leaf & 63)
             if _starts_by(index, links[leaf].next, key, serial):
                 leaf = widen(links[leaf].next)
         node = nodes[leaf]
@@ -422,7 +423,7 @@ def ranks_of_slots(index: RankIndex, slots: Ints) -> None:
             children = index.nodes[node].child
             rank = count_bits(ints_above(children, 0) & (ints_equal(children, slots[i] + 1) - 1))
             for _ in range(index.height):
-                cell = index.links[node].cell
+                cell = index.cells[node]
                 rank += _count_before(index.counts, cell)
                 node = cell >> 4
         slots[i] = rank
