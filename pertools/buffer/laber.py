@@ -63,13 +63,11 @@ class LaBER:
         count = self.multiple * n
         large: Any = self.buffer.sample(count)
         errors = reals(self.errors_of(large.data), "what errors_of returns", count, "item")
-        places, probabilities = np.empty(n, np.int64), np.empty(n, np.float64)
-        if resample.run(
-            errors, self._position(large.ids), np.empty(count, np.float64), places, probabilities
-        ):
+        places, running = np.empty(n, np.int64), np.empty(count, np.float64)
+        weights, probabilities = np.empty(n, np.float32), np.empty(n, np.float64)
+        if resample.run(errors, self._position(large.ids), running, places, weights, probabilities):
             check_range(errors, "the errors from errors_of", -MAX_MASS, MAX_MASS)
             raise ValueError("the errors from errors_of changed while they were being read")
-        weights = (1 / count / probabilities).astype(np.float32)
         if type(large.weights) is np.ndarray:
             data = map_leaves(lambda leaf: leaf.take(places, 0), large.data)
         else:  # The buffer is on a `Device`.

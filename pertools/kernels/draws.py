@@ -209,7 +209,12 @@ def _count_replays(state: State, slots: Ints) -> None:
 
 @entry
 def resample(
-    values: Floats, position: int, running: Floats, places: Ints, probabilities: Floats
+    values: Floats,
+    position: int,
+    running: Floats,
+    places: Ints,
+    weights: Float32s,
+    probabilities: Floats,
 ) -> int:
     """Independent draws by the sizes of values that are used once, so that no tree pays.
 
@@ -234,4 +239,5 @@ def resample(
         width -= half
     for i in range(len(places)):
         probabilities[i] = (abs(values[places[i]]) / largest if largest else 1.0) / total
+        weights[i] = 1 / len(values) / probabilities[i]
     return 0

@@ -11,6 +11,7 @@ from pertools.kernels.state import (
     PRIORITY_POWER,
     RANK_POWER,
     STORED,
+    TRACKED,
     State,
     age_of,
     id_in,
@@ -34,11 +35,15 @@ def refresh(state: State, slots: Ints, given: Floats) -> None:
         state.hooks.reindex(state, state.ranks, slots)
     elif law != NO_MASS:
         leaves, parents = address_of(state.mass.levels[0]), address_of(state.mass.levels[1])
+        tags = 0
         for i in range(len(slots)):
             prefetch(leaves + 8 * slots[i])
             prefetch(parents + 8 * (slots[i] >> 3))
             record = records[slots[i]]
             masses[i] = record.priority if record.tag & DRAWABLE else 0.0
+            tags |= record.tag
+        if tags & TRACKED:
+            state.tracker_has_masses = 0
         if law == PRIORITY_POWER:
             raise_to(masses, len(slots), state.settings.alpha)
         else:
@@ -65,6 +70,11 @@ def other_masses(state: State, slots: Ints, given: Floats, masses: Floats) -> No
         masses[i] = mass if record.tag & DRAWABLE else 0.0
     if len(state.dirty) and not len(given):
         state.hooks.mark_dirty(state, slots)
+    while state.dirty_count:  # An update usually settles all that its draw has marked.
+        slot = slot_of(state.records, state.slot_bits, state.dirty[state.dirty_count - 1])
+        if slot >= 0 and state.records[slot].tag & DIRTY:
+            break
+        state.dirty_count -= 1
 
 
 @kernel

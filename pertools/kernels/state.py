@@ -149,6 +149,7 @@ class State(Structure):
         ("positive", c_int64),  # leaves of `mass` above 0
         ("ranked", c_int64),  # ranks that have their mass
         ("tracker", c_int64),  # the address of a recorder's `Tracker`
+        ("tracker_has_masses", c_int64),  # None that it follows has changed since it copied them.
         ("dirty_count", c_int64),
         ("dirty", Ints),  # ids that were marked DIRTY, some of them no longer
         ("records", span_of(Record)),

@@ -52,6 +52,7 @@ class Tracker(Structure):
         ("age_counts", Ints),
         # The stored items being followed, side by side, and a ring of those that have left.
         ("slots", Ints),
+        ("masses", Floats),  # copies, since the tree has each in a cache line of its own
         ("expected", Floats),
         ("lives", span_of(Life)),
         ("departed", span_of(Life)),
@@ -77,6 +78,7 @@ def _copy_life(target: Life, source: Life) -> None:
 @kernel
 def _drop(state: State, tracker: Tracker, cell: int) -> None:
     state.records[tracker.slots[cell]].tag &= ~TRACKED
+    state.tracker_has_masses = 0
     tracker.count.watched -= 1
     last = tracker.count.watched
     tracker.slots[cell], tracker.expected[cell] = tracker.slots[last], tracker.expected[last]
@@ -121,11 +123,13 @@ def _add_expected_draws(state: State, tracker: Tracker, n: int) -> None:
     """Add this batch's n · P to each followed item."""
     watched, slots, expected = tracker.count.watched, tracker.slots, tracker.expected
     if state.settings.law != RANK_POWER and not state.settings.has_plan and state.mass.top > 0:
-        masses, total = state.mass.levels[0], state.mass.top
-        scale = n / total
+        masses, scale = tracker.masses, n / state.mass.top
+        for cell in range(0 if state.tracker_has_masses else watched):
+            masses[cell] = state.mass.levels[0][slots[cell]]
+        state.tracker_has_masses = len(state.fade.records) == 0  # Fading rescales them all.
         if scale < math.inf:
             for cell in range(watched):
-                expected[cell] += scale * masses[slots[cell]]
+                expected[cell] += scale * masses[cell]
             return
     probabilities = scratch_floats()
     for first in range(0, watched, CHUNK):

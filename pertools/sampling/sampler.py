@@ -472,7 +472,7 @@ class Sampler:
         """
         with self.lock:
             _, ids, weights, probabilities = self.sample_rows(NO_ROWS, n, beta)
-        return Draw(ids & self.slot_mask, ids, weights, probabilities)
+        return tuple.__new__(Draw, (ids & self.slot_mask, ids, weights, probabilities))
 
     def sample_rows(self, rows: Rows, n: int, beta: float | None, kind: type = tuple) -> Any:
         """For a buffer, which holds the lock: `sample`, with the data read in the same call.

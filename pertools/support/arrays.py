@@ -101,6 +101,8 @@ def plain(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
     dtype, flags = np.dtype(dtype), array.flags
     if array.dtype is dtype and flags.c_contiguous and flags.aligned:
         return array
+    if array.itemsize < dtype.itemsize:  # Nothing overflows, and `errstate` is slow.
+        return array.astype(dtype, "C")
     copy = np.empty(array.shape, dtype)
     with np.errstate(over="ignore"):
         copy[...] = array
