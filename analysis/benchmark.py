@@ -45,11 +45,13 @@ def times_table(table: pd.DataFrame) -> str:
 
 def profile_table(table: pd.DataFrame) -> str:
     rows = table[table.case == "profile"]
-    times = rows.pivot_table("median", "contestant", ["capacity", "measure"], sort=False)
-    heads = [f"{measure}, 2^{int(size).bit_length() - 1}" for size, measure in times.columns]
-    lines = [f"| µs, batch 256 | {' | '.join(heads)} |", "|---" * (len(heads) + 1) + "|"]
-    for name, row in times.iterrows():
-        lines.append(f"| {name} | {' | '.join('' if pd.isna(t) else f'{t:.1f}' for t in row)} |")
+    cycles = rows[rows.measure == "cycle"]
+    times = cycles.pivot_table("median", ["contestant", "capacity"], "batch", sort=False)
+    heads = [f"cycle {n:.0f}" for n in times.columns]
+    lines = [f"| µs | capacity | {' | '.join(heads)} |", "|---" * (len(heads) + 2) + "|"]
+    for (name, size), row in times.iterrows():
+        cells = " | ".join(f"{time:.{1 if time < 100 else 0}f}" for time in row)
+        lines.append(f"| {name} | 2^{int(size).bit_length() - 1} | {cells} |")
     return "\n".join(lines)
 
 

@@ -148,7 +148,7 @@ class Evaluator:
                 if not (is_plain and values.ndim == 1 and len(values) == count):
                     values = reals(values, f"the signal {name!r}", count, "item")
                 table[row] = values
-        table.setflags(False)  # As a keyword, `write` takes twice as long.
+        table.setflags(False)  # type: ignore[call-arg]  # The keyword takes twice as long.
         columns = {"error": table[0], "priority": table[1], "replays": table[2]}
         for name, row in self._signal_rows:
             columns[name] = table[row]
@@ -340,5 +340,5 @@ def _result(scheme: Scheme, method: str, values: Any, count: int) -> Floats:
 
 def _read_only(column: Floats) -> Floats:
     view = column.view()
-    view.setflags(False)
+    view.setflags(False)  # type: ignore[call-arg]
     return view
