@@ -63,4 +63,4 @@ def join_helpers(sharing: Sharing, own_places: int, places: int) -> None:
     # If one side did all the work the cores are busy, and waiting for a thread costs a time slice.
     sharing.back_off = BACK_OFF if own_places == 0 or own_places == places else 0
     for thread in range(sharing.started):
-        join_thread(sharing.handles[thread])
+        join_thread(sharing.handles[thread], 0)
