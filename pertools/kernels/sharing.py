@@ -15,13 +15,14 @@ from pertools.native.threads import (
     thread_count,
 )
 
-BACK_OFF = 64  # batches done alone after one for which no other core was free
+BACK_OFF = 64  # the most batches done alone after one for which no other core was free
 
 
 class Sharing(Structure):
     threads: int
     _fields_ = (
         *int_fields("threads back_off started"),  # `threads` is 0 until a large batch comes
+        ("last_back_off", c_int64),
         ("handles", c_int64 * MAX_THREADS),
         ("next_place", c_int64 * 1),
     )
@@ -61,6 +62,9 @@ def take_turn(sharing: Sharing, places: int) -> int:
 @kernel
 def join_helpers(sharing: Sharing, own_places: int, places: int) -> None:
     # If one side did all the work the cores are busy, and waiting for a thread costs a time slice.
-    sharing.back_off = BACK_OFF if own_places == 0 or own_places == places else 0
+    # The wait doubles while that goes on, so that one late thread costs little.
+    were_busy = own_places == 0 or own_places == places
+    sharing.last_back_off = min(max(2 * sharing.last_back_off, 1), BACK_OFF) if were_busy else 0
+    sharing.back_off = sharing.last_back_off
     for thread in range(sharing.started):
         join_thread(sharing.handles[thread], 0)

@@ -8,6 +8,7 @@ from pertools.kernels.sharing import Sharing
 from pertools.kernels.trees import Bitset, Tree
 from pertools.native.compile import kernel
 from pertools.native.structs import (
+    Bytes,
     Floats,
     HookTable,
     Int32s,
@@ -121,11 +122,18 @@ class Plan(Structure):
     _fields_ = (("uniform_share", c_double), *int_fields("window with_newest"))
 
 
+class SharedUpdate(Structure):
+    """The update that threads are making. Each has `width` slots, and a copy of the state."""
+
+    _fields_ = (("ids", Ints), ("errors", Floats), ("width", c_int64), ("copies", Bytes))
+
+
 class Hooks(HookTable):
     _fields_ = (
         *int_fields("insert refresh other_masses refresh_priority_sum mark_dirty spread"),
         *int_fields("widen_bounds find_extreme choose_victims"),
         *int_fields("choose_slots finish_draw draw_uniformly draw_in_threads draw_in_turns"),
+        *int_fields("update_in_threads update_in_turns"),
         *int_fields("draw_planned least_probability probabilities_of"),
         *int_fields("reindex slots_at_ranks ranks_of_slots"),
         *int_fields("track_arrival track_departure track_batch"),
@@ -173,6 +181,7 @@ class State(Structure):
         ("sharing", Sharing),
         ("shared_slots", Ints),  # of the batch that threads are drawing
         ("shared_probabilities", Floats),
+        ("shared_update", SharedUpdate),
     )
 
 

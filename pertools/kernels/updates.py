@@ -5,14 +5,14 @@ Every span here may have any length.
 
 import sys
 
+from pertools.kernels.rows import SHARED_DRAWS
+from pertools.kernels.sharing import is_worth_sharing
 from pertools.kernels.state import (
     BAD_VALUE,
     FLAG_BITS,
     HAS_ERROR,
-    STORED,
     Settings,
     State,
-    id_in,
     slot_of,
 )
 from pertools.kernels.trees import MAX_MASS
@@ -88,11 +88,26 @@ def update_items(
     state: State, ids: Ints, errors: Floats, priorities: Floats, masses: Floats, signals: Floats
 ) -> int:
     """Returns 0 or BAD_VALUE. The last three spans are empty unless the scheme has its own."""
-    records, shift, counters, settings = state.records, state.slot_bits, state.count, state.settings
+    settings = state.settings
     if not (all_issued(state, ids) & are_valid(settings, errors, priorities, masses, signals)):
         return BAD_VALUE
     if len(signals):
         state.hooks.write_signals(state, ids, signals)
+    if state.hooks.update_in_threads and is_worth_sharing(state.sharing, len(ids) >= SHARED_DRAWS):
+        state.hooks.update_in_threads(state, ids, errors)
+    else:
+        write_errors(state, ids, errors, priorities, masses)
+    if len(state.spread):
+        state.hooks.spread(state, ids, errors, priorities)
+    return 0
+
+
+@kernel
+def write_errors(
+    state: State, ids: Ints, errors: Floats, priorities: Floats, masses: Floats
+) -> None:
+    """The part of `update_items` that writes the records and the trees."""
+    records, shift, counters, settings = state.records, state.slot_bits, state.count, state.settings
     changed, given = scratch_ints(), part(scratch_floats(), 0, CHUNK if len(masses) else 0)
     new, largest, steps, n = scratch_floats(), counters.max_seen, counters.steps, len(ids)
     for first in range(0, n, CHUNK):
@@ -101,9 +116,9 @@ def update_items(
             new[i - first] = priorities[i] if len(priorities) else priority_for(settings, errors[i])
         for i in range(first, stop):
             _prefetch_later_record(state, ids, i)
-            slot, priority = ids[i] & ((1 << shift) - 1), new[i - first]
-            record = records[slot]
-            if id_in(record.tag, slot, shift) == ids[i] and record.tag & STORED:
+            slot = slot_of(records, shift, ids[i])
+            if slot >= 0:
+                record, priority = records[slot], new[i - first]
                 largest = priority if priority > largest else largest
                 record.tag |= HAS_ERROR
                 record.error, record.priority, record.updated = errors[i], priority, steps
@@ -114,9 +129,6 @@ def update_items(
         counters.stale_updates += stop - first - count
         state.hooks.refresh(state, part(changed, 0, count), given)
     counters.max_seen = largest
-    if len(state.spread):
-        state.hooks.spread(state, ids, errors, priorities)
-    return 0
 
 
 @hook

@@ -18,6 +18,7 @@ from pertools.kernels import (
     masses,
     plans,
     ranks,
+    shared_updates,
     slots,
     updates,
 )
@@ -26,6 +27,7 @@ from pertools.kernels.rows import SHARED_DRAWS
 from pertools.kernels.state import DRAWABLE, HAS_ERROR, PINNED, STORED, id_in
 from pertools.kernels.trees import MAX, MAX_CAPACITY, MAX_MASS, MIN, SUM, padded
 from pertools.native.memory import Arena
+from pertools.native.threads import MAX_THREADS
 from pertools.sampling.history import COUNTERS, SamplerHistory
 from pertools.schemes import (
     Fade,
@@ -250,10 +252,20 @@ class SamplerState:
                 enable(plans.least_probability)
 
     def prepare_large_batch(self, n: int) -> None:
-        """Let threads share the descent from now on, if a batch of n is worth it."""
-        if n >= SHARED_DRAWS:
-            native = self.native
-            native.sharing.prepare(native.hooks, draws.draw_in_threads, draws.draw_in_turns)
+        """Let threads share the descent and the update from now on, if a batch of n is worth it."""
+        native = self.native
+        if n < SHARED_DRAWS or native.sharing.threads:
+            return
+        hooks = [draws.draw_in_threads, draws.draw_in_turns]
+        trees = native.least_mass, native.priority_sum, native.lowest, native.highest
+        mass_alone = self.fade is None and not any(tree.depth for tree in trees)
+        is_plain = self.settings.law == layout.PRIORITY_POWER and not self.own_priority
+        # In a smaller tree, the threads would write to the same cache lines.
+        if is_plain and mass_alone and native.capacity >= SHARED_DRAWS:
+            size = MAX_THREADS * shared_updates.STATE_BYTES
+            self._arena.allocate(native.shared_update.copies, size)
+            hooks += [shared_updates.update_in_turns, shared_updates.update_in_threads]
+        native.sharing.prepare(native.hooks, *hooks)
 
     def history(self) -> SamplerHistory:
         """Views of this state's memory, valid until it next changes."""

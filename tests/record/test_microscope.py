@@ -90,6 +90,24 @@ def test_the_tables_are_right_with_signals_pins_and_a_horizon(scheme):
     np.testing.assert_allclose(items.expected, [expected.get(key, 0) for key in items.id])
 
 
+@pytest.mark.parametrize("scheme", [pt.Proportional(), pt.CuriousReplay()], ids=repr)
+def test_expected_draws_follow_a_few_items_among_many_that_change(scheme):
+    rng, sampler, expected = np.random.default_rng(0), pt.Sampler(100, scheme, seed=0), {}
+    tracker = sampler.watch(items=6)
+    for step in range(400):
+        if step % 3 == 0:
+            sampler.extend(2, rng.lognormal(size=2))
+        if step % 50 == 49:
+            sampler.remove(tracker.items()["id"][-1])
+        columns = sampler.columns()
+        for item, probability in zip(columns["id"], columns["probability"], strict=True):
+            expected[item] = expected.get(item, 0) + 2 * probability
+        sampler.update(sampler.sample(2).ids, rng.lognormal(size=2))
+    items = tracker.items()
+    assert len(items) > 6
+    np.testing.assert_allclose(items["expected"], [expected.get(item, 0) for item in items["id"]])
+
+
 def test_a_sample_of_a_large_buffer_does_not_miss_the_items_that_a_fade_leaves():
     size, rng = EXACT_ITEMS + 10_000, np.random.default_rng(0)
     stored, truth = rng.lognormal(size=(2, size))

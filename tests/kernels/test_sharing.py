@@ -1,3 +1,4 @@
+import copy
 import os
 
 import numba
@@ -56,6 +57,38 @@ def test_threads_change_no_draw_and_the_tree_follows_a_large_update(scheme, draw
     assert all(map(np.array_equal, *draws))
 
 
+@pytest.mark.parametrize("threads", [2, 3, 4])
+@pytest.mark.parametrize(("capacity", "size"), [(2**14, 2**14), (150_001,) * 2, (2**18, 20_000)])
+def test_a_shared_update_with_repeats_zeros_and_items_that_left(
+    capacity, size, threads, monkeypatch
+):
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", threads)
+    monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
+    rng, sampler = np.random.default_rng(0), pt.Sampler(capacity, pt.Proportional(eps=0), seed=0)
+    gone = sampler.extend(capacity).id[-50:]
+    sampler.clear()
+    stored, priorities = sampler.extend(size, np.ones(size)).id, np.ones(size)
+    sampler.set_drawable(stored[::7], False)
+    sampler.sample(SHARED_DRAWS)
+    largest = 1.0
+    for turn, order in enumerate([np.sort, np.array] * 2):
+        places = order(rng.integers(size, size=SHARED_DRAWS + 77))
+        errors = rng.normal(size=len(places)) * rng.integers(2, size=len(places))
+        sampler._native.sharing.back_off = 0
+        sampler.update(np.append(stored[places], gone), np.append(errors, np.full(50, 99.0)))
+        for place, error in zip(places, errors, strict=True):
+            priorities[place], largest = abs(error), max(largest, abs(error))
+        masses = np.where(np.arange(size) % 7, priorities**0.6, 0.0)
+        columns = sampler.columns(stored)
+        np.testing.assert_array_equal(columns["priority"], priorities)
+        np.testing.assert_allclose(columns["probability"], masses / masses.sum(), rtol=1e-12)
+        assert sampler.stale_updates == 50 * (turn + 1)
+        assert sampler._native.positive == np.count_nonzero(masses)
+        twin = copy.deepcopy(sampler)  # It builds its tree afresh.
+        np.testing.assert_equal(sampler.sample(999), twin.sample(999))
+    assert sampler.priorities(sampler.add().id) == largest
+
+
 @pytest.mark.skipif(os.name != "posix", reason="only POSIX has the threads")
 def test_threads_back_off_after_a_batch_that_they_could_not_share(monkeypatch):
     monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 2)
@@ -63,8 +96,23 @@ def test_threads_back_off_after_a_batch_that_they_could_not_share(monkeypatch):
     row = np.random.default_rng(0).integers(256, size=SHARED_BYTES, dtype=np.uint8)
     buffer = pt.ReplayBuffer(1, seed=0)
     buffer.add({"row": row})
-    waits = []
-    for _ in range(BACK_OFF + 2):  # One row is one turn, so one side does all the work.
+    waits, longest = [], (1, 2, 4, 8, 16, 32, BACK_OFF, BACK_OFF)
+    doubling = [wait for first in longest for wait in range(first, -1, -1)]
+    for _ in doubling:  # One row is one turn, so one side does all the work.
         assert np.array_equal(buffer.sample(1).data["row"][0], row)
         waits.append(buffer._store.rows.native.sharing.back_off)
-    assert waits == [*range(BACK_OFF, -1, -1), BACK_OFF]
+    assert waits == doubling
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="only Linux has the call")
+def test_a_caller_that_is_held_to_one_core_does_the_work_alone(monkeypatch):
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 2)
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    (buffer, rows), cores = filled(100, pt.Proportional()), os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        data = buffer.sample(2 * SHARED_DRAWS).data
+        assert os.sched_getaffinity(0) == {min(cores)}
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert np.array_equal(data["row"], rows[data["key"]])
