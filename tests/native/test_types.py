@@ -13,10 +13,10 @@ from pertools.kernels import draws, sum_tree, trees
     ids=["list", "float32", "int64", "strided", "byte-swapped"],
 )
 def test_an_entry_refuses_what_is_not_its_kind_of_array(values):
-    places, probabilities = np.empty(3, np.int64), np.empty(3)
-    assert draws.resample.run(np.ones(2), 0, np.empty(2), places, probabilities) == 0
+    out = np.empty(2), np.empty(3, np.int64), np.empty(3, np.float32), np.empty(3)
+    assert draws.resample.run(np.ones(2), 0, *out) == 0
     with pytest.raises(TypeError, match="contiguous array of float64"):
-        draws.resample.run(values, 0, np.empty(2), places, probabilities)
+        draws.resample.run(values, 0, *out)
 
 
 def test_an_entry_refuses_another_structure():
