@@ -18,6 +18,7 @@ from pertools.kernels.rows import (
     write_row,
     zero_missing,
 )
+from pertools.kernels.sharing import is_worth_sharing
 from pertools.kernels.slots import add_item, add_items
 from pertools.kernels.state import BAD_VALUE, NO_MEMORY, UNREADABLE, Links, State
 from pertools.kernels.updates import are_valid, update_items
@@ -113,9 +114,14 @@ def sample(state: State, rows: Rows, n: int, beta: float, kind: object) -> objec
         values[place] = object_at(value).data if place else 0
     slots, probabilities = ints_at(values[1], n), floats_at(values[3], n)
     thread = release_gil(n, rows.stride)
-    status = state.hooks.choose_slots(state, slots, probabilities)
+    status, is_large = 0, (n >= rows.shared_draws) & (state.drawable >= state.min_size)
+    if state.hooks.draw_in_threads and is_worth_sharing(state.sharing, is_large):
+        state.hooks.draw_in_threads(state, rows, slots, probabilities)
+    else:
+        status = state.hooks.choose_slots(state, slots, probabilities)
+        if status == 0:
+            gather(rows, slots)
     if status == 0:
-        gather(rows, slots)
         state.hooks.finish_draw(state, slots, float32s_at(values[2], n), probabilities, beta)
     take_gil(thread)
     if status:

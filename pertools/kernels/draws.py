@@ -1,7 +1,5 @@
 """Drawing a batch with replacement, and its importance-sampling weights."""
 
-from pertools.kernels.rows import SHARED_DRAWS
-from pertools.kernels.sharing import is_worth_sharing, join_helpers, start_helpers, take_turn
 from pertools.kernels.state import (
     BAD_VALUE,
     BY_BATCH,
@@ -46,11 +44,8 @@ def choose_slots(state: State, slots: Ints, probabilities: Floats) -> int:
         if status:
             return status
     else:
-        if is_worth_sharing(state.sharing, n >= SHARED_DRAWS):
-            hooks.draw_in_threads(state, slots, probabilities)
-        else:
-            for first in range(0, n, CHUNK):
-                _draw_chunk(state, slots, probabilities, first)
+        for first in range(0, n, CHUNK):
+            draw_chunk(state, slots, probabilities, first)
         state.count.random += n
     for i in range(n if n < AHEAD else AHEAD):
         prefetch(address_of(state.records[slots[i]]))
@@ -58,31 +53,12 @@ def choose_slots(state: State, slots: Ints, probabilities: Floats) -> int:
 
 
 @kernel
-def _draw_chunk(state: State, slots: Ints, probabilities: Floats, first: int) -> int:
+def draw_chunk(state: State, slots: Ints, probabilities: Floats, first: int) -> int:
     """Fill one chunk of a batch, and return its length. It writes nothing else."""
     quantiles, count = scratch_floats(), len(slots) - first if len(slots) - first < CHUNK else CHUNK
     draw_quantiles(state, part(quantiles, 0, count), first, len(slots))
     draw_by_mass(state, quantiles, part(slots, first, count), part(probabilities, first, count))
     return count
-
-
-@hook
-def draw_in_turns(state: State) -> int:
-    """Draw shared chunks until none is left, and return how many places. Threads start here."""
-    slots, drawn = state.shared_slots, 0
-    while True:
-        first = take_turn(state.sharing, CHUNK)
-        if first >= len(slots):
-            return drawn
-        drawn += _draw_chunk(state, slots, state.shared_probabilities, first)
-
-
-@hook
-def draw_in_threads(state: State, slots: Ints, probabilities: Floats) -> None:
-    state.shared_slots, state.shared_probabilities = slots, probabilities
-    routine = address_of(state.hooks.draw_in_turns)
-    start_helpers(state.sharing, routine, address_of(state), len(slots) // SHARED_DRAWS)
-    join_helpers(state.sharing, state.hooks.draw_in_turns(state), len(slots))
 
 
 @hook

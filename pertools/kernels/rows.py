@@ -20,6 +20,7 @@ from pertools.native.compile import hook, kernel
 from pertools.native.cpython import HAS_GIL
 from pertools.native.memory import (
     AHEAD,
+    CHUNK,
     LINE,
     copy_bytes,
     copy_pieces,
@@ -39,7 +40,8 @@ from pertools.native.structs import (
 )
 
 SHARED_BYTES = 2**21  # A smaller batch gains less than it costs to start a thread.
-SHARED_DRAWS = 2**14  # Likewise for the descent of a batch.
+SHARED_DRAWS = 2**14  # Likewise for the descent or the update of a batch.
+_DRAW_BYTES = 48  # Sharing a descent gains about as much as sharing the copying of so many.
 RECENT_BATCHES = 2  # A training loop still holds one batch while it draws the next.
 _TURN_BYTES = 2**16  # what a thread takes at a time
 _PREFETCHED_BYTES = 512  # The hardware follows a longer row on its own.
@@ -78,6 +80,7 @@ class Rows(Structure):
         ("fields", span_of(RowField)),
         *int_fields("stride width"),  # the bytes of a row, and of these fields
         *int_fields("start extent"),  # the part of a row in which these fields lie
+        ("shared_draws", c_int64),  # Threads share the draw and the copying of so many rows.
         ("lead", c_int64),  # rows to have on their way from memory
         ("template", c_int64),  # the address of a dict of the keys, or 0
         ("recent", c_int64),  # that of a list of the last batches' arrays, or 0 to reuse none
@@ -116,8 +119,11 @@ class Rows(Structure):
         recent = [None] * (4 * RECENT_BATCHES)  # for each place of a batch's tuple
         self.recent = id(recent) if HAS_GIL else 0
         self._alive = data, list(fields), table, template, shapes, recent
+        self.shared_draws = max(
+            SHARED_DRAWS * _DRAW_BYTES // (_DRAW_BYTES + self.stride), 8 * CHUNK
+        )
         # A larger batch needs `prepare_large_batch`, and a check that it fits in memory.
-        self.small_batch = min(SHARED_DRAWS - 1, (SHARED_BYTES - 1) // max(self.stride, 1))
+        self.small_batch = min(self.shared_draws - 1, (SHARED_BYTES - 1) // max(self.stride, 1))
 
     def prepare_large_batch(self, n: int) -> None:
         """Let threads share the copying from now on, if a batch of n is worth it."""
@@ -140,11 +146,11 @@ def gather(rows: Rows, slots: Ints) -> None:
     if is_worth_sharing(rows.sharing, len(slots) * rows.stride >= SHARED_BYTES):
         rows.hooks.gather_in_threads(rows, slots)
     elif rows.extent:
-        _copy_rows(rows, slots, 0)
+        copy_rows(rows, slots, 0)
 
 
 @kernel
-def _copy_rows(rows: Rows, slots: Ints, first: int) -> None:
+def copy_rows(rows: Rows, slots: Ints, first: int) -> None:
     """Fill the places from `first` on, a few at a time, while later rows are on their way."""
     source, stride, fields, starts = rows.bytes, rows.stride, rows.fields, scratch_ints()
     origin, asked = address_of(source) + rows.start, first
@@ -185,7 +191,7 @@ def copy_in_turns(rows: Rows) -> int:
         if first >= len(slots):
             return copied
         stop = min(first + turn, len(slots))
-        _copy_rows(rows, part(slots, 0, stop), first)
+        copy_rows(rows, part(slots, 0, stop), first)
         copied += stop - first
 
 

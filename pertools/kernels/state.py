@@ -122,6 +122,12 @@ class Plan(Structure):
     _fields_ = (("uniform_share", c_double), *int_fields("window with_newest"))
 
 
+class SharedDraw(Structure):
+    """The batch that threads are drawing, and the address of the `Rows` that they copy it from."""
+
+    _fields_ = (("slots", Ints), ("probabilities", Floats), ("rows", c_int64))
+
+
 class SharedUpdate(Structure):
     """The update that threads are making. Each has `width` slots, and a copy of the state."""
 
@@ -179,8 +185,7 @@ class State(Structure):
         ("ranks", RankIndex),
         ("recency", RankIndex),
         ("sharing", Sharing),
-        ("shared_slots", Ints),  # of the batch that threads are drawing
-        ("shared_probabilities", Floats),
+        ("shared_draw", SharedDraw),
         ("shared_update", SharedUpdate),
     )
 

@@ -488,7 +488,8 @@ class Sampler:
             size = n * (rows.stride + BYTES_PER_SLOT)
             fits_in_memory(f"a batch of {n:,}", size, "draw a smaller one")
             rows.prepare_large_batch(n)
-            self._state.prepare_large_batch(n)
+            if n >= rows.shared_draws:
+                self._state.prepare_threads()
         if beta is None:
             beta = self._fast.default_beta
             if beta is None:

@@ -18,6 +18,7 @@ from pertools.kernels import (
     masses,
     plans,
     ranks,
+    shared_draws,
     shared_updates,
     slots,
     updates,
@@ -251,12 +252,13 @@ class SamplerState:
             if settings.normalize == layout.BY_BUFFER:
                 enable(plans.least_probability)
 
-    def prepare_large_batch(self, n: int) -> None:
-        """Let threads share the descent and the update from now on, if a batch of n is worth it."""
-        native = self.native
-        if n < SHARED_DRAWS or native.sharing.threads:
+    def prepare_threads(self) -> None:
+        """Let threads share the draw and the update of large batches from now on."""
+        native, hooks = self.native, []
+        if native.sharing.threads:
             return
-        hooks = [draws.draw_in_threads, draws.draw_in_turns]
+        if not native.hooks.draw_planned:
+            hooks += [shared_draws.draw_in_turns, shared_draws.draw_in_threads]
         trees = native.least_mass, native.priority_sum, native.lowest, native.highest
         mass_alone = self.fade is None and not any(tree.depth for tree in trees)
         is_plain = self.settings.law == layout.PRIORITY_POWER and not self.own_priority

@@ -25,7 +25,9 @@ def test_rows_of_any_width_are_copied_whole(width, n):
     assert np.array_equal(data["row"], rows[data["key"]])
 
 
-@pytest.mark.parametrize("scheme", [pt.Proportional(), pt.CuriousReplay(), pt.CER()])
+@pytest.mark.parametrize(
+    "scheme", [pt.Proportional(), pt.Uniform(fade=pt.Fade(9)), pt.CuriousReplay(), pt.CER()]
+)
 @pytest.mark.parametrize("width", [100, 100_000])
 def test_threads_change_no_batch(scheme, width, monkeypatch):
     monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 4)
@@ -55,6 +57,16 @@ def test_threads_change_no_draw_and_the_tree_follows_a_large_update(scheme, draw
         assert sampler.columns()["probability"].sum() == pytest.approx(1, abs=1e-12)
         draws.append([*sampler.sample(n), *sampler.sample(8)])
     assert all(map(np.array_equal, *draws))
+
+
+def test_a_large_batch_is_refused_below_min_size_like_any_other(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    sampler = pt.Sampler(9, min_size=2)
+    for refusal in ("empty buffer", "min_size is 2"):
+        with pytest.raises(ValueError, match=refusal):
+            sampler.sample(SHARED_DRAWS)
+        sampler.add()
+    assert set(sampler.sample(SHARED_DRAWS).ids) == {0, 1}
 
 
 @pytest.mark.parametrize("threads", [2, 3, 4])

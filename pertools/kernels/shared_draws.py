@@ -1,0 +1,38 @@
+"""A large batch, drawn and copied by threads a chunk at a time, with the result of one thread."""
+
+from pertools.kernels.draws import draw_chunk
+from pertools.kernels.rows import Rows, copy_rows
+from pertools.kernels.sharing import join_helpers, start_helpers, take_turn
+from pertools.kernels.state import State
+from pertools.native.compile import hook
+from pertools.native.memory import CHUNK
+from pertools.native.structs import Floats, Ints, address_of, part, pointer_at
+
+_rows_at = pointer_at(Rows)
+
+
+@hook
+def draw_in_threads(state: State, rows: Rows, slots: Ints, probabilities: Floats) -> None:
+    """`choose_slots` and `gather`, for draws without a plan from enough items."""
+    if len(state.fade.records):
+        state.hooks.faded_total(state)
+    shared, routine = state.shared_draw, address_of(state.hooks.draw_in_turns)
+    shared.rows, shared.slots, shared.probabilities = address_of(rows), slots, probabilities
+    start_helpers(state.sharing, routine, address_of(state), len(slots) // rows.shared_draws)
+    join_helpers(state.sharing, state.hooks.draw_in_turns(state), len(slots))
+    state.count.random += len(slots)
+
+
+@hook
+def draw_in_turns(state: State) -> int:
+    """Draw and copy chunks until none is left, and return how many places. Threads start here."""
+    shared, drawn = state.shared_draw, 0
+    rows, slots = _rows_at(shared.rows), shared.slots
+    while True:
+        first = take_turn(state.sharing, CHUNK)
+        if first >= len(slots):
+            return drawn
+        count = draw_chunk(state, slots, shared.probabilities, first)
+        if rows.extent:
+            copy_rows(rows, part(slots, 0, first + count), first)
+        drawn += count
