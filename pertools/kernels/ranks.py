@@ -356,7 +356,9 @@ def _starts_by(index: RankIndex, leaf: int, key: float, serial: float) -> bool:
 def insert_slots(index: RankIndex, slots: Ints, keys: Floats, serials: Floats) -> None:
     nodes, links, leaf_of, count = index.nodes, index.links, index.leaf_of, len(slots)
     path = part(scratch_ints(), 0, count)
-    cells, was_split = index.cells, scratch_ints()  # a bit for each leaf, which many leaves share
+    # Leaves that this call has split, as bits by their number modulo 4,096. A false hit only costs
+    # another descent.
+    cells, was_split = index.cells, scratch_ints()
     for word in range(64):
         was_split[word] = 0
     _descend(index, keys, serials, path)

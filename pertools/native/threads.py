@@ -27,8 +27,8 @@ def thread_count() -> int:
     return max(1, min(count, int(limit))) if limit.isdecimal() else count
 
 
-def _c_function(name: str, arguments: int, *, exists: bool = True) -> Any:
-    """One that takes addresses or sizes and returns a C int. If it is missing, it gives -1."""
+def _system_call(name: str, arguments: int, *, exists: bool = True) -> Any:
+    """A C function that takes addresses or sizes and returns a C int. If it is missing, it gives -1."""
     return instruction(int, *[int] * arguments)(
         lambda emit, *values: (
             emit.builder.sext(emit.call(name, I32, *values), I64) if exists else I64(-1)
@@ -36,13 +36,13 @@ def _c_function(name: str, arguments: int, *, exists: bool = True) -> Any:
     )
 
 
-_create = _c_function("pthread_create", 4)
-_new_attributes = _c_function("pthread_attr_init", 1)
-_free_attributes = _c_function("pthread_attr_destroy", 1)
-_current_core = _c_function("sched_getcpu", 0, exists=_CAN_PLACE)
-_read_cores = _c_function("sched_getaffinity", 3, exists=_CAN_PLACE)
-_set_cores = _c_function("pthread_attr_setaffinity_np", 3, exists=_CAN_PLACE)
-join_thread = _c_function("pthread_join", 2)
+_create = _system_call("pthread_create", 4)
+_new_attributes = _system_call("pthread_attr_init", 1)
+_free_attributes = _system_call("pthread_attr_destroy", 1)
+_current_core = _system_call("sched_getcpu", 0, exists=_CAN_PLACE)
+_read_cores = _system_call("sched_getaffinity", 3, exists=_CAN_PLACE)
+_set_cores = _system_call("pthread_attr_setaffinity_np", 3, exists=_CAN_PLACE)
+join_thread = _system_call("pthread_join", 2)
 
 
 @kernel
