@@ -5,6 +5,7 @@ from pertools.kernels.state import (
     BY_BATCH,
     BY_BUFFER,
     MAX_REPLAYS,
+    NEEDS_UNIFORM,
     RANK_POWER,
     STRATIFIED,
     TOO_FEW,
@@ -39,6 +40,8 @@ def choose_slots(state: State, slots: Ints, probabilities: Floats) -> int:
         return TOO_FEW
     if len(state.fade.records):
         hooks.faded_total(state)
+    if state.mass.top == 0 and not hooks.draw_uniformly:
+        return NEEDS_UNIFORM
     if hooks.draw_planned:
         status = hooks.draw_planned(state, slots, probabilities)
         if status:

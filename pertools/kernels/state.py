@@ -39,6 +39,7 @@ FLAG_BITS = 8
 
 # What a call returns in place of its result. Nothing has changed.
 UNREADABLE, BAD_VALUE, TOO_FEW, NO_MEMORY, ALL_PINNED = -1, -2, -3, -4, -5
+NEEDS_UNIFORM = -6  # No item has any mass, and the hook `draw_uniformly` is not yet enabled.
 
 
 class Record(Structure):

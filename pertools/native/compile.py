@@ -36,6 +36,7 @@ _IDLE_PASSES = {
     *("Rewrite dynamic raises", "make_function_op_code_to_jit_function", "inline_inlinables"),
     *("find_literally", "literal_unroll", "LiteralPropagation", "inline_overloads"),
     *("nopython_rewrites", "generic_rewrites", "reconstruct_ssa", "strip_phis"),
+    "ir_legalization",  # It marks where variables die, for reference counting.
 }
 
 

@@ -28,7 +28,7 @@ def thread_count() -> int:
 
 
 def _system_call(name: str, arguments: int, *, exists: bool = True) -> Any:
-    """A C function that takes addresses or sizes and returns a C int. If it is missing, it gives -1."""
+    """A C function of addresses or sizes that returns a C int. If it is missing, it gives -1."""
     return instruction(int, *[int] * arguments)(
         lambda emit, *values: (
             emit.builder.sext(emit.call(name, I32, *values), I64) if exists else I64(-1)

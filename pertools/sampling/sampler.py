@@ -28,6 +28,7 @@ from pertools.kernels.slots import (
 from pertools.kernels.state import (
     BAD_VALUE,
     DRAWABLE,
+    NEEDS_UNIFORM,
     NO_MEMORY,
     PINNED,
     STORED,
@@ -506,7 +507,11 @@ class Sampler:
         run = bridge.sample.run  # Python 3.11 finds it faster than it would a method.
         batch = run(self._native, rows, n, beta, kind)
         if type(batch) is int:
-            raise MemoryError if batch == NO_MEMORY else self._too_few(n)
+            if batch == NEEDS_UNIFORM:
+                self._state.prepare_uniform_draws()
+                batch = run(self._native, rows, n, beta, kind)
+            if type(batch) is int:
+                raise MemoryError if batch == NO_MEMORY else self._too_few(n)
         if self._fast.moving_alpha:
             self._follow_alpha()
         if recorder is not None:
@@ -962,6 +967,8 @@ class Sampler:
             if needs_python:
                 raise ValueError(f"this sampler cannot be passed to compiled code: {reason}")
         self._owners.prepare_draw(self._state.counters)
+        if not self._native.hooks.draw_uniformly:
+            state.prepare_uniform_draws()
         self._native.has_storage = self._owners.storage is not None
         return self, ctypes.addressof(self._native), state
 

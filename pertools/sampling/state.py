@@ -219,7 +219,7 @@ class SamplerState:
         """Only those that this scheme can reach, since each takes time to compile."""
         native, settings, enable = self.native, self.settings, self.native.hooks.enable
         enable(slots.insert, masses.refresh)
-        enable(draws.choose_slots, draws.finish_draw, draws.draw_uniformly)
+        enable(draws.choose_slots, draws.finish_draw)
         if settings.evict_lowest:
             enable(bounds.choose_victims)
         if native.lowest.depth or native.highest.depth:
@@ -248,9 +248,13 @@ class SamplerState:
         if settings.law == layout.RANK_POWER or self.by_recency:
             enable(masses.reindex, ranks.slots_at_ranks, ranks.ranks_of_slots)
         if settings.has_plan or settings.draw == layout.WITHOUT_REPLACEMENT:
-            enable(plans.draw_planned, plans.probabilities_of)
+            enable(draws.draw_uniformly, plans.draw_planned, plans.probabilities_of)
             if settings.normalize == layout.BY_BUFFER:
                 enable(plans.least_probability)
+
+    def prepare_uniform_draws(self) -> None:
+        """Compile them, which most schemes need only if every mass becomes 0."""
+        self.native.hooks.enable(draws.draw_uniformly)
 
     def prepare_threads(self) -> None:
         """Let threads share the draw and the update of large batches from now on."""
@@ -258,7 +262,11 @@ class SamplerState:
         if native.sharing.threads:
             return
         if not native.hooks.draw_planned:
-            hooks += [shared_draws.draw_in_turns, shared_draws.draw_in_threads]
+            hooks += [
+                draws.draw_uniformly,
+                shared_draws.draw_in_turns,
+                shared_draws.draw_in_threads,
+            ]
         trees = native.least_mass, native.priority_sum, native.lowest, native.highest
         mass_alone = self.fade is None and not any(tree.depth for tree in trees)
         is_plain = self.settings.law == layout.PRIORITY_POWER and not self.own_priority

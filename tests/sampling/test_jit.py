@@ -161,3 +161,14 @@ def test_a_cached_function_is_compiled_again_after_an_upgrade(tmp_path):
     kernel = tmp_path / "pertools/kernels/trees.py"
     kernel.write_text(kernel.read_text().replace("= node_sum(root, 0)", "= 2 * node_sum(root, 0)"))
     assert run() == [b"6.0", b"0"]
+
+
+def test_a_compiled_loop_that_takes_every_mass_to_zero_then_draws_evenly():
+    @numba.njit
+    def draw_after_zeros(sampler):
+        sampler.update(np.arange(4), np.zeros(4))
+        return sampler.sample(4)[1]
+
+    sampler = pt.Sampler(4, pt.Proportional(eps=0), seed=0)
+    sampler.extend(4)
+    assert draw_after_zeros(sampler).tolist() == [0, 1, 2, 3]
