@@ -28,7 +28,7 @@ from pertools.native.vectors import (
     count_bits,
     floats_above,
     floats_at_least,
-    floats_equal,
+    has_avx512,
     highest_bit,
     insert_float,
     insert_int,
@@ -93,10 +93,10 @@ class RankIndex(Structure):
 @kernel
 def _preceding(node: Node, key: float, serial: float) -> int:
     """The entries that do not come after this key, as bits."""
-    lanes, ties = floats_above(node.key, key), floats_equal(node.key, key)
-    if ties:
-        lanes |= ties & floats_at_least(node.serial, serial)
-    return lanes & ints_above(node.child, 0)
+    lanes = floats_at_least(node.key, key) & ints_above(node.child, 0)
+    if node.key[highest_bit(lanes | 1)] == key:  # If any of them ties, the last does.
+        lanes &= floats_above(node.key, key) | floats_at_least(node.serial, serial)
+    return lanes
 
 
 @kernel
@@ -139,9 +139,17 @@ def _place(node: Node, after: int, key: float, serial: float, child: int) -> tup
     later = gaps >> (after + 1) << (after + 1)
     lane = after + 1 if later else after
     gap = lowest_bit(later) if later else highest_bit(gaps)
-    insert_float(node.key, lane, gap, key)
-    insert_float(node.serial, lane, gap, serial)
-    insert_int(node.child, lane, gap, child)
+    keys, serials, children = node.key, node.serial, node.child
+    if has_avx512():
+        insert_float(keys, lane, gap, key)
+        insert_float(serials, lane, gap, serial)
+        insert_int(children, lane, gap, child)
+    else:  # In narrower registers, shifting whole nodes costs more than moving a few entries.
+        step = -1 if later else 1
+        for to in range(gap, lane, step):
+            keys[to], serials[to] = keys[to + step], serials[to + step]
+            children[to] = children[to + step]
+        keys[lane], serials[lane], children[lane] = key, serial, child
     return lane, gap
 
 

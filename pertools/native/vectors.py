@@ -87,6 +87,11 @@ class Vector:
     def view(self, element: Any) -> "Vector":
         return self.new(self.builder.bitcast(self.value, ir.VectorType(element, self.lanes)))
 
+    def fenced(self) -> "Vector":
+        """The same floats, whose making LLVM cannot merge with their use."""
+        name = f"llvm.arithmetic.fence.v{self.lanes}f64"
+        return self.new(self.emit.call(name, self.value.type, self.value))
+
     def bits(self) -> Any:
         """A comparison's lanes as the low bits of an int64."""
         return self.builder.zext(self.builder.bitcast(self.value, ir.IntType(self.lanes)), I64)
@@ -106,6 +111,9 @@ class Vector:
 
 def _has_avx512(emit: Emitter) -> bool:
     return "+avx512f" in emit.context.codegen().magic_tuple()[2]
+
+
+has_avx512 = instruction(int)(lambda emit: I64(int(_has_avx512(emit))))  # a constant in a kernel
 
 
 def _lowest(emit: Emitter, bits: Any) -> Any:
@@ -169,21 +177,36 @@ def first_equal(emit: Emitter, level: Any, start: Any, value: Any) -> Any:
 
 
 def _transposed(rows: list[Vector]) -> list[Vector]:
-    lanes = len(rows)
-    for step in (4, 2, 1)[FAN // lanes - 1 :]:
+    """Each square of as many lanes as there are rows, transposed."""
+    lanes = rows[0].lanes
+    for step in (step for step in (4, 2, 1) if step < len(rows)):
         low = [lane + lanes - step if lane & step else lane for lane in range(lanes)]
         high = [lane + lanes if lane & step else lane + step for lane in range(lanes)]
         rows = [
-            rows[i & ~step].shuffle(high if i & step else low, rows[i | step]) for i in range(lanes)
+            rows[i & ~step].shuffle(high if i & step else low, rows[i | step])
+            for i in range(len(rows))
         ]
     return rows
 
 
+def _children(emit: Emitter, level: Any, firsts: list[Any]) -> list[Vector]:
+    """A vector for each of the eight children, with a lane for each of these nodes."""
+    # AVX2 is slow to move values between the halves of a register, so loads fill the halves.
+    width, children = 2 if len(firsts) == 4 else len(firsts), []
+    for child in range(0, FAN, width):
+        starts = (emit.builder.add(first, I64(child)) for first in firsts)
+        rows = [Vector.load(emit, level, start, F64, width) for start in starts]
+        if len(rows) > width:
+            halves = [rows[i].shuffle([*range(4)], rows[i + 2]) for i in range(2)]
+            # Unfenced, their sum would be a horizontal add, which is slower still.
+            children += [vector.fenced() for vector in _transposed(halves)]
+        else:
+            children += _transposed(rows)
+    return children
+
+
 def _descend(emit: Emitter, level: Any, nodes: Any, targets: Any, start: Any, lanes: int) -> None:
-    builder, firsts, children = emit.builder, emit.ints(nodes, start, lanes), []
-    for child in range(0, FAN, lanes):
-        starts = (builder.add(first, I64(child)) for first in firsts)
-        children += _transposed([Vector.load(emit, level, at, F64, lanes) for at in starts])
+    children = _children(emit, level, emit.ints(nodes, start, lanes))
     sums = [children]  # of single children, of pairs and of fours
     while len(sums[-1]) > 2:
         sums.append([a + b for a, b in zip(sums[-1][::2], sums[-1][1::2], strict=True)])
@@ -265,7 +288,7 @@ def _lanes_that_are(relation: str, span: Any, scalar: Any) -> Any:
 
 
 # Each compares the 16 lanes of a rank node with one value, and gives the answers as bits.
-floats_equal, floats_above, floats_at_least = (
-    _lanes_that_are(relation, Floats, float) for relation in ("==", ">", ">=")
+floats_above, floats_at_least = (
+    _lanes_that_are(relation, Floats, float) for relation in (">", ">=")
 )
 ints_equal, ints_above = (_lanes_that_are(relation, Int32s, int) for relation in ("==", ">"))
