@@ -1,5 +1,7 @@
 """Drawing a batch with replacement, and its importance-sampling weights."""
 
+from pertools.kernels.rows import SHARED_DRAWS
+from pertools.kernels.sharing import is_worth_sharing
 from pertools.kernels.state import (
     BAD_VALUE,
     BY_BATCH,
@@ -74,12 +76,16 @@ def finish_draw(
     """
     if beta != beta:
         beta = _value_at(state.settings.beta, state.count.steps)
-    _write_weights(weights, probabilities, _reference_probability(state, probabilities), beta)
+    reference, hooks = _reference_probability(state, probabilities), state.hooks
     if state.settings.mass_reads_replays:
-        state.hooks.mark_dirty(state, slots)
-    _count_replays(state, slots)
+        hooks.mark_dirty(state, slots)
+    if hooks.weigh_in_threads and is_worth_sharing(state.sharing, len(slots) >= SHARED_DRAWS):
+        hooks.weigh_in_threads(state, slots, weights, probabilities, reference, beta)
+    else:
+        write_weights(weights, probabilities, reference, beta)
+        count_replays(state, slots)
     if state.tracker:
-        state.hooks.track_batch(state, slots, weights, beta)
+        hooks.track_batch(state, slots, weights, beta)
     state.count.steps += 1
     state.drawn += len(slots)
 
@@ -156,7 +162,7 @@ def _reference_probability(state: State, probabilities: Floats) -> float:
 
 
 @kernel
-def _write_weights(weights: Float32s, probabilities: Floats, reference: float, beta: float) -> None:
+def write_weights(weights: Float32s, probabilities: Floats, reference: float, beta: float) -> None:
     """w = (reference / P) ** β"""
     n, ratios = len(weights), scratch_floats()
     if beta == 0:
@@ -175,8 +181,8 @@ def _write_weights(weights: Float32s, probabilities: Floats, reference: float, b
 
 
 @kernel
-def _count_replays(state: State, slots: Ints) -> None:
-    """The first records are on their way already."""
+def count_replays(state: State, slots: Ints) -> None:
+    """Also turns the slots into ids. The first records are on their way already."""
     records, shift = state.records, state.slot_bits
     for i in range(len(slots)):
         if i + AHEAD < len(slots):

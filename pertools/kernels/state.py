@@ -9,6 +9,7 @@ from pertools.kernels.trees import Bitset, Tree
 from pertools.native.compile import kernel
 from pertools.native.structs import (
     Bytes,
+    Float32s,
     Floats,
     HookTable,
     Int32s,
@@ -126,7 +127,13 @@ class Plan(Structure):
 class SharedDraw(Structure):
     """The batch that threads are drawing, and the address of the `Rows` that they copy it from."""
 
-    _fields_ = (("slots", Ints), ("probabilities", Floats), ("rows", c_int64))
+    _fields_ = (
+        ("slots", Ints),
+        ("probabilities", Floats),
+        ("weights", Float32s),
+        ("rows", c_int64),
+        *float_fields("reference beta"),
+    )
 
 
 class SharedUpdate(Structure):
@@ -140,7 +147,7 @@ class Hooks(HookTable):
         *int_fields("insert refresh other_masses refresh_priority_sum mark_dirty spread"),
         *int_fields("widen_bounds find_extreme choose_victims"),
         *int_fields("choose_slots finish_draw draw_uniformly draw_in_threads draw_in_turns"),
-        *int_fields("update_in_threads update_in_turns"),
+        *int_fields("weigh_in_threads weigh_in_turns update_in_threads update_in_turns"),
         *int_fields("draw_planned least_probability probabilities_of"),
         *int_fields("reindex slots_at_ranks ranks_of_slots"),
         *int_fields("track_arrival track_departure track_batch"),

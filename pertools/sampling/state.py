@@ -258,9 +258,10 @@ class SamplerState:
 
     def prepare_threads(self) -> None:
         """Let threads share the draw and the update of large batches from now on."""
-        native, hooks = self.native, []
+        native = self.native
         if native.sharing.threads:
             return
+        hooks = [shared_draws.weigh_in_turns, shared_draws.weigh_in_threads]
         if not native.hooks.draw_planned:
             hooks += [
                 draws.draw_uniformly,

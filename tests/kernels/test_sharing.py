@@ -55,7 +55,11 @@ def test_threads_change_no_draw_and_the_tree_follows_a_large_update(scheme, draw
         sampler.extend(len(errors), errors)
         sampler.update(sampler.sample(n).ids, errors[:n])
         assert sampler.columns()["probability"].sum() == pytest.approx(1, abs=1e-12)
-        draws.append([*sampler.sample(n), *sampler.sample(8)])
+        sampler._native.sharing.back_off = 0
+        before, large = sampler.columns()["replays"], sampler.sample(n)
+        replays = sampler.columns()["replays"] - before
+        assert np.array_equal(replays, np.bincount(large.ids, minlength=len(errors)))
+        draws.append([*large, *sampler.sample(8)])
     assert all(map(np.array_equal, *draws))
 
 
