@@ -150,7 +150,10 @@ def uniform(emit: Emitter, position: Any) -> Any:
     bits = builder.mul(position, I64(0x9E3779B97F4A7C15))
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         bits = builder.mul(builder.xor(bits, builder.lshr(bits, I64(shift))), I64(factor))
-    return builder.fmul(builder.sitofp(builder.lshr(bits, I64(11)), F64), F64(2.0**-53))
+    whole = builder.sitofp(builder.lshr(bits, I64(11)), F64)
+    if not _has_avx512(emit):  # It keeps loops scalar: narrower vectors lack a 64-bit multiply.
+        whole = emit.call("llvm.arithmetic.fence.f64", F64, whole)
+    return builder.fmul(whole, F64(2.0**-53))
 
 
 @instruction(float, Floats, int)
