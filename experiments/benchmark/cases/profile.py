@@ -80,5 +80,11 @@ def targets(median: Medians) -> Iterator[Target]:
         for n in BATCHES
     ]
     yield Target(f"the memory's floor and the interpreter ÷ the cycle, {SIZES}", floors)
+
+    def wait(n: int) -> Any:
+        return np.subtract(*(times(SCHEMES[0], n, capacity=size) for size in (LARGE, SMALL)))
+
+    waits = [paired_ratio(wait(n), times(MEMORY, n)) for n in BATCHES]
+    yield Target(f"the cycle's wait for memory ÷ the memory's floor, {SIZES}", waits)
     cached = [paired_ratio(*(times(s, n, capacity=SMALL) for s in SCHEMES[::-1])) for n in BATCHES]
     yield Target(f"RankBased ÷ Proportional in the caches, {SIZES}", cached)
