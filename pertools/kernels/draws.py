@@ -1,7 +1,6 @@
 """Drawing a batch with replacement, and its importance-sampling weights."""
 
-from pertools.kernels.rows import SHARED_DRAWS
-from pertools.kernels.sharing import is_worth_sharing
+from pertools.kernels.sharing import SHARED_DRAWS, is_worth_sharing
 from pertools.kernels.state import (
     BAD_VALUE,
     BY_BATCH,

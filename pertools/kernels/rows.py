@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.kernels.sharing import (
+    SHARED_DRAWS,
     Sharing,
     is_worth_sharing,
     join_helpers,
@@ -40,7 +41,6 @@ from pertools.native.structs import (
 )
 
 SHARED_BYTES = 2**21  # A smaller batch gains less than it costs to start a thread.
-SHARED_DRAWS = 2**14  # Likewise for the descent or the update of a batch.
 _DRAW_BYTES = 48  # Sharing a descent gains about as much as sharing the copying of so many.
 RECENT_BATCHES = 2  # A training loop still holds one batch while it draws the next.
 _TURN_BYTES = 2**16  # what a thread takes at a time

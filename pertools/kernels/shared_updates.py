@@ -9,9 +9,9 @@ import ctypes
 from pertools.kernels.sharing import join_helpers, start_helpers, take_turn
 from pertools.kernels.state import State
 from pertools.kernels.trees import Tree, repair
-from pertools.kernels.updates import write_errors
+from pertools.kernels.updates import prefetch_record, write_errors
 from pertools.native.compile import hook, kernel
-from pertools.native.memory import CHUNK, copy_bytes, prefetch, scratch_floats, scratch_ints
+from pertools.native.memory import CHUNK, copy_bytes, scratch_floats, scratch_ints
 from pertools.native.structs import Floats, Ints, address_of, bytes_at, floats_at, part, pointer_at
 from pertools.native.vectors import FAN
 
@@ -76,7 +76,7 @@ def _update_range(state: State, ids: Ints, errors: Floats, low: int, high: int) 
             count += (ids[i] & mask >= low) & (ids[i] & mask < high)
         ids, errors = own_ids, own_errors
     for i in range(count):
-        prefetch(address_of(state.records) + 32 * (ids[i] & mask))
+        prefetch_record(state, ids[i])
     write_errors(state, part(ids, 0, count), errors, none, none)
 
 

@@ -15,6 +15,7 @@ from pertools.native.threads import (
     thread_count,
 )
 
+SHARED_DRAWS = 2**14  # Sharing the work on fewer ids gains less than it costs to start a thread.
 BACK_OFF = 64  # the most batches done alone after one for which no other core was free
 
 

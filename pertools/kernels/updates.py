@@ -5,8 +5,7 @@ Every span here may have any length.
 
 import sys
 
-from pertools.kernels.rows import SHARED_DRAWS
-from pertools.kernels.sharing import is_worth_sharing
+from pertools.kernels.sharing import SHARED_DRAWS, is_worth_sharing
 from pertools.kernels.state import (
     BAD_VALUE,
     FLAG_BITS,
@@ -52,10 +51,16 @@ def are_valid(
 
 
 @kernel
+def prefetch_record(state: State, item: int) -> None:
+    """Ask for the record in the slot that this id names. Any id is safe."""
+    prefetch(address_of(state.records) + 32 * (item & ((1 << state.slot_bits) - 1)))
+
+
+@kernel
 def _prefetch_later_record(state: State, ids: Ints, i: int) -> None:
     """A short batch's records are still in the cache from its draw, and a long one's are not."""
     if len(ids) > _CACHED_BATCH and i + AHEAD < len(ids):
-        prefetch(address_of(state.records) + 32 * (ids[i + AHEAD] & ((1 << state.slot_bits) - 1)))
+        prefetch_record(state, ids[i + AHEAD])
 
 
 @kernel

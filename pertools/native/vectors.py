@@ -87,11 +87,6 @@ class Vector:
     def view(self, element: Any) -> "Vector":
         return self.new(self.builder.bitcast(self.value, ir.VectorType(element, self.lanes)))
 
-    def fenced(self) -> "Vector":
-        """The same floats, whose making LLVM cannot merge with their use."""
-        name = f"llvm.arithmetic.fence.v{self.lanes}f64"
-        return self.new(self.emit.call(name, self.value.type, self.value))
-
     def bits(self) -> Any:
         """A comparison's lanes as the low bits of an int64."""
         return self.builder.zext(self.builder.bitcast(self.value, ir.IntType(self.lanes)), I64)
@@ -114,6 +109,12 @@ def _has_avx512(emit: Emitter) -> bool:
 
 
 has_avx512 = instruction(int)(lambda emit: I64(int(_has_avx512(emit))))  # a constant in a kernel
+
+
+def _fenced(emit: Emitter, floats: Any) -> Any:
+    """The same float64 or vector of them, whose making LLVM cannot merge with its use."""
+    kind = "f64" if floats.type == F64 else f"v{floats.type.count}f64"
+    return emit.call(f"llvm.arithmetic.fence.{kind}", floats.type, floats)
 
 
 def _lowest(emit: Emitter, bits: Any) -> Any:
@@ -152,7 +153,7 @@ def uniform(emit: Emitter, position: Any) -> Any:
         bits = builder.mul(builder.xor(bits, builder.lshr(bits, I64(shift))), I64(factor))
     whole = builder.sitofp(builder.lshr(bits, I64(11)), F64)
     if not _has_avx512(emit):  # It keeps loops scalar: narrower vectors lack a 64-bit multiply.
-        whole = emit.call("llvm.arithmetic.fence.f64", F64, whole)
+        whole = _fenced(emit, whole)
     return builder.fmul(whole, F64(2.0**-53))
 
 
@@ -202,7 +203,7 @@ def _children(emit: Emitter, level: Any, firsts: list[Any]) -> list[Vector]:
         if len(rows) > width:
             halves = [rows[i].shuffle([*range(4)], rows[i + 2]) for i in range(2)]
             # Unfenced, their sum would be a horizontal add, which is slower still.
-            children += [vector.fenced() for vector in _transposed(halves)]
+            children += [row.new(_fenced(emit, row.value)) for row in _transposed(halves)]
         else:
             children += _transposed(rows)
     return children

@@ -24,7 +24,7 @@ from pertools.kernels import (
     updates,
 )
 from pertools.kernels import state as layout
-from pertools.kernels.rows import SHARED_DRAWS
+from pertools.kernels.sharing import SHARED_DRAWS
 from pertools.kernels.state import DRAWABLE, HAS_ERROR, PINNED, STORED, id_in
 from pertools.kernels.trees import MAX, MAX_CAPACITY, MAX_MASS, MIN, SUM, padded
 from pertools.native.memory import Arena

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import pertools as pt
-from pertools.kernels.rows import SHARED_BYTES, SHARED_DRAWS
-from pertools.kernels.sharing import BACK_OFF
+from pertools.kernels.rows import SHARED_BYTES
+from pertools.kernels.sharing import BACK_OFF, SHARED_DRAWS
 
 
 def filled(width, scheme):
