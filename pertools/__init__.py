@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from pertools import _moved
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _moved.register()
 
