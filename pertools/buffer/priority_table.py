@@ -48,33 +48,31 @@ def read(sampler: Sampler, path: str | os.PathLike[str], by: str | None) -> None
 
 def _parse(path: Path) -> tuple[str, list[int], list[int], list[float]]:
     """The key column's name, and each row's line, key and priority."""
-    from pertools.support.text import DelimitedFile  # Arrow takes long to import.
+    from pertools.support import text  # pandas takes long to import.
 
-    table = DelimitedFile(path, lambda row: _columns(row) is not None)
-    found = _columns(table.header or [])
-    if found is None:
-        if not table.first_rows:
-            raise ValueError(f"{path} has no rows of two numbers, an id and a priority")
-        table.width = 2
-    key_name, *columns = found or ("", 0, 1)
-    line_of: dict[int, int] = {}
-    priorities: list[float] = []
-    for keys, values in table.blocks(*columns):
-        whole = (keys.values >= 0) & (keys.values < 2**63) & (keys.values == keys.values.round())
-        keys.require(whole, "{} is no id or position: those are whole numbers from 0 up")
-        values.require(
-            np.isfinite(values.values) & (values.values >= 0),
-            "the priority {} is not a finite number from 0 up",
+    table = text.read_table(path, lambda row: _columns(row) is not None)
+    found = _columns(tuple(map(str, table.columns)))
+    if found is None and (table.empty or table.shape[1] != 2):
+        raise ValueError(
+            f"{path} has no rows of two numbers, and no header that names an id and a priority"
         )
-        priorities += values.values.tolist()
-        for line, text in zip(keys.lines.tolist(), keys.text.to_pylist(), strict=True):
-            key = int(Decimal(text.replace(",", ".")))  # A float would round a large id.
-            if line_of.setdefault(key, line) != line:
-                raise ValueError(f"{path}, line {line}: {key} was already on line {line_of[key]}")
-    return key_name, list(line_of.values()), list(line_of), priorities
+    key_name, key_at, priority_at = found or ("", 0, 1)
+    keys = text.numbers(path, table, key_at)
+    whole = (keys >= 0) & (keys < 2**63) & (keys == keys.round())
+    complaint = "{} is no id or position: those are whole numbers from 0 up"
+    text.require(path, table.iloc[:, key_at], whole, complaint)
+    priorities = text.numbers(path, table, priority_at)
+    complaint = "the priority {} is not a finite number from 0 up"
+    text.require(path, table.iloc[:, priority_at], priorities.between(0, np.inf, "left"), complaint)
+    line_of: dict[int, int] = {}
+    for line, cell in table.iloc[:, key_at].items():
+        key = int(Decimal(cell.replace(",", ".")))  # A float would round a large id.
+        if line_of.setdefault(key, line) != line:
+            raise ValueError(f"{path}, line {line}: {key} was already on line {line_of[key]}")
+    return key_name, list(line_of.values()), list(line_of), priorities.tolist()
 
 
-def _columns(row: list[str]) -> tuple[str, int, int] | None:
+def _columns(row: tuple[str, ...]) -> tuple[str, int, int] | None:
     """If the row is a header: the key's name, its column and the priority's."""
     names = [name.lower().replace("priorities", "priority").removesuffix("s") for name in row]
     key_name = next((name for name in _KEY_NAMES if name in names), "")

@@ -9,7 +9,6 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 
 from pertools.plots import style
-from pertools.plots.fonts import with_fonts
 from pertools.plots.text import distinct, level, number, plain, setting
 
 _SUMMARY = "statistics.summary(runs)"
@@ -69,7 +68,6 @@ def _can_log(table: pd.DataFrame, column: str) -> bool:
     return bool((values > 0).any() and not (values <= 0).any())
 
 
-@with_fonts
 def comparison(
     summary: pd.DataFrame,
     ax: Axes | None = None,
@@ -97,7 +95,6 @@ def comparison(
     return ax
 
 
-@with_fonts
 def improvement(improvement: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """Each arm's probability of beating its baseline.
 
@@ -118,7 +115,6 @@ def improvement(improvement: pd.DataFrame, ax: Axes | None = None) -> Axes:
     return ax
 
 
-@with_fonts
 def factor_effects(
     effects: pd.DataFrame, ax: Axes | None = None, *, label: str = "score", ratio: bool = False
 ) -> Axes:
@@ -156,7 +152,6 @@ def _levels(column: pd.Series) -> tuple[Any, list[str]]:
     return places, [level(value) for value in values]
 
 
-@with_fonts
 def heat_map(
     summary: pd.DataFrame,
     ax: Axes | None = None,
@@ -226,7 +221,6 @@ def _points_with_bars(ax: Axes, arm: style.Series, x: Any, rows: pd.DataFrame, *
     ax.plot(x, rows["iqm"], **arm.point | line, markersize=6, markeredgecolor="white", mew=0.5)
 
 
-@with_fonts
 def score_vs_ess(
     summary: pd.DataFrame,
     ax: Axes | None = None,
@@ -262,7 +256,6 @@ def score_vs_ess(
     return ax
 
 
-@with_fonts
 def score_by(
     summary: pd.DataFrame,
     ax: Axes | None = None,

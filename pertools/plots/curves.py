@@ -9,7 +9,6 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from pertools.plots import style
-from pertools.plots.fonts import with_fonts
 from pertools.support.bootstrap import Floats, band
 
 POINTS = 300
@@ -120,7 +119,6 @@ def draw_lines(
     return True
 
 
-@with_fonts
 def learning_curves(
     curves: pd.DataFrame,
     ax: Axes | None = None,
@@ -144,7 +142,6 @@ def learning_curves(
     return ax
 
 
-@with_fonts
 def over_time(table: pd.DataFrame, ax: Axes | None = None, *, column: str = "ess_fraction") -> Axes:
     """Any column of `distribution`, `batches` or `staleness` against the step.
 
@@ -206,7 +203,6 @@ def weights_over_time(batches: pd.DataFrame, ax: Axes | None = None) -> Axes:
     return ax
 
 
-@with_fonts
 def bias(bias: pd.DataFrame, ax: Axes | None = None, *, column: str = "bias") -> Axes:
     """Against β: the estimate's `bias`, `variance_ratio` or `scale`, the median over a run.
 

@@ -9,7 +9,6 @@ from matplotlib.lines import Line2D
 
 from pertools.plots import style
 from pertools.plots.curves import STEP_LABEL, over_seeds
-from pertools.plots.fonts import with_fonts
 from pertools.support.checks import one_of
 
 MAX_LINES = 8
@@ -44,7 +43,6 @@ def _rows_of(rows: pd.DataFrame, group: str) -> pd.DataFrame:
     return table
 
 
-@with_fonts
 def group_shares(
     groups: pd.DataFrame, ax: Axes | None = None, *, by: str | None = None, group: Any = None
 ) -> Axes:

@@ -10,7 +10,6 @@ from matplotlib.colors import LinearSegmentedColormap, LogNorm, to_rgb
 
 from pertools.plots import style
 from pertools.plots.curves import STEP_LABEL
-from pertools.plots.fonts import with_fonts
 from pertools.plots.text import distinct, number
 from pertools.support.bootstrap import Floats
 from pertools.support.checks import one_of
@@ -194,7 +193,6 @@ def _short(value: float) -> str:
     return number(float(f"{value:.2g}"))
 
 
-@with_fonts
 def priority_histogram(
     histograms: pd.DataFrame, ax: Axes | None = None, *, distribution: pd.DataFrame | None = None
 ) -> Axes:
@@ -215,7 +213,6 @@ def priority_histogram(
     return _draw_histograms(histograms, ax, "priority", distribution)
 
 
-@with_fonts
 def weight_histogram(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """The importance weights of all n draws, with the median and effective sample size.
 
@@ -228,7 +225,6 @@ def weight_histogram(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
     return _draw_histograms(histograms, ax, "weight")
 
 
-@with_fonts
 def histogram_over_time(
     histograms: pd.DataFrame, ax: Axes | None = None, *, quantity: str = "priority"
 ) -> Axes:
@@ -277,7 +273,6 @@ def histogram_over_time(
     return ax
 
 
-@with_fonts
 def age_of_draws(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """How often items of each age were drawn, over how often uniform replay would draw them.
 

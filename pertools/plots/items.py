@@ -10,7 +10,6 @@ from scipy.special import pdtr, pdtrik
 
 from pertools.plots import style
 from pertools.plots.curves import draw_lines
-from pertools.plots.fonts import with_fonts
 
 MAX_POINTS = 3000
 
@@ -30,7 +29,6 @@ def _poisson_quantile(level: float, means: Any) -> Any:
     return np.where(pdtr(below, means) >= level, below, above)
 
 
-@with_fonts
 def expected_vs_observed(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """Each followed item's draws against the sum of its probabilities, in a Poisson band.
 
@@ -63,7 +61,6 @@ def expected_vs_observed(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
     return ax
 
 
-@with_fonts
 def stored_vs_true(errors: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """Each item's stored priority against the one that its true error would give it.
 
@@ -96,7 +93,6 @@ def stored_vs_true(errors: pd.DataFrame, ax: Axes | None = None) -> Axes:
     return ax
 
 
-@with_fonts
 def lorenz_curve(lorenz: pd.DataFrame, ax: Axes | None = None, *, column: str = "replays") -> Axes:
     """The share of `"replays"` (or `"probability"`) that the least favoured items hold.
 
@@ -122,7 +118,6 @@ def _staircases(ax: Axes, steps: list[tuple[style.Series, Any, Any]]) -> None:
     style.legend(ax, [arm.entry() for arm, _, _ in steps])
 
 
-@with_fonts
 def time_to_first_replay(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """The share of items replayed within so many sample calls of being added.
 
@@ -150,7 +145,6 @@ def time_to_first_replay(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
     return ax
 
 
-@with_fonts
 def replays_by_eviction(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """The distribution of replays over a whole life; so far, where nothing has left yet.
 

@@ -3,9 +3,7 @@
 import base64
 import io
 import os
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,6 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-from pertools.plots.fonts import MissingFontWarning, fit_fonts, warn_of_missing_font
 from pertools.plots.text import cell
 from pertools.support.files import atomic_write
 
@@ -51,14 +48,6 @@ pre { background: #f6f6f6; padding: .8rem; overflow: auto; max-height: 30rem; fo
 """
 
 
-@contextmanager
-def _own_style() -> Iterator[None]:
-    """Draw alike whatever the user's rcParams say, and leave those as they were."""
-    with matplotlib.style.context(["default", _RC]), warnings.catch_warnings():
-        warnings.simplefilter("ignore", MissingFontWarning)  # The page warns, once.
-        yield
-
-
 class Page:
     """Collects a report. All text is escaped. With `figures`, each is saved as PNG and PDF too."""
 
@@ -66,7 +55,6 @@ class Page:
         self._title, self._subtitle, self._folder = title, subtitle, figures
         self._parts: list[str] = []
         self._sections: list[str] = []
-        self._has_fonts = True
 
     def section(self, title: str) -> None:
         self._parts.append(f'<h2 id="part-{len(self._sections)}">{escape(title)}</h2>')
@@ -113,9 +101,10 @@ class Page:
         shared_y: bool = False,
     ) -> None:
         """Draw each panel on its own axes, `height` inches a row. `reading` says how to read it."""
-        with _own_style():
+        # Of the user's style only the fonts count, since labels may be in any script.
+        fonts = {key: matplotlib.rcParams[key] for key in ("font.family", "font.sans-serif")}
+        with matplotlib.style.context(["default", _RC | fonts]):
             figure = _draw(panels, min(columns, len(panels)), height, shared_legend, shared_y)
-            self._has_fonts &= fit_fonts(figure)
             image = io.BytesIO()
             figure.savefig(image, format="png", dpi=DPI)
             if self._folder is not None:
@@ -146,8 +135,6 @@ class Page:
         ]
         with atomic_write(path) as file:
             file.write("\n".join(lines).encode(errors="replace"))
-        if not self._has_fonts:
-            warn_of_missing_font()
         return Path(path).expanduser()
 
 
@@ -174,7 +161,6 @@ def _draw(
             ax.set_ylim(min(limits), max(limits))
     if entries:
         _legend_below(figure, entries)
-    fit_fonts(figure)
     # Lay out once, not again for each format.
     layout.execute(figure)
     figure.set_layout_engine(None)
@@ -191,7 +177,6 @@ def _legend_below(figure: Figure, entries: dict[str, Any]) -> None:
         )  # fmt: skip
         for text, label in zip(box.get_texts(), entries, strict=True):
             text.set_text(label)
-        fit_fonts(box)
         if box.get_window_extent().width < 0.98 * WIDTH * DPI:
             break
     figure.set_figheight(figure.get_figheight() + box.get_window_extent().height / DPI)

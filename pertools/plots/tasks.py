@@ -4,10 +4,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from pertools.plots import style
-from pertools.plots.fonts import with_fonts
 
 
-@with_fonts
 def performance_profile(
     profile: pd.DataFrame, ax: Axes | None = None, *, label: str = "normalised score"
 ) -> Axes:
@@ -24,7 +22,6 @@ def performance_profile(
     return _bands(ax, profile, "threshold", "share")
 
 
-@with_fonts
 def sample_efficiency(
     curves: pd.DataFrame,
     ax: Axes | None = None,

@@ -12,8 +12,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pertools.plots.fonts import drawable
-
 _SYMBOLS = {"alpha": "α", "beta": "β", "eps": "ε", "name": "arm"}
 
 
@@ -71,7 +69,6 @@ def plain(text: object, width: int = 60, lines: int = 2) -> str:
     of its name and keys, and only then its own.
     """
     words = " ".join("".join(c if c.isprintable() else " " for c in str(text)).split())
-    words = drawable(words)
     # Chinese characters and the like are twice as wide.
     wide = sum(unicodedata.east_asian_width(c) in "WF" for c in words)
     width = max(4, width * len(words) // (len(words) + wide)) if wide else width

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from pertools.kernels.labels import CELLS, DONE, OUTSIDE, count_labels
 from pertools.record import tables
 from pertools.record.tables import Columns, Floats, Rows
-from pertools.record.weak_methods import OwnerDropped
 from pertools.storage import Store
 from pertools.support.arrays import to_numpy
 
@@ -99,7 +98,7 @@ class Grouping:
         if not self.refusal and not self._count(reader, ids, weights, self.draws):
             message = (
                 f"draws are not counted by {self.name!r}, whose function a copy or checkpoint does "
-                "not hold, or whose object is gone: call recorder.connect(by=...)"
+                "not hold: call recorder.connect(by=...)"
             )
             warnings.warn(message, RuntimeWarning, stacklevel=5)
 
@@ -146,15 +145,10 @@ class Grouping:
                 table[:] = 0
 
     def _labels(self, reader: ItemReader, ids: Ints) -> Any:
-        try:
-            if isinstance(self.source, str):
-                result = reader.field(ids, self.source)
-            elif self.source is not None:
-                result = self.source(reader.data(ids))
-            else:
-                return None
-        except OwnerDropped:
+        if self.source is None:
             return None
+        is_field = isinstance(self.source, str)
+        result = reader.field(ids, self.source) if is_field else self.source(reader.data(ids))
         labels = to_numpy(result, f"by={self.name!r}")
         if labels.shape not in (ids.shape, (*ids.shape, 1)):
             raise ValueError(

@@ -33,7 +33,7 @@ class Look:
 class History:
     """Reading never changes it, so a table read mid-run leaves no trace in later ones."""
 
-    latest_errors, latest_groups = tables.empty("errors"), tables.empty("groups")
+    latest_groups = tables.empty("groups")
 
     def __init__(self, max_batches: int, max_looks: int, max_histograms: int, every: int) -> None:
         self.series = {
@@ -70,7 +70,6 @@ class History:
     def keep(self, look: Look) -> None:
         for table in self.series.keys() & look.rows.keys():
             self.series[table].append(look.rows[table])
-        self.latest_errors = look.rows.get("errors", self.latest_errors)
         self.latest_groups = look.rows.get("groups", self.latest_groups)
         self.looked_at, self.totals, self.age_shares = look.step, look.totals, look.age_shares
         self.consecutive = np.zeros_like(self.consecutive)

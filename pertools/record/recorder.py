@@ -17,7 +17,6 @@ from pertools.record.history import History, Look
 from pertools.record.stream import Stream
 from pertools.record.tables import LAYOUTS, MICROSCOPE_TABLES, Rows
 from pertools.record.tensorboard_log import TensorBoardLog
-from pertools.record.weak_methods import OwnerDropped, weakened
 from pertools.sampling import Sampler
 from pertools.support.checks import true_or_false, whole_number
 
@@ -321,7 +320,6 @@ class Recorder:
         # A look after the very first call shows where the run began, if it is a cheap one.
         costly_start = self._every is None and step - 1 == self._start and size > looks.EXACT_ITEMS
         self._plan(sampler, None if wanted else self._next_look)
-        self._weaken_functions()
         self._take()
         look = self._look(exact=self._exact) if wanted and not costly_start else None
         batches, self._taken, self._observed = self._taken, tables.empty("batches"), step
@@ -332,8 +330,7 @@ class Recorder:
             if look:
                 self._history.keep(look)
         if look and self._callback is not None:
-            with self._unless_owner_dropped():
-                self._callback(step, scalars)
+            self._callback(step, scalars)
 
     def observe_batch(self, ids: Any, weights: Any) -> None:
         """Called by the sampler with each draw's `ids` and `weights`, if `wants_batches`."""
@@ -349,9 +346,7 @@ class Recorder:
     def observe_update(self, added: int) -> None:
         """Called by the sampler after each update, with the number of items `added` so far."""
         before, self._added_at_update = self._added_at_update, added
-        if before is None:
-            self._weaken_functions()
-        elif added - before > self._most_between_updates:
+        if before is not None and added - before > self._most_between_updates:
             self._most_between_updates = added - before
         if self.waiting:
             self.observe()
@@ -362,20 +357,6 @@ class Recorder:
         gap = self._every or looks.spacing(step - (self._start or 0), len(sampler))
         self._next_look = next_look or (step // gap + 1) * gap
         self.due = min(self._next_look, (step // self._tap.ROWS + 1) * self._tap.ROWS)
-
-    def _weaken_functions(self) -> None:
-        functions = [self._true_errors, self._callback, *(g.source for g in self._groupings)]
-        self._true_errors, self._callback, *sources = weakened(functions, self._sampler())
-        for grouping, source in zip(self._groupings, sources, strict=True):
-            grouping.source = source
-
-    @contextmanager
-    def _unless_owner_dropped(self) -> Iterator[None]:
-        try:
-            yield
-        except OwnerDropped as error:
-            if not self._detached:
-                warnings.warn(str(error), RuntimeWarning, stacklevel=2)
 
     # Looking at the buffer
 
@@ -419,14 +400,11 @@ class Recorder:
         true_errors = self._true_errors
         if true_errors is not None and any(name in wanted for name in MICROSCOPE_TABLES):
             items = microscope.choose(sampler.active_scheme, items, self._microscope_items)
-            look.rows["errors"] = self._history.latest_errors
-            with self._unless_owner_dropped():
-                errors = microscope.measure_errors(
-                    lambda ids: true_errors(self._reader.data(ids)), items["id"]
-                )
-                del look.rows["errors"]
-                if errors is not None:
-                    look.rows.update(microscope.examine(sampler, items, errors, self._batch_size))
+            errors = microscope.measure_errors(
+                lambda ids: true_errors(self._reader.data(ids)), items["id"]
+            )
+            if errors is not None:
+                look.rows.update(microscope.examine(sampler, items, errors, self._batch_size))
         return look
 
     def _snapshot(self, look: Look | None) -> Snapshot:

@@ -2,15 +2,15 @@
 
 import copy
 import inspect
-import numbers
 from collections.abc import Mapping
-from dataclasses import dataclass, field, make_dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pertools.schemes.keywords import (
+    KEYWORD_HELP,
     MAX_PRIORITY,
     DefaultPriority,
     Fade,
@@ -82,7 +82,7 @@ class BatchPlan(NamedTuple):
     Args:
         uniform: Each draw is uniform with this probability, and by mass otherwise. Default: 0.
         window: Draw uniformly from this many newest items; masses play no part. Default: None.
-        newest: The last place of the batch goes to the newest item. Default: False.
+        newest: The last index of the batch holds the newest item. Default: False.
     """
 
     uniform: float = 0.0
@@ -114,9 +114,16 @@ class LearnerLoss:
 
     @classmethod
     def of(cls, scheme: "Scheme") -> "LearnerLoss":
-        """What `scheme` asks: nothing, unless its `learner_loss` holds a `LearnerLoss`."""
-        asked = getattr(scheme, "learner_loss", None)
-        return asked if isinstance(asked, cls) else cls()
+        """What `scheme` asks: its `learner_loss`, or nothing if it has none."""
+        return getattr(scheme, "learner_loss", None) or cls()
+
+
+# The attributes of a scheme that pertools reads: each one's type, and its name in a message.
+_RESERVED: dict[str, tuple[type, str]] = {
+    "fade": (Fade, "Fade(half_life)"),
+    "signals": (Mapping, "a dict of names and default values"),
+    "learner_loss": (LearnerLoss, "a LearnerLoss"),
+}
 
 
 @with_keyword_help
@@ -144,27 +151,20 @@ class Scheme:
     initial: Initial = "max_seen"
     normalize: str = "batch"
     evict: str = "oldest"
-    fade: Fade | None = field(default=None, metadata={"shared": True})
+    fade: Fade | None = None
 
     depends_on: ClassVar[tuple[str, ...] | None] = None
     _can_fade: ClassVar[bool] = True
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """A scheme may have a `fade` of its own, which then is what it would be without ours."""
         super().__init_subclass__(**options)
-        declared = inspect.get_annotations(cls)
-        if "fade" not in declared:
-            if not isinstance(cls.fade, Fade | None) and is_shared(
-                cls.__dataclass_fields__["fade"]
-            ):
-                cls.__annotations__["fade"] = ClassVar[Any]  # a method or a constant
-            return
-        if "fade" not in vars(cls):
-            cls.fade = field()  # It has no default.
-        # A field keeps the place where it first appears, so a last base lays down the order.
-        inherited = [name for name, f in cls.__dataclass_fields__.items() if not is_shared(f)]
-        names = dict.fromkeys([*inherited, *(name for name in declared if name != "_")], ClassVar)
-        cls.__bases__ += (make_dataclass("FieldOrder", [*names.items()], frozen=True),)
+        # A dataclass would hide such a member behind the inherited keyword's default.
+        for name in KEYWORD_HELP.keys() & vars(cls).keys() - inspect.get_annotations(cls).keys():
+            raise TypeError(
+                f"{cls.__name__}.{name} would be ignored, since {name} is a keyword of every "
+                f"scheme: to change its default, add a type, as in `{name}: ... = ...`; if it "
+                f"means something else, rename it to own_{name}"
+            )
 
     def priority(self, items: Items) -> Floats:
         """Turn new errors (`items.error`) into priorities. `items.priority` is the old one."""
@@ -195,37 +195,55 @@ class Scheme:
     def __post_init__(self) -> None:
         check_keywords(self)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migrate_settings(type(self), state))
+        _check_reserved(self)
+
 
 def replaces(scheme: Scheme, method: str) -> bool:
     """Whether the scheme has its own version of one of `Scheme`'s methods."""
     return getattr(type(scheme), method) is not getattr(Scheme, method)
 
 
-def is_shared(setting: Any) -> bool:
-    """Whether a dataclass field is the `fade` that all schemes have, and not one's own."""
-    return "shared" in setting.metadata
+def migrate_settings(kind: type[Scheme], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Versions 0.1 and 0.2 stored a scheme's own `fade`, which its class now calls `own_fade`."""
+    settings = dict(stored)
+    for name in _RESERVED.keys() & stored.keys():
+        value = stored[name]
+        is_ours = name == "fade" and (isinstance(value, Fade | Mapping) or value == "none")
+        if f"own_{name}" in kind.__dataclass_fields__.keys() - stored.keys() and not is_ours:
+            settings[f"own_{name}"] = settings.pop(name)
+    return settings
+
+
+def _check_reserved(scheme: Scheme) -> None:
+    for name, (kind, wanted) in _RESERVED.items():
+        if not isinstance(value := getattr(scheme, name, None), kind | None):
+            raise TypeError(
+                f"{type(scheme).__name__}'s {name} must be {wanted} or None, not {value!r:.60}; "
+                f"if it means something else, rename it to own_{name}"
+            )
 
 
 def fade_of(scheme: Scheme) -> Fade | None:
-    return scheme.fade if isinstance(scheme.fade, Fade) else None
+    return scheme.fade
 
 
 def declared_signals(scheme: Scheme) -> dict[str, float]:
-    """The scheme's `signals`, unless it uses that name for something other than signals."""
-    signals, owner = getattr(scheme, "signals", None), type(scheme).__name__
-    if not isinstance(signals, Mapping) or not all(
-        isinstance(name, str) and isinstance(value, numbers.Real) for name, value in signals.items()
-    ):
-        return {}
+    """Each signal's name and default value."""
+    given = getattr(scheme, "signals", None) or {}
+    signals = {name: int(v) if isinstance(v, bool) else v for name, v in given.items()}
+    owner = type(scheme).__name__
     for name in signals:
         if name in _TAKEN_NAMES:
             raise ValueError(f"{owner} declares the signal {name!r}, which is a column: rename it")
-        if not name.isidentifier() or name.startswith("_"):
+        if not (isinstance(name, str) and name.isidentifier()) or name.startswith("_"):
             raise ValueError(
                 f"{owner}'s signal {name!r} must be a name such as 'std', for items.std"
             )
     return {
-        n: real_number(f"{owner}'s signal {n!r}", float(v), -np.inf) for n, v in signals.items()
+        name: real_number(f"{owner}'s signal {name!r}", value, -np.inf)
+        for name, value in signals.items()
     }
 
 
@@ -262,17 +280,13 @@ def check_keywords(scheme: Scheme) -> None:
         checked["initial"] = real_number("initial", scheme.initial, high=MAX_PRIORITY)
     for name, value in checked.items():
         object.__setattr__(scheme, name, value)
+    _check_reserved(scheme)
     _check_fade(scheme)
 
 
 def _check_fade(scheme: Scheme) -> None:
     name = type(scheme).__name__
-    if is_shared(scheme.__dataclass_fields__["fade"]):
-        if type(scheme).fade is not None and scheme.fade is None:
-            del vars(scheme)["fade"]  # A subclass that is no dataclass has set its own.
-        elif type(scheme).fade is None and not isinstance(scheme.fade, Fade | None):
-            raise TypeError(f"fade must be Fade(half_life) or None, not {scheme.fade!r}")
-    if fade_of(scheme) is None:
+    if scheme.fade is None:
         return
     if not scheme._can_fade:
         raise ValueError(f"{name} draws by rank, so it takes no fade; use Proportional(fade=...)")

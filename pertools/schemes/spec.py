@@ -8,7 +8,7 @@ import numpy as np
 
 from pertools import schemes
 from pertools.schemes import Fade, Schedule, Scheme, ShareOfTotal, UntilFull
-from pertools.schemes.base import fade_of, is_shared
+from pertools.schemes.base import migrate_settings
 from pertools.support.checks import suggestion
 from pertools.support.imports import find_imported, import_object, import_path
 
@@ -31,18 +31,15 @@ def type_name(kind: type) -> str:
 
 def keywords(value: Any) -> dict[str, Any]:
     """The keywords that build this scheme, schedule or rule again."""
-    return {f.name: getattr(value, f.name) for f in _fields(value) if f.init}
-
-
-def _fields(value: Any) -> list[dataclasses.Field[Any]]:
-    """A `fade` of None is left out, so that stored specs and tables need not have it."""
-    return [f for f in dataclasses.fields(value) if not is_shared(f) or fade_of(value) is not None]
+    return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
 
 
 def to_spec(value: Any) -> Any:
     """JSON-ready data: `{"type": "Proportional", "beta": {"type": "Linear", ...}, ...}`."""
     if isinstance(value, _BASES):
         settings = {name: to_spec(setting) for name, setting in keywords(value).items()}
+        if isinstance(value, Scheme) and value.fade is None:
+            del settings["fade"]  # Stored checkpoints have none, and their specs are compared.
         return {"type": type_name(type(value)), **settings}
     if isinstance(value, tuple | list):
         return [to_spec(part) for part in value]
@@ -70,6 +67,8 @@ def from_spec(spec: Any, *, may_import: bool = False) -> Any:
     if spec["type"] == "dict":
         return {name: from_spec(s, may_import=may_import) for name, s in settings.items()}
     kind = find_type(spec["type"], may_import=may_import)
+    if issubclass(kind, Scheme):
+        settings = migrate_settings(kind, settings)
     known = [f.name for f in dataclasses.fields(kind) if f.init]
     for name in settings:
         if name not in known:
@@ -102,7 +101,7 @@ def find_type(name: str, *, may_import: bool = False) -> type:
 def columns(scheme: Scheme) -> dict[str, Any]:
     """The scheme's class as `scheme`, and each of its fields; what is no scalar becomes text."""
     row: dict[str, Any] = {"scheme": type(scheme).__name__}
-    for field in _fields(scheme):
+    for field in dataclasses.fields(scheme):
         value = getattr(scheme, field.name)
         scalar = value is None or isinstance(value, str | int | float)
         row[field.name] = value if scalar else repr(value)

@@ -24,15 +24,15 @@ ONCE_AN_ARM = ("alphas",)
 
 def assemble(folder: Path, meta: Meta) -> Meta:
     """Write the tables of the runs that `meta` plans and the folder has, then `study.json`."""
-    tuning = meta.get("tuning", {"points": []})  # Version 0.1 had none.
-    scored = _Survey(folder, meta, ["normalized"] if meta.get("tasks") else [])
-    tuned = _Survey(folder, tuning, ["chosen"]) if tuning["points"] else None
+    tuning = meta["tuning"]
+    scored = _Survey(folder, meta)
+    tuned = _Survey(folder, tuning) if tuning["points"] else None
     if failures := {**(tuned.failures if tuned else {}), **scored.failures}:
         blocks = [f"First in {run}:\n{traceback}" for traceback, run in failures.items()]
         write_whole(folder / FAILURES, "\n".join(blocks).encode(errors="replace"))
 
     runs = _table(scored.rows, RUN_COLUMNS)
-    if meta.get("tasks"):
+    if meta["tasks"]:
         runs = runs.add_column(1, "normalized", _normalized(runs, scored, meta))
     whole = {"runs": (scored, runs), "timings": (scored, _table(scored.timings, TIMING_COLUMNS))}
     if tuned:
@@ -69,14 +69,14 @@ def assemble(folder: Path, meta: Meta) -> Meta:
 class _Survey:
     """All but the long tables of the stored runs of a plan, which has `points` and `seeds`."""
 
-    def __init__(self, folder: Path, plan: Meta, added: list[str]) -> None:
+    def __init__(self, folder: Path, plan: Meta) -> None:
         columns = [point["columns"] for point in plan["points"]]
         self.settings = _table(columns, ["arm"])
         self.places, self.rows, self.timings = [], [], []
         self.versions: dict[str, set[str]] = defaultdict(set)
         self.schemas: dict[str, pa.Schema] = {}
         self.failures: dict[str, str] = {}
-        taken = [*self.settings.column_names, *added]
+        taken = {*self.settings.column_names, "seed", "task", "normalized", "chosen"}
         for (index, seed), outcome in _stored(folder, plan):
             self.places.append((index, seed))
             self.rows.append(_apart(outcome.row, taken))
@@ -107,9 +107,8 @@ def _stored(folder: Path, plan: Meta) -> Iterator[tuple[tuple[int, int], Outcome
                 yield (index, seed), outcome
 
 
-def _apart(row: dict[str, Any], settings: list[str]) -> dict[str, Any]:
+def _apart(row: dict[str, Any], taken: set[str]) -> dict[str, Any]:
     """In the runs table a setting keeps its name, and a returned value gives way."""
-    taken = {"seed", *settings}
     return {f"{name}_returned" if name in taken else name: value for name, value in row.items()}
 
 

@@ -38,7 +38,8 @@ def read_meta(folder: Path) -> Meta | None:
         return None
     if meta["version"] > FORMAT_VERSION:
         raise ValueError(f"{folder} was written by a later version of pertools: upgrade it")
-    return meta
+    # Version 0.1 had neither tasks nor tuning.
+    return {"tasks": {}, "tuning": {"factors": [], "seeds": [], "points": []}} | meta
 
 
 def write_meta(folder: Path, meta: Meta) -> None:

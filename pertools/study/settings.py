@@ -6,7 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from pertools.support.checks import TooLargeError, real_number, suggestion, whole_number
+from pertools.support.checks import (
+    TooLargeError,
+    real_number,
+    suggestion,
+    true_or_false,
+    whole_number,
+)
 
 T = TypeVar("T")
 
@@ -19,12 +25,6 @@ def store(frozen: object, **checked: object) -> None:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be true or false, not {value!r}")
-    return value
 
 
 def text(name: str, value: object) -> str:
@@ -112,8 +112,8 @@ class RecorderSettings:
     def __post_init__(self) -> None:
         fields = self.by if isinstance(self.by, list | tuple) else [self.by]
         store(self, by=tuple(text("a field of the recorder's by", name) for name in fields))
-        flag("enabled", self.enabled)
-        flag("microscope", self.microscope)
+        for name in ("enabled", "microscope"):
+            store(self, **{name: true_or_false(name, getattr(self, name))})
         for name in ("max_batches", "max_looks", "max_histograms"):
             store(self, **{name: whole_number(name, getattr(self, name), 2, 10**6)})
         if self.every is not None:
@@ -152,4 +152,4 @@ class Labels:
         for name in ("score_label", "curve_label", "step_label"):
             text(name, getattr(self, name))
         for name in ("higher_is_better", "log_scale", "curve_is_score"):
-            flag(name, getattr(self, name))
+            store(self, **{name: true_or_false(name, getattr(self, name))})

@@ -7,7 +7,7 @@ import shutil
 import socket
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -75,11 +75,6 @@ def atomic_write(path: str | os.PathLike[str], *, durable: bool = True) -> Itera
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
-
-
-def replace_file(path: str | os.PathLike[str], write: Callable[[BinaryIO], object]) -> None:
-    with atomic_write(path) as file:
-        write(file)
 
 
 def _rename(partial: Path, target: Path) -> None:

@@ -151,7 +151,7 @@ def test_tables_as_people_save_them(text, encoding, tmp_path):
         ("0;2\n1;1,234", "could be 1234 or 1.234"),
         ("0 2\n4 1", 'line 2: none of the 3 stored items has the id 4.*by="position"'),
         ("position,priority\n0,2\n3,1", "line 3: none of the 3 stored items has the position 3"),
-        ("PK\x03\x04\0\0", "not a text file"),
+        ("PK\x03\x04\0\0\0", "not a text file"),
     ],
 )
 def test_a_bad_table_names_its_line_and_changes_nothing(text, message, tmp_path):

@@ -23,6 +23,11 @@ CAPACITY, STORED_AT, END = 12, 20, 28
 ANNEALED = pt.Linear(0.4, 1.0, steps=50)
 
 
+def as_stored(name):
+    """The name under which the stored files have a setting or a column that has been renamed."""
+    return {"own_fade": "fade", "own_signals": "signals", "workload_task": "task"}.get(name, name)
+
+
 def plain(value):
     """As JSON holds it, with the types that a user would see."""
     if isinstance(value, np.ndarray):
@@ -30,7 +35,7 @@ def plain(value):
     if isinstance(value, dict):
         return {str(key): plain(part) for key, part in value.items()}
     if dataclasses.is_dataclass(value):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        fields = {as_stored(f.name): getattr(value, f.name) for f in dataclasses.fields(value)}
         return {"type": type(value).__name__, **plain(fields)}
     if hasattr(value, "_asdict"):
         return {"type": type(value).__name__, **plain(value._asdict())}
@@ -115,7 +120,7 @@ SCHEMES = {
     "curious_alpha_1": pt.CuriousReplay(alpha=1),
     "mixing": pt.UniformMixing(share=0.3),
     "own_tiring": own.Tiring(beta=own.Approach(10.0)),
-    "own_clashing": own.Clashing(fade=0.8, signals=3),
+    "own_clashing": own.Clashing(own_fade=0.8, own_signals=3),
     "own_smoothed": own.Smoothed(),
 }
 
@@ -315,6 +320,7 @@ scheme = { type = "tests.compatibility.own:Clashing", fade = 0.8, signals = 3 }
 
 def study_tables(results):
     runs = results.table("runs").drop(columns=["error", "ess_fraction", "weight_mean"])
+    runs = runs.drop(columns=["fade"] if "own_fade" in runs else []).rename(columns=as_stored)
     return plain({"runs": runs.astype(object).where(runs.notna(), None)})
 
 

@@ -159,7 +159,7 @@ BUFFERS = {
     "signals": case(own_0_2.Uncertain(), add_with_signal, signals=True),
     "fade_by_adds": case(pt.Proportional(fade=pt.Fade(3)), add),
     "fade_by_samples": case(pt.Uniform(fade=pt.Fade(0.01, "sample")), add),
-    "own_clashing": case(own.Clashing(fade=0.8, signals=3), add),
+    "own_clashing": case(own.Clashing(own_fade=0.8, own_signals=3), add),
     "pins": case(pt.Proportional(), add_and_pin, BOTH, **LINKED),
     "pins_lowest": case(pt.DictPriority(), add_and_pin),
     "labels": case(pt.Uniform(), add_row),

@@ -40,13 +40,13 @@ class Tiring(pt.Scheme):
 
 @dataclass(frozen=True)
 class Clashing(pt.Scheme):
-    """Its fields have names that later releases use for something else."""
+    """Its fields were `fade` and `signals`, and are renamed as the changelog says."""
 
-    fade: float = 0.9
-    signals: int = 2
+    own_fade: float = 0.9
+    own_signals: int = 2
 
     def mass(self, items):
-        return (items.priority + self.signals) ** self.alpha * self.fade**items.age
+        return (items.priority + self.own_signals) ** self.alpha * self.own_fade**items.age
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Smoothed(pt.Scheme):
 
 
 def train(trial, task="near", fade=1.0, episodes=2):
-    """A workload whose settings, too, have such names."""
+    """A workload whose settings, too, bear names that pertools uses."""
     buffer, estimate = trial.buffer(16), 0.0
     for step in range(10 * episodes):
         buffer.add({"reward": trial.rng.exponential() + {"near": 0, "far": 3}[task]})

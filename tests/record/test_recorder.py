@@ -315,15 +315,18 @@ def train(buffer):
         buffer.update(buffer.sample(2).ids, [1, 2])
 
 
-def test_an_agents_methods_do_not_keep_its_buffer_alive(no_collector):
+def test_an_agent_that_gives_its_methods_is_collected_with_its_buffer():
     agent = Agent()
     train(agent.buffer)
     assert agent.steps == [5, 10]
-    recorder, buffer = agent.buffer.recorder, weakref.ref(agent.buffer)
+    recorder = agent.buffer.recorder
+    buffer = weakref.ref(agent.buffer)
     del agent
+    assert recorder.staleness().step.tolist() == [5, 10, 12]
+    assert recorder.errors().true_error.tolist() == list(range(3, 12))
+    del recorder
+    gc.collect()
     assert buffer() is None
-    assert recorder.staleness().step.tolist() == [5, 10]
-    assert recorder.errors().true_error.tolist() == list(range(1, 10))
 
 
 def test_an_object_that_only_the_recorder_holds_is_kept():

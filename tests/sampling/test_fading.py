@@ -2,7 +2,6 @@
 
 import copy
 import math
-from dataclasses import dataclass, fields, replace
 from fractions import Fraction
 
 import numpy as np
@@ -96,35 +95,3 @@ def test_a_share_of_the_total_is_of_the_faded_total():
 def test_what_cannot_fade_says_so(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
-
-
-def test_a_schemes_own_fade_keeps_its_meaning_and_its_place():
-    @dataclass(frozen=True)
-    class WithField(pt.Proportional):
-        first: int
-        fade: float
-        last: int = 3
-
-    @dataclass(frozen=True)
-    class WithMethod(pt.Scheme):
-        def fade(self, ages):
-            return 0.5**ages
-
-        def mass(self, items):
-            return self.fade(items.age)
-
-    class WithConstant(pt.Scheme):
-        fade = 0.25
-
-    assert WithField(1, 0.5) == WithField(first=1, fade=0.5, last=3)
-    assert replace(WithField(1, 0.5), fade=2).fade == 2
-    assert "fade" not in [field.name for field in fields(WithMethod)]
-    assert pt.Sampler(1, WithConstant()).active_scheme.fade == 0.25
-    for scheme, law in [
-        (WithField(1, 0.5), [1 / 2, 1 / 2]),
-        (WithField(1, pt.Fade(1)), [1 / 3, 2 / 3]),
-        (WithMethod(), [1 / 3, 2 / 3]),
-    ]:
-        sampler = pt.Sampler(2, scheme)
-        sampler.extend(2)
-        np.testing.assert_allclose(sampler.columns()["probability"], law)

@@ -173,3 +173,28 @@ def test_columns_cannot_be_written():
 def test_a_bad_spread_or_plan_names_the_scheme(methods):
     with pytest.raises((ValueError, TypeError), match=f"Mine.{next(iter(methods))}"):
         filled(own(**methods)).sample(1)
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"fade": lambda self, ages: ages}, "rename it to own_fade"),
+        ({"fade": 0.5, "__annotations__": {"fade": float}}, "rename it to own_fade"),
+        ({"alpha": 0.9}, "Mine.alpha would be ignored"),
+        ({"signals": ("std",)}, "signals must be a dict.*own_signals"),
+        ({"signals": {"std": "1"}}, "signal 'std' must be a number"),
+        ({"signals": {0: 1.0}}, "must be a name"),
+        ({"learner_loss": "huber"}, "must be a LearnerLoss.*own_learner_loss"),
+    ],
+)
+def test_a_reserved_name_with_another_meaning_is_refused(members, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        filled(own(**members))
+
+
+def test_a_scheme_may_fade_by_default():
+    @dataclass(frozen=True)
+    class Recent(pt.Uniform):
+        fade: pt.Fade = pt.Fade(1)  # noqa: RUF009
+
+    np.testing.assert_allclose(filled(Recent()).snapshot().probability, 2.0 ** np.arange(6) / 63)

@@ -251,12 +251,11 @@ def test_a_grid_over_curious_replay_works_out_each_initial():
 def test_a_scheme_says_what_it_asks_of_the_loss():
     @dataclasses.dataclass(frozen=True)
     class Own(pt.Scheme):
-        learner_loss: str
         kappa: float = 5.0
 
     assert pt.LearnerLoss.of(pt.LAP(kappa=0.01)) == pt.LearnerLoss(kappa=0.01)
     assert pt.LearnerLoss.of(pt.ReLo()) == pt.LearnerLoss(reducible=True)
-    for scheme in (pt.Proportional(), pt.LAP(kappa=0), Own("mse")):
+    for scheme in (pt.Proportional(), pt.LAP(kappa=0), Own()):
         assert pt.LearnerLoss.of(scheme) == pt.LearnerLoss(kappa=None, reducible=False)
 
 

@@ -97,7 +97,7 @@ ARM = WORKLOAD + '[[arms]]\nscheme = "Proportional"\n'
         (ARM + "alhpa = 1", "did you mean 'alpha'"),
         (ARM + 'draw = "idd"', "did you mean 'iid'"),
         (WORKLOAD + '[[arms]]\nscheme = "Proportionl"', "did you mean 'Proportional'"),
-        (WORKLOAD + '[[arms]]\nshceme = "Proportional"', "did you mean 'scheme'"),
+        (WORKLOAD + '[[arms]]\nshceme = "Proportional"', "'shceme'.* needs a scheme"),
         (WORKLOAD + "[grid]\ncapacty = [1]", "did you mean 'capacity'"),
         (WORKLOAD + "[buffer]\ncapacty = 1", "did you mean 'capacity'"),
         (WORKLOAD + "[recorder]\nmicroscop = true", "did you mean 'microscope'"),
@@ -120,7 +120,7 @@ ARM = WORKLOAD + '[[arms]]\nscheme = "Proportional"\n'
         (WORKLOAD + '[[arms]]\nscheme = "Linear"', "not a scheme"),
         (WORKLOAD + '[[arms]]\nscheme = "absent_module:Mine"', "cannot import"),
         ('[workload]\ntype = "train.py:main"', "not an import path"),
-        ("[workload]\ntype = “cliffwalk”", "curly quotes"),
+        ("[workload]\ntype = “cliffwalk”", "line 2.*type = “cliffwalk”"),
         ("version = 2\n" + WORKLOAD, "later version"),
         ("", r"needs a \[workload\]"),
     ],
@@ -179,11 +179,9 @@ def test_a_file_takes_fade(tmp_path):
     assert runs.score.nunique() == 3
 
 
-def test_a_workloads_own_fade_keeps_its_name(tmp_path):
+def test_a_workloads_fade_is_a_shared_name_like_any_other():
     def train(trial, fade=1):
-        return fade + trial.scheme.fade.half_life
+        return fade
 
-    arms = [Arm("faded", "Proportional", **{"scheme.fade": pt.Fade(10)})]
-    runs = run(Study(train, arms, grid={"fade": [2]}, seeds=1), tmp_path).table("runs")
-    assert runs.loc[0, ["arm", "score", "fade"]].tolist() == ["faded fade=2", 12, 2]
-    assert runs.scheme_fade[0] == repr(pt.Fade(10))
+    with pytest.raises(ValueError, match=r"write scheme\.fade or workload\.fade"):
+        Study(train, ["Proportional"], grid={"fade": [2]})

@@ -123,12 +123,12 @@ def test_a_grid_over_env_is_pooled_only_after_normalising(tmp_path):
     np.testing.assert_allclose(summary.iqm, [1.05 / 1.1, 0.05 / 1.1])
 
 
-def test_a_workloads_own_task_keeps_its_column(tmp_path):
+def test_task_and_normalized_are_the_studys_columns_with_or_without_tasks(tmp_path):
     def own(trial, task=7, episodes=3):
         return {"score": task, "normalized": 9}
 
     row = run(two_arms(own), tmp_path).table("runs").iloc[0]
-    assert (row.task, row.episodes, row.normalized) == (7, 3, 9)
+    assert (row.workload_task, row.episodes, row.normalized_returned) == (7, 3, 9)
     row = run(two_arms(own, tasks=[{"name": "t", "task": 8}]), tmp_path).table("runs").iloc[0]
     assert (row.task, row.workload_task, row.normalized_returned) == ("t", 8, 9)
 

@@ -21,9 +21,7 @@ def as_priorities(path):
 
 
 @pytest.fixture(params=[as_trace, as_priorities])
-def read(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 100)
-
+def read(request, tmp_path):
     def read_text(content):
         (tmp_path / "table.csv").write_text(content, encoding="utf-8")
         return request.param(tmp_path / "table.csv")
@@ -53,3 +51,19 @@ def test_a_long_file_keeps_every_digit_and_its_line_numbers(read, odd):
 def test_an_open_quotation_mark_does_not_swallow_the_rest(read):
     with pytest.raises(ValueError, match="line 2: a quotation mark is not closed"):
         read('id,priority,note\n0,1,"big\n1,2,small\n')
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_table_with_text_columns_keeps_its_text_and_lines(tmp_path, encoding):
+    content = 'Résultats\r\n\r\nName;State;Score\r\n"a;b";done;0,5\r\n\r\ncafé 2;failed;\r\n'
+    path = tmp_path / "scores.csv"
+    path.write_bytes(content.encode(encoding))
+    table = text.read_table(path, lambda row: "Score" in row)
+    assert table.Name.to_dict() == {4: "a;b", 6: "café 2"}
+    np.testing.assert_equal(text.numbers(path, table, 2).to_numpy(), [0.5, np.nan])
+
+
+@pytest.mark.parametrize("content", ["δ\n1\n", "α", 'name = "α × β"', "é;1\n", "优先,1\n", "−1\n"])
+def test_short_utf8_is_not_taken_for_another_encoding(tmp_path, content):
+    (tmp_path / "short").write_text(content, encoding="utf-8")
+    assert text.read_text(tmp_path / "short") == content

@@ -1,12 +1,11 @@
 """Reading a study from TOML."""
 
-import difflib
 import inspect
 import os
 import re
 import sys
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,12 @@ from pertools.study.definition.grid import Arm
 from pertools.study.settings import build, by_name, check_keys, field_names, located, table, text
 from pertools.study.workloads import BUILT_IN, Custom, Trace, Workload
 from pertools.support.checks import suggestion, whole_number
-from pertools.support.text import open_text
+from pertools.support.text import read_text
 
 FILE_VERSION = 1
 BUILT_IN_STUDY = Path(__file__).with_name("built_in.toml")
 KEYS = ("version", *inspect.signature(Study).parameters)
-_IMPORT_PATH = re.compile(r"[\w.]+:[\w./-]+")
+_IMPORT_PATH = re.compile(r"""["'][\w.]+:[\w./-]+["']""")
 
 
 def read(
@@ -35,39 +34,20 @@ def read(
     file = BUILT_IN_STUDY if path is None else Path(path)
     if not file.is_file():
         raise FileNotFoundError(f"there is no study file at {file}")
-    with open_text(file) as opened:
-        source = opened.read().rstrip("\x1a")
+    source = read_text(file)
     try:
         settings = tomllib.loads(source)
     except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"{file} is not valid TOML: {error}{_hint(source, error)}") from error
+        found = re.search(r"line (\d+)", str(error))
+        line = source.split("\n")[int(found[1]) - 1 if found else -1]
+        raise ValueError(f"{file} is not valid TOML: {error}: {line!r}") from error
     folder = file.resolve().parent
-    if _names_code(settings) and str(folder) not in sys.path:
+    if _IMPORT_PATH.search(source) and str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
     if seeds is not None:
         settings["seeds"] = seeds
     with located(file):
         return _study({"name": file.stem, **settings}, folder)
-
-
-def _hint(source: str, error: Exception) -> str:
-    found = re.search(r"line (\d+)", str(error))
-    line = source.split("\n")[int(found[1]) - 1] if found else ""
-    if re.search("[“”‘’]", line):
-        return ". That line has curly quotes: use straight ones"
-    if odd := re.search(r"[^\S \t]|[\u200b\ufeff]", line):
-        return f". That line has the invisible character U+{ord(odd[0]):04X}: retype it"
-    if "\\" in line:
-        return ". Write a path with / or within single quotes"
-    return f". That line is {line.strip()!r}" if line.strip() else ""
-
-
-def _names_code(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list):
-        return any(map(_names_code, value))
-    return isinstance(value, str) and _IMPORT_PATH.fullmatch(value) is not None
 
 
 def _study(settings: dict[str, Any], folder: Path) -> Study:
@@ -88,9 +68,6 @@ def _arm(arm: Any) -> Arm:
         return Arm(None, arm)
     settings = table("an arm", arm)
     if "scheme" not in settings:
-        misspelt = difflib.get_close_matches("scheme", [key.lower() for key in settings], n=1)
-        if misspelt:
-            raise ValueError(f"an arm has no setting {misspelt[0]!r}: did you mean 'scheme'?")
         raise ValueError(f'the arm {settings!r} needs a scheme, such as scheme = "Proportional"')
     return Arm(**settings)
 

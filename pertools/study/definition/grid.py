@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from pertools.schemes import Scheme, presets
-from pertools.schemes.base import is_shared
+from pertools.schemes.base import migrate_settings
 from pertools.schemes.spec import find_type, from_spec, keywords
 from pertools.study.settings import BufferSettings, check_keys, field_names, located, table, text
 from pertools.study.workloads import Workload
@@ -86,6 +86,7 @@ def _scheme_parts(scheme: Any) -> tuple[type, dict[str, Any]]:
         found, given = type(found), {**keywords(found), **given}
     if not (isinstance(found, type) and issubclass(found, Scheme)):
         raise TypeError(f"{scheme!r} is not a scheme: it must be a pertools.Scheme or a subclass")
+    given = migrate_settings(found, given)
     check_keys(found.__name__, given, field_names(found))
     return found, given
 
@@ -246,8 +247,6 @@ class _Plan:
     def find(self, key: str, among: Sequence[str] = OWNERS) -> Key | None:
         prefix, _, name = key.rpartition(".")
         owners = [o for o in among if name in self.names[o] and prefix in ("", o)]
-        if "workload" in owners and name in yielding(self.arm.kind):
-            return "workload", name
         if len(owners) > 1:
             choices = " or ".join(f"{owner}.{name}" for owner in owners)
             raise ValueError(f"{key!r} has more than one meaning here: write {choices}")
@@ -304,11 +303,6 @@ class _Plan:
         )
         point.check_memory(LARGEST_MEMORY)
         return point
-
-
-def yielding(kind: type) -> set[str]:
-    """The scheme's keywords that leave their name to a workload's setting of the same name."""
-    return {field.name for field in dataclasses.fields(kind) if is_shared(field)}
 
 
 def _combinations(factors: dict[Key, Sequence[Any]]) -> Iterator[dict[Key, Any]]:

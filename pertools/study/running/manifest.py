@@ -5,7 +5,7 @@ import datetime
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 import pertools
 from pertools.schemes.spec import columns, keywords, to_spec
 from pertools.study.definition import Study
-from pertools.study.definition.grid import Key, Point, yielding
+from pertools.study.definition.grid import Key, Point
 from pertools.study.folder import FORMAT, FORMAT_VERSION, Meta, run_path
 from pertools.study.running.usercode import Sources, find_sources, fingerprint, is_ours
 from pertools.study.settings import RecorderSettings
@@ -25,7 +25,7 @@ UNWATCHED = RecorderSettings(enabled=False)
 # Columns of the runs and timings tables, which no setting may take.
 RESERVED = (
     "arm", "seed", "name", "scheme", "score", "status", "error", "ess_fraction", "weight_mean",
-    "wall_seconds", "buffer_share",
+    "wall_seconds", "buffer_share", "task", "normalized",
 )  # fmt: skip
 
 
@@ -97,10 +97,7 @@ class Manifest:
         self.candidates = [candidate for point in study.points for candidate in point.candidates]
         every = [*study.points, *self.candidates]
         settings = [_settings(point) for point in every]
-        reserved = (*RESERVED, "task", "normalized") if study.tasks else RESERVED
-        keys = dict.fromkeys(key for row in settings for key in row)
-        yields = set.intersection(*(yielding(type(point.scheme)) for point in study.points))
-        self._names = _column_names(list(keys), reserved, yields)
+        self._names = _column_names(dict.fromkeys(key for row in settings for key in row))
         self._scored, self._tuning = {}, {}
         for point, row in zip(every, settings, strict=True):
             self._scored[id(point)] = self._describe(point, row, study.recorder)
@@ -120,7 +117,7 @@ class Manifest:
             "scheme": to_spec(point.scheme),
             "buffer": vars(point.buffer),
             "workload": plain(point.workload.identity()),
-            "recorder": {k: v for k, v in vars(recorder).items() if v != ()},
+            "recorder": vars(recorder),
             "code": self.code.digests(point),
         }
         return {
@@ -168,14 +165,10 @@ def _settings(point: Point) -> dict[Key, Any]:
     return {(owner, k): plain(v) for owner, part in owners.items() for k, v in part.items()}
 
 
-def _column_names(keys: list[Key], reserved: tuple[str, ...], yields: set[str]) -> dict[Key, str]:
-    """A setting's own name, unless a result or an earlier setting has it.
-
-    The workload's settings come after the others, and before the scheme's that yield to them.
-    """
+def _column_names(keys: Iterable[Key]) -> dict[Key, str]:
+    """A setting's own name, unless a result or an earlier setting has it. The workload is last."""
     names: dict[Key, str] = {}
-    last = {("scheme", name) for name in yields}
-    for owner, name in sorted(keys, key=lambda key: (key in last, key[0] == "workload")):
-        taken = name in reserved or name in names.values()
+    for owner, name in sorted(keys, key=lambda key: key[0] == "workload"):
+        taken = name in RESERVED or name in names.values()
         names[owner, name] = f"{owner}_{name}" if taken else name
     return names

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pertools.schemes import LearnerLoss, Scheme
-from pertools.study.settings import BufferSettings, Labels, flag, store, table, text
+from pertools.study.settings import BufferSettings, Labels, store, table, text
 from pertools.study.trial import Trial
 from pertools.study.workloads.base import Workload, buffer_sizes, check_enough, enough_items
 from pertools.study.workloads.environments import (
@@ -18,7 +18,7 @@ from pertools.study.workloads.environments import (
     require,
     spaces_of,
 )
-from pertools.support.checks import one_of, real_number, whole_number
+from pertools.support.checks import one_of, real_number, true_or_false, whole_number
 
 CURVE_POINTS = 50
 
@@ -107,7 +107,7 @@ class DQN(Workload):
             score_share=real_number("score_share", self.score_share, high=1, above=True),
             learning_starts=whole_number("learning_starts", self.learning_starts),
             explore_from=whole_number("explore_from", self.explore_from),
-            double=flag("double", self.double),
+            double=true_or_false("double", self.double),
             optimizer=one_of("optimizer", self.optimizer, ("adam", "centered_rmsprop")),
             optimizer_eps=real_number("optimizer_eps", self.optimizer_eps, above=True),
             priority=one_of("priority", self.priority, ("error", "loss")),

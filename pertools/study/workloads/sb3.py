@@ -13,7 +13,7 @@ import numpy as np
 
 from pertools.sampling import Episodes
 from pertools.schemes import Scheme, Uniform
-from pertools.study.settings import BufferSettings, Labels, check_keys, flag, store, table, text
+from pertools.study.settings import BufferSettings, Labels, check_keys, store, table, text
 from pertools.study.trial import Trial
 from pertools.study.workloads.base import Workload, buffer_sizes, check_enough, seeded_globals
 from pertools.study.workloads.environments import (
@@ -23,7 +23,7 @@ from pertools.study.workloads.environments import (
     require,
     spaces_of,
 )
-from pertools.support.checks import one_of, real_number, whole_number
+from pertools.support.checks import one_of, real_number, true_or_false, whole_number
 
 ALGORITHMS = ("SAC", "TD3", "DDPG", "DQN")
 # Keywords of the algorithms that the study decides, and what to write in their place.
@@ -110,7 +110,7 @@ class SB3(Workload):
             hidden=hidden,
             evaluations=whole_number("evaluations", evaluations, 1, 2000),
             eval_episodes=whole_number("eval_episodes", eval_episodes, 1, 10**6),
-            hindsight=flag("hindsight", hindsight),
+            hindsight=true_or_false("hindsight", hindsight),
         )
         for name in TAKEN.keys() & hyperparameters:
             raise ValueError(f"the sb3 workload sets {name} itself: use {TAKEN[name]}")
@@ -288,7 +288,7 @@ def _like(name: str, value: Any, default: Any) -> Any:
     if name.endswith("_kwargs"):
         return table(name, value)
     if isinstance(default, bool):
-        return flag(name, value)
+        return true_or_false(name, value)
     if isinstance(default, float) or name in ("action_noise", "max_grad_norm"):
         return real_number(name, value, high=1 if name in ("gamma", "tau") else np.inf)
     if isinstance(default, int) or name == "laber":

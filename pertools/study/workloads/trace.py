@@ -13,11 +13,11 @@ from numpy.typing import ArrayLike, NDArray
 from pertools.buffer import ReplayBuffer
 from pertools.schemes import Scheme
 from pertools.schemes.spec import keywords
-from pertools.study.settings import BufferSettings, Labels, flag, store, text
+from pertools.study.settings import BufferSettings, Labels, store, text
 from pertools.study.trial import Trial
 from pertools.study.workloads.base import Workload, buffer_sizes, check_enough, enough_items
 from pertools.study.workloads.trace_file import Column, read_errors
-from pertools.support.checks import real_number, whole_number
+from pertools.support.checks import real_number, true_or_false, whole_number
 
 CURVE_POINTS = 50
 MAX_ALPHA = 16.0
@@ -92,7 +92,7 @@ class Trace(Workload):
             batch_size=whole_number("batch_size", self.batch_size, 1, 2**62),
             adds_per_batch=whole_number("adds_per_batch", self.adds_per_batch, 1, 2**62),
             passes=whole_number("passes", self.passes, 1, 2**31),
-            known_errors=flag("known_errors", self.known_errors),
+            known_errors=true_or_false("known_errors", self.known_errors),
             target_ess=tuple(real_number("target_ess", t, high=1, above=True) for t in targets),
         )
         if self.column is not None and not isinstance(self.column, str):

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from pertools.support import text
 from pertools.support.checks import suggestion
-from pertools.support.text import DelimitedFile, Row, is_number
 
 Column = str | int | None
 ERROR_NAMES = ("tderror", "tderrors", "td", "error", "errors", "delta", "δ", "abstderror")
@@ -96,40 +96,20 @@ def _from_parquet(path: Path, column: Column) -> NDArray[np.generic]:
 
 def _from_text(path: Path, column: Column) -> NDArray[np.float64]:
     wanted = (_plain(column),) if isinstance(column, str) else ERROR_NAMES
-
-    def is_header(row: Row) -> bool:
-        return any(_plain(name) in wanted for name in row)
-
-    table = DelimitedFile(path, is_header)
-    if not table.first_rows:
+    table = text.read_table(path, lambda row: any(_plain(name) in wanted for name in row))
+    if table.empty:
         raise ValueError(f"{path} holds no numbers")
-    if _has_bare_decimal_commas(table):
-        table = DelimitedFile(path, is_header, separator=";")
-    names = table.header or []
-    if len(names) < table.width:
-        names = _positions(table.width)
-        if table.width > 1 and _counts(table.first_rows):
+    names = list(table.columns)
+    if not isinstance(names[0], str):
+        names = _positions(len(names))
+        if min(table.shape) > 1 and _are_row_numbers(list(table[0])):
             names[0] = "index"
     at = _choose(path, names, column)
-    parts = []
-    for (cells,) in table.blocks(at):
-        cells.require(np.isfinite(cells.values), f"{{}} under {names[at]!r} is not a finite number")
-        parts.append(cells.values)
-    return np.concatenate(parts)
+    errors = text.numbers(path, table, at)
+    complaint = f"{{}} under {names[at]!r} is not a finite number"
+    text.require(path, table.iloc[:, at], np.isfinite(errors), complaint)
+    return errors.to_numpy()
 
 
-def _counts(rows: list[Row]) -> bool:
-    """Whether the first column numbers the rows."""
-    cells = [row[0] for row in rows]
-    return len(cells) > 1 and any(
-        cells == [str(first + at) for at in range(len(cells))] for first in (0, 1)
-    )
-
-
-def _has_bare_decimal_commas(table: DelimitedFile) -> bool:
-    """Whether one named column was split in two at its decimal commas."""
-    header, rows = table.header or [], table.first_rows
-    if table.separator != "," or len(header) != 1 or _plain(header[0]) not in ERROR_NAMES:
-        return False
-    split = max(map(len, rows)) == 2 and not _counts(rows)
-    return split and all(is_number(",".join(row)) for row in rows)
+def _are_row_numbers(cells: list[str]) -> bool:
+    return any(cells == [str(first + at) for at in range(len(cells))] for first in (0, 1))
