@@ -1,4 +1,4 @@
-"""A recorder's looks as TensorBoard scalars and histograms."""
+"""A recorder's snapshots as TensorBoard scalars and histograms."""
 
 import os
 import socket
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pertools.record.tables import QUANTITIES, Floats, Rows
+from pertools.storage.parts import local_folder
 
 
 class TensorBoardLog:
@@ -17,10 +18,11 @@ class TensorBoardLog:
 
     def __init__(self, target: Any) -> None:
         if isinstance(target, str | os.PathLike):
-            target = EventFile(Path(target))
+            target = EventFile(local_folder(target, "pass a SummaryWriter that writes there"))
         elif not all(hasattr(target, name) for name in ("add_scalar", "add_histogram_raw")):
             raise TypeError(f"tensorboard must be a folder or a SummaryWriter, not {target!r:.60}")
-        self._writer, self._process = target, os.getpid()
+        self._writer = target
+        self._process = os.getpid()
 
     def write(self, step: int, scalars: dict[str, float], histograms: Rows) -> None:
         if os.getpid() != self._process:  # A forked child's steps would mix with its parent's.
@@ -43,7 +45,8 @@ class TensorBoardLog:
         if not len(counts):
             return
         # A bucket starts where the one before it ends, so each gap needs an empty one.
-        limits, middle = np.unique([low, high]), (low + high) / 2
+        limits = np.unique([low, high])
+        middle = (low + high) / 2
         with np.errstate(over="ignore"):
             self._writer.add_histogram_raw(
                 f"histograms/{name}", min=low[0], max=high[-1], num=counts.sum(),
@@ -62,13 +65,14 @@ class EventFile:
         except ImportError as error:
             message = "tensorboard=FOLDER needs TensorBoard: pip install 'pertools[tensorboard]'"
             raise ImportError(message) from error
-        folder = folder.expanduser().absolute()
+        folder = folder.absolute()
         if folder.exists() and not folder.is_dir():
             raise ValueError(f"{folder} is a file: tensorboard must be a folder")
         name = (
             f"events.out.tfevents.{time.time():.0f}.{socket.gethostname()}.{uuid.uuid4().hex[:8]}"
         )
-        self._path, self._step = folder / name, 0
+        self._path = folder / name
+        self._step = 0
         self._values: list[dict[str, Any]] = []
 
     def add_scalar(self, tag: str, value: float, step: int) -> None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pertools.storage.fields import Field
 
 Slots = NDArray[np.int64]
-Leaves = dict[int, Any]  # by each field's place in the layout; any of them may be absent
+Leaves = dict[int, Any]  # by each field's index in the layout; any of them may be absent
 
 
 class Backend:
@@ -21,7 +21,8 @@ class Backend:
     """
 
     def __init__(self, fields: dict[int, Field], handles: dict[int, Field]) -> None:
-        self.fields, self.handles = fields, handles
+        self.fields = fields
+        self.handles = handles
 
     def own(self, leaves: Leaves) -> set[int]:
         return self.fields.keys() & leaves.keys()

@@ -20,20 +20,37 @@ from pertools.support.checks import TooLargeError
 from pertools.support.files import check_free_folder
 from pertools.support.processes import call_in_child
 
-INDEX, _LOCK, _DATABASE = "pertools-index.zip", "pertools.lock", "pertools-objects.sqlite"
+INDEX = "pertools-index.zip"
+_LOCK = "pertools.lock"
+_DATABASE = "pertools-objects.sqlite"
+_BACKUP = "pertools-backup"
+_TRASH = "pertools-trash"
 _OURS = r"pertools-(cells-\d+-\d+\.bin|objects\.sqlite(-\w+)?|index\.zip(\..+\.partial)?)"
 # The garbage collector must not finalize a lock or a database before their buffer has flushed.
 _open: set["Folder"] = set()
 
 
 class Folder:
-    """Locked from when it is made until `close`."""
+    """Locked from when it is made until `close`.
+
+    A buffer that is being overwritten waits in a backup subfolder until the new one is accepted.
+    It comes back if the new one is refused, or if the process is killed first.
+
+    Attributes:
+        refused_first_item: Set by the store. Closing the empty buffer then restores the backup.
+    """
 
     def __init__(self, path: str | os.PathLike[str], flush_every: float) -> None:
         from filelock import FileLock
 
-        self.path, self.flush_every = Path(path).resolve(), flush_every
+        self.path = Path(path).resolve()
+        self.flush_every = flush_every
         self.index = self.path / INDEX
+        self.has_backup = False
+        self.refused_first_item = False
+        self._backup = self.path / _BACKUP
+        self._is_opening = True
+        self._is_accepted = False
         self._maps: dict[Path, mmap.mmap] = {}
         self._database: sqlite3.Connection | None = None
         self._lock = FileLock(self.path / _LOCK, timeout=0, thread_local=False)
@@ -64,21 +81,25 @@ class Folder:
         """A folder that stays open after the block, unless the block fails."""
         folder = cls(path, flush_every)
         try:
+            folder._restore_backup()  # A killed process may have left one.
             yield folder
         except BaseException:
             folder.close()
             raise
+        folder._is_opening = False
+        if folder._is_accepted:
+            folder._delete_backup()
 
     @classmethod
     @contextmanager
     def creating(cls, disk: Disk | None) -> Iterator["Folder | None"]:
-        """An empty folder for `disk`, or None for none. A block that fails leaves it empty."""
+        """An empty folder for `disk`, or None for none. If the block fails, it is as it was."""
         if disk is None:
             yield None
             return
         path = Path(disk.folder)
         if not (path / INDEX).exists():
-            check_free_folder(path, "buffer", ours=f"{_OURS}|{re.escape(_LOCK)}")
+            check_free_folder(path, "buffer", ours=f"{_OURS}|{_BACKUP}|{re.escape(_LOCK)}")
         path.mkdir(parents=True, exist_ok=True)
         with cls.opening(path, disk.flush_every) as folder:
             if folder.index.exists() and not disk.overwrite:
@@ -86,12 +107,45 @@ class Folder:
                     f"the folder {path} already holds a buffer; open it with "
                     "ReplayBuffer.load(folder), or replace it with Disk(folder, overwrite=True)"
                 )
-            folder.erase()
+            if folder.index.exists():
+                folder._make_backup()
+            folder.erase(keep_index=True)
             try:
                 yield folder
             except BaseException:
-                folder.erase()
+                folder.erase(keep_index=folder.has_backup)
                 raise
+
+    def accept(self) -> None:
+        """The new buffer has flushed with a layout, so the one that it overwrites can go."""
+        self._is_accepted = True
+        if not self._is_opening:
+            self._delete_backup()
+
+    def _make_backup(self) -> None:
+        self.has_backup = True
+        self._backup.mkdir()
+        for name in [*self._data_files(), INDEX]:  # The index, last, marks a complete backup.
+            os.replace(self.path / name, self._backup / name)
+        self.index.touch()  # After a kill, `load` must get as far as restoring the backup.
+
+    def _restore_backup(self) -> None:
+        """If this is cut short, running it again finishes it."""
+        shutil.rmtree(self.path / _TRASH, ignore_errors=True)
+        if (self._backup / INDEX).exists():
+            self.erase(keep_index=True)
+            os.replace(self._backup / INDEX, self.index)
+        if self._backup.exists():
+            for name in os.listdir(self._backup):
+                os.replace(self._backup / name, self.path / name)
+            self._backup.rmdir()
+        self.has_backup = False
+
+    def _delete_backup(self) -> None:
+        if self.has_backup and self._backup.exists():
+            # Renamed first, so that a kill never leaves half a backup to restore.
+            shutil.rmtree(self._backup.rename(self.path / _TRASH))
+        self.has_backup = False
 
     @property
     def is_open(self) -> bool:
@@ -110,12 +164,16 @@ class Folder:
             raise ValueError(f"the buffer in {self.path} belongs to the process that opened it")
 
     def check_room(self, what: str, size: int) -> None:
+        """Refuse what does not fit. The backup is deleted early if only that makes room."""
         free = shutil.disk_usage(self.path).free
-        if size > free:
+        backup = sum(file.stat().st_size for file in self._backup.glob("*"))
+        if size > free + backup:
             raise TooLargeError(
                 f"{what} needs {size / 1e9:,.2f} GB in {self.path}, and that disk has "
-                f"{free / 1e9:,.2f} GB free; lower the capacity, or choose another disk"
+                f"{(free + backup) / 1e9:,.2f} GB free; lower the capacity, or choose another disk"
             )
+        if size > free:
+            self._delete_backup()
 
     def new_cells(self, pool: int, block: int, size: int) -> int:
         self.check_room("a further file of frames or items", size)
@@ -166,20 +224,27 @@ class Folder:
 
     def erase(self, *, keep_index: bool = False) -> None:
         """Delete this library's files, and no others."""
-        self._let_go()
+        self._close_files()
         if not keep_index:
             self.index.unlink(missing_ok=True)  # First, so that it never outlives its cells.
-        for name in os.listdir(self.path):
-            if re.fullmatch(_OURS, name) and name != INDEX:
-                (self.path / name).unlink()
+        for name in self._data_files():
+            (self.path / name).unlink()
+
+    def _data_files(self) -> list[str]:
+        return [n for n in os.listdir(self.path) if re.fullmatch(_OURS, n) and n != INDEX]
 
     def close(self) -> None:
         self._owner = None
-        self._let_go()
-        self._lock.release()
-        _open.discard(self)
+        try:
+            self._close_files()
+            if self._is_opening or (self.refused_first_item and not self._is_accepted):
+                self._restore_backup()
+            self._delete_backup()
+        finally:
+            self._lock.release()
+            _open.discard(self)
 
-    def _let_go(self) -> None:
+    def _close_files(self) -> None:
         """Windows neither deletes nor replaces a file that is open or mapped."""
         while self._maps:
             self._maps.popitem()[1].close()

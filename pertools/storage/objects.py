@@ -38,7 +38,7 @@ class _ObjectBackend(Backend):
 
 
 class MemoryObjects(_ObjectBackend):
-    """A value a slot, so a new item frees the one it replaces and no add ever waits for a sweep."""
+    """One value for each slot, so a new item frees the one it replaces and no sweep is needed."""
 
     def __init__(self, fields: dict[int, Field], capacity: int) -> None:
         super().__init__(fields, {})
@@ -56,13 +56,15 @@ class MemoryObjects(_ObjectBackend):
 
     def write(self, leaves: Leaves, slots: Slots | list[int]) -> None:
         for i in self.own(leaves):
-            column, values = self._columns[i], leaves[i]
+            column = self._columns[i]
+            values = leaves[i]
             for slot, value in zip(slots, values[len(values) - len(slots) :], strict=True):
                 column[slot] = value
 
     def read(self, leaves: Leaves, slots: Slots) -> None:
         for i in self.own(leaves):
-            field, column = self.fields[i], self._columns[i]
+            field = self.fields[i]
+            column = self._columns[i]
             if field.kind == "text":
                 leaves[i] = column[slots]
             else:
@@ -95,7 +97,8 @@ class DiskObjects(_ObjectBackend):
     def __init__(self, fields: dict[int, Field], folder: Folder) -> None:
         handles = {i: Field(field.name, np.dtype(np.int64), ()) for i, field in fields.items()}
         super().__init__(fields, handles)
-        self._query, self._room = folder.query, 1024
+        self._query = folder.query
+        self._room = 1024  # inserts until the next sweep
         self._query("CREATE TABLE IF NOT EXISTS objects (handle INTEGER PRIMARY KEY, value BLOB)")
 
     def encode(self, leaves: Leaves, count: int | None) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,13 @@ def _names(part: str, fields: tuple[Any, ...]) -> tuple[str, ...]:
         if not isinstance(name, str | int):
             raise TypeError(f'{part} takes names of fields, as in {part}("obs"), not {name!r}')
     return tuple(map(str, fields))
+
+
+def local_folder(path: str | os.PathLike[str], instead: str) -> Path:
+    """Refuse a URL, which `Path` would turn into a local folder such as `gs:`."""
+    if re.match(r"[a-zA-Z][\w+.-]+:[/\\]", os.fspath(path)):
+        raise ValueError(f"{os.fspath(path)!r} is a URL, and a local folder is needed: {instead}")
+    return Path(path).expanduser()
 
 
 @dataclass(frozen=True, init=False)
@@ -86,8 +94,8 @@ class Disk:
 
     Args:
         folder: A new or empty folder, which belongs to this buffer alone.
-        overwrite: Delete the buffer that the folder holds, if it is not in use. By default such a
-            folder is refused.
+        overwrite: Replace the buffer that the folder holds, if it is not in use. It stays if the
+            new buffer or its first item is refused. By default such a folder is refused.
         flush_every: An add flushes first if the last flush is this many seconds ago, 300 by
             default.
     """
@@ -104,7 +112,7 @@ class Disk:
             raise ValueError("Disk needs the path of a folder, not an empty string")
         true_or_false("overwrite", self.overwrite)
         vars(self).update(
-            folder=Path(self.folder).expanduser(),
+            folder=local_folder(self.folder, "its files are memory-mapped"),
             flush_every=real_number("flush_every", self.flush_every),
         )
 

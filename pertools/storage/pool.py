@@ -35,7 +35,9 @@ class _Stack:
     """How a field's array is cut into cells: one for each frame, or one for the whole of it."""
 
     def __init__(self, field: Field) -> None:
-        shape, ndim, stacked = field.shape, len(field.shape), len(field.axes)
+        shape = field.shape
+        ndim = len(shape)
+        stacked = len(field.axes)
         self.shape = tuple(shape[axis] for axis in field.axes)
         self.cell_shape = tuple(size for axis, size in enumerate(shape) if axis not in field.axes)
         self.axes = [axis - ndim for axis in field.axes]
@@ -57,13 +59,16 @@ class Pool(Backend):
         super().__init__(
             fields, {i: Field(fields[i].name, HANDLE, stacks[i].shape) for i in fields}
         )
-        self.number, self._folder, first = number, folder, min(fields)
-        self._dtype, self._cell_shape = fields[first].dtype, stacks[first].cell_shape
+        self.number = number
+        self._folder = folder
+        first = min(fields)
+        self._dtype = fields[first].dtype
+        self._cell_shape = stacks[first].cell_shape
         self.size = math.prod(self._cell_shape) * self._dtype.itemsize
         self.per_item = sum(math.prod(stack.shape) for stack in stacks.values())
         self.is_shared = fields[first].kind == "frames"
         self._index = np.zeros(_BUCKETS * WAYS if self.is_shared else 0, np.int64)
-        # Each pair is replaced as a whole, so that an interrupt cannot part its halves.
+        # Each pair is replaced as a whole, so that an interrupt cannot leave it inconsistent.
         self._memory: tuple[tuple[_Block, ...], NDArray[np.int64]] = (), _table(())
         self._usage = _usage(np.zeros(0, np.uint8))
 
@@ -83,11 +88,13 @@ class Pool(Backend):
 
     def encode(self, leaves: Leaves, count: int | None) -> None:
         for i in self.own(leaves):
-            field, stack = self.fields[i], self._stacks[i]
+            field = self.fields[i]
+            stack = self._stacks[i]
             array = field.converted(field.shaped(leaves[i], count))
             shape = stack.shape if count is None else (count, *stack.shape)
             if stack.lanes > 1:
-                mixed, array = array, np.empty_like(array)
+                mixed = array
+                array = np.empty_like(mixed)
                 separate.run(mixed, array, math.prod(shape), self.size, stack.lanes)
             elif not stack.in_order:
                 array = np.ascontiguousarray(np.moveaxis(array, stack.axes, stack.front))
@@ -103,9 +110,11 @@ class Pool(Backend):
             leaves[i] = array
 
     def saved_frames(self, live: Iterable[NDArray[Any]]) -> tuple[ArrayStream, NDArray[np.int32]]:
-        """The frames that these handles name, and each handle's place among them."""
-        used, shape = self._marked(live), self._cell_shape
-        kept, step = np.flatnonzero(used).astype(HANDLE), max(1, CHUNK_BYTES // self.size)
+        """The frames that these handles name, and each handle's index among them."""
+        used = self._marked(live)
+        shape = self._cell_shape
+        kept = np.flatnonzero(used).astype(HANDLE)
+        step = max(1, CHUNK_BYTES // self.size)
         pieces = (self._take(kept[i : i + step], shape) for i in range(0, len(kept), step))
         places = np.cumsum(used, dtype=HANDLE) - HANDLE.type(1)
         return ArrayStream(self._dtype, (len(kept), *shape), pieces), places
@@ -127,7 +136,8 @@ class Pool(Backend):
         return bool(counts[FREE] < wanted and counts[FREE] < self.slack(len(used)) // 2)
 
     def grow(self, cells: int) -> None:
-        limit, held = self.limit + cells, sum(self.blocks)
+        limit = self.limit + cells
+        held = sum(self.blocks)
         if limit > _MAX_CELLS:
             raise TooLargeError(f"a buffer holds at most {_MAX_CELLS:,} frames: lower the capacity")
         if self._folder is None:
@@ -161,7 +171,8 @@ class Pool(Backend):
 
     def _put(self, cells: NDArray[Any], shape: tuple[int, ...]) -> NDArray[np.int32]:
         """Handles of this shape for the cells that a contiguous array consists of."""
-        handles, done = np.empty(shape, HANDLE), 0
+        handles = np.empty(shape, HANDLE)
+        done = 0
         count = handles.size
         while True:
             done = put_cells.run(
@@ -188,7 +199,8 @@ class Pool(Backend):
         self._usage = _usage(self._marked(handles))
 
     def ensure_slack(self) -> None:
-        free, wanted = self.limit - self.used, self.slack(self.used)
+        free = self.limit - self.used
+        wanted = self.slack(self.used)
         if free < wanted * 3 // 4:
             self.grow(wanted - free)
 

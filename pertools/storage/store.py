@@ -37,9 +37,12 @@ class Store:
     """
 
     def __init__(self, capacity: int, parts: tuple[Any, ...], folder: Folder | None) -> None:
-        self.capacity, self.parts, self.folder = capacity, parts, folder
+        self.capacity = capacity
+        self.parts = parts
+        self.folder: Folder | None = None
         self.device = next((torch_device(p) for p in parts if isinstance(p, Device)), None)
         self.use(None, None, ())
+        self.folder = folder
 
     # The layout
 
@@ -47,6 +50,8 @@ class Store:
         """Switch in one step, so that neither an interrupt nor a refused item leaves a mixture."""
         plain = None if rows is None or backends or layout.finite or self.folder else rows
         self.layout, self.rows, self.backends, self.plain = layout, rows, backends, plain
+        if layout is None and self.folder is not None:  # Only a refusal takes the layout back.
+            self.folder.refused_first_item = True
 
     @property
     def pools(self) -> list[Pool]:
@@ -62,15 +67,16 @@ class Store:
         """Take a first layout and set its room aside, or say how much room it would take."""
         if self.folder is not None:
             self.folder.erase(keep_index=True)  # A refused first item may have left files.
-        (rows, backends), capacity = self._arrange(layout), self.capacity
+        rows, backends = self._arrange(layout)
+        capacity = self.capacity
         cells = {pool: capacity + pool.slack(capacity) for pool in backends if type(pool) is Pool}
-        size, stride = sum(n * pool.size for pool, n in cells.items()), rows.stride
+        size = sum(n * pool.size for pool, n in cells.items())
         what = f"a buffer of {capacity:,} items"
         if self.folder is None:
             fix = "lower the capacity, or add Disk(folder) to the storage"
-            fits_in_memory(what, size + capacity * stride, fix)
+            fits_in_memory(what, size + capacity * rows.stride, fix)
         else:  # A flush holds the old index and the new one.
-            self.folder.check_room(what, size + 2 * capacity * (stride + _INDEX_BYTES))
+            self.folder.check_room(what, size + 2 * capacity * (rows.stride + _INDEX_BYTES))
         for pool, count in cells.items():
             pool.grow(count)
         self.use(layout, rows, backends)
@@ -116,7 +122,8 @@ class Store:
 
     def convert(self, leaves: Leaves, count: int | None, used: int) -> None:
         """Give encoded leaves the rows' dtypes, widening the first `used` rows if they must."""
-        rows, wider = self.rows, {}
+        rows = self.rows
+        wider = {}
         for i in filter(leaves.__contains__, rows.fields):
             field = rows.fields[i]
             if count is None and not field.shape and field.dtype is _HELD_AS.get(type(leaves[i])):
@@ -164,10 +171,15 @@ class Store:
         for backend in self.backends:
             if backend.is_crowded(items):
                 return True
-        return self.folder is not None and self.folder.is_due
+        folder = self.folder
+        if folder is None:
+            return False
+        return folder.is_due or (folder.has_backup and self.layout is not None)
 
     def sweep(self, slots: Slots) -> None:
-        """Free all that the items in these slots do not need."""
+        """Free all that the items in these slots do not need. On disk, a flush comes first."""
+        if self.folder is not None and self.layout is not None:
+            self.folder.accept()
         for backend in self.backends:
             backend.sweep(slots, self._handles(backend, slots))
 
@@ -194,15 +206,15 @@ class Store:
 
     def take(self, slots: Slots, places: tuple[int, ...] | None = None) -> list[Any]:
         """`read` for a view: `slots` has any shape, and -1 gives zeros, "" or None."""
-        layout, flat = self.layout, slots.ravel()
-        places = layout.places if places is None else places
+        flat = slots.ravel()
+        places = self.layout.places if places is None else places
         if not self.backends:
             leaves = self.rows.take(flat, places)
         elif len(flat) and flat.min() < 0:
             absent = np.flatnonzero(flat < 0)
             leaves = self.read(np.where(flat < 0, flat.max(), flat), places)
             for i, leaf in zip(places, leaves, strict=True):
-                indexable(leaf)[absent] = _BLANKS.get(layout.fields[i].kind, 0)
+                indexable(leaf)[absent] = _BLANKS.get(self.layout.fields[i].kind, 0)
         else:
             leaves = self.read(flat, places)
         if slots.ndim == 1:
@@ -210,12 +222,13 @@ class Store:
         return [leaf.reshape(slots.shape + leaf.shape[1:]) for leaf in leaves]
 
     def like(self, array: NDArray[Any]) -> Any:
-        """An array of the host's, in the form and place in which `read` gives numbers."""
+        """A NumPy array as `read` would give it: under `Device`, a tensor on that device."""
         return array if self.device is None else on_device(array, self.device)
 
     def fetch(self, slots: Slots, field: str | None = None, gathered: Any = None) -> Any:
         """The items in these slots, or as a NumPy array one field of them, such as `obs.image`."""
-        layout, slots = self.known_layout(), np.ascontiguousarray(slots, np.int64)
+        layout = self.known_layout()
+        slots = np.ascontiguousarray(slots, np.int64)
         if field is not None:
             return to_numpy(self.read(slots, (layout.place(field),))[0], field)
         return layout.structure.unflatten(iter(self.read(slots, layout.places, gathered)))
@@ -276,13 +289,15 @@ class Store:
         for i, saved in enumerate(state["fields"]):
             done = 0
             for piece in saved["values"].pieces:
-                chunk, done = slots[done : done + len(piece)], done + len(piece)
+                chunk = slots[done : done + len(piece)]
+                done += len(piece)
                 require_intact(done <= len(slots))
                 if i in handles:
                     require_intact(((piece >= 0) & (piece < len(handles[i]))).all())
                     piece = handles[i][piece]
                 elif not in_place:
-                    field, leaves = layout.fields[i], {i: piece}
+                    field = layout.fields[i]
+                    leaves = {i: piece}
                     require_intact(not field.is_numeric or piece.dtype == field.dtype)
                     for backend in self.backends:
                         backend.encode(leaves, len(chunk))

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -34,3 +36,11 @@ def test_tensorboard_reads_the_scalars_and_histograms(loop, tmp_path, own_writer
 def test_something_else_is_refused():
     with pytest.raises(TypeError, match="folder or a SummaryWriter"):
         pt.Recorder(tensorboard=True)
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_a_url_is_refused_and_makes_no_local_folder(kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=r"is a URL.*SummaryWriter"):
+        pt.Recorder(tensorboard=kind("gs://bucket/run"))
+    assert not list(tmp_path.iterdir())
