@@ -49,7 +49,8 @@ class Field:
     def like(cls, name: str, value: Any, *, batched: bool, declared: bool) -> "Field":
         """The field for `value`. A dtype that an example `declared` on purpose never widens."""
         array = numbers(name, value)
-        dtype, shape = np.dtype(array.dtype.newbyteorder("=").str), array.shape[batched:]
+        dtype = np.dtype(array.dtype.newbyteorder("=").str)
+        shape = array.shape[batched:]
         chosen = declared and type(value) not in (int, bool)
         field = cls(name, dtype, shape, shape == () and dtype.kind in "iub" and not chosen)
         return field.labelled(value, array.ndim)
@@ -127,7 +128,8 @@ class Field:
         raise ValueError(f"field {self.name!r} must have shape {wanted}, not {array.shape}")
 
     def _in_label_order(self, array: NDArray[Any], value: Any) -> NDArray[Any]:
-        given, known = array, self.labels
+        given = array
+        known = self.labels
         for place, labels in _pandas_rows(value, array.ndim):
             known = known or labels
             if labels == known:
@@ -200,10 +202,19 @@ def is_numbers(value: Any) -> bool:
         return False
 
 
+def unboxed(array: NDArray[Any]) -> Any:
+    """An object array as nested lists of its cells, through any cells that are object arrays."""
+    if type(array) is not np.ndarray or not array.dtype.hasobject or not array.ndim:
+        return array
+    return [unboxed(cell) for cell in array]
+
+
 def numbers(name: str, value: Any) -> NDArray[Any]:
     array = to_numpy(value, f"field {name!r}")
-    if array.dtype.hasobject and array.ndim:  # such as a pandas row of floats and flags
-        value = array.tolist()
+    if (
+        array.dtype.hasobject and array.ndim
+    ):  # a pandas row of floats and flags, or column of vectors
+        value = unboxed(array)
         array = to_numpy(value, f"field {name!r}")
     if array.dtype.kind not in "fiubc":
         missing = f"; use zeros for None, or storage=Objects({name!r})" * (value is None)

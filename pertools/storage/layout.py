@@ -1,6 +1,5 @@
 """The fields of a buffer's items, as learnt from the first item and the storage's parts."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from pertools.storage.backend import Leaves
-from pertools.storage.fields import Field, has_leading_axis, is_numbers, length_of, listed
+from pertools.storage.fields import Field, has_leading_axis, is_numbers, length_of, listed, unboxed
 from pertools.storage.parts import Finite, Frames, Objects, object_fields
 from pertools.storage.streams import require_intact
 from pertools.storage.structure import Structure
-from pertools.support.arrays import RaggedError, is_array, is_tensor, numpy_dtype, to_numpy
+from pertools.support.arrays import RaggedError, as_dict, is_array, is_tensor, numpy_dtype, to_numpy
 from pertools.support.checks import a_few, suggestion
 
 FRAME_FIELDS = ("obs", "next_obs")
@@ -91,14 +90,14 @@ class Layout:
         return [i for i, field in enumerate(self.fields) if field.shape]
 
     def place(self, name: str) -> int:
-        """Where the field of this name stands in `fields`."""
+        """The index in `fields` of the field with this name."""
         if name not in self.names:
             raise ValueError(f"the items have no field {name!r}: {suggestion(name, self.names)}")
         return self.names.index(name)
 
     def some_leaves(self, fields: Any, *, batched: bool) -> Leaves:
         """The values of the fields that `fields` names, each with a leading axis."""
-        if self.structure.kind is None and isinstance(fields, Mapping) and list(fields) == ["item"]:
+        if self.structure.kind is None and list(as_dict(fields) or ()) == ["item"]:
             fields = fields["item"]
         leaves = {self.place(name): v for name, v in self.structure.some_leaves(fields).items()}
         for i, value in () if batched else leaves.items():
@@ -131,7 +130,8 @@ class Layout:
     def check(self, items: Any, stored: Leaves) -> None:
         """Raise what storing these columns would. Widening must keep the values in `stored`."""
         values = self.structure.flatten(items)
-        count, leaves = count_items(self.structure, values), dict(enumerate(values))
+        count = count_items(self.structure, values)
+        leaves = dict(enumerate(values))
         for i, field in enumerate(self.align(leaves, count).fields):
             if field.is_numeric:
                 array = field.shaped(leaves[i], count)
@@ -145,7 +145,7 @@ def _has_tensors(value: Any) -> bool:
 
 
 def _field_like(name: str, value: Any, batched: bool, declared: bool) -> Field:
-    if is_tensor(value):  # Only its form matters, and it may lie on a GPU.
+    if is_tensor(value):  # Only its dtype and shape matter, and it may lie on a GPU.
         value = np.broadcast_to(np.zeros((), numpy_dtype(value)), value.shape)
     kind = _kind_of(name, value, batched)
     if kind == "numbers":
@@ -170,6 +170,8 @@ def _kind_of(name: str, value: Any, batched: bool) -> str:
             f"{error}. Give several fields as a dict or tuple, or keep any Python value as it is "
             "with storage=Objects()"
         ) from None
+    if array.dtype.hasobject and array.ndim and is_numbers(unboxed(array)):
+        return "numbers"  # such as a frame's column of vectors
     # Integers beyond 64 bits are a mistake to report, and no reason to store objects.
     if array.dtype.kind in "fiubc" or (
         array.dtype.hasobject and array.size and all(type(v) is int for v in array.flat)
@@ -184,7 +186,7 @@ def _below(name: str, names: list[str]) -> list[int]:
 
 
 def leaves_under(seeker: str, wanted: Sequence[str], names: list[str]) -> list[int]:
-    """The places of the leaves at or below the wanted names: `obs.image` is below `obs`."""
+    """The indices of the leaves at or below the wanted names: `obs.image` is below `obs`."""
     for name in wanted:
         if not _below(name, names):
             raise ValueError(
@@ -201,7 +203,7 @@ def _selected(part: Any, fields: tuple[str, ...], names: list[str]) -> Sequence[
 
 def _as_frames(field: Field, part: Frames, *, named: bool) -> Field:
     """A leaf that is merely below a named field stays as it is if it can hold no frames."""
-    name, shape = field.name, field.shape
+    shape = field.shape
     ndim = len(shape)
     if part.axis is None:
         plane = max(range(ndim - 1), key=lambda a: (shape[a] * shape[a + 1], a), default=0)
@@ -213,7 +215,7 @@ def _as_frames(field: Field, part: Frames, *, named: bool) -> Field:
     if named:
         found = f"has shape {shape}" if field.is_numeric else "is no array"
         along = "" if part.axis is None else f" along axis {part.axis}"
-        raise ValueError(f"field {name!r} {found}, so it is no stack of frames{along}")
+        raise ValueError(f"field {field.name!r} {found}, so it is no stack of frames{along}")
     return field
 
 
@@ -248,8 +250,8 @@ def as_columns(
         return items
     items = list(items)
     if structure is None:
-        if not items or (rows is None and type(items[0]) is tuple and is_numbers(items)):
-            return items  # Plain tuples of numbers are the rows of one array.
+        if not items:
+            return items
         structure = Structure.of(items[0], object_fields(parts))
     elif rows is None and structure.kind not in (None, dict) and len(items) == len(structure.keys):
         return _fitting_reading(items, structure, check)
@@ -268,7 +270,8 @@ def _fitting_reading(items: list[Any], structure: Structure, check: Callable[[An
     """A list with one entry for each of a tuple's fields may hold items or columns."""
     if not all(isinstance(entry, tuple | list) for entry in items):
         return items
-    readings, refusals = {}, []
+    readings = {}
+    refusals = []
     for name in ("items", "columns"):
         try:
             reading = _transposed(items, structure) if name == "items" else items
@@ -281,9 +284,8 @@ def _fitting_reading(items: list[Any], structure: Structure, check: Callable[[An
     if "items" in readings and (refusals or all(hasattr(entry, "_fields") for entry in items)):
         return readings["items"]
     if not refusals and len(items) > 1:
-        warnings.warn(
-            f"this list could be {len(items)} items or {len(items)} columns, and is read as "
-            "columns; say which with extend(..., rows=True) for items, or rows=False for columns",
-            stacklevel=4,
+        raise ValueError(
+            f"this list could be {len(items)} items or {len(items)} columns; say which with "
+            "extend(..., rows=True) for items, or rows=False for columns"
         )
     return items

@@ -1,13 +1,13 @@
 """The nesting of an item (dicts, tuples, NamedTuples), apart from the arrays at its leaves."""
 
 from collections import namedtuple
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
-from pertools.support.arrays import as_pandas
+from pertools.support.arrays import as_dict, as_pandas
 from pertools.support.checks import a_few, suggestion
 from pertools.support.imports import find_imported, import_path
 
@@ -34,16 +34,18 @@ class Structure:
     ) -> "Structure":
         """What lies at an `opaque` path is a leaf, whatever it holds.
 
-        In a batch, a frame whose columns do not make one array of numbers is a dict of them.
+        A frame in a batch, or an item that is a pandas row, is a dict of its columns unless they
+        make one array of numbers.
         """
         if path in opaque:
             return cls()
-        table = as_pandas(item) if batched else None
-        if table is not None and table.ndim == 2 and table.to_numpy().dtype.kind not in "fiubc":
+        table: Any = as_pandas(item) if batched or not path else None
+        is_table = table is not None and table.ndim == 1 + batched
+        if is_table and table.to_numpy().dtype.kind not in "fiubc":
             item = _by_label(table, path)
         kind: Any
-        if isinstance(item, Mapping):
-            kind, parts = dict, dict(item)
+        if (parts := as_dict(item)) is not None:
+            kind = dict
         elif isinstance(item, tuple):
             kind = type(item) if hasattr(item, "_fields") else tuple
             parts = dict(zip(getattr(item, "_fields", range(len(item))), item, strict=True))
@@ -98,11 +100,11 @@ class Structure:
 
     def some_leaves(self, item: Any, path: str = "") -> dict[str, Any]:
         """The leaves of a part of an item, by name. A dict may lack keys, or have unknown ones."""
-        if self.kind is None or not isinstance(item, Mapping):
+        if self.kind is None or (parts := as_dict(item)) is None:
             return dict(zip(self.names(path), self.flatten(item, path), strict=True))
         children = dict(zip(self.keys, self.children, strict=True))
         leaves: dict[str, Any] = {}
-        for key, part in item.items():
+        for key, part in parts.items():
             leaves |= children.get(key, Structure()).some_leaves(part, _joined(path, key))
         return leaves
 
@@ -115,7 +117,7 @@ class Structure:
         return tuple.__new__(self.kind, parts)
 
     def _parts(self, item: Any, path: str) -> list[Any]:
-        """The parts of one moment: another thread may rebind them, so they are copied first."""
+        """The item's children. It is copied first, since another thread may be changing it."""
         if self.kind is dict:
             parts = item.copy() if type(item) is dict else self._as_dict(item, path)
             if len(parts) == len(self.keys):
@@ -138,8 +140,8 @@ class Structure:
         return values
 
     def _as_dict(self, item: Any, path: str) -> dict[Any, Any]:
-        if isinstance(item, Mapping):
-            return dict(item)
+        if (parts := as_dict(item)) is not None:
+            return parts
         if (table := as_pandas(item)) is None:
             raise TypeError(self._expected("a dict", item, path))
         return _by_label(table, path)
@@ -169,7 +171,8 @@ def tuple_name(kind: Any) -> str:
 
 def tuple_class(name: str, fields: tuple[str, ...]) -> type:
     """The class of that name if it is imported, and otherwise a new one with the same fields."""
-    found, (module, _, path) = find_imported(name), name.partition(":")
+    found = find_imported(name)
+    module, _, path = name.partition(":")
     is_tuple = isinstance(found, type) and issubclass(found, tuple)
     if is_tuple and getattr(found, "_fields", None) == fields:
         return found
@@ -177,16 +180,17 @@ def tuple_class(name: str, fields: tuple[str, ...]) -> type:
         return known
     make: Any = namedtuple
     alike = make(path.rpartition(".")[2], fields, rename=True, module=module)
-    alike.__qualname__, _NAMED[name, fields] = path, alike
+    alike.__qualname__ = path
+    _NAMED[name, fields] = alike
     return alike
 
 
 def difference(expected: Sequence[Any], given: Any, path: str = "") -> str:
     """Which keys `given` lacks and which it should not have, as in "is missing the field 'a'"."""
-    known, present, problems = set(expected), set(given), []
-    if missing := [_joined(path, key) for key in expected if key not in present]:
+    problems = []
+    if missing := [_joined(path, key) for key in expected if key not in given]:
         problems.append(f"is missing the field{'s' * (len(missing) > 1)} {a_few(missing)}")
-    if extra := [key for key in given if key not in known]:
+    if extra := [key for key in given if key not in expected]:
         names = a_few([_joined(path, key) for key in extra])
         guess = suggestion(extra[0], expected)
         problems.append(f"has the extra field{'s' * (len(extra) > 1)} {names}: {guess}")

@@ -1,7 +1,7 @@
 """Whatever people pass as numbers (lists, tensors, odd arrays) as plain NumPy arrays."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -77,9 +77,19 @@ def numpy_dtype(tensor: Any) -> np.dtype[Any]:
     return np.dtype("float32" if name.startswith(("bfloat", "float8")) else name)
 
 
+def as_dict(value: Any) -> dict[Any, Any] | None:
+    """The entries of a mapping, a TensorDict or a tensorclass, and otherwise None."""
+    library = sys.modules.get("tensordict")
+    if library is not None and library.is_tensor_collection(value):
+        # Indexing would give text that all rows share only once.
+        return {k: v.tolist() if library.is_non_tensor(v) else v for k, v in value.items()}
+    return dict(value) if isinstance(value, Mapping) else None
+
+
 def as_pandas(value: Any) -> Any:
     """A pandas row or frame as it is, a pyarrow or polars table as a frame, and otherwise None."""
-    pandas, kind = sys.modules.get("pandas"), type(value)
+    pandas = sys.modules.get("pandas")
+    kind = type(value)
     if pandas is not None and isinstance(value, pandas.Series | pandas.DataFrame):
         return value
     return value.to_pandas() if hasattr(kind, "to_pandas") and hasattr(kind, "columns") else None
@@ -98,7 +108,8 @@ def is_array(value: Any) -> bool:
 
 def plain(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
     """What kernels take: contiguous, aligned, and with NumPy's own object for the dtype."""
-    dtype, flags = np.dtype(dtype), array.flags
+    dtype = np.dtype(dtype)
+    flags = array.flags
     if array.dtype is dtype and flags.c_contiguous and flags.aligned:
         return array
     if array.itemsize < dtype.itemsize:  # Nothing overflows, and `errstate` is slow.

@@ -1,6 +1,5 @@
 """Lists of items, pandas rows and frames: what goes in comes out, or the call says why not."""
 
-import warnings
 from collections import OrderedDict, UserDict, deque, namedtuple
 
 import numpy as np
@@ -27,12 +26,11 @@ def later_items(buffer):
     return [tuple(buffer.at(i)) for i in range(1, len(buffer))]
 
 
-def test_a_list_that_fits_both_ways_stays_columns_and_warns():
+def test_a_list_that_fits_both_ways_is_refused():
     buffer = holding((0.0, 0.0, 0.0))
-    with pytest.warns(UserWarning, match="3 items or 3 columns.*rows=True") as caught:
+    with pytest.raises(ValueError, match=r"3 items or 3 columns.*rows=True"):
         buffer.extend(SQUARE)
-    assert caught[0].filename == __file__
-    assert later_items(buffer) == [(1, 4, 7), (2, 5, 8), (3, 6, 9)]
+    assert len(buffer) == 1
 
 
 @pytest.mark.parametrize(
@@ -67,12 +65,12 @@ def test_a_first_list_of_items_is_laid_out_as_add_would(kind):
     assert_same(contents(listed), contents(added))
 
 
-def test_a_first_list_of_tuples_of_numbers_is_one_array_unless_rows_says_otherwise():
-    buffers = {rows: pt.ReplayBuffer(9) for rows in (None, True, False)}
-    for rows, buffer in buffers.items():
-        buffer.extend(SQUARE[:2], rows=rows)
-    assert_same(buffers[None].at(1), np.array([4.0, 5.0, 6.0]))
-    assert (buffers[True].at(1), buffers[False].at(1)) == ((4, 5, 6), (2, 5))
+def test_a_first_list_of_tuples_of_numbers_is_items_unless_rows_says_otherwise():
+    items, columns = pt.ReplayBuffer(9), pt.ReplayBuffer(9)
+    items.extend([(1, 2.0), (3, 4.0), (5, 6.0)])
+    assert_same(items.at(slice(None)), (np.array([1, 3, 5]), np.array([2.0, 4.0, 6.0])))
+    columns.extend(SQUARE[:2], rows=False)
+    assert columns.at(1) == (2, 5)
 
 
 def test_a_list_of_steps_ends_episodes():
@@ -136,6 +134,29 @@ def test_a_frame_with_text_or_flags_is_a_dict_of_its_columns(convert):
     whole = pt.ReplayBuffer(9, storage=pt.Objects())
     whole.extend(convert(frame))
     assert whole.at(1).to_dict() == {"note": "b", "reward": 2, "done": False}
+
+
+@pytest.mark.parametrize("how", ["frame", "table", "columns", "rows"])
+def test_a_frames_column_of_vectors_is_an_array(how, tmp_path):
+    states = np.arange(24, dtype=np.float32).reshape(4, 6)
+    grids = np.arange(24).reshape(4, 2, 3)
+    ragged = [[1], [2, 3], [4], [5]]
+    written = {"obs.state": list(states), "grid": grids.tolist(), "index": range(4)}
+    pd.DataFrame(written | {"tokens": ragged}).to_parquet(tmp_path / "steps.parquet")
+    frame = pd.read_parquet(tmp_path / "steps.parquet")
+    buffer = pt.ReplayBuffer(9, storage=pt.Objects("tokens") if how == "rows" else None)
+    for _ in range(2):
+        if how == "rows":
+            for _, row in frame.iterrows():
+                buffer.add(row)
+        elif how == "columns":
+            buffer.extend({name: column.to_numpy() for name, column in frame.items()})
+        else:
+            buffer.extend(frame if how == "frame" else pa.Table.from_pandas(frame))
+    data = buffer.at(slice(4, None))
+    assert_same(data["obs.state"], states)
+    assert_same(data["grid"], grids)
+    assert [tokens.tolist() for tokens in data["tokens"]] == ragged
 
 
 def test_what_would_be_changed_on_its_way_into_an_array_is_refused():
@@ -218,25 +239,21 @@ class Generator:
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
-def test_what_is_accepted_comes_back_or_the_call_is_refused_or_warns(on_disk, tmp_path):
-    outcomes = {"stored": 0, "refused": 0, "warned": 0}
+def test_what_is_accepted_comes_back_or_the_call_is_refused(on_disk, tmp_path):
+    outcomes = {"stored": 0, "refused": 0, "ambiguous": 0}
     for seed in range(15 if on_disk else 120):
         generator = Generator(seed)
         buffer = pt.ReplayBuffer(9, storage=pt.Disk(tmp_path / str(seed)) if on_disk else None)
         for _ in range(8):
             items = [generator.item() for _ in range(generator.pick([1, 2, 3, 3]))]
             before = contents(buffer)
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                try:
-                    ids = generator.call(buffer, items)
-                except (ValueError, TypeError) as error:
-                    assert "masked" in str(error), (seed, error)
-                    assert_same(contents(buffer), before)
-                    outcomes["refused"] += 1
-                    continue
-            if any("rows=" in str(warning.message) for warning in caught):
-                outcomes["warned"] += 1
+            try:
+                ids = generator.call(buffer, items)
+            except (ValueError, TypeError) as error:
+                ambiguous = "3 items or 3 columns" in str(error)
+                assert ambiguous or "masked" in str(error), (seed, error)
+                assert_same(contents(buffer), before)
+                outcomes["ambiguous" if ambiguous else "refused"] += 1
                 continue
             data = buffer.get(ids)
             data = dict(zip("abc", data, strict=True)) if generator.by_position else data
