@@ -1,12 +1,14 @@
 """What `sample` returns."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.storage import map_leaves
+from pertools.storage import Structure
+from pertools.storage.device import on_device
+
+_DISCOUNTS = ("discount", "discounts")
 
 
 class Batch(NamedTuple):
@@ -16,7 +18,7 @@ class Batch(NamedTuple):
         data: The items, nested as they were added.
         ids: What `update` takes.
         weights: The importance weights, as float32. Under `Device` they and the data are tensors.
-        probabilities: The chance that one place in the batch held each item.
+        probabilities: The probability that a single draw gives each item.
     """
 
     data: Any
@@ -31,7 +33,8 @@ class Batch(NamedTuple):
             device: A torch device or its name. On the CPU, the default, the tensors share this
                 batch's memory.
             dtype: A torch float type for the weights and the floating-point fields. By default
-                each keeps its own.
+                each keeps its own. Weights and a field named `discount` get at least float32,
+                since bfloat16 would round 0.999 to 1.
         """
         try:
             import torch
@@ -48,12 +51,22 @@ class Batch(NamedTuple):
 
         def convert(floats: Any, value: Any) -> Any:
             if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-                value = torch.from_numpy(value)
+                value = on_device(value, "cpu")
             if not isinstance(value, torch.Tensor):
                 return value
             if floats is None and device.type == "mps" and value.dtype == torch.float64:
                 floats = torch.float32  # Apple's GPUs have nothing wider.
             return value.to(device, floats if value.is_floating_point() else None)
 
-        data, weights = map_leaves(partial(convert, dtype), (self.data, self.weights))
-        return Batch(data, convert(None, self.ids), weights, convert(None, self.probabilities))
+        precise = torch.float32 if dtype is not None and dtype.itemsize < 4 else dtype
+        structure = Structure.of(self.data)
+        leaves = (
+            convert(precise if name.rpartition(".")[2] in _DISCOUNTS else dtype, leaf)
+            for name, leaf in zip(structure.names(), structure.flatten(self.data), strict=True)
+        )
+        return Batch(
+            structure.unflatten(leaves),
+            convert(None, self.ids),
+            convert(precise, self.weights),
+            convert(None, self.probabilities),
+        )

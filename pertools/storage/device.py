@@ -3,6 +3,8 @@
 import copy
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -40,9 +42,11 @@ def usable_here(parts: tuple[Any, ...]) -> tuple[Any, ...]:
         torch_device(saved)
         return parts
     except ImportError:
-        instead, usable = "NumPy arrays", others
+        instead = "NumPy arrays"
+        usable = others
     except ValueError:
-        instead, usable = "tensors on the CPU", (*others, Device("cpu"))
+        instead = "tensors on the CPU"
+        usable = (*others, Device("cpu"))
     warnings.warn(
         f"the buffer was saved with {saved!r}, which this machine lacks, so its items are now "
         f"{instead}; load(path, storage=Device(...)) chooses another device",
@@ -52,6 +56,11 @@ def usable_here(parts: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def on_device(array: NDArray[Any], device: Any) -> Any:
+    """The array as a tensor, which on the CPU shares its memory if torch can."""
+    # Torch refuses these even on an axis of length 1, where NumPy calls the array contiguous.
+    odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
+    if odd_strides or not (array.flags.writeable and array.dtype.isnative):
+        array = array.astype(array.dtype.newbyteorder("="), "C")
     return sys.modules["torch"].from_numpy(array).to(device)
 
 
@@ -69,25 +78,46 @@ class Tensors(Backend):
         import torch
 
         super().__init__(fields, {})
-        self._torch, self._device, self._capacity = torch, device, capacity
+        self._torch = torch
+        self._device = device
+        self._capacity = capacity
+        self._columns: dict[int, Any] = {}
+        self._last_use = torch.cuda.Event() if device.type == "cuda" else None
         size = capacity * sum(field.size for field in fields.values())
-        what, fix = f"a buffer of {capacity:,} items", "lower the capacity, or use smaller dtypes"
+        what = f"a buffer of {capacity:,} items"
+        fix = "lower the capacity, or use smaller dtypes"
         if device.type == "cpu":
             fits_in_memory(what, size, fix)
         try:
-            self._columns = {i: self._zeros(field) for i, field in fields.items()}
+            with self._in_order():
+                self._columns = {i: self._zeros(field) for i, field in fields.items()}
         except torch.cuda.OutOfMemoryError:
             raise TooLargeError(
                 f"{what} needs {size / 1e9:,.1f} GB on {device}, which has less free; {fix}"
             ) from None
 
+    @contextmanager
+    def _in_order(self) -> Iterator[None]:
+        """Wraps each use of the columns. The buffer's lock orders calls, but not CUDA streams."""
+        if (event := self._last_use) is None:
+            yield
+            return
+        stream = self._torch.cuda.current_stream(self._device)
+        stream.wait_event(event)
+        for column in self._columns.values():
+            column.record_stream(stream)  # Once freed, it is not reused before this stream is done.
+        try:
+            yield
+        finally:
+            event.record(stream)
+
     def _zeros(self, field: Field) -> Any:
-        torch, shape = self._torch, (self._capacity, *field.shape)
+        torch = self._torch
         try:
             # A tensor made in inference mode could never be written outside it.
             with torch.inference_mode(False):
                 dtype = torch.from_numpy(np.zeros(0, field.dtype)).dtype
-                return torch.zeros(shape, dtype=dtype, device=self._device)
+                return torch.zeros((self._capacity, *field.shape), dtype=dtype, device=self._device)
         except TypeError:
             raise TypeError(
                 f"field {field.name!r} is {field.dtype}, which {self._device} cannot hold; give "
@@ -97,7 +127,8 @@ class Tensors(Backend):
     def encode(self, leaves: Leaves, count: int | None) -> "Tensors | None":
         backend = self
         for i in self.own(leaves):
-            field, value = self.fields[i], self._stacked(leaves[i])
+            field = self.fields[i]
+            value = self._stacked(leaves[i])
             shape = field.shape if count is None else (count, *field.shape)
             is_dense = is_tensor(value) and value.layout is self._torch.strided
             if is_dense and value.shape == shape and self._holds(i, value):
@@ -106,23 +137,23 @@ class Tensors(Backend):
                 array = field.shaped(leaves[i], count)
                 if field.may_widen and first_changed(array, field.dtype) is not None:
                     backend = backend._widened(i, array)
-                array = backend.fields[i].converted(array)
-                value = on_device(array if array.flags.writeable else array.copy(), self._device)
+                value = on_device(backend.fields[i].converted(array), self._device)
             leaves[i] = value[None] if count is None else value
         return None if backend is self else backend
 
     def _stacked(self, value: Any) -> Any:
-        """A list of like tensors as one."""
+        """A list of tensors of one shape, dtype and device, as one tensor."""
         if type(value) is list and value and all(map(is_tensor, value)):
             alike = len({(part.shape, part.dtype, part.device) for part in value}) == 1
             return self._torch.stack(value) if alike else value
         return value
 
     def _holds(self, i: int, tensor: Any) -> bool:
-        """Whether no value changes in the cast. At most two of them cross to the host."""
+        """Whether no value changes in the cast. Only the extremes go to the host."""
         if tensor.dtype is self._columns[i].dtype:
             return True
-        source, target = numpy_dtype(tensor), self.fields[i].dtype
+        source = numpy_dtype(tensor)
+        target = self.fields[i].dtype
         if source.kind == "b" or (source.kind == target.kind and np.can_cast(source, target)):
             return True
         if source.kind + target.kind not in ("ff", "ii", "iu", "ib", "if") or not tensor.numel():
@@ -134,30 +165,33 @@ class Tensors(Backend):
         return first_changed(extremes, target) is None
 
     def _widened(self, i: int, array: NDArray[Any]) -> "Tensors":
-        wider, column = copy.copy(self), self._columns[i]
-        field = self.fields[i].widened(array, to_numpy(column, "the stored values"))
-        wider.fields = self.fields | {i: field}
-        wider._columns = self._columns | {i: self._zeros(field).copy_(column)}
+        wider = copy.copy(self)
+        column = self._columns[i]
+        with self._in_order():
+            field = self.fields[i].widened(array, to_numpy(column, "the stored values"))
+            wider.fields = self.fields | {i: field}
+            wider._columns = self._columns | {i: self._zeros(field).copy_(column)}
         return wider
 
     def write(self, leaves: Leaves, slots: Slots | list[int]) -> None:
-        count, index = len(slots), None
+        count = len(slots)
         if not count:
             return
-        # A run of slots needs no index, whose transfer would wait for the device.
-        if count > 1 and (np.diff(slots) != 1).any():
-            index = on_device(np.asarray(slots), self._device)
-        for i in self.own(leaves):
-            column, values = self._columns[i], leaves[i]
-            values = values if len(values) == count else values[-count:]
-            if index is None:
-                column.narrow(0, int(slots[0]), count).copy_(values)
-            else:
-                indexable(column).index_copy_(0, index, indexable(values))
+        # Consecutive slots need no index, whose transfer would wait for the device.
+        scattered = count > 1 and (np.diff(slots) != 1).any()
+        index = on_device(np.asarray(slots), self._device) if scattered else None
+        with self._in_order():
+            for i in self.own(leaves):
+                values = leaves[i] if len(leaves[i]) == count else leaves[i][-count:]
+                if index is None:
+                    self._columns[i].narrow(0, int(slots[0]), count).copy_(values)
+                else:
+                    indexable(self._columns[i]).index_copy_(0, index, indexable(values))
 
     def read(self, leaves: Leaves, slots: Slots) -> None:
         if own := self.own(leaves):
             index = on_device(slots, self._device)
-            for i in own:
-                values = indexable(column := self._columns[i]).index_select(0, index)
-                leaves[i] = values if values.dtype is column.dtype else values.view(column.dtype)
+            with self._in_order():
+                for i in own:
+                    column = self._columns[i]
+                    leaves[i] = indexable(column).index_select(0, index).view(column.dtype)

@@ -85,3 +85,17 @@ def test_add_and_update_take_jax_arrays(dtype):
     assert buffer.at(slice(None))["obs"].tolist() == [[0, 1, 2]] * 3
     buffer.update(jnp.asarray(buffer.ids()), -values - 10)
     assert list(buffer.priorities.values()) == [10, 11, 12]
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float16"])
+def test_discounts_and_weights_are_not_rounded_to_half_precision(torch, name):
+    dtype = getattr(torch, name)
+    buffer = pt.ReplayBuffer(9, seed=0, episodes=pt.Episodes())
+    steps = {"obs": np.ones(5), "reward": np.ones(5), "terminated": np.zeros(5, bool)}
+    buffer.extend(steps | {"next_obs": np.ones(5)}, errors=np.arange(1.0, 6.0))
+    batch = buffer.sample(32, view=pt.NStep(1, 0.999))
+    tensors = batch.to_torch(dtype=dtype)
+    assert tensors.data["obs"].dtype == dtype
+    assert tensors.data["discount"].tolist() == [float(np.float32(0.999))] * 32
+    assert tensors.weights.dtype == torch.float32
+    assert tensors.weights.tolist() == batch.weights.tolist()

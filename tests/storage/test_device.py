@@ -3,6 +3,7 @@
 import copy
 import pickle
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -218,3 +219,72 @@ def test_what_it_cannot_do_is_refused_by_name(tmp_path):
         pt.ReplayBuffer(10**7, storage=pt.Device("cpu")).add(torch.zeros(10**6))
     with pytest.raises(TypeError, match="takes a name"):
         pt.Device(0)
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        lambda gray: gray[..., ::-1],
+        lambda gray: gray[::-1],
+        lambda gray: gray.astype(">i2"),
+        lambda gray: np.broadcast_to(gray[:1], gray.shape),
+        lambda gray: np.rec.fromarrays([gray.astype("i1"), gray])["f1"][:1, :1],
+    ],
+)
+def test_arrays_that_torch_refuses_are_stored_as_in_memory(device, odd):
+    images = odd(np.arange(12, dtype=np.int16).reshape(3, 4, 1))
+    buffer = pt.ReplayBuffer(9, storage=pt.Device(device))
+    buffer.add({"obs": images[0]})
+    ids = buffer.extend({"obs": images})
+    buffer.set(ids, {"obs": images})
+    assert everything(device, buffer)["obs"].tolist() == [images[0].tolist(), *images.tolist()]
+
+
+def test_each_use_of_the_tensors_waits_for_the_one_before_on_any_stream(monkeypatch):
+    """CUDA's streams and events are mocks, and the tensors lie on the CPU."""
+    log = []
+    streams = {
+        name: mock.Mock(wait_event=lambda event, name=name: log.append(f"{name} waits"), label=name)
+        for name in ("actor", "learner")
+    }
+    event = mock.Mock(record=lambda stream: log.append(f"{stream.label} records"))
+
+    def logged(name, call):
+        def method(*arguments, **options):
+            log.append(name)
+            return call(*arguments, **options)
+
+        return method
+
+    class FakeCuda(str):
+        type = "cuda"
+
+    monkeypatch.setattr("pertools.storage.store.torch_device", lambda part: FakeCuda("cpu"))
+    monkeypatch.setattr(torch.cuda, "Event", lambda: event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: streams[current])
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
+    monkeypatch.setattr(torch, "zeros", logged("zeros", torch.zeros))
+    for name in ("copy_", "index_select"):
+        monkeypatch.setattr(torch.Tensor, name, logged(name, getattr(torch.Tensor, name)))
+    current = "learner"
+    buffer = pt.ReplayBuffer(4, storage=pt.Device(), example={"x": 0})
+    current = "actor"
+    buffer.add({"x": 0.5})  # This widens the field.
+    current = "learner"
+    assert buffer.sample(1).data["x"].tolist() == [0.5]
+    assert log == [
+        *("learner waits", "zeros", "learner records"),
+        *("actor waits", "zeros", "copy_", "actor records"),
+        *("actor waits", "copy_", "actor records"),
+        *("learner waits", "index_select", "learner records"),
+    ]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_read_does_not_overtake_a_write_on_another_stream():
+    buffer = pt.ReplayBuffer(4, storage=pt.Device(), example=np.zeros(8, np.float32))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        ones = torch.ones(8, device="cuda")
+        torch.cuda._sleep(10**9)
+        buffer.add(ones)
+    assert buffer.at(0).tolist() == [1] * 8
