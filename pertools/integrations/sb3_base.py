@@ -29,7 +29,7 @@ from pertools.schemes import LearnerLoss, Proportional, Scheme, Uniform
 from pertools.storage import Disk
 from pertools.storage.folder import INDEX
 from pertools.support.checks import whole_number
-from pertools.writers import NStep
+from pertools.views import NStep
 
 FORMAT_VERSION = 1
 TIMEOUTS = "handle_timeout_termination"
@@ -43,11 +43,13 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
     (items, critics), and targets of shape (items, 1).
     """
 
-    # The algorithm's own loss is a Huber loss with this bend or, if None, δ² or half of it.
+    # The algorithm's own loss is a Huber loss with this threshold or, if None, δ² or half of it.
     _own_kappa: float | None = None
     _halves_squares = False
 
     _loaded = False
+    _overrides: frozenset[str] = frozenset()  # the settings that were given to `load`
+    _next_seed: int | None = None  # from `set_random_seed`, for a buffer that is loaded later
     _saved_replay: dict[str, Any] | None = None
     replay_buffer_class: Any
     replay_buffer_kwargs: dict[str, Any]
@@ -65,7 +67,9 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         **kwargs: Any,
     ) -> None:
         self.scheme: Any = scheme
-        self.recorder, self.storage, self.laber = recorder, storage, laber
+        self.recorder = recorder
+        self.storage = storage
+        self.laber = laber
         super().__init__(policy, env, *args, **kwargs)
 
     @property
@@ -108,14 +112,28 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         Args:
             data: Items, as `buffer.get` returns them.
         """
-        training, gpus = self.policy.training, [self.device] * (self.device.type == "cuda")
-        self.policy.set_training_mode(False)  # A look must not move batch norm's statistics.
+        training = self.policy.training
+        gpus = [self.device] if self.device.type == "cuda" else []
+        self.policy.set_training_mode(False)  # Measuring must not move batch norm's statistics.
         try:
             with torch.no_grad(), torch.random.fork_rng(gpus):
                 samples = self._samples(data)
                 return self._errors(samples, self._values(samples), self._targets(samples))
         finally:
             self.policy.set_training_mode(training)
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        """Seed all that the parent class does, and the buffer's draws.
+
+        Args:
+            seed: With None, the default, nothing changes.
+        """
+        super().set_random_seed(seed)
+        adapter = vars(self).get("replay_buffer")
+        if seed is not None and adapter is not NotImplemented:  # It is that during the setup.
+            self._next_seed = seed
+            if adapter is not None:
+                adapter.buffer.reseed(seed)
 
     def save(self, path: Any, exclude: Any = None, include: Any = None) -> None:
         """Save the model with its scheme, its storage and how far its schedules have come.
@@ -159,7 +177,8 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
             **kwargs: As for the parent class. `scheme`, `recorder`, `storage` and any other
                 setting replace what was saved.
         """
-        return super().load(path, *args, _loaded=True, **kwargs)
+        overrides = frozenset({*kwargs, *(kwargs.get("custom_objects") or ())})
+        return super().load(path, *args, _loaded=True, _overrides=overrides, **kwargs)
 
     def save_replay_buffer(self, path: Any) -> None:
         """Write a copy of the buffer, with its priorities and its recorder, as a pickle.
@@ -185,6 +204,9 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
             self._check_fits(loaded)
             if disk and "replay_buffer" in vars(self):
                 self.__dict__.pop("replay_buffer").buffer.close()
+                # If the loading fails, the model opens its folder again.
+                self.storage = _to_reopen(self.storage)
+                self._loaded = True
 
         self.replay_buffer = self._adopted(read_buffer(path, disk, make_way), truncate_last_traj)
 
@@ -195,25 +217,49 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         A loaded model opens its `Disk` folder only when it is needed, so it can play meanwhile.
         """
         disk = self._disk()
+        n_step = self._n_step()
         reopen = self._loaded and disk and not disk.overwrite and Path(disk.folder, INDEX).exists()
-        if disk and reopen:
-            buffer = ReplayBuffer.load(disk.folder, allow_pickle=True)
-            if self._relabels() and not buffer.sampler.tracks_episodes:
-                buffer.close()
-                raise ValueError(f"{NO_EPISODES}: give load another storage=")
-        else:
-            recorder = None if self._loaded else self.recorder
-            options = {"seed": self.seed, "storage": self.storage, "recorder": recorder}
-            options["episodes"] = Episodes() if self._relabels() else None
-            buffer = ReplayBuffer(self.buffer_size, self.scheme, **options)
-            if self._loaded:  # A recorder counts from the step at which it is attached.
-                buffer.sampler.progress = self._saved_progress()
-                buffer.recorder = self.recorder
+        buffer = self._reopened(disk) if disk and reopen else self._new_buffer()
         setting = self.observation_space, self.action_space, self.device, self.n_envs
         timeouts = self.replay_buffer_kwargs.get(TIMEOUTS, True)
-        adapter = SB3Buffer(buffer, *setting, self._n_step(), timeouts)
-        adapter.for_hindsight, adapter.view = self._relabels(), hindsight_view(self)
+        adapter = SB3Buffer(buffer, *setting, n_step, timeouts)
+        adapter.for_hindsight = self._relabels()
+        adapter.view = hindsight_view(self)
         return self._adopted(adapter, end_episodes=True) if reopen else adapter
+
+    def _new_buffer(self) -> ReplayBuffer:
+        seed = self.seed if self._next_seed is None else self._next_seed
+        buffer = ReplayBuffer(
+            self.buffer_size,
+            self.scheme,
+            # Unseeded, the parent's draws follow NumPy's global seed.
+            seed=np.random.randint(2**31) if seed is None else seed,  # noqa: NPY002
+            storage=self.storage,
+            recorder=None if self._loaded else self.recorder,
+            episodes=Episodes() if self._relabels() else None,
+        )
+        if self._loaded:  # A recorder counts from the step at which it is attached.
+            buffer.sampler.progress = self._saved_progress()
+            buffer.recorder = self.recorder
+        return buffer
+
+    def _reopened(self, disk: Disk) -> ReplayBuffer:
+        buffer = ReplayBuffer.load(disk.folder, allow_pickle=True)
+        if self._relabels() and not buffer.sampler.tracks_episodes:
+            problem = NO_EPISODES
+        elif "buffer_size" in self._overrides and self.buffer_size != buffer.capacity:
+            problem = (
+                f"the buffer in {disk.folder} has a capacity of {buffer.capacity:,}, which "
+                f"buffer_size={self.buffer_size} cannot change"
+            )
+        else:
+            if "seed" in self._overrides:
+                buffer.reseed(self.seed)
+            if buffer.recorder is None:
+                buffer.recorder = self.recorder
+            return buffer
+        buffer.close()
+        raise ValueError(f"{problem}: give load another storage=")
 
     # The hooks that Stable-Baselines3 calls.
 
@@ -225,13 +271,14 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         self._check_arguments()
         # The parent must find a buffer and one-step returns, or it would allocate its own.
         own = self.replay_buffer, self.replay_buffer_class, self.n_steps
-        self.replay_buffer, self.n_steps = NotImplemented, 1
+        self.replay_buffer = NotImplemented
+        self.n_steps = 1
         super()._setup_model()
         self.replay_buffer, self.replay_buffer_class, self.n_steps = own
         if self.replay_buffer is None:
             del self.replay_buffer
         if not (self._loaded and self._disk()):
-            self._source()  # Builds the buffer, and refuses a `laber` that cannot work.
+            _ = self.replay_buffer  # Builds it now, so that a refusal comes at once.
 
     def _setup_learn(
         self,
@@ -244,11 +291,12 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         if reset_num_timesteps or self._last_obs is None:  # The environments are about to reset.
             self.replay_buffer.writer.end_episode()
         self.replay_buffer.set_n_envs(self.n_envs)
-        self.replay_buffer.view = hindsight_view(self)  # `set_env` may have changed whom it asks.
+        self.replay_buffer.view = hindsight_view(self)  # `set_env` may have replaced the env.
+        self._next_seed = None
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "recorder", "_loaded"]
+        return [*super()._excluded_save_params(), "recorder", "_loaded", "_overrides", "_next_seed"]
 
     # What each algorithm supplies.
 
@@ -334,6 +382,8 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         if unknown := sorted(self.replay_buffer_kwargs.keys() - self._buffer_keywords()):
             raise ValueError(f"replay_buffer_kwargs takes {self._buffer_keywords()}, not {unknown}")
         hindsight_view(self)
+        if self.laber is not None:  # On a stand-in, so that a refusal overwrites no `Disk`.
+            LaBER(ReplayBuffer(self.buffer_size, self.scheme), self._slopes, self.laber)
 
     def _buffer_keywords(self) -> list[str]:
         return [TIMEOUTS, *HINDSIGHT_KEYWORDS] if self._relabels() else [TIMEOUTS]
@@ -343,6 +393,7 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         if self._saved_replay and self._saved_replay["version"] > FORMAT_VERSION:
             raise ValueError("this model was saved by a later version of pertools: upgrade it")
         if self._saved_replay is None and self.replay_buffer_class is not None:
+            self._read_parents_n_steps()
             # A model of the parent class: whatever scheme it gets starts from its beginning.
             self._saved_replay = {"version": FORMAT_VERSION, "progress": [0] * 3, "schedules": []}
         for name in ("scheme", "storage"):
@@ -354,6 +405,19 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         self.optimize_memory_usage = False
         kept = self.replay_buffer_kwargs.keys() & self._buffer_keywords()
         self.replay_buffer_kwargs = {name: self.replay_buffer_kwargs[name] for name in kept}
+
+    def _read_parents_n_steps(self) -> None:
+        """The parent's buffer decides its returns, whatever the model's own settings say."""
+        is_n_step = issubclass(self.replay_buffer_class, buffers.NStepReplayBuffer)
+        defaults: dict[str, Any] = {"n_steps": 3, "gamma": 0.99}
+        keywords = defaults | self.replay_buffer_kwargs
+        if "n_steps" not in self._overrides:
+            self.n_steps = keywords["n_steps"] if is_n_step else 1
+        if is_n_step and "gamma" not in self._overrides and keywords["gamma"] != self.gamma:
+            raise ValueError(
+                f"the saved model has gamma={self.gamma}, and its NStepReplayBuffer discounted "
+                f"by {keywords['gamma']}: choose one with load(..., gamma=)"
+            )
 
     def _saved_progress(self) -> tuple[int, int, int]:
         """A schedule that was saved goes on, and a new one starts from its beginning."""
@@ -387,13 +451,16 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
             loaded.buffer.set_scheme(self.scheme)
         if end_episodes:
             loaded.writer.end_episode()
-        if self.recorder is not None:
+        if self.recorder not in (None, loaded.buffer.recorder):
             warnings.warn(
                 "this model's recorder stays with the buffer that is being replaced; "
                 "model.recorder is now the one that was saved with the loaded buffer, if any",
                 stacklevel=3,
             )
-        loaded.device, loaded.view = self.device, hindsight_view(self)
+        if self._next_seed is not None:
+            loaded.buffer.reseed(self._next_seed)
+        loaded.device = self.device
+        loaded.view = hindsight_view(self)
         self.recorder = loaded.buffer.recorder
         return loaded
 

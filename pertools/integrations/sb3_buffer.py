@@ -21,7 +21,8 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from pertools.buffer import Batch, ReplayBuffer
 from pertools.storage import Disk, map_leaves
 from pertools.support.arrays import is_tensor
-from pertools.writers import NStep, StepWriter
+from pertools.views import NStep
+from pertools.writers import StepWriter
 
 WRITER = "StepWriter"
 
@@ -56,10 +57,11 @@ class SB3Buffer(buffers.ReplayBuffer):
         return {name: value for name, value in vars(self).items() if name != "view"}
 
     def attach(self, buffer: ReplayBuffer) -> None:
-        """Stand in front of this buffer, and take over the pending steps that it was saved with."""
+        """Write to this buffer, and take over the pending steps that it was saved with."""
         if WRITER in buffer.writers:
             self.n_envs = buffer.writers[WRITER].num_envs
-        self.buffer, self.buffer_size = buffer, buffer.capacity
+        self.buffer = buffer
+        self.buffer_size = buffer.capacity
         self.writer = StepWriter(buffer, self.n_step, num_envs=self.n_envs, name=WRITER)
         self._note_position()
 
@@ -106,25 +108,26 @@ class SB3Buffer(buffers.ReplayBuffer):
             obs: The observations, a row for each environment.
             next_obs: Those that followed; where an episode ended, its last.
             action: The actions, scaled as the policy gives them.
-            reward: The rewards.
-            done: Whether each episode ended.
+            reward: The rewards, or one for all environments.
+            done: Whether each episode ended, or one flag for all.
             infos: A dict for each environment, whose `TimeLimit.truncated` marks a timeout.
         """
         # The writer costs most of a step's time here, and only n-step items and links need it.
         direct = self.n_step is None and not self.buffer.sampler.tracks_episodes
         lead = () if direct and self.n_envs == 1 else (self.n_envs,)
-        ended, cut = np.asarray(done, bool).reshape(lead), np.zeros(lead, bool)
-        terminated = ended
-        if self.handle_timeout_termination and any(done):
+        terminated = ended = np.full(self.n_envs, np.ravel(done), bool).reshape(lead)
+        cut = np.zeros(lead, bool)
+        if self.handle_timeout_termination and ended.any():
             timeouts = [bool(info.get("TimeLimit.truncated")) for info in infos]
             cut = ended & np.reshape(timeouts, lead)
             terminated = ended & ~cut
         # Action noise makes float64 of a Box's actions, which no network takes.
         dtype = np.float32 if isinstance(self.action_space, spaces.Box) else None
+        rewards = np.full(self.n_envs, np.ravel(reward), np.float32).reshape(lead)
         step = {
             "obs": self._rows(obs, lead),
             "action": np.asarray(action, dtype).reshape(*lead, self.action_dim),
-            "reward": self._kept_apart(np.asarray(reward, np.float32).reshape(lead)),
+            "reward": self._kept_apart(rewards),
             "next_obs": self._rows(next_obs, lead),
             "terminated": terminated,
             "truncated": cut,
@@ -142,7 +145,7 @@ class SB3Buffer(buffers.ReplayBuffer):
         return self.buffer.sample(batch_size, view=self.view)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
-        """A batch as Stable-Baselines3 shapes it, which has no place for weights or ids.
+        """A batch as Stable-Baselines3 shapes it, which has no weights or ids.
 
         Args:
             batch_size: How many items to draw.
@@ -167,16 +170,15 @@ class SB3Buffer(buffers.ReplayBuffer):
         )
 
     def _note_position(self) -> None:
-        self.pos, self.full = self.buffer.sampler.added % self.buffer_size, self.buffer.full
+        self.pos = self.buffer.sampler.added % self.buffer_size
+        self.full = self.buffer.full
 
     def _rows(self, obs: Any, lead: tuple[int, ...]) -> Any:
-        space, shapes = self.observation_space, self.obs_shape
+        space: Any = self.observation_space
+        shapes = self.obs_shape
         if isinstance(shapes, dict):
-            return {
-                key: np.asarray(obs[key], space[key].dtype).reshape(lead + shape)  # type: ignore[index]
-                for key, shape in shapes.items()
-            }
-        return np.asarray(obs, space.dtype).reshape(lead + shapes)
+            return {key: _shaped(obs[key], space[key].dtype, lead + shapes[key]) for key in shapes}
+        return _shaped(obs, space.dtype, lead + shapes)
 
     # VecNormalize clips each step's reward when it is sampled, so an n-step item must keep its
     # rewards apart. Each of n steps in a row writes (r, 1) to a column of its own, and the
@@ -187,7 +189,8 @@ class SB3Buffer(buffers.ReplayBuffer):
             return reward
         columns = np.zeros((self.n_envs, 2, self.n_step.n), np.float32)
         column = columns[:, :, self.writer.steps % self.n_step.n]
-        column[:, 0], column[:, 1] = reward, 1
+        column[:, 0] = reward
+        column[:, 1] = 1
         return columns
 
     def _returns(self, stored: Any, normalize: Callable[[Any], Any]) -> Any:
@@ -195,6 +198,18 @@ class SB3Buffer(buffers.ReplayBuffer):
             return normalize(stored)
         discounted, powers = stored[:, 0], stored[:, 1]
         return (powers * normalize(discounted / (powers + (powers == 0)))).sum(1)
+
+
+def _shaped(obs: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
+    """Only axes of length 1 may come or go. Any other reshape would scramble the values."""
+    array = np.asarray(obs, dtype)
+    if array.squeeze().shape != tuple(size for size in shape if size != 1):
+        raise ValueError(
+            f"the observations must have shape {shape}, not {array.shape}. Images need their "
+            "channels first: put VecTransposeImage inside VecNormalize, as in "
+            "VecNormalize(VecTransposeImage(env)), or transpose them before add"
+        )
+    return array.reshape(shape)
 
 
 def read_buffer(path: Any, disk: Disk | None, check: Callable[[Any], None]) -> SB3Buffer:

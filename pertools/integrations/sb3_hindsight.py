@@ -5,6 +5,7 @@ from typing import Any
 
 from stable_baselines3 import HerReplayBuffer
 
+from pertools.support.arrays import to_numpy
 from pertools.support.checks import one_of, whole_number
 from pertools.views import Hindsight
 
@@ -15,7 +16,8 @@ def hindsight_view(model: Any) -> Hindsight | None:
     """The view that does what `HerReplayBuffer` would for this model, if it asks for that."""
     if model.replay_buffer_class is not HerReplayBuffer:
         return None
-    keywords, space = model.replay_buffer_kwargs, model.observation_space
+    keywords = model.replay_buffer_kwargs
+    space = model.observation_space
     if not {"achieved_goal", "desired_goal"} <= set(getattr(space, "spaces", ())):
         raise ValueError(
             f"HerReplayBuffer needs observations with achieved_goal and desired_goal, not {space}"
@@ -40,4 +42,5 @@ def _reward(env: Any, achieved: Any, desired: Any) -> Any:
     if env is None:
         raise ValueError("hindsight asks the environment for its rewards: give load an env")
     infos: list[dict[str, Any]] = [{} for _ in achieved]
-    return env.env_method("compute_reward", achieved, desired, infos, indices=[0])[0]
+    goals = [to_numpy(goal, "a goal") for goal in (achieved, desired)]  # `Device` gives tensors.
+    return env.env_method("compute_reward", *goals, infos, indices=[0])[0]

@@ -1,5 +1,6 @@
 """PrioritizedDQN against the real Stable-Baselines3."""
 
+import shutil
 import sys
 from unittest import mock
 
@@ -12,7 +13,7 @@ sb3 = pytest.importorskip("stable_baselines3", reason="needs the sb3 extra")
 
 import gymnasium as gym  # noqa: E402
 import torch  # noqa: E402
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize  # noqa: E402
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize, VecTransposeImage  # noqa: E402
 
 from pertools.integrations.sb3 import PrioritizedDQN  # noqa: E402
 
@@ -374,3 +375,137 @@ def test_a_buffer_that_does_not_fit_is_refused(keywords, message, tmp_path):
 def test_settings_that_cannot_work_are_refused(keywords, message):
     with pytest.raises((ValueError, TypeError), match=message):
         PrioritizedDQN("MlpPolicy", "CartPole-v1", **keywords)
+
+
+def channel_last():
+    image = np.arange(36 * 40 * 3).reshape(36, 40, 3).astype(np.uint8)
+    space = gym.spaces.Box(0, 255, image.shape, np.uint8)
+    env = gym.wrappers.TransformObservation(cartpole(), lambda _: image, space)
+    return DummyVecEnv([lambda: env]), image
+
+
+def test_channel_last_images_are_never_scrambled():
+    envs, image = channel_last()
+    model = PrioritizedDQN("MlpPolicy", VecNormalize(envs, norm_obs=False), **SMALL)
+    with pytest.raises(ValueError, match=r"VecNormalize\(VecTransposeImage"):
+        model.learn(4)
+    with pytest.raises(ValueError, match=r"shape \(3, 36, 40\), not \(1, 36, 40, 3\)"):
+        model.replay_buffer.add(image[None], image[None], np.zeros(1), [0], [False], [{}])
+    assert len(model.buffer) == 0
+    envs = VecNormalize(VecTransposeImage(envs), norm_obs=False)
+    items = PrioritizedDQN("MlpPolicy", envs, **SMALL).learn(20).buffer.at(slice(None))
+    for name in ("obs", "next_obs"):
+        assert (items[name] == image.transpose(2, 0, 1)).all()
+
+
+@pytest.mark.parametrize("n_envs", [1, 2])
+@pytest.mark.parametrize("done", [False, True])
+def test_add_takes_scalars_as_the_parents_buffer_does(n_envs, done):
+    samples = []
+    for kind in (PrioritizedDQN, sb3.DQN):
+        buffer = kind("MlpPolicy", DummyVecEnv([cartpole] * n_envs), **SMALL).replay_buffer
+        obs = np.ones((n_envs, 4), np.float32)
+        buffer.add(obs, obs * 2, np.ones(n_envs, int), 0.5, done, [{}] * n_envs)
+        samples.append(buffer.sample(4)[:5])
+    torch.testing.assert_close(*samples)
+
+
+@pytest.mark.parametrize("source", ["new", "laber", "file", "folder"])
+def test_set_random_seed_decides_the_draws_of_a_loaded_model(source, tmp_path):
+    storage = pt.Disk(tmp_path / "replay") if source == "folder" else None
+    model = collected(seed=None, storage=storage, laber=4 if source == "laber" else None)
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "buffer")
+    model.buffer.close()
+    weights, draws = [], []
+    for run, seed in enumerate([7, 7, 8]):
+        storage = storage and pt.Disk(shutil.copytree(tmp_path / "replay", tmp_path / str(run)))
+        envs = DummyVecEnv([cartpole] * 2)
+        loaded = PrioritizedDQN.load(tmp_path / "model", envs, storage=storage)
+        loaded.set_random_seed(seed)
+        if source == "file":
+            loaded.load_replay_buffer(tmp_path / "buffer")
+        if source in ("file", "folder"):
+            draws.append(loaded.buffer.sample(16).ids.tolist())
+        weights.append(parameters(loaded.learn(40, reset_num_timesteps=False)).tolist())
+    assert weights[0] == weights[1] != weights[2]
+    assert not draws or draws[0] == draws[1] != draws[2]
+
+
+def test_without_a_seed_the_draws_follow_the_global_one_as_the_parents_do():
+    draws = []
+    for seed in (7, 7, 8):
+        sb3.common.utils.set_random_seed(seed)
+        draws.append(collected(seed=None).buffer.sample(16).ids.tolist())
+    assert draws[0] == draws[1] != draws[2]
+
+
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+@pytest.mark.parametrize(
+    ("kind", "keywords", "own", "given", "expected"),
+    [
+        ("NStepReplayBuffer", {"n_steps": 5}, 1, {}, 5),
+        ("NStepReplayBuffer", {}, 1, {}, 3),
+        ("NStepReplayBuffer", {"n_steps": 5}, 1, {"n_steps": 2}, 2),
+        ("ReplayBuffer", {}, 3, {}, 1),
+    ],
+)
+def test_a_parents_returns_keep_their_length(kind, keywords, own, given, expected, tmp_path):
+    buffer = {"replay_buffer_class": getattr(sb3.common.buffers, kind)}
+    theirs = collected(sb3.DQN, n_steps=own, replay_buffer_kwargs=keywords, **buffer)
+    theirs.save(tmp_path / "model")
+    ours = PrioritizedDQN.load(tmp_path / "model", theirs.get_env(), **given).learn(40)
+    discounts = ours.buffer.at(slice(None)).get("discount", np.array([0.99]))
+    assert discounts[discounts > 0].min() == pytest.approx(0.99**expected)
+
+
+def test_a_parent_with_two_discounts_is_refused_until_one_is_chosen(tmp_path):
+    kind = sb3.common.buffers.NStepReplayBuffer
+    collected(sb3.DQN, gamma=0.9, replay_buffer_class=kind).save(tmp_path / "model")
+    with pytest.raises(ValueError, match=r"gamma=0\.9,.* by 0\.99: choose"):
+        PrioritizedDQN.load(tmp_path / "model")
+    assert PrioritizedDQN.load(tmp_path / "model", gamma=0.9).n_steps == 3
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"buffer_size": 1000}, "capacity of 500, which buffer_size=1000"),
+        ({"custom_objects": {"buffer_size": 1000}}, "capacity of 500"),
+        ({"n_steps": 2}, "n_step|NStep"),
+        ({"n_steps": 1}, "n_step|NStep"),
+        ({"gamma": 0.5}, "n_step|NStep"),
+    ],
+)
+def test_settings_that_a_folder_cannot_follow_are_refused(given, message, tmp_path):
+    model = collected(storage=pt.Disk(tmp_path / "replay"), n_steps=3)
+    model.save(tmp_path / "model")
+    model.buffer.close()
+    with pytest.raises(ValueError, match=message):
+        PrioritizedDQN.load(tmp_path / "model", model.get_env(), **given).learn(4)
+    assert len(PrioritizedDQN.load(tmp_path / "model", buffer_size=500).buffer) == 120
+
+
+def test_a_refusal_leaves_the_folder_that_was_to_be_overwritten(tmp_path):
+    disk = pt.Disk(tmp_path / "replay", overwrite=True)
+    model = collected(storage=disk)
+    model.save_replay_buffer(tmp_path / "buffer")
+    (tmp_path / "buffer.pkl").write_bytes((tmp_path / "buffer.pkl").read_bytes()[:-100])
+    with pytest.raises(pt.CheckpointError):
+        model.load_replay_buffer(tmp_path / "buffer")
+    assert len(model.buffer) == 120
+    model.buffer.close()
+    with pytest.raises(ValueError, match="first batch is uniform"):
+        collected(storage=disk, scheme=pt.RankBased(), laber=4)
+    assert len(pt.ReplayBuffer.load(disk.folder)) == 120
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_recorder_given_to_load_watches_the_reopened_folder(tmp_path):
+    model = collected(storage=pt.Disk(tmp_path / "replay"))
+    model.save(tmp_path / "model")
+    model.buffer.close()
+    recorder = pt.Recorder()
+    loaded = PrioritizedDQN.load(tmp_path / "model", model.get_env(), recorder=recorder)
+    loaded.learn(16, reset_num_timesteps=False)
+    assert len(recorder.batches()) == 2

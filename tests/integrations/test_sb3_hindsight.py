@@ -118,3 +118,13 @@ def test_no_goal_comes_from_beyond_the_reset_of_a_new_learn():
 def test_what_cannot_work_is_refused_by_name(keywords, named):
     with pytest.raises(ValueError, match=named):
         collected(**keywords)
+
+
+def test_compute_reward_gets_arrays_from_a_device():
+    model = collected(storage=pt.Device("cpu"))
+    with mock.patch.object(
+        BitFlippingEnv, "compute_reward", autospec=True, side_effect=BitFlippingEnv.compute_reward
+    ) as spy:
+        found = outcomes(model, 64)
+    assert [type(goal) for goal in spy.call_args.args[1:3]] == [np.ndarray] * 2
+    assert found == outcomes(collected(), 64)
