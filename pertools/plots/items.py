@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
-from scipy.special import pdtr, pdtrik
+from scipy.stats import poisson
 
 from pertools.plots import style
 from pertools.plots.curves import draw_lines
@@ -21,12 +21,6 @@ def _scatter(ax: Axes, arm: style.Series, x: Any, y: Any) -> None:
         x[::stride], y[::stride], **arm.point,
         markersize=3.5, markeredgewidth=0, alpha=alpha, rasterized=True,
     )  # fmt: skip
-
-
-def _poisson_quantile(level: float, means: Any) -> Any:
-    above = np.ceil(pdtrik(level, means))
-    below = np.maximum(above - 1, 0)
-    return np.where(pdtr(below, means) >= level, below, above)
 
 
 def expected_vs_observed(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
@@ -44,8 +38,7 @@ def expected_vs_observed(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
     largest = max(items["expected"].max(), items["observed"].max(), 1) * 1.15
     means = np.geomspace(0.01, largest, 300)
     shade: dict[str, Any] = {"color": "#888888", "alpha": 0.16, "linewidth": 0}
-    ends = (_poisson_quantile(level, means) for level in (0.025, 0.975))
-    ax.fill_between(means, *ends, **shade)
+    ax.fill_between(means, *poisson.interval(0.95, means), **shade)
     ax.plot(means, means, **style.GUIDE)
     for arm in arms:
         _scatter(ax, arm, arm.rows["expected"].to_numpy(), arm.rows["observed"].to_numpy())

@@ -2,7 +2,6 @@
 
 import enum
 import json
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -23,8 +22,8 @@ NO_FIELDS = "a bare Sampler has no fields: give `by` a dict of functions, which 
 _CHUNK = 1024  # items given to a function at once
 
 
-class TooManyGroupsError(ValueError):
-    """A `by` has more labels than the recorder keeps."""
+class UncountedError(ValueError):
+    """A batch cannot be counted: a `by` has too many labels, or its function is missing."""
 
 
 def checked_by(by: By) -> dict[str, Any]:
@@ -96,11 +95,10 @@ class Grouping:
     def add(self, reader: ItemReader, ids: Ints, weights: NDArray[np.float32]) -> None:
         """Count a batch now, since its items may be gone by the next look."""
         if not self.refusal and not self._count(reader, ids, weights, self.draws):
-            message = (
-                f"draws are not counted by {self.name!r}, whose function a copy or checkpoint does "
-                "not hold: call recorder.connect(by=...)"
+            raise UncountedError(
+                f"draws cannot be counted by {self.name!r}, whose function a copy or checkpoint "
+                "does not hold: call recorder.connect(by=...) before sampling"
             )
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
 
     def totals(self, place: int, step: int, reader: ItemReader, ids: Ints) -> Rows:
         """A look's rows, from the stored items' `ids`, with running totals for `columns_of`."""
@@ -173,7 +171,7 @@ class Grouping:
                 f"by={self.name!r} has more than {MAX_GROUPS} different values, which is too many "
                 f"groups: put them in bins with a function, as in by={{{self.name!r}: function}}"
             )
-            raise TooManyGroupsError(self.refusal)
+            raise UncountedError(self.refusal)
         return self.codes.setdefault(label, len(self.codes))
 
     def state(self) -> dict[str, Any]:

@@ -66,7 +66,8 @@ class Recorder:
         callback: Called as `callback(step, scalars)` after each look at the buffer.
         folder: A new or empty folder, to which every row is streamed. See `record.load`.
         every: Sample calls between looks. By default this grows with the buffer and the run.
-        exact: Look at every item of a buffer of more than 2^17, not at an even sample.
+        exact: If False, a look during the run estimates a buffer of more than 2^17 items from an
+            even sample, which is quicker. Default True.
         max_batches: Rows of `batches()`, past which every other one is dropped. Default 200,000.
         max_looks: Likewise, the looks in `distribution()`, `staleness()` and `groups()`.
             Default 1,000.
@@ -91,7 +92,7 @@ class Recorder:
         callback: Callback | None = None,
         folder: Folder | None = None,
         every: int | None = None,
-        exact: bool = False,
+        exact: bool = True,
         max_batches: int = 200_000,
         max_looks: int = 1000,
         max_histograms: int = 32,
@@ -321,7 +322,7 @@ class Recorder:
         costly_start = self._every is None and step - 1 == self._start and size > looks.EXACT_ITEMS
         self._plan(sampler, None if wanted else self._next_look)
         self._take()
-        look = self._look(exact=self._exact) if wanted and not costly_start else None
+        look = self._look(last=False) if wanted and not costly_start else None
         batches, self._taken, self._observed = self._taken, tables.empty("batches"), step
         self._history.add_batches(batches)
         try:
@@ -338,7 +339,7 @@ class Recorder:
         for grouping in self._groupings:
             try:
                 grouping.add(self._reader, ids, weights)
-            except groups.TooManyGroupsError as error:  # The others still count this batch.
+            except groups.UncountedError as error:  # The others still count this batch.
                 failure = error
         if failure:
             raise failure
@@ -372,12 +373,15 @@ class Recorder:
     def _counts_of_tap(self) -> dict[str, Any]:
         return {"weight": 1.0 * self._tap.weight_counts, "age": 1.0 * self._tap.age_counts}
 
-    def _look(self, wanted: Collection[str] = LAYOUTS, *, exact: bool = True) -> Look | None:
-        """The groups' and the microscope's rows run the user's code, so only if `wanted`."""
+    def _look(self, wanted: Collection[str] = LAYOUTS, *, last: bool = True) -> Look | None:
+        """A snapshot of the buffer now. The `last` one ends a table that the user reads.
+
+        The groups' and the microscope's rows run the user's code, and are made only if `wanted`.
+        """
         if (sampler := self._sampler()) is None:
             return self._last_snapshot.look
         self._take()
-        items, rows = looks.stored_items(sampler, exact=exact), {}
+        items, rows = looks.stored_items(sampler, exact=last or self._exact), {}
         if "groups" in wanted and self._groupings:
             arguments = sampler.steps, self._reader, items["id"]
             parts = (g.totals(place, *arguments) for place, g in enumerate(self._groupings))
@@ -389,7 +393,7 @@ class Recorder:
         drawn = {name: now - self._before[name] for name, now in self._counts_of_tap().items()}
         look = looks.describe(sampler, items, drawn, self._history, self._taken)
         look.rows.update(rows)
-        if exact or self._stream:
+        if last or self._stream:
             look.rows["lorenz"] = looks.lorenz(items)
         share_seen = len(items["id"]) / sampler.drawable
         # Looks follow an update, so a last row with the next round's items would not compare.

@@ -38,8 +38,9 @@ def read_meta(folder: Path) -> Meta | None:
         return None
     if meta["version"] > FORMAT_VERSION:
         raise ValueError(f"{folder} was written by a later version of pertools: upgrade it")
-    # Version 0.1 had neither tasks nor tuning.
-    return {"tasks": {}, "tuning": {"factors": [], "seeds": [], "points": []}} | meta
+    # Version 0.1 had none of these.
+    tuning: Meta = {"factors": [], "seeds": [], "points": []}
+    return {"tasks": {}, "tuning": tuning, "curve_is_score": True} | meta
 
 
 def write_meta(folder: Path, meta: Meta) -> None:

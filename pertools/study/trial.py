@@ -116,6 +116,7 @@ class Trial:
         self._recorder_settings = recorder
         self._buffer: ReplayBuffer | None = None
         self._logged = 0
+        self._last_is_extra = False
         self._log_stride = 1
 
     def buffer(
@@ -184,9 +185,12 @@ class Trial:
             step: How far the run is, in any unit.
             value: The curve's height there.
         """
-        if self._logged % self._log_stride == 0:
-            self.curve.append((float(step), float(value)))
-            if len(self.curve) > MAX_CURVE_POINTS:
-                del self.curve[1::2]
-                self._log_stride *= 2
+        # The latest point is always there, since figures hold a run's last value.
+        if self._last_is_extra:
+            self.curve.pop()
+        if len(self.curve) == MAX_CURVE_POINTS:
+            del self.curve[1::2]
+            self._log_stride *= 2
+        self.curve.append((float(step), float(value)))
+        self._last_is_extra = self._logged % self._log_stride != 0
         self._logged += 1

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import statistics
 from collections.abc import Callable
 from pathlib import Path
 
@@ -50,13 +51,14 @@ def read_table(path: Path, is_header: Callable[[Row], bool]) -> pd.DataFrame:
     }
     head = {at: row for at, row in head.items() if row}
     header = [(), *map(head.pop, _above_data(head, is_header))][-1]
-    start, first_row = next(iter(head.items()), (len(lines), ()))
+    start = min(head, default=len(lines))
+    width = statistics.mode(map(len, head.values())) if head else 0
     if not is_header(header):  # numpy.savetxt writes its header as a comment.
         for comment in _COMMENT.findall("".join(lines[:start])):
             names = tuple(re.findall(r"[^\s,;|]+", comment))
-            if is_header(names) and len(first_row) in (0, len(names)):
+            if is_header(names) and width in (0, len(names)):
                 header = names
-    if len(header) < len(first_row) and not is_header(header):
+    if len(header) < width and not is_header(header):
         header = ()  # It was a title.
     if len(header) == 1 and separator == ",":
         separator = ";"  # The commas of a single column are decimal ones.
@@ -69,7 +71,7 @@ def read_table(path: Path, is_header: Callable[[Row], bool]) -> pd.DataFrame:
     data = (text.replace(f'{separator} "', f'{separator}"') + ending).encode()
     del text
     try:
-        table = _parse(path, data, separator, len(header or first_row) or 1, first_line=start + 1)
+        table = _parse(path, data, separator, len(header) or width or 1, first_line=start + 1)
     except (pa.ArrowInvalid, csv.Error) as error:
         raise ValueError(f"{path} has a huge cell, or a quotation mark is not closed") from error
     unwanted = table.eq("").to_numpy(bool).all(axis=1)

@@ -147,6 +147,7 @@ def test_tables_as_people_save_them(text, encoding, tmp_path):
         ("O 2\n1 1", "line 1: 'O' is no id"),
         ("0 2\n0 3", "line 2: 0 was already on line 1"),
         ("0 2\n1 1\n2", "line 3: the priority ''"),
+        ("0,\n1,1\n2,1", "line 1: the priority ''"),
         ("0,2\n1,0,5", "line 2: 3 values, not 2"),
         ("0;2\n1;1,234", "could be 1234 or 1.234"),
         ("0 2\n4 1", 'line 2: none of the 3 stored items has the id 4.*by="position"'),

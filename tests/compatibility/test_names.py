@@ -12,7 +12,7 @@ from tests.compatibility.names import parameters
 
 RELEASED = json.loads((Path(__file__).parent / "release_0.1/names.json").read_text())
 # The released default was right for one α only.
-CORRECTED_DEFAULTS = {("pertools:CuriousReplay", "initial")}
+CORRECTED_DEFAULTS = {("pertools:CuriousReplay", "initial"), ("pertools:Recorder", "exact")}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 FLAGS = {
     "": "--version run report audit",

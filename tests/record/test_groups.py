@@ -86,9 +86,9 @@ def test_groups_go_on_as_if_never_stopped(how, tmp_path):
 
 def test_a_copy_says_that_it_lacks_a_function():
     buffer = copy.deepcopy(grouped())
-    with pytest.warns(RuntimeWarning, match=r"'large'.*connect\(by="):
+    with pytest.raises(ValueError, match=r"cannot be counted.*connect\(by="):
         play(buffer, 0, 3)
-    assert buffer.recorder.groups().groupby("by").draws.sum().to_dict() == dict.fromkeys(FIELDS, 24)
+    assert buffer.recorder.groups().groupby("by").draws.sum().to_dict() == dict.fromkeys(FIELDS, 8)
 
 
 def test_the_folder_has_every_look_and_resumes(tmp_path):

@@ -112,7 +112,7 @@ def test_a_sample_of_a_large_buffer_does_not_miss_the_items_that_a_fade_leaves()
     size, rng = EXACT_ITEMS + 10_000, np.random.default_rng(0)
     stored, truth = rng.lognormal(size=(2, size))
     truth[-100:] *= 3
-    recorder = pt.Recorder(true_errors=lambda ids: truth[ids], every=1)
+    recorder = pt.Recorder(true_errors=lambda ids: truth[ids], every=1, exact=False)
     sampler = pt.Sampler(size, pt.Proportional(fade=pt.Fade(10)), seed=0, recorder=recorder)
     ids = sampler.extend(size, stored).id
     sampler.sample(4), sampler.sample(4)

@@ -335,3 +335,15 @@ def test_an_object_that_only_the_recorder_holds_is_kept():
     buffer.recorder.connect(true_errors=Agent(buffer).errors)
     train(buffer)
     assert buffer.recorder.staleness().step.tolist() == [5, 10, 12]
+
+
+def test_a_large_buffers_few_likely_items_are_not_missed():
+    size = 2 * EXACT_ITEMS
+    recorder = pt.Recorder(every=1)
+    sampler = pt.Sampler(size, pt.RankBased(alpha=0.7), seed=0, recorder=recorder)
+    sampler.extend(size, np.random.default_rng(0).permutation(size))
+    sampler.sample(1), sampler.sample(1)
+    masses = np.arange(1, size + 1) ** -0.7
+    during = recorder.distribution().iloc[0]
+    assert during.ess == pytest.approx(masses.sum() ** 2 / (masses @ masses))
+    assert during.priority_max == pytest.approx(size - 1)

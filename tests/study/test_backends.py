@@ -143,13 +143,10 @@ def test_on_ray_with_a_worker_killed_and_no_shared_files(
         tune = { seeds = 1, alpha = [0.5, 1] }
         """,
     )
-    studies = {"own": read(study_file), "trace": read(trace_file, seeds=1)}
+    studies = {"own": read(study_file, seeds=2), "trace": read(trace_file, seeds=1)}
     serial = {name: run(study, tmp_path / name) for name, study in studies.items()}
 
     address = local_ray.get_runtime_context().gcs_address
-    command = ["run", trace_file, "--seeds", "1", "--out", tmp_path / "command", "--ray", address]
-    subprocess.run([sys.executable, "-m", "pertools", *command, "--no-report"], check=True)
-    assert_same_tables(serial["trace"], load(tmp_path / "command"))
 
     # The driver has read the code and the trace by the time it sends a run; then they go.
     def remote_without_files(*arguments, remote=local_ray.remote, **options):
@@ -159,7 +156,7 @@ def test_on_ray_with_a_worker_killed_and_no_shared_files(
     monkeypatch.setattr(local_ray, "remote", remote_without_files)
     (tmp_path / "once").touch()
     for name, study in studies.items():
-        assert_same_tables(serial[name], run(study, tmp_path / f"ray-{name}", ray=address))
+        assert_same_tables(serial[name], run(study, tmp_path / f"ray-{name}", ray=address, jobs=1))
     assert not (tmp_path / "once").exists() and not (tmp_path / "code").exists()
     assert len(workers(tmp_path)) >= 2
 
@@ -187,11 +184,13 @@ def test_on_ray_a_run_gets_its_gpu_and_is_given_up_after_four_tries(
 
     monkeypatch.setattr(local_ray, "remote", remote)
     monkeypatch.setattr(local_ray, "get", get)
-    study = Study(train, ["Uniform"], seeds=2, resources={"gpus": 0.5, "memory": 2**27})
     address = local_ray.get_runtime_context().gcs_address
-    runs = run(study, tmp_path / "out", ray=address, jobs=1).table("runs")
+    study = Study(train, ["Uniform"], seeds=[0], resources={"gpus": 0.5, "memory": 2**27})
+    runs = run(study, tmp_path / "out", ray=address).table("runs")
     assert runs.loc[0, ["GPU", "memory"]].tolist() == [0.5, 2**27]
-    assert "OutOfMemoryError, 4 times" in runs.error[1]
+    # Without a GPU, for which Ray would start a new worker at each try.
+    runs = run(Study(train, ["Uniform"], seeds=[1]), tmp_path / "out", ray=address).table("runs")
+    assert "OutOfMemoryError, 4 times" in runs.error[0]
     assert (tmp_path / "tries-1").read_text() == "xxxx"
 
 

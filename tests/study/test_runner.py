@@ -367,3 +367,13 @@ def test_a_runs_buffer_in_a_mix_is_recorded_and_refreshed(tmp_path):
     row = one_run(train, pt.Proportional(alpha=1, eps=0), tmp_path, buffer={"refresh_every": 1})
     assert row.score == pytest.approx(0.5 * 0.75)
     assert pt.study.load(tmp_path).table("batches").step.tolist() == [0]
+
+
+def test_a_thinned_curve_keeps_its_last_point(tmp_path):
+    def train(trial):
+        for step in range(5004):
+            trial.log(step, step)
+        return 0
+
+    curves = run(Study(train, ["Uniform"], seeds=1), tmp_path).table("curves")
+    assert curves.step.tolist() == [*range(0, 5004, 4), 5003]

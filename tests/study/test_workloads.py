@@ -30,10 +30,10 @@ def test_cliffwalk_holds_every_step_of_every_action_sequence(n):
     assert walked.total() == 2 ** (n + 1) - 2
 
 
-@pytest.mark.parametrize("linear", [False, True])
-def test_the_learner_is_gradient_descent_on_the_weighted_mean(linear):
+@pytest.mark.parametrize(("linear", "kappa"), [(False, np.inf), (True, np.inf), (True, 0.05)])
+def test_the_learner_is_gradient_descent_on_the_weighted_mean(linear, kappa):
     n, rng = 4, np.random.default_rng(0)
-    learner, data = QLearner(n, linear, rng), transitions(n)
+    learner, data = QLearner(n, linear, rng, kappa), transitions(n)
     features = np.hstack([np.eye(2 * n), np.full((2 * n, 1), float(linear))])
     theta = np.array([*learner.weights, learner.bias])
     for _ in range(50):
@@ -41,13 +41,29 @@ def test_the_learner_is_gradient_descent_on_the_weighted_mean(linear):
         weights, q = rng.random(6), features @ theta
         best = q.reshape(n, 2).max(axis=1)[batch["next_state"]]
         errors = batch["reward"] + batch["discount"] * best - q[batch["pair"]]
-        theta += 0.25 * np.mean((weights * errors)[:, None] * features[batch["pair"]], axis=0)
+        slopes = errors.clip(-kappa, kappa)
+        theta += 0.25 * np.mean((weights * slopes)[:, None] * features[batch["pair"]], axis=0)
         np.testing.assert_allclose(learner.errors(batch), errors, atol=1e-12)
         np.testing.assert_allclose(
             learner.learn(batch, list(weights), 0.25 / 6), errors, atol=1e-12
         )
     expected = np.mean((features @ theta - true_values(n)) ** 2)
     assert learner.mean_squared_error() == pytest.approx(expected)
+
+
+def test_the_chains_use_the_huber_loss_that_a_scheme_asks_for(tmp_path):
+    # The one state is worth 1, and each of two steps moves its value by step_size × kappa.
+    chain = NoisyChain(states=1, noisy_states=0, updates=2, step_size=0.5)
+    assert one_run(chain, pt.LAP(kappa=0.1), tmp_path).score == pytest.approx(0.9**2)
+    walk = Cliffwalk(states=2, max_updates=200)
+    assert one_run(walk, pt.LAP(kappa=1), tmp_path).status == "ok"
+    assert one_run(walk, pt.LAP(kappa=1e-6), tmp_path).status == "unconverged"
+
+
+@pytest.mark.parametrize("workload", [Cliffwalk(), NoisyChain()])
+def test_a_learner_without_a_target_network_refuses_relo(workload):
+    with pytest.raises(ValueError, match="ReLo needs the loss under a target network"):
+        Study(workload, ["ReLo"])
 
 
 def test_the_true_values_have_no_td_error():

@@ -96,7 +96,7 @@ def _caveat(standings: Standings, *arms: str) -> str:
 def _scale(standings: Standings) -> Iterator[str]:
     if not standings.task:
         return
-    given = {task: ends for task, ends in standings.meta.get("tasks", {}).items() if ends}
+    given = {task: ends for task, ends in standings.meta["tasks"].items() if ends}
     said = f"Scores are normalised within each {standings.task} before they are pooled."
     if unranged := [task for task in standings.tasks if task not in given]:
         said += (

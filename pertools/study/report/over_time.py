@@ -47,7 +47,7 @@ def _sample_efficiency(draft: Draft, learning: pd.DataFrame) -> None:
     reading = (
         "The interquartile mean over seeds and tasks of the normalised curves, with 95% bands."
     )
-    if draft.meta.get("curve_is_score", True):
+    if draft.meta["curve_is_score"]:
         scaled, label = draft.normalized(values), f"normalised {draft.meta['curve_label']}"
     else:
         higher = draft.meta["higher_is_better"]

@@ -87,7 +87,7 @@ def _warnings(draft: Draft) -> list[str]:
                 f"Not every task has a finished run of {counted(lacking, 'arm')}. Those tasks are "
                 "left out of such an arm's pooled score, which cannot be compared with the others'."
             )
-    if draft.meta.get("planned", total) > total:
+    if draft.meta["planned"] > total:
         found.append(
             f"The study is unfinished: {total:,} of {draft.meta['planned']:,} runs are here. "
             "Run it again on the same folder to go on."

@@ -24,7 +24,7 @@ class Standings:
         self.folder, self.meta, self.tables = folder, meta, table_names(folder, meta)
         raw = read_table(folder, "runs")
         self.factors = [f for f in meta["factors"] if f in raw and raw[f].nunique(False) > 1]
-        self.task = "task" if meta.get("tasks") else "env" if "env" in self.factors else None
+        self.task = "task" if meta["tasks"] else "env" if "env" in self.factors else None
         self.strata = [self.task] if self.task else []
         self.factors = [factor for factor in self.factors if factor != self.task]
         # For each label in the tables, the arm that it is a part of.
@@ -52,7 +52,7 @@ class Standings:
         """For each task, its worse and its better end: those given, or else its runs'."""
         ranges = {}
         for task, scores in self.raw.groupby(self.task, sort=False, dropna=False)["score"]:
-            ends = self.meta.get("tasks", {}).get(task) or (scores.min(), scores.max())
+            ends = self.meta["tasks"].get(task) or (scores.min(), scores.max())
             worse, better = sorted(ends, reverse=not self.meta["higher_is_better"])
             ranges[task] = worse, better
         return ranges
@@ -72,7 +72,7 @@ class Standings:
     def baselines(self) -> dict[str, str]:
         """Each arm's baseline, as far as both have runs. Without any, the first arm is."""
         arms = self.runs["arm"].unique().tolist()
-        named = self.meta.get("baselines") or dict.fromkeys(self.arm_of, self.meta["baseline"])
+        named = self.meta["baselines"]
         wanted = {self.arm_of[arm]: self.arm_of.get(other) for arm, other in named.items()}
         present = set(arms)
         found = {a: b for a, b in wanted.items() if b and a != b and present.issuperset((a, b))}

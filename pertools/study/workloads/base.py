@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from pertools.schemes import Scheme
+from pertools.schemes import LearnerLoss, Scheme
 from pertools.study.settings import BufferSettings, Labels, field_names
 from pertools.study.trial import Trial
 
@@ -104,6 +104,15 @@ def check_enough(scheme: Scheme, buffer: BufferSettings, *, items: int, batch_si
         raise ValueError(
             f"a batch_size of {batch_size:,} cannot be drawn without replacement "
             f"from {stored:,} items"
+        )
+
+
+def check_no_target_needed(scheme: Scheme) -> None:
+    """For a workload whose learner has no target network."""
+    if LearnerLoss.of(scheme).reducible:
+        raise ValueError(
+            f"{type(scheme).__name__} needs the loss under a target network, and this workload has "
+            "none: use the dqn or sb3 workload"
         )
 
 

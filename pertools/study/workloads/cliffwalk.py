@@ -7,10 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.schemes import Scheme
+from pertools.schemes import LearnerLoss, Scheme
 from pertools.study.settings import BufferSettings, Labels, store
 from pertools.study.trial import Trial
-from pertools.study.workloads.base import BYTES_PER_SLOT, Workload, buffer_sizes, check_enough
+from pertools.study.workloads.base import (
+    BYTES_PER_SLOT,
+    Workload,
+    buffer_sizes,
+    check_enough,
+    check_no_target_needed,
+)
 from pertools.support.checks import one_of, real_number, whole_number
 
 ITEM_BYTES = 48
@@ -49,7 +55,10 @@ class QLearner:
     It works on lists: at these batch sizes NumPy's calls would cost more than the buffer's.
     """
 
-    def __init__(self, states: int, linear: bool, rng: np.random.Generator) -> None:
+    def __init__(
+        self, states: int, linear: bool, rng: np.random.Generator, kappa: float | None = None
+    ) -> None:
+        self.kappa = kappa  # where the Huber loss bends; None for a squared loss
         self.weights: list[float] = rng.normal(0, 0.1, 2 * states).tolist()
         self.bias = float(rng.normal(0, 0.1)) if linear else 0.0
         self.linear = linear
@@ -78,7 +87,8 @@ class QLearner:
         ]
         truth, moved, squares = self.truth, 0.0, 0.0
         for pair, error, weight in zip(pairs, errors, importance, strict=True):
-            change = rate * weight * error
+            slope = error if self.kappa is None else min(max(error, -self.kappa), self.kappa)
+            change = rate * weight * slope
             squares += change * (2 * (q[pair] - truth[pair]) + change)
             q[pair] += change
             moved += change
@@ -140,6 +150,7 @@ class Cliffwalk(Workload):
         return 2 ** (self.states + 1) - 2
 
     def check(self, scheme: Scheme, buffer: BufferSettings) -> None:
+        check_no_target_needed(scheme)
         check_enough(scheme, buffer, items=self.default_capacity(), batch_size=self.batch_size)
 
     def sizes(self, buffer: BufferSettings) -> dict[str, int]:
@@ -150,7 +161,8 @@ class Cliffwalk(Workload):
 
     def run(self, trial: Trial) -> dict[str, Any]:
         items = self.default_capacity()
-        learner = QLearner(self.states, self.features == "linear", trial.rng)
+        kappa = LearnerLoss.of(trial.scheme).kappa
+        learner = QLearner(self.states, self.features == "linear", trial.rng, kappa)
         buffer = trial.buffer(items, true_errors=learner.errors, every=max(items // 2, 50))
         order = trial.rng.permutation(items)
         buffer.extend({name: column[order] for name, column in transitions(self.states).items()})

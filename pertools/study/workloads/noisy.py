@@ -7,10 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.schemes import Scheme
+from pertools.schemes import LearnerLoss, Scheme
 from pertools.study.settings import BufferSettings, Labels, store
 from pertools.study.trial import Trial
-from pertools.study.workloads.base import Workload, buffer_sizes, check_enough, enough_items
+from pertools.study.workloads.base import (
+    Workload,
+    buffer_sizes,
+    check_enough,
+    check_no_target_needed,
+    enough_items,
+)
 from pertools.support.checks import one_of, real_number, whole_number
 
 CURVE_POINTS = 100
@@ -76,6 +82,7 @@ class NoisyChain(Workload):
         return 2000
 
     def check(self, scheme: Scheme, buffer: BufferSettings) -> None:
+        check_no_target_needed(scheme)
         items = self.updates + max(buffer.min_size, self.batch_size)
         check_enough(scheme, buffer, items=items, batch_size=self.batch_size)
 
@@ -105,6 +112,7 @@ class NoisyChain(Workload):
             add_step(step)
 
         stride = max(self.updates // CURVE_POINTS, 1)
+        kappa = LearnerLoss.of(trial.scheme).kappa
         late_errors, noisy_draws = [], 0
         for update in range(1, self.updates + 1):
             add_step(head_start + update - 1)
@@ -112,7 +120,8 @@ class NoisyChain(Workload):
             state, errors = batch.data["state"], errors_of(batch.data)
             if not errors @ errors < DIVERGED * size:
                 return {"score": DIVERGED, "converged": False}
-            np.add.at(values, state, (self.step_size / size) * (errors * batch.weights))
+            slopes = errors if kappa is None else errors.clip(-kappa, kappa)
+            np.add.at(values, state, (self.step_size / size) * (slopes * batch.weights))
             buffer.update(batch.ids, errors)
             noisy_draws += int(np.count_nonzero(state < self.noisy_states))
             if update % stride == 0:
