@@ -104,7 +104,8 @@ def improvement(improvement: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """
     columns = ["baseline", "probability", "low", "high"]
     style.require(improvement, columns, "statistics.improvement(runs, baseline)")
-    labels, baselines = _labels(improvement), improvement["baseline"].unique()
+    labels = _labels(improvement)
+    baselines = improvement["baseline"].unique()
     rival = baselines[0] if len(baselines) == 1 else "its baseline"
     ax = style.prepare(ax, f"probability of beating {rival}", "", (7.0, rows_height(labels)))
     if improvement.empty:
@@ -146,10 +147,10 @@ def factor_effects(
 
 
 def _levels(column: pd.Series) -> tuple[Any, list[str]]:
-    """Each row's place among the column's levels, and their names. Numbers are put in order."""
+    """Each row's index among the column's levels, and their names. Numbers are put in order."""
     numeric = pd.api.types.is_numeric_dtype(column)
-    places, values = pd.factorize(column, sort=numeric, use_na_sentinel=False)
-    return places, [level(value) for value in values]
+    indices, values = pd.factorize(column, sort=numeric, use_na_sentinel=False)
+    return indices, [level(value) for value in values]
 
 
 def heat_map(

@@ -18,25 +18,27 @@ _COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#3
 
 def most_skewed(rows: pd.DataFrame, most: int) -> list[str]:
     """Up to `most` groups of one `by`, as text: those drawn least like their share of the items."""
-    looks = rows.groupby(style.keys_of(rows, "step"), observed=True, dropna=False)
-    draws = looks["draws"].transform("sum")
+    snapshots = rows.groupby(style.keys_of(rows, "step"), observed=True, dropna=False)
+    draws = snapshots["draws"].transform("sum")
     counts = pd.DataFrame({"drawn": rows["draws"], "fair": rows["stored"] * draws})
     keys = [rows["group"].map(str).astype(object), *([rows["arm"]] if "arm" in rows else [])]
     # A few draws more on both sides, so that a rare group's luck does not count as skew.
     totals = counts.groupby(keys, sort=False, observed=True).sum() + 10
     skew = np.log(totals["drawn"] / totals["fair"]).abs().groupby(level=0, sort=False).max()
     chosen = set(skew.nlargest(most).index)
-    # The latest look has the labels in their order.
+    # The latest snapshot has the labels in their order.
     labels = keys[0][rows["step"] == rows["step"].max()].tolist() + keys[0].tolist()
     return [label for label in dict.fromkeys(labels) if label in chosen]
 
 
 def _rows_of(rows: pd.DataFrame, group: str) -> pd.DataFrame:
-    """A row for every look: a group that is neither stored nor drawn has shares of 0."""
+    """A row for every snapshot: a group that is neither stored nor drawn has shares of 0."""
     keys = style.keys_of(rows, "step")
-    looks = rows.groupby(keys, sort=False, observed=True, dropna=False)["draws"].sum().reset_index()
+    snapshots = (
+        rows.groupby(keys, sort=False, observed=True, dropna=False)["draws"].sum().reset_index()
+    )
     own = rows.loc[rows["group"].map(str) == group, [*keys, "stored", "drawn"]]
-    table = looks.merge(own, how="left", on=keys, indicator=True)
+    table = snapshots.merge(own, how="left", on=keys, indicator=True)
     table.loc[table["_merge"] == "left_only", ["stored", "drawn"]] = 0.0
     table.loc[table["draws"] == 0, "drawn"] = np.nan
     table.attrs = rows.attrs

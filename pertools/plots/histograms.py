@@ -78,10 +78,10 @@ class _Histogram:
         median, ess = np.median([_median_and_ess(run) for run in runs], axis=0)
         if distribution is not None:
             keys = [name for name in ("arm", "seed", "step") if name in pooled]
-            looks = pooled[keys].drop_duplicates().merge(distribution, on=keys)
-            if looks.empty:
+            last = pooled[keys].drop_duplicates().merge(distribution, on=keys)
+            if last.empty:
                 raise ValueError("distribution has no row for the histograms' last look")
-            median, ess = looks[["priority_median", "ess_fraction"]].median()
+            median, ess = last[["priority_median", "ess_fraction"]].median()
         return cls(arm, edges, heights, pooled["share"][low].sum(), median, ess)
 
 
@@ -126,7 +126,8 @@ def _outline(edges: Floats, heights: Floats) -> tuple[Floats, Floats]:
 
 
 def _draw_one(ax: Axes, histogram: _Histogram, ess: str) -> None:
-    arm, heights = histogram.arm, histogram.heights[histogram.heights > 0]
+    arm = histogram.arm
+    heights = histogram.heights[histogram.heights > 0]
     outline = _outline(histogram.edges, histogram.heights)
     ax.plot(*outline, **arm.line)
     ax.fill_between(*outline, color=arm.color, alpha=0.15, linewidth=0)
@@ -156,7 +157,8 @@ def _draw_ridges(ax: Axes, histograms: list[_Histogram], ess: str) -> None:
             # A spike, as at eps or at a weight of 1, would flatten the rest, so it is cut short.
             second, top = np.sort(np.append(histogram.heights, 0))[-2:]
             if top > 3 * second > 0:
-                top, at = 1.3 * second, histogram.heights.argmax()
+                top = 1.3 * second
+                at = histogram.heights.argmax()
                 middle = np.sqrt(histogram.edges[at : at + 2]).prod()
                 ax.plot(middle, row + 0.82, "^", color=histogram.arm.color, markersize=5, zorder=4)
             # The rare, large values are the ones that get replayed, so no bin may vanish.
@@ -179,10 +181,10 @@ def _draw_ridges(ax: Axes, histograms: list[_Histogram], ess: str) -> None:
     }
     if any(histogram.zeros for histogram in histograms):
         columns["≈ 0"] = [f"{100 * histogram.zeros:.3g}%" for histogram in histograms]
-    for place, (heading, cells) in enumerate(columns.items(), 1):
+    for column, (heading, cells) in enumerate(columns.items(), 1):
         for level, text in zip([len(rows), *(rows + 0.4)], [heading, *cells], strict=True):
             ax.annotate(
-                text, (1, level), (4.4 * place, 0), ax.get_yaxis_transform(), "offset fontsize",
+                text, (1, level), (4.4 * column, 0), ax.get_yaxis_transform(), "offset fontsize",
                 ha="right", va="bottom" if text is heading else "center", fontsize="small",
                 color="#666666" if text is heading else _INK, annotation_clip=False,
             )  # fmt: skip
@@ -196,9 +198,9 @@ def _short(value: float) -> str:
 def priority_histogram(
     histograms: pd.DataFrame, ax: Axes | None = None, *, distribution: pd.DataFrame | None = None
 ) -> Axes:
-    """The stored priorities at each run's last look, with the median and effective sample size.
+    """The stored priorities at each run's last snapshot, with the median and effective sample size.
 
-    Several arms get a row each, on one axis. Filter on `step` for an earlier look.
+    Several arms get a row each, on one axis. Filter on `step` for an earlier snapshot.
 
     Args:
         histograms: `recorder.histograms()`, or a study's table of that name.
@@ -228,7 +230,7 @@ def weight_histogram(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
 def histogram_over_time(
     histograms: pd.DataFrame, ax: Axes | None = None, *, quantity: str = "priority"
 ) -> Axes:
-    """One run's histogram of `"priority"`, `"weight"` or `"age"`, a column a look.
+    """One run's histogram of `"priority"`, `"weight"` or `"age"`, a column a snapshot.
 
     Of several seeds it shows the first.
 
@@ -251,8 +253,8 @@ def histogram_over_time(
         return style.nothing(ax, "All are 0")
     steps, edges = np.unique(run["step"]), _edges(bins)
     shares = np.zeros((len(edges) - 1, len(steps)))
-    places = np.searchsorted(edges, bins["low"]), np.searchsorted(steps, bins["step"])
-    np.add.at(shares, places, bins["share"])
+    indices = np.searchsorted(edges, bins["low"]), np.searchsorted(steps, bins["step"])
+    np.add.at(shares, indices, bins["share"])
     color = np.array(to_rgb(arms[0].color))
     shades = LinearSegmentedColormap.from_list("", [0.93 + 0.07 * color, color, 0.35 * color])
     start = max(0, 2 * steps[0] - steps[1]) if len(steps) > 1 else 0
@@ -282,7 +284,9 @@ def age_of_draws(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """
     rows = _select(histograms, "age", "age_uniform")
     ax = style.prepare(ax, _LABELS["age"], "draws / uniform replay's")
-    entries, ratios, oldest = [], [], 0.0
+    entries = []
+    ratios = []
+    oldest = 0.0
     for arm in style.arms(rows):
         # Each seed counts alike, or one that never converged would decide the line.
         runs = style.runs_of(arm.rows)
@@ -315,7 +319,8 @@ def age_of_draws(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
 def _merged(ages: Floats, drawn: Floats, uniform: Floats) -> Floats:
     """Join neighbouring bins until each has the draws for a steady ratio."""
     enough = min(100, drawn.sum() / 5)
-    merged, start = [], 0
+    merged = []
+    start = 0
     for end in range(1, len(ages) + 1):
         seen, expected = drawn[start:end].sum(), uniform[start:end].sum()
         if max(seen, expected) >= enough and expected > 0:

@@ -139,18 +139,18 @@ def time_to_first_replay(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
 
 
 def replays_by_eviction(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """The distribution of replays over a whole life; so far, where nothing has left yet.
+    """The distribution of replays over a whole life; so far, if nothing was evicted yet.
 
     Args:
         items: `recorder.items()`, or a study's table of that name.
         ax: The axes to draw on. By default a new pyplot figure's.
     """
     style.require(items, ["observed", "stored"], "recorder.items()")
-    left = items[~items["stored"].astype(bool)]
-    label = "replays by the time of eviction" if len(left) else "replays so far (none evicted)"
+    evicted = items[~items["stored"].astype(bool)]
+    label = "replays by the time of eviction" if len(evicted) else "replays so far (none evicted)"
     ax = style.prepare(ax, label, "cumulative share of items")
     steps = []
-    for arm in style.arms(left if len(left) else items):
+    for arm in style.arms(evicted if len(evicted) else items):
         replays, counts = np.unique(arm.rows["observed"], return_counts=True)
         steps.append((arm, replays, np.cumsum(counts) / counts.sum()))
     if not steps:

@@ -52,7 +52,9 @@ class Page:
     """Collects a report. All text is escaped. With `figures`, each is saved as PNG and PDF too."""
 
     def __init__(self, title: str, subtitle: str = "", figures: Path | None = None) -> None:
-        self._title, self._subtitle, self._folder = title, subtitle, figures
+        self._title = title
+        self._subtitle = subtitle
+        self._folder = figures
         self._parts: list[str] = []
         self._sections: list[str] = []
 
@@ -121,8 +123,8 @@ class Page:
 
     def write(self, path: str | os.PathLike[str]) -> Path:
         links = "".join(
-            f'<a href="#part-{place}">{escape(title)}</a>'
-            for place, title in enumerate(self._sections)
+            f'<a href="#part-{index}">{escape(title)}</a>'
+            for index, title in enumerate(self._sections)
         )
         lines = [
             '<!doctype html><html lang="en"><head><meta charset="utf-8">',
@@ -147,7 +149,7 @@ def _draw(
     FigureCanvasAgg(figure)
     grid = figure.add_gridspec(rows, columns)
     entries: dict[str, Any] = {}
-    axes = [figure.add_subplot(grid[divmod(place, columns)]) for place in range(len(panels))]
+    axes = [figure.add_subplot(grid[divmod(index, columns)]) for index in range(len(panels))]
     for ax, draw in zip(axes, panels, strict=True):
         draw(ax)
         if len(panels) > 1 and (box := ax.get_legend()):
@@ -172,11 +174,9 @@ def _legend_below(figure: Figure, entries: dict[str, Any]) -> None:
     for rows in range(1, len(entries) + 1):
         figure.legends.clear()
         box = figure.legend(
-            list(entries.values()), ["-"] * len(entries), loc="outside lower center",
+            list(entries.values()), list(entries), loc="outside lower center",
             ncols=-(-len(entries) // rows), frameon=False, fontsize="small", handlelength=2.6,
         )  # fmt: skip
-        for text, label in zip(box.get_texts(), entries, strict=True):
-            text.set_text(label)
         if box.get_window_extent().width < 0.98 * WIDTH * DPI:
             break
     figure.set_figheight(figure.get_figheight() + box.get_window_extent().height / DPI)

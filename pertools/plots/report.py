@@ -117,7 +117,8 @@ def add_recorded(page: Page, tables: Tables) -> None:
 
 
 def _add_histograms(page: Page, tables: Tables) -> None:
-    bins, looks = tables["histograms"], tables.get("distribution")
+    bins = tables["histograms"]
+    distribution = tables.get("distribution")
     arms = len(style.arms(bins))
     if arms > MAX_LINES:  # They come in the order of choice, which parts those of one name.
         bins = bins.sort_values("arm", key=lambda names: names.astype(str), kind="stable")
@@ -133,7 +134,7 @@ def _add_histograms(page: Page, tables: Tables) -> None:
         "ESS / N is the share of the items that the draws are in effect spread over, and ESS / n "
         "the share of the draws that uneven weights leave."
         + " Each row has its own scale; a triangle tops a bin that is cut short." * (arms > 1),
-        [partial(histograms.priority_histogram, bins, distribution=looks), weights],
+        [partial(histograms.priority_histogram, bins, distribution=distribution), weights],
         height=histograms.ridge_height(arms) if arms > 1 else 3.0,
     )  # fmt: skip
 
@@ -144,8 +145,9 @@ def _add_groups(page: Page, table: pd.DataFrame) -> None:
         ax.set_ylabel("share")
         ax.set_title(plain(f"{by} = {label}", 34), loc="left")
 
-    for place, (by, rows) in enumerate(table.groupby("by", sort=False, observed=True), 1):
-        labels, count = groups.most_skewed(rows, MAX_GROUPS), rows["group"].map(str).nunique()
+    for number, (by, rows) in enumerate(table.groupby("by", sort=False, observed=True), 1):
+        labels = groups.most_skewed(rows, MAX_GROUPS)
+        count = rows["group"].map(str).nunique()
         reading = (
             "A line is the group's share of the draws, and a pale band its share of the stored "
             "items. A line below its band is a group that the scheme starves."
@@ -155,7 +157,7 @@ def _add_groups(page: Page, table: pd.DataFrame) -> None:
                 f" These {len(labels)} of the {count} groups are drawn least like their share."
             )
         page.figure(
-            f"groups_{place}", f"Which items are replayed, by {by}", reading,
+            f"groups_{number}", f"Which items are replayed, by {by}", reading,
             [partial(draw, rows, by, label) for label in labels],
             columns=2 if len(labels) == 4 else 3, height=2.8 if len(labels) <= 3 else 2.1,
         )  # fmt: skip
@@ -167,7 +169,7 @@ def _add_sampling(page: Page, tables: Tables) -> None:
             "distribution", "How concentrated the draws are",
             "Uniform replay has an effective sample size of N, a Gini of 0 and 1% of the "
             "probability in its top 1%; the further from those, the fewer items do the teaching. "
-            "Each look follows an update, by which the newest items have had a first error.",
+            "Each snapshot follows an update, by which the newest items have had a first error.",
             _by_column(curves.over_time, tables["distribution"], *_OVERVIEW), height=2.5,
         )  # fmt: skip
         if "batches" in tables:
@@ -203,9 +205,9 @@ def _add_sampling(page: Page, tables: Tables) -> None:
         )  # fmt: skip
 
 
-def _warn_of_crowding(page: Page, looks: pd.DataFrame, batches: pd.DataFrame) -> None:
-    """New items may take over each batch and yet be ordinary again by the time of a look."""
-    sizes = {arm.label: arm.rows["ess"].median() for arm in style.arms(looks)}
+def _warn_of_crowding(page: Page, distribution: pd.DataFrame, batches: pd.DataFrame) -> None:
+    """New items may take over each batch and yet be ordinary again by the time of a snapshot."""
+    sizes = {arm.label: arm.rows["ess"].median() for arm in style.arms(distribution)}
     for arm in style.arms(batches):
         unique, n = arm.rows[["unique", "batch_size"]].median()
         # n draws are expected to hold at least n / (1 + n / ESS) distinct items.

@@ -104,7 +104,8 @@ def arms(table: pd.DataFrame, by: str = "arm") -> list[Series]:
     """Split by `by`, or else by scheme. A `variant` column, if any, fixes the line styles."""
     key = next((name for name in (by, "scheme") if name in table), None)
     groups = table.groupby(key, sort=False, observed=True, dropna=False) if key else [("", table)]
-    found, used = [], Counter[str]()
+    found = []
+    used = Counter[str]()
     # Later lines are thinner, so that one which another covers exactly still shows.
     widths = np.linspace(2.3, 1.1, len(groups)) if len(groups) > 1 else [1.6]
     for (label, rows), width in zip(groups, widths, strict=False):
@@ -205,16 +206,11 @@ def legend(ax: Axes, entries: Sequence[LegendEntry], most: int = MAX_LEGEND) -> 
     if not entries:
         return
     beside = getattr(ax.figure, "get_layout_engine", lambda: None)() is not None
-    place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1.01, 1)} if beside else {}
-    handles = [handle for handle, _ in entries]
-    box = ax.legend(
-        handles, ["-"] * len(entries), frameon=False, fontsize="small", handlelength=2.6, **place
-    )
-    # Set afterwards, since a label given with a leading underscore may be left out.
+    location: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1.01, 1)} if beside else {}
     lines = 3 if len(entries) <= 6 else 2 if len(entries) <= 10 else 1
     labels = distinct([label for _, label in entries], 36 if lines > 1 else 46, lines)
-    for text, label in zip(box.get_texts(), labels, strict=True):
-        text.set_text(label)
+    handles = [handle for handle, _ in entries]
+    ax.legend(handles, labels, frameon=False, fontsize="small", handlelength=2.6, **location)
 
 
 def note(ax: Axes, text: str) -> None:

@@ -101,7 +101,7 @@ def distinct(labels: Sequence[object], width: int, lines: int) -> list[str]:
         short = {label: plain(text, width, lines) for label, text in zip(short, lean, strict=True)}
     uses = Counter(short.values())
     numbered = {
-        label: text if uses[text] == 1 else f"{text} #{place}"
-        for place, (label, text) in enumerate(short.items(), 1)
+        label: text if uses[text] == 1 else f"{text} #{index}"
+        for index, (label, text) in enumerate(short.items(), 1)
     }
     return [numbered[label] for label in labels]

@@ -49,7 +49,8 @@ class ItemReader:
 
     def __init__(self, fetch: Any, slot_mask: int) -> None:
         owner = getattr(fetch, "__self__", None)
-        self._fetch, self.slot_mask = fetch, slot_mask
+        self._fetch = fetch
+        self.slot_mask = slot_mask
         self._store = owner if isinstance(owner, Store) else None
         self._in_rows: dict[str, tuple[Any, Any]] = {}
 
@@ -72,10 +73,12 @@ class ItemReader:
             return None
         rows, found = self._in_rows.get(name, (self, None))
         if rows is not store.rows:  # The rows are replaced when a field widens.
-            place, rows, found = store.layout.place(name), store.rows, None
-            field = store.layout.fields[place]
-            if rows.fields.get(place) == field and not field.shape and _fits_a_key(field.dtype):
-                column = rows.columns[place]
+            index = store.layout.place(name)
+            rows = store.rows
+            found = None
+            field = store.layout.fields[index]
+            if rows.fields.get(index) == field and not field.shape and _fits_a_key(field.dtype):
+                column = rows.columns[index]
                 found = column, rows.bytes[column.ctypes.data - rows.bytes.ctypes.data :]
             self._in_rows[name] = rows, found
         return found
@@ -88,39 +91,44 @@ class Grouping:
         self.name = name
         self.source = source  # None for a function that a checkpoint could not hold
         self.codes: dict[Any, int] = {}
-        self.draws, self.weights = np.zeros(MAX_GROUPS, np.int64), np.zeros(MAX_GROUPS, np.float64)
+        self.draws = np.zeros(MAX_GROUPS, np.int64)
+        self.weights = np.zeros(MAX_GROUPS, np.float64)
         self.refusal = ""  # why it has stopped counting
         self._tables: dict[np.dtype[Any], Ints] = {}
 
     def add(self, reader: ItemReader, ids: Ints, weights: NDArray[np.float32]) -> None:
-        """Count a batch now, since its items may be gone by the next look."""
+        """Count a batch now, since its items may be gone by the next snapshot."""
         if not self.refusal and not self._count(reader, ids, weights, self.draws):
             raise UncountedError(
                 f"draws cannot be counted by {self.name!r}, whose function a copy or checkpoint "
                 "does not hold: call recorder.connect(by=...) before sampling"
             )
 
-    def totals(self, place: int, step: int, reader: ItemReader, ids: Ints) -> Rows:
-        """A look's rows, from the stored items' `ids`, with running totals for `columns_of`."""
-        counts, stride = np.zeros_like(self.draws), _CHUNK if callable(self.source) else 2**16
+    def totals(self, index: int, step: int, reader: ItemReader, ids: Ints) -> Rows:
+        """A snapshot's rows, from the stored items' `ids`, with running totals for `columns_of`."""
+        counts = np.zeros_like(self.draws)
+        stride = _CHUNK if callable(self.source) else 2**16
         chunks = (ids[start : start + stride] for start in range(0, len(ids), stride))
         known = not self.refusal and all(self._count(reader, some, None, counts) for some in chunks)
         used = len(self.codes)
         return tables.make(
-            "groups", step=step, by=place, group=np.arange(used),
+            "groups", step=step, by=index, group=np.arange(used),
             stored=counts[:used] / max(len(ids), 1) if known else np.nan,
             draws=self.draws[:used], drawn=np.nan, weight_mean=self.weights[:used],
         )  # fmt: skip
 
     def _count(self, reader: ItemReader, ids: Ints, weights: Any, counts: Ints) -> bool:
         """False if the function is not there."""
-        found, mask = type(self.source) is str and reader.in_rows(self.source), reader.slot_mask
+        found = type(self.source) is str and reader.in_rows(self.source)
+        mask = reader.slot_mask
         if found:
             labels, rows = found
         elif (labels := self._labels(reader, ids)) is None:
             return False
         elif _fits_a_key(labels.dtype):
-            rows, ids, mask = labels, np.arange(len(ids)), -1
+            rows = labels
+            ids = np.arange(len(ids))
+            mask = -1
         else:
             codes = np.array([self._code(label) for label in labels.tolist()])
             np.add.at(counts, codes, 1)
@@ -189,7 +197,8 @@ class Grouping:
         grouping = cls(state["name"], state["field"])
         for label in json.loads(state["labels"]):
             grouping._code(label)
-        grouping.draws[:], grouping.weights[:] = state["draws"], state["weights"]
+        grouping.draws[:] = state["draws"]
+        grouping.weights[:] = state["weights"]
         grouping.refusal = state["refusal"]
         return grouping
 
@@ -198,22 +207,23 @@ class Grouping:
 
 
 def columns_of(groupings: list[Grouping], rows: Rows) -> Columns:
-    """The `groups` table, from the running totals of consecutive looks."""
+    """The `groups` table, from the running totals of consecutive snapshots."""
     parts = (
-        _since_look_before(rows[rows["by"] == place], list(grouping.codes))
-        for place, grouping in enumerate(groupings)
+        _since_previous(rows[rows["by"] == index], list(grouping.codes))
+        for index, grouping in enumerate(groupings)
         if not grouping.refusal
     )
     joined = tables.join("groups", parts)
     joined = joined[np.argsort(joined["step"], kind="stable")]
     names, labels = np.empty(len(groupings), object), np.empty((len(groupings), MAX_GROUPS), object)
-    for place, grouping in enumerate(groupings):
-        names[place], labels[place, : len(grouping.codes)] = grouping.name, list(grouping.codes)
+    for index, grouping in enumerate(groupings):
+        names[index] = grouping.name
+        labels[index, : len(grouping.codes)] = list(grouping.codes)
     named = {"by": names[joined["by"]], "group": labels[joined["by"], joined["group"]]}
     return tables.to_columns(joined) | named
 
 
-def _since_look_before(rows: Rows, labels: list[Any]) -> Rows:
+def _since_previous(rows: Rows, labels: list[Any]) -> Rows:
     """One grouping's rows, in the order of their labels. Groups with nothing to tell have none."""
     steps, look = np.unique(rows["step"], return_inverse=True)
 

@@ -1,7 +1,7 @@
-"""What a recorder has kept so far, and the rows that one more look would add.
+"""What a recorder has kept so far, and the rows that one more snapshot would add.
 
-Priorities are counted at a look. Weights and ages are kept as running totals, so that thinning the
-looks loses no draw: `_since_look_before` turns the totals into counts.
+Priorities are counted at a snapshot. Weights and ages are kept as running totals, so that
+thinning the snapshots loses no draw: `_since_previous` turns the totals into counts.
 """
 
 from collections.abc import Mapping
@@ -46,7 +46,7 @@ class History:
         }
         self.looked_at = 0
         self.totals = {name: np.zeros(len(edges) - 1) for name, edges in RUNNING_EDGES.items()}
-        self.consecutive = np.zeros_like(self.totals["age"])  # since the last look
+        self.consecutive = np.zeros_like(self.totals["age"])  # since the last snapshot
         self.age_shares = np.zeros((2, len(self.consecutive)))
 
     def add_batches(self, batches: Rows) -> None:
@@ -57,7 +57,7 @@ class History:
         """The running total of the ages that uniform draws would have had.
 
         Each batch's size gives that exactly while ages are consecutive. Where they are not, the
-        looks at both ends of the stretch say how far they are from it.
+        snapshots at both ends of the stretch say how far they are from it.
         """
         exact = self.consecutive + _consecutive_ages(batches)
         seen, consecutive = self.age_shares + age_shares
@@ -71,29 +71,31 @@ class History:
         for table in self.series.keys() & look.rows.keys():
             self.series[table].append(look.rows[table])
         self.latest_groups = look.rows.get("groups", self.latest_groups)
-        self.looked_at, self.totals, self.age_shares = look.step, look.totals, look.age_shares
+        self.looked_at = look.step
+        self.totals = look.totals
+        self.age_shares = look.age_shares
         self.consecutive = np.zeros_like(self.consecutive)
 
     def table(self, table: str, present: Look | None) -> Rows:
-        """A table of looks, ending with the present one."""
+        """A table of snapshots, ending with the present one."""
         latest = present.rows.get(table) if present else None
         rows = self.series[table].rows() if table in self.series else tables.empty(table)
         if present and latest is not None:
             earlier = rows[rows["step"] < present.step] if len(rows) else rows
             rows = tables.join(table, [earlier, latest])
-        return _since_look_before(rows) if table == "histograms" else rows
+        return _since_previous(rows) if table == "histograms" else rows
 
     def news(self, look: Look) -> dict[str, Rows]:
-        """The look's rows, with histograms of the draws since the look before.
+        """The snapshot's rows, with histograms of the draws since the snapshot before.
 
-        The groups' rows are the totals of both looks.
+        The groups' rows are the totals of both snapshots.
         """
         news = {table: rows for table, rows in look.rows.items() if table not in _RUNNING}
         if look.step > self.looked_at and "groups" in look.rows:
             news["groups"] = tables.join("groups", [self.latest_groups, look.rows["groups"]])
         if look.step > self.looked_at and "histograms" in look.rows:
             both = [*total_bins(self.looked_at, self.totals), look.rows["histograms"]]
-            rows = _since_look_before(tables.join("histograms", both))
+            rows = _since_previous(tables.join("histograms", both))
             news["histograms"] = rows[rows["step"] == look.step]
         return news
 
@@ -127,7 +129,7 @@ def _bins(step: int, quantity: str, edges: Floats, counts: NDArray[Any]) -> Rows
 
 
 def priority_bins(step: int, priorities: Floats) -> Rows:
-    """Log bins on one grid for every look and run. Zeros have the bin from 0 to 0."""
+    """Log bins on one grid for every snapshot and run. Zeros have the bin from 0 to 0."""
     positive = priorities[priorities > 0]
     bins = np.floor(np.log10(positive) * BINS_PER_DECADE).astype(np.int64)
     first = bins.min() if len(bins) else 0
@@ -143,8 +145,8 @@ def total_bins(step: int, totals: dict[str, Floats]) -> list[Rows]:
 
 def _consecutive_ages(batches: Rows) -> Floats:
     """Uniform draws by age bin, from buffers that hold every age below their size once."""
-    distinct, place = np.unique(batches["size"], return_inverse=True)
-    each_item = np.bincount(place, batches["batch_size"]) / distinct
+    distinct, index = np.unique(batches["size"], return_inverse=True)
+    each_item = np.bincount(index, batches["batch_size"]) / distinct
     used = AGE_EDGES[: np.searchsorted(AGE_EDGES, distinct.max(initial=0)) + 1]
     below = (np.minimum(used[:, None], distinct) * each_item).sum(axis=1)
     counts = np.zeros(len(AGE_EDGES) - 1)
@@ -164,14 +166,14 @@ def age_shares(ages: NDArray[np.int64], count: int, size: int) -> Floats:
     return np.array([np.diff(below) / below[-1], np.diff(consecutive) / size])
 
 
-def _since_look_before(rows: Rows) -> Rows:
+def _since_previous(rows: Rows) -> Rows:
     """Turn running totals into counts since the step before."""
     parts = [rows[rows["quantity"] == QUANTITIES.index("priority")]]
     for quantity, edges in RUNNING_EDGES.items():
         chosen = rows[rows["quantity"] == QUANTITIES.index(quantity)]
-        steps, place = np.unique(chosen["step"], return_inverse=True)
+        steps, index = np.unique(chosen["step"], return_inverse=True)
         totals = np.zeros((len(steps) + 1, len(edges) - 1))
-        totals[place + 1, np.searchsorted(edges, chosen["low"])] = chosen["count"]
+        totals[index + 1, np.searchsorted(edges, chosen["low"])] = chosen["count"]
         for step, counts in zip(steps, np.diff(totals, axis=0), strict=True):
             parts.append(_bins(step, quantity, edges, counts))
     joined = tables.join("histograms", parts)

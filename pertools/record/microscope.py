@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.record import tables
-from pertools.record.looks import normalized
+from pertools.record.snapshots import normalized
 from pertools.record.tables import Columns, Floats, Rows
 from pertools.sampling import Sampler
 from pertools.schemes import Scheme
-from pertools.schemes.base import declared_signals, fade_of
+from pertools.schemes.base import declared_signals
 from pertools.support.arrays import to_numpy
 
 BETAS = np.arange(11) / 10
@@ -31,8 +31,8 @@ def even_sample(items: Columns, at_most: int) -> Columns:
     # data (vector environments, episodes of one length), so the golden ratio moves the offset.
     bounds = np.arange(at_most + 1) * count // at_most
     offsets = np.arange(at_most) * 0.6180339887498949 % 1
-    places = bounds[:-1] + (offsets * np.diff(bounds)).astype(np.int64)
-    return {name: column[places] for name, column in items.items()}
+    indices = bounds[:-1] + (offsets * np.diff(bounds)).astype(np.int64)
+    return {name: column[indices] for name, column in items.items()}
 
 
 def choose(scheme: Scheme, items: Columns, at_most: int) -> Columns:
@@ -41,7 +41,8 @@ def choose(scheme: Scheme, items: Columns, at_most: int) -> Columns:
     An even sample would miss the few recent items that hold a fading scheme's mass, so half is
     then taken from those. `_even` marks the part that is an even sample of all.
     """
-    count, recent = len(items["id"]), _half_lives(scheme, items) < _RECENT
+    count = len(items["id"])
+    recent = _half_lives(scheme, items) < _RECENT
     if count <= at_most or recent.mean() >= 0.5:
         chosen = dict(even_sample(items, at_most))
         return chosen | {"_share": np.ones(len(chosen["id"])), "_even": chosen["drawable"]}
@@ -59,7 +60,7 @@ def choose(scheme: Scheme, items: Columns, at_most: int) -> Columns:
 
 def _half_lives(scheme: Scheme, items: Columns) -> Floats:
     """How many half-lives each item is older than the youngest."""
-    if (fade := fade_of(scheme)) is None:
+    if (fade := scheme.fade) is None:
         return np.zeros(len(items["id"]))
     ages = items["age" if fade.clock == "add" else "sample_age"]
     return (ages - ages.min()) / fade.half_life
@@ -72,7 +73,7 @@ def measure_errors(true_errors: Callable[[Any], Any], ids: NDArray[np.int64]) ->
     if np.isfinite(errors).all():
         return errors
     # A diverged network is a result. It must not cost the user the other tables.
-    message = "true_errors returned NaN or infinity, so the microscope leaves this look out"
+    message = "true_errors returned NaN or infinity, so the microscope leaves this snapshot out"
     warnings.warn(message, RuntimeWarning, stacklevel=2)
     return None
 
@@ -133,13 +134,13 @@ def refreshed(
     with np.errstate(over="ignore", divide="ignore"):
         mass = np.asarray(scheme.mass(with_priorities(priority)), np.float64)
         mass = np.minimum(mass, np.finfo(np.float64).max)
-        if fade_of(scheme) and mass.any():  # In logarithms, so that no age is too great.
+        if scheme.fade and mass.any():  # In logarithms, so that no age is too great.
             logs = np.log2(mass) - _half_lives(scheme, items)
             mass = 2 ** (logs - logs.max())
     by_mass = normalized(normalized(mass) * share)
     fresh = (1 - plan.uniform) * by_mass + plan.uniform * share / len(priority)
     youngest = items["age"].argmin()
-    # The newest item has a place of its own in each batch. A sample may have missed that item.
+    # The newest item is in every batch. A sample may have missed that item.
     if plan.newest and items["probability"][youngest] * batch_size > 1 - 1e-9:
         fresh *= (batch_size - 1) * len(fresh) / size
         fresh[youngest] += share[youngest]
@@ -160,7 +161,8 @@ def weighted_estimate(
     the normalisation. The `scale` columns are the mean weights that normalisation leaves. Each
     value stands for `share` items, against the mean, and has the `probability` of all of them.
     """
-    count, largest = len(values), values.max()
+    count = len(values)
+    largest = values.max()
     values = values / largest if largest else values
     order = np.argsort(-probability / share)[: np.count_nonzero(probability)]
     chance, value, each = probability[order], values[order], (probability / share)[order]
@@ -201,12 +203,17 @@ def _inverse_batch_maximum(chance: Floats, weights: Floats, batch_size: int) -> 
 
 
 def examine(sampler: Sampler, items: Columns, errors: Floats, batch_size: int) -> dict[str, Rows]:
-    """One look's rows of the `staleness`, `bias` and `errors` tables."""
-    scheme, step, size, beta = sampler.active_scheme, sampler.steps, sampler.drawable, sampler.beta
-    share, even = items["_share"], items["_even"]
+    """One snapshot's rows of the `staleness`, `bias` and `errors` tables."""
+    scheme = sampler.active_scheme
+    step = sampler.steps
+    size = sampler.drawable
+    beta = sampler.beta
+    share = items["_share"]
+    even = items["_even"]
     probability = normalized(items["probability"] * share)
     fresh_priority, fresh = refreshed(scheme, items, errors, step, size, batch_size)
-    sizes, since = np.abs(errors), items["since_update"][even]
+    sizes = np.abs(errors)
+    since = items["since_update"][even]
     betas = np.append(BETAS, beta)
     by_beta = weighted_estimate(probability, sizes, betas, batch_size, scheme.normalize, share)
     staleness = {

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from pertools.record import groups, looks, microscope, tables
+from pertools.record import groups, microscope, snapshots, tables
 from pertools.record.groups import By, Grouping
 from pertools.record.history import History, Look
 from pertools.record.stream import Stream
@@ -41,7 +41,7 @@ _PROGRESS = (
 
 
 class Snapshot(NamedTuple):
-    """All that the tables need of the buffer at one moment."""
+    """All that the tables need once the buffer is gone. Pickles name this class."""
 
     look: Look | None = None
     items: Rows = tables.empty("items")
@@ -52,7 +52,7 @@ class Snapshot(NamedTuple):
 class Recorder:
     """Watches a buffer's draws without changing them, in bounded memory.
 
-    It takes a look at the whole buffer now and then, and each table over time ends with a look at
+    It takes a snapshot of the whole buffer now and then, and each table over time ends with one of
     the present. The tables still read after the buffer has been dropped.
 
     Args:
@@ -61,18 +61,18 @@ class Recorder:
         by: What `groups()` groups the items by: names of scalar fields, such as
             `["task", "terminated"]` or `"info.level"`, or a dict that gives names to functions
             which take a batch's data and return a label a row. Each may have 256 labels.
-        tensorboard: A folder, or your `SummaryWriter`, that gets each look's scalars and
+        tensorboard: A folder, or your `SummaryWriter`, that gets each snapshot's scalars and
             histograms. A folder needs the `tensorboard` extra.
-        callback: Called as `callback(step, scalars)` after each look at the buffer.
+        callback: Called as `callback(step, scalars)` after each snapshot of the buffer.
         folder: A new or empty folder, to which every row is streamed. See `record.load`.
-        every: Sample calls between looks. By default this grows with the buffer and the run.
-        exact: If False, a look during the run estimates a buffer of more than 2^17 items from an
-            even sample, which is quicker. Default True.
+        every: Sample calls between snapshots. By default this grows with the buffer and the run.
+        exact: If False, a snapshot during the run estimates a buffer of more than 2^17 items from
+            an even sample, which is quicker. Default True.
         max_batches: Rows of `batches()`, past which every other one is dropped. Default 200,000.
-        max_looks: Likewise, the looks in `distribution()`, `staleness()` and `groups()`.
+        max_looks: Likewise, the snapshots in `distribution()`, `staleness()` and `groups()`.
             Default 1,000.
-        max_histograms: Likewise, the looks in `histograms()` and `bias()`. Default 32.
-        microscope_items: The most items whose true errors one look asks for. Default 4,096.
+        max_histograms: Likewise, the snapshots in `histograms()` and `bias()`. Default 32.
+        microscope_items: The most items whose true errors one snapshot asks for. Default 4,096.
 
     >>> import pertools as pt
     >>> recorder = pt.Recorder()
@@ -108,16 +108,19 @@ class Recorder:
         }
         self._history = History(**self._limits, every=self._every or 1)
         self.due = 0  # the sampler calls `observe` once it has made this many sample calls
-        self.waiting = False  # a look is due, and waits for the update that follows its draw
-        self._updates = False  # whether the loop calls `update` between looks
+        self.waiting = False  # a snapshot is due, and waits for the update that follows its draw
+        self._updates = False  # whether the loop calls `update` between snapshots
         self._added_at_update: int | None = None
         self._most_between_updates = 0  # adds
-        self._next_look, self._observed, self._batch_size = 0, 0, 1
+        self._next_look = 0
+        self._observed = 0
+        self._batch_size = 1
         self._start: int | None = None
         self._taken = tables.empty("batches")  # out of the tap, not yet in the history
         self._identity: str | None = None
         self._before: dict[str, Any] = {}  # what the tap had counted when this recorder came
-        self._last_snapshot, self._detached = Snapshot(), False
+        self._last_snapshot = Snapshot()
+        self._detached = False
         self._sampler: Callable[[], Any] = lambda: None  # weak, so that a buffer can be freed
         self._tap: Any = None
         self._reader: Any = None
@@ -161,7 +164,8 @@ class Recorder:
         for grouping in self._groupings:
             grouping.source = sources.pop(grouping.name, grouping.source)
         self._groupings += [Grouping(name, source) for name, source in sources.items()]
-        self._board, self.wants_batches = board, bool(self._groupings)
+        self._board = board
+        self.wants_batches = bool(self._groupings)
 
     # The tables
 
@@ -170,11 +174,11 @@ class Recorder:
         return self._read("batches")[0]
 
     def distribution(self) -> "DataFrame":
-        """A row per look: entropy, effective sample size, Gini, top 1%, never replayed, age."""
+        """A row per snapshot: entropy, effective sample size, Gini, top 1%, never replayed, age."""
         return self._read("distribution")[0]
 
     def histograms(self) -> "DataFrame":
-        """A row per look, quantity and bin: stored priorities, drawn weights and drawn ages."""
+        """A row per snapshot, quantity and bin: stored priorities, drawn weights and drawn ages."""
         return self._read("histograms")[0]
 
     def items(self) -> "DataFrame":
@@ -182,10 +186,10 @@ class Recorder:
         return self._read("items")[0]
 
     def groups(self) -> "DataFrame":
-        """A row per look, `by` and `group`: its share of the items and of the draws. Needs `by`.
+        """A row per snapshot, `by` and `group`: its share of items and of draws. Needs `by`.
 
         `stored` is the group's share of the stored items. `draws` is its exact count of draws since
-        the look before, evicted items included; `drawn` is its share of those draws, and
+        the snapshot before, evicted items included; `drawn` is its share of those draws, and
         `weight_mean` their mean weight.
 
         >>> import pertools as pt
@@ -209,7 +213,7 @@ class Recorder:
         return self._read("lorenz")[0]
 
     def staleness(self) -> "DataFrame":
-        """A row per look: stored priorities against true errors. Needs `true_errors`."""
+        """A row per snapshot: stored priorities against true errors. Needs `true_errors`."""
         return self._read("staleness")[0]
 
     def errors(self) -> "DataFrame":
@@ -217,11 +221,11 @@ class Recorder:
         return self._read("errors")[0]
 
     def bias(self) -> "DataFrame":
-        """A row per look and β: the estimate's bias, variance and scale. Needs `true_errors`."""
+        """A row per snapshot and β: bias, variance and scale. Needs `true_errors`."""
         return self._read("bias")[0]
 
     def tables(self) -> "dict[str, DataFrame]":
-        """Every table by name, from one look at the present state."""
+        """Every table by name, from one snapshot of the present state."""
         absent = [] if self._groupings else ["groups"]
         absent += [] if self._has_microscope() else MICROSCOPE_TABLES
         names = [name for name in LAYOUTS if name not in absent]
@@ -241,7 +245,7 @@ class Recorder:
         return run_report(self.tables(), path, title=title, subtitle=subtitle)
 
     def flush(self) -> None:
-        """Bring `folder` and `tensorboard` up to the present, from the last look."""
+        """Bring `folder` and `tensorboard` up to the present, from the last snapshot."""
         if self._stream is None and self._board is None:
             raise ValueError("there is nowhere to flush to: use Recorder(folder=...)")
         with self._locked() as sampler:
@@ -283,8 +287,10 @@ class Recorder:
             raise ValueError("this Recorder already watches a buffer: give each its own")
         if fetch is None and any(isinstance(g.source, str) for g in self._groupings):
             raise ValueError(groups.NO_FIELDS)
-        self._sampler, self._itself = weakref.ref(sampler), weakref.ref(self)
-        self._reader, self._tap = groups.ItemReader(fetch, sampler.slot_mask), sampler.watch()
+        self._sampler = weakref.ref(sampler)
+        self._itself = weakref.ref(self)
+        self._reader = groups.ItemReader(fetch, sampler.slot_mask)
+        self._tap = sampler.watch()
         if self._start is None:
             self._start = self._observed = sampler.steps
             self._tap.every = 1
@@ -293,37 +299,47 @@ class Recorder:
             self._plan(sampler, sampler.steps + 1 if self._every is None else None)
 
     def detach(self, sampler: Sampler) -> None:
-        """Called when the `sampler` is dropped or its buffer closed: keep a last look at it."""
+        """Called when the `sampler` is dropped or its buffer closed: keep a last snapshot of it."""
         # The collector has cleared `_itself` if this recorder is garbage too: no one will read it.
         if self._tap is None or self._itself() is None or sys.is_finalizing():
             return
-        self._detached, self._sampler = True, lambda: sampler  # Its weak reference may be cleared.
+        self._detached = True
+        self._sampler = lambda: sampler  # Its weak reference may be cleared.
         try:
             with sampler.lock:
                 self._last_snapshot = self._snapshot(self._look())
         except Exception as error:  # There is no caller to raise it to.
             self._last_snapshot = self._snapshot(self._look(["distribution"]))
-            message = f"the last look at a dropped buffer has no microscope or groups: {error!r}"
+            message = (
+                f"the last snapshot of a dropped buffer has no microscope or groups: {error!r}"
+            )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         finally:
-            self._sampler, self._reader, self._tap = lambda: None, None, None
+            self._sampler = lambda: None
+            self._reader = None
+            self._tap = None
 
     def observe(self) -> None:
         """Called by the sampler after the draw that reaches `due`, and before one if `waiting`."""
         sampler = self._sampler()
-        step, size = sampler.steps, len(sampler)
+        step = sampler.steps
+        size = len(sampler)
         wanted = step >= self._next_look
         if wanted and self._updates and not self.waiting:
             self.waiting = True
             return
         if self.waiting:  # If an update ended the wait, `observe_update` says so afterwards.
             self.waiting = self._updates = False
-        # A look after the very first call shows where the run began, if it is a cheap one.
-        costly_start = self._every is None and step - 1 == self._start and size > looks.EXACT_ITEMS
+        # A snapshot after the very first call shows where the run began, if it is a cheap one.
+        costly_start = (
+            self._every is None and step - 1 == self._start and size > snapshots.EXACT_ITEMS
+        )
         self._plan(sampler, None if wanted else self._next_look)
         self._take()
         look = self._look(last=False) if wanted and not costly_start else None
-        batches, self._taken, self._observed = self._taken, tables.empty("batches"), step
+        batches = self._taken
+        self._taken = tables.empty("batches")
+        self._observed = step
         self._history.add_batches(batches)
         try:
             scalars = self._publish(batches, look, final=True)
@@ -346,7 +362,8 @@ class Recorder:
 
     def observe_update(self, added: int) -> None:
         """Called by the sampler after each update, with the number of items `added` so far."""
-        before, self._added_at_update = self._added_at_update, added
+        before = self._added_at_update
+        self._added_at_update = added
         if before is not None and added - before > self._most_between_updates:
             self._most_between_updates = added - before
         if self.waiting:
@@ -355,11 +372,11 @@ class Recorder:
 
     def _plan(self, sampler: Sampler, next_look: int | None) -> None:
         step = sampler.steps
-        gap = self._every or looks.spacing(step - (self._start or 0), len(sampler))
+        gap = self._every or snapshots.spacing(step - (self._start or 0), len(sampler))
         self._next_look = next_look or (step // gap + 1) * gap
         self.due = min(self._next_look, (step // self._tap.ROWS + 1) * self._tap.ROWS)
 
-    # Looking at the buffer
+    # Taking snapshots
 
     def _take(self) -> None:
         """Move the rows of the latest batches out of the tap."""
@@ -381,26 +398,29 @@ class Recorder:
         if (sampler := self._sampler()) is None:
             return self._last_snapshot.look
         self._take()
-        items, rows = looks.stored_items(sampler, exact=last or self._exact), {}
+        items = snapshots.stored_items(sampler, exact=last or self._exact)
+        rows = {}
         if "groups" in wanted and self._groupings:
             arguments = sampler.steps, self._reader, items["id"]
-            parts = (g.totals(place, *arguments) for place, g in enumerate(self._groupings))
+            parts = (g.totals(index, *arguments) for index, g in enumerate(self._groupings))
             rows["groups"] = tables.join("groups", parts)
-        items = looks.drawable_items(items)
+        items = snapshots.drawable_items(items)
         if not len(items["id"]):
             history = self._history
             return Look(sampler.steps, rows, history.totals, history.age_shares) if rows else None
         drawn = {name: now - self._before[name] for name, now in self._counts_of_tap().items()}
-        look = looks.describe(sampler, items, drawn, self._history, self._taken)
+        look = snapshots.describe(sampler, items, drawn, self._history, self._taken)
         look.rows.update(rows)
         if last or self._stream:
-            look.rows["lorenz"] = looks.lorenz(items)
+            look.rows["lorenz"] = snapshots.lorenz(items)
         share_seen = len(items["id"]) / sampler.drawable
-        # Looks follow an update, so a last row with the next round's items would not compare.
+        # Snapshots follow an update, so a last row with the next round's items would not compare.
         since_update = sampler.added - (self._added_at_update or 0)
         if self._updates and since_update <= self._most_between_updates:
-            items = looks.without_newest(sampler, items, since_update)
-        look.rows["distribution"] = looks.distribution(items, look.step, len(sampler), share_seen)
+            items = snapshots.without_newest(sampler, items, since_update)
+        look.rows["distribution"] = snapshots.distribution(
+            items, look.step, len(sampler), share_seen
+        )
         true_errors = self._true_errors
         if true_errors is not None and any(name in wanted for name in MICROSCOPE_TABLES):
             items = microscope.choose(sampler.active_scheme, items, self._microscope_items)
@@ -432,7 +452,7 @@ class Recorder:
         if self._stream is not None:
             now = self._snapshot(look)
             self._stream.write(news | {"items": now.items}, now.scheme, final=final)
-        scalars = looks.scalars_of(news)
+        scalars = snapshots.scalars_of(news)
         if self._board is not None and look and "histograms" in news:
             self._board.write(look.step, scalars, news["histograms"])
         return scalars
@@ -472,7 +492,7 @@ class Recorder:
         return recorder
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copied buffer attaches its copy again. One copied alone keeps its last look."""
+        """A copied buffer attaches its copy again. One copied alone keeps its last snapshot."""
         with self._locked():
             snapshot = self._snapshot(self._look(_WITHOUT_MICROSCOPE))
             kept = {name: value for name, value in vars(self).items() if name not in _LINKS}
@@ -483,5 +503,6 @@ class Recorder:
         vars(self).update({name: value for name, value in saved.items() if name not in _LINKS})
         if "_parting" in saved:
             self._last_snapshot = Snapshot(*vars(self).pop("_parting"))
-        every, most = self._every or 1, self._limits["max_looks"]
+        every = self._every or 1
+        most = self._limits["max_looks"]
         self._history.series.setdefault("groups", tables.Thinned("groups", most, every))

@@ -146,7 +146,7 @@ def load(folder: str | os.PathLike[str]) -> "dict[str, pd.DataFrame]":
             continue
         parts = parts or [tables.to_frame(tables.empty(table), None)]
         if len(parts) > 1 and table != "batches":
-            # A flush straight after a look describes the same step again, and wins.
+            # A flush straight after a snapshot describes the same step again, and wins.
             parts[-2] = parts[-2][parts[-2]["step"] < parts[-1]["step"].iloc[0]]
         loaded[table] = pd.concat(parts, ignore_index=True)
         loaded[table].attrs["scheme"] = scheme

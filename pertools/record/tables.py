@@ -110,7 +110,9 @@ class Thinned:
     """
 
     def __init__(self, table: str, limit: int, stride: int = 1) -> None:
-        self.table, self.limit, self.stride = table, limit, stride
+        self.table = table
+        self.limit = limit
+        self.stride = stride
         self._parts: list[Rows] = []
         self._steps = 0
 
@@ -124,7 +126,8 @@ class Thinned:
         self._steps += 1 + int(np.count_nonzero(np.diff(rows["step"])))
         if self._steps > self.limit:
             kept = self.rows()
-            self._parts, self._steps = [], 0
+            self._parts = []
+            self._steps = 0
             self.stride *= 2
             self.append(kept)
 
@@ -134,7 +137,8 @@ class Thinned:
     def plus(self, rows: Rows) -> Rows:
         """The table as it would be after `append(rows)`."""
         twin = Thinned(self.table, self.limit, self.stride)
-        twin._parts, twin._steps = list(self._parts), self._steps
+        twin._parts = list(self._parts)
+        twin._steps = self._steps
         twin.append(rows)
         return twin.rows()
 

@@ -1,4 +1,4 @@
-"""Frozen values that say what law to follow. They hold no state and run no kernel."""
+"""Frozen values that define a sampling distribution. They hold no state and run no kernel."""
 
 from pertools.schemes.base import BatchPlan, Items, LearnerLoss, Scheme
 from pertools.schemes.keywords import Fade, Linear, Schedule, ShareOfTotal, UntilFull

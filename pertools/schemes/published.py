@@ -11,7 +11,8 @@ from pertools.schemes.standard import Uniform
 from pertools.support.checks import real_number, whole_number
 
 # Curious Replay's mass for a new item. Below MIN_ALPHA, no float is a priority large enough.
-NEW_MASS, MIN_ALPHA = 1e5, 0.02
+NEW_MASS = 1e5
+MIN_ALPHA = 0.02
 _CURIOUS_INITIAL = DefaultPriority(9e4 ** (1 / 0.7))
 
 

@@ -38,7 +38,7 @@ def assemble(folder: Path, meta: Meta) -> Meta:
     if tuned:
         chosen = {repr(point["columns"]) for point in meta["points"]}
         is_chosen = [repr(point["columns"]) in chosen for point in tuning["points"]]
-        marks = pa.array([is_chosen[index] for index, _ in tuned.places], pa.bool_())
+        marks = pa.array([is_chosen[index] for index, _ in tuned.run_ids], pa.bool_())
         tried = _table(tuned.rows, RUN_COLUMNS).drop_columns(["ess_fraction", "weight_mean"])
         whole["tuning"] = tuned, tried.add_column(3, "chosen", marks)
     # Named before they exist, so that a kill in between leaves no table that nobody would clear.
@@ -47,18 +47,18 @@ def assemble(folder: Path, meta: Meta) -> Meta:
     with ExitStack() as stack:
         for name, (survey, table) in whole.items():
             writer = _TableWriter(stack, folder / f"{name}.parquet", table.schema, survey.settings)
-            writer.add(table, np.array(survey.places, dtype=np.int64).reshape(-1, 2))
+            writer.add(table, np.array(survey.run_ids, dtype=np.int64).reshape(-1, 2))
         writers = {
             name: _TableWriter(stack, folder / f"{name}.parquet", schema, scored.settings)
             for name, schema in scored.schemas.items()
         }
         described = set()
-        for place, outcome in _stored(folder, meta):
+        for run_id, outcome in _stored(folder, meta):
             for name, table in outcome.tables.items():
-                if name in ONCE_AN_ARM and (name, place[0]) in described:
+                if name in ONCE_AN_ARM and (name, run_id[0]) in described:
                     continue
-                described.add((name, place[0]))
-                writers[name].add(table, np.broadcast_to(place, (len(table), 2)))
+                described.add((name, run_id[0]))
+                writers[name].add(table, np.broadcast_to(run_id, (len(table), 2)))
 
     listed = {package: ", ".join(sorted(found)) for package, found in scored.versions.items()}
     meta = {**meta, "finished": len(runs), "versions": listed}
@@ -72,13 +72,15 @@ class _Survey:
     def __init__(self, folder: Path, plan: Meta) -> None:
         columns = [point["columns"] for point in plan["points"]]
         self.settings = _table(columns, ["arm"])
-        self.places, self.rows, self.timings = [], [], []
+        self.run_ids = []
+        self.rows = []
+        self.timings = []
         self.versions: dict[str, set[str]] = defaultdict(set)
         self.schemas: dict[str, pa.Schema] = {}
         self.failures: dict[str, str] = {}
         taken = {*self.settings.column_names, "seed", "task", "normalized", "chosen"}
         for (index, seed), outcome in _stored(folder, plan):
-            self.places.append((index, seed))
+            self.run_ids.append((index, seed))
             self.rows.append(_apart(outcome.row, taken))
             self.timings.append(outcome.timings)
             if outcome.traceback:
@@ -94,7 +96,7 @@ class _Survey:
 def _normalized(runs: pa.Table, survey: _Survey, meta: Meta) -> pa.Array:
     from pertools.study.statistics import normalize  # Workers need no Matplotlib.
 
-    tasks = [meta["points"][index]["columns"]["task"] for index, _ in survey.places]
+    tasks = [meta["points"][index]["columns"]["task"] for index, _ in survey.run_ids]
     scores = runs.select(["score", "status"]).to_pandas().assign(seed=0, task=tasks)
     scaled = normalize(scores, meta["tasks"], higher_is_better=meta["higher_is_better"])
     return pa.array(scaled.to_numpy(), from_pandas=True)
@@ -135,19 +137,20 @@ class _TableWriter:
 
     def __init__(self, stack: ExitStack, path: Path, schema: pa.Schema, settings: pa.Table) -> None:
         names = [f"{n}_setting" if n in schema.names else n for n in settings.column_names]
-        self.schema, self.settings = schema, settings.rename_columns(names)
+        self.schema = schema
+        self.settings = settings.rename_columns(names)
         self.tables: list[pa.Table] = []
-        self.places: list[Any] = []
+        self.run_ids: list[Any] = []
         self.rows = 0
         empty = self._labelled(schema.empty_table(), np.empty((0, 2), dtype=np.int64))
         file = stack.enter_context(atomic_write(path, durable=False))
         self.file = stack.enter_context(pq.ParquetWriter(file, empty.schema, compression="zstd"))
         stack.callback(self._flush)
 
-    def add(self, table: pa.Table, places: Any) -> None:
-        """`places` has each row's arm (by position) and seed."""
+    def add(self, table: pa.Table, run_ids: Any) -> None:
+        """`run_ids` has each row's arm (by position) and seed."""
         self.tables.append(table)
-        self.places.append(places)
+        self.run_ids.append(run_ids)
         self.rows += len(table)
         if self.rows >= ROWS_A_WRITE or len(self.tables) >= RUNS_A_WRITE:
             self._flush()
@@ -156,11 +159,13 @@ class _TableWriter:
         if self.rows:
             parts = [self.schema.empty_table(), *self.tables]
             joined = pa.concat_tables(parts, promote_options="permissive")
-            self.file.write_table(self._labelled(joined, np.concatenate(self.places)))
-        self.tables, self.places, self.rows = [], [], 0
+            self.file.write_table(self._labelled(joined, np.concatenate(self.run_ids)))
+        self.tables = []
+        self.run_ids = []
+        self.rows = 0
 
-    def _labelled(self, table: pa.Table, places: Any) -> pa.Table:
-        settings = self.settings.take(places[:, 0])
+    def _labelled(self, table: pa.Table, run_ids: Any) -> pa.Table:
+        settings = self.settings.take(run_ids[:, 0])
         own = {name: table[name] for name in self.schema.names}
         rest = {name: settings[name] for name in settings.column_names[1:]}
-        return pa.table({"arm": settings["arm"], "seed": places[:, 1], **own, **rest})
+        return pa.table({"arm": settings["arm"], "seed": run_ids[:, 1], **own, **rest})

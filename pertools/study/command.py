@@ -70,7 +70,8 @@ def _labelled(results: Results) -> pd.DataFrame:
 
 
 def _print_scores(results: Results) -> None:
-    meta, runs = results.meta, _labelled(results)
+    meta = results.meta
+    runs = _labelled(results)
     better = "higher" if meta["higher_is_better"] else "lower"
     print(f"{meta['name']}: {len(runs):,} runs")
     print(f"{meta['score_label']}, median [quartiles]; {better} is better")

@@ -44,9 +44,9 @@ def to_csv(table: pd.DataFrame, path: str | os.PathLike[str]) -> Path:
         path: The file to write.
     """
     safe = _flat(table).rename(columns=_inert)
-    for place, kind in enumerate(safe.dtypes):
+    for index, kind in enumerate(safe.dtypes):
         if not pd.api.types.is_numeric_dtype(kind):
-            safe.isetitem(place, safe.iloc[:, place].astype(object).map(_inert))
+            safe.isetitem(index, safe.iloc[:, index].astype(object).map(_inert))
     safe.to_csv(path, index=False, encoding="utf-8", lineterminator="\n")
     return Path(path)
 

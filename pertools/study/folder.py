@@ -74,7 +74,7 @@ def run_path(folder: Path, key: str, seed: int) -> Path:
 
 
 def check_ours(folder: Path) -> None:
-    """Refuse a place that holds anything but a study's results."""
+    """Refuse a folder that holds anything but a study's results."""
     if read_meta(folder) is None:
         check_free_folder(folder, "results", ours=rf"{re.escape(LOCK)}|\.?{META}\..*partial")
 
@@ -102,7 +102,7 @@ def clear_derived(folder: Path, meta: Meta) -> None:
 
 
 def written_times(folder: Path) -> dict[str, int]:
-    """When each file was written, in the places that tables and reports go."""
+    """When each file was written, in the folders that hold tables and reports."""
     files = (file for pattern in ("*", "figures/*", "tables/*") for file in folder.glob(pattern))
     return {f.relative_to(folder).as_posix(): f.stat().st_mtime_ns for f in files if f.is_file()}
 

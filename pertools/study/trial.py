@@ -1,4 +1,4 @@
-"""What a workload is handed for one run: a seed, a buffer on request, and a place for its curve."""
+"""What a workload is handed for one run: a seed, a buffer on request, and a log for its curve."""
 
 import weakref
 from collections.abc import Callable
@@ -135,13 +135,14 @@ class Trial:
             capacity: The most items, unless the study sets its own.
             true_errors: Given stored items, returns their present errors. The microscope and
                 `refresh_every` need it.
-            every: Sample calls between the recorder's looks, unless the study sets its own.
+            every: Sample calls between the recorder's snapshots, unless the study sets its own.
             min_size: Items needed before the first batch, if that is more than the study's.
             by: Fields or functions to group the draws by, as for `Recorder`, unless the study
                 names its own.
             **options: Further keywords of `ReplayBuffer`, such as `storage`.
         """
-        settings, watching = self._buffer_settings, self._recorder_settings
+        settings = self._buffer_settings
+        watching = self._recorder_settings
         capacity = settings.capacity or capacity
         if self._buffer is not None:
             raise ValueError("a run has one buffer: call trial.buffer() once")
@@ -175,7 +176,10 @@ class Trial:
 
     def release(self) -> Callable[[], object] | None:
         """Called after the run: let go of its buffer, and return a weak reference to that."""
-        buffer, self._buffer, self.recorder, self.tables = self._buffer, None, None, {}
+        buffer = self._buffer
+        self._buffer = None
+        self.recorder = None
+        self.tables = {}
         return None if buffer is None else weakref.ref(buffer)
 
     def log(self, step: float, value: float) -> None:

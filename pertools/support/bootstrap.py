@@ -18,8 +18,8 @@ def iqm(values: Floats) -> Floats:
     """
     ordered = np.sort(values, axis=-1)
     count = np.count_nonzero(~np.isnan(ordered), axis=-1)[..., None]
-    place = np.arange(ordered.shape[-1])
-    middle = (place >= count // 4) & (place < count - count // 4)
+    rank = np.arange(ordered.shape[-1])
+    middle = (rank >= count // 4) & (rank < count - count // 4)
     with np.errstate(invalid="ignore"):
         return np.where(middle, ordered, 0).sum(axis=-1) / middle.sum(axis=-1)
 

@@ -174,7 +174,8 @@ def _parse(path: Path, data: bytes, separator: str, width: int, first_line: int)
         table = pd.concat([table, others]).sort_index().astype(_TEXT).fillna("")
     table.index += first_line
     if b'"' in data:  # A quoted cell may hold line ends.
-        table.index += sum(table[at].str.count("\n").shift(fill_value=0) for at in table).cumsum()
+        ends = np.sum([table[at].str.count("\n").to_numpy(int) for at in table], axis=0)
+        table.index += ends.cumsum() - ends
     if any(table.iloc[-1]):
         raise ValueError(f"{path}, line {table.index[-1]}: a quotation mark is not closed")
     if long := [(at, row) for at, row in rows.items() if len(row) > width]:

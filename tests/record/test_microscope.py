@@ -6,8 +6,8 @@ import pytest
 from scipy import stats
 
 import pertools as pt
-from pertools.record.looks import EXACT_ITEMS
 from pertools.record.microscope import weighted_estimate
+from pertools.record.snapshots import EXACT_ITEMS
 
 SCHEMES = [
     pt.Proportional(alpha=0.8, clip=2),

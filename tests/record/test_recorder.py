@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 
 import pertools as pt
-from pertools.record.looks import EXACT_ITEMS
+from pertools.record.snapshots import EXACT_ITEMS
 
 
 def assert_same_tables(first, second):

@@ -152,7 +152,7 @@ def test_an_own_function_gets_its_settings_a_buffer_and_seeded_globals(tmp_path)
     assert (row.score, row.held, row.gain, row.gain_returned) == (2, 10, 2, 7)
     assert row.luck == random.Random(4).random()
     assert random.getstate() == before
-    assert results.table("curves").step.tolist() == list(range(0, 5000, 4))
+    assert results.table("curves").step.tolist() == [*range(0, 5000, 4), 4999]
     with pytest.raises(ValueError, match="did you mean 'steps'"):
         Custom(train, step=3)
     with pytest.raises(ValueError, match="needs a value for steps"):
@@ -367,13 +367,3 @@ def test_a_runs_buffer_in_a_mix_is_recorded_and_refreshed(tmp_path):
     row = one_run(train, pt.Proportional(alpha=1, eps=0), tmp_path, buffer={"refresh_every": 1})
     assert row.score == pytest.approx(0.5 * 0.75)
     assert pt.study.load(tmp_path).table("batches").step.tolist() == [0]
-
-
-def test_a_thinned_curve_keeps_its_last_point(tmp_path):
-    def train(trial):
-        for step in range(5004):
-            trial.log(step, step)
-        return 0
-
-    curves = run(Study(train, ["Uniform"], seeds=1), tmp_path).table("curves")
-    assert curves.step.tolist() == [*range(0, 5004, 4), 5003]

@@ -190,6 +190,6 @@ def _baselines(points: list[Point], baseline: str | None) -> dict[str, str]:
                 tuple(candidate.varied[key] for key in shared): candidate.label
                 for candidate in reversed(candidates)
             }
-        place = tuple(point.varied[key] for key in shared)
-        matched[point.label] = lookups[shared].get(place, candidates[0].label)
+        values = tuple(point.varied[key] for key in shared)
+        matched[point.label] = lookups[shared].get(values, candidates[0].label)
     return matched

@@ -127,7 +127,8 @@ class Task:
         settings = table("a task", given)
         if "name" not in settings:
             raise ValueError(f'the task {settings!r} needs a name, such as name = "CartPole"')
-        name, ends = text("a task's name", settings.pop("name")), settings.pop("range", None)
+        name = text("a task's name", settings.pop("name"))
+        ends = settings.pop("range", None)
         if ends is not None:
             what = f"the range of task {name!r}"
             if not isinstance(ends, list | tuple | np.ndarray) or len(ends) != 2:
@@ -148,7 +149,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Point:
-    """One arm at one place in the grid, on one task: all that a run needs but its seed.
+    """One arm at one point of the grid, on one task: all that a run needs but its seed.
 
     A point that is tuned stands for whichever of its `candidates` is chosen.
     """
@@ -211,7 +212,9 @@ class _Plan:
     def __init__(
         self, arm: Arm, task: Task | None, grid: Grid, tune: Grid, workload: Workload
     ) -> None:
-        self.arm, self.task, self.workload = arm, task, workload
+        self.arm = arm
+        self.task = task
+        self.workload = workload
         self.where = f"arm {arm.name!r}" + (f" on task {task.name!r}" if task else "")
         self.names = {
             "scheme": field_names(arm.kind),
@@ -233,9 +236,10 @@ class _Plan:
                 "its best value, or in the grid to report on every value"
             )
         if task and (both := of_task.keys() & (shared | own_grid | tuned).keys()):
-            place = "[tune]" if min(both) in tuned else "the grid"
-            raise ValueError(f"task {task.name!r} sets {min(both)[1]}, which is also in {place}")
-        self.own, self.fixed = fixed | own_grid, of_task | fixed
+            section = "[tune]" if min(both) in tuned else "the grid"
+            raise ValueError(f"task {task.name!r} sets {min(both)[1]}, which is also in {section}")
+        self.own = fixed | own_grid
+        self.fixed = of_task | fixed
         self.factors = {key: v for key, v in shared.items() if key not in self.own} | own_grid
         self.tuned = {key: values for key, values in tuned.items() if key not in self.own}
         if task and ("workload", "env") in self.factors:
@@ -268,18 +272,22 @@ class _Plan:
         )
 
     def points(self, buffer: BufferSettings) -> Iterator[Point]:
-        for place in _combinations(self.factors):
+        for grid_values in _combinations(self.factors):
             with located(self.where):
-                candidates = [self._point(place, t, buffer) for t in _combinations(self.tuned)]
+                candidates = [
+                    self._point(grid_values, t, buffer) for t in _combinations(self.tuned)
+                ]
             if len({candidate.tuned for candidate in candidates}) < len(candidates):
                 raise ValueError("[tune] lists a value twice")
             yield dataclasses.replace(
                 candidates[0], candidates=tuple(candidates) * bool(self.tuned)
             )
 
-    def _point(self, place: dict[Key, Any], tried: dict[Key, Any], buffer: BufferSettings) -> Point:
+    def _point(
+        self, grid_values: dict[Key, Any], tried: dict[Key, Any], buffer: BufferSettings
+    ) -> Point:
         settings: dict[str, dict[str, Any]] = {owner: {} for owner in OWNERS}
-        for (owner, name), value in (self.fixed | place | tried).items():
+        for (owner, name), value in (self.fixed | grid_values | tried).items():
             settings[owner][name] = value
         scheme = _build_scheme(self.arm.kind, {**self.arm.keywords, **settings["scheme"]})
         workload = self.workload.changed(settings["workload"])
@@ -294,7 +302,7 @@ class _Plan:
         }
         varied, tuned = (
             {(owner, name): _short(resolved[owner].get(name)) for owner, name in keys}
-            for keys in (place, tried)
+            for keys in (grid_values, tried)
         )
         label = " ".join([self.arm.name, *(f"{key[1]}={value}" for key, value in varied.items())])
         task = self.task.name if self.task else None

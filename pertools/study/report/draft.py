@@ -55,8 +55,8 @@ class Draft(Standings):
         best = arms.drop_duplicates("name")["arm"].tolist()
         chosen = list(dict.fromkeys(first + best))[:most]
         rest = [arm for arm in ranked if arm not in chosen]
-        places = np.linspace(len(rest) - 1, 0, min(most - len(chosen), len(rest)))
-        picked = {*chosen, *(rest[round(place)] for place in places)}
+        indices = np.linspace(len(rest) - 1, 0, min(most - len(chosen), len(rest)))
+        picked = {*chosen, *(rest[round(index)] for index in indices)}
         return [arm for arm in self.summary["arm"] if arm in picked]
 
     def say_if_chosen(self, shown: int, what: str) -> None:

@@ -87,8 +87,8 @@ def _effects(draft: Draft) -> None:
     draft.export("effects", table)
     most = max(2, MAX_ROWS // max(table["factor"].nunique(), 1))
     by_factor = table.groupby("factor", sort=False)["effect"]
-    place, size = by_factor.rank(method="first"), by_factor.transform("size")
-    shown = table[(len(table) <= MAX_ROWS) | (place <= most // 2) | (place > size - most // 2)]
+    rank, size = by_factor.rank(method="first"), by_factor.transform("size")
+    shown = table[(len(table) <= MAX_ROWS) | (rank <= most // 2) | (rank > size - most // 2)]
     draft.page.figure(
         "effects", "The effect of each factor",
         "How far each level moves the score, averaged over the other factors: the wider a "

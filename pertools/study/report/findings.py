@@ -180,7 +180,7 @@ def _tuning(standings: Standings) -> Iterator[str]:
     if standings.tuning.empty:
         return
 
-    def places(rows: pd.DataFrame) -> pd.Series:
+    def cases(rows: pd.DataFrame) -> pd.Series:
         return rows["arm"] + (" on " + rows[standings.task].astype(str) if standings.task else "")
 
     seeds = counted(len(standings.meta["tuning"]["seeds"]), "seed")
@@ -189,23 +189,23 @@ def _tuning(standings: Standings) -> Iterator[str]:
         chosen = tried[tried["chosen"]]
         if chosen.empty:
             continue
-        values = _by_value(chosen, name, places(chosen), "case")
+        values = _by_value(chosen, name, cases(chosen), "case")
         untuned = standings.runs["arm"][~standings.runs["arm"].isin(chosen["arm"])].unique()
         lacking = f" It was not tuned for {_named(untuned, 'arm')}." * bool(len(untuned))
         yield f"Tuned on {seeds} that no scored run uses, {name} is {values}.{lacking}"
         sizes = pd.to_numeric(tried[name], errors="coerce")
         if sizes.dtype.kind not in "fiu":
             continue
-        among = sizes.groupby(places(tried))
+        among = sizes.groupby(cases(tried))
         edge = tried["chosen"] & (
             sizes.eq(among.transform("min")) | sizes.eq(among.transform("max"))
         )
         if edge.any():
             yield (
                 f"The tuned {name} is at the edge of its grid, so a better one may lie beyond: "
-                f"{_by_value(tried[edge], name, places(tried[edge]))}."
+                f"{_by_value(tried[edge], name, cases(tried[edge]))}."
             )
     chosen = standings.tuning[standings.tuning["chosen"]]
     troubled = chosen[chosen["failed"] + chosen["unconverged"] > 0]
     if len(troubled):
-        yield f"Every tuning point of {_listed(places(troubled))} had a failed or unconverged run."
+        yield f"Every tuning point of {_listed(cases(troubled))} had a failed or unconverged run."

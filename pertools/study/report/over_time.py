@@ -99,5 +99,5 @@ def _read(
     seeds = sorted(draft.runs["seed"].unique().tolist())[:MAX_SEEDS]
     wanted = [("arm", "in", labels), ("seed", "in", seeds), *filters]
     table = draft.arranged(read_table(draft.folder, name, ["arm", "seed", *columns], wanted))
-    place = table["arm"].map({arm: index for index, arm in enumerate(arms)})
-    return draft.styled(table.iloc[np.lexsort((table["seed"], place))])
+    order = table["arm"].map({arm: index for index, arm in enumerate(arms)})
+    return draft.styled(table.iloc[np.lexsort((table["seed"], order))])

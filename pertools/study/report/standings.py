@@ -44,8 +44,8 @@ class Standings:
     def arranged(self, table: pd.DataFrame) -> pd.DataFrame:
         """A table of the folder with the report's arms, in the study's order."""
         labels = table["arm"].astype(object)
-        place = labels.map({label: index for index, label in enumerate(self.arm_of)})
-        return table.assign(arm=labels.map(self.arm_of)).iloc[np.argsort(place, kind="stable")]
+        order = labels.map({label: index for index, label in enumerate(self.arm_of)})
+        return table.assign(arm=labels.map(self.arm_of)).iloc[np.argsort(order, kind="stable")]
 
     @cached_property
     def ranges(self) -> dict[object, tuple[float, float]]:

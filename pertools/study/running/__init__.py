@@ -161,7 +161,8 @@ def run(
         complete(manifest.candidates, tuning=True)
         scored = _chosen(manifest, folder)
         complete(scored, tuning=False)
-        meta, stored = manifest.meta(scored), read_meta(folder)
+        meta = manifest.meta(scored)
+        stored = read_meta(folder)
         if not (stored and _is_complete(folder, stored, meta)):
             _begin(folder, meta)
             stored = assemble(folder, meta)

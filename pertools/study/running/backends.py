@@ -199,8 +199,10 @@ def _prepare_process() -> None:
     threadpool_limits(1)
     # One worker a machine compiles; the others wait, then load what it cached.
     with suppress(OSError, KeyError, filelock.Timeout):
-        place = f"{getpass.getuser()} {pertools.__file__} {os.environ.get('NUMBA_CACHE_DIR')}"
-        name = f"pertools-{hashlib.sha256(place.encode()).hexdigest()[:16]}.lock"
+        installation = (
+            f"{getpass.getuser()} {pertools.__file__} {os.environ.get('NUMBA_CACHE_DIR')}"
+        )
+        name = f"pertools-{hashlib.sha256(installation.encode()).hexdigest()[:16]}.lock"
         with filelock.FileLock(Path(tempfile.gettempdir(), name), timeout=COMPILE_WAIT_SECONDS):
             warm_up()
     warm_up()

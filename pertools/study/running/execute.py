@@ -102,9 +102,9 @@ def _array(column: Any) -> pa.Array:
 
 def _recorded_means(tables: dict[str, pa.Table]) -> dict[str, float | None]:
     means: dict[str, float | None] = {"ess_fraction": None, "weight_mean": None}
-    if looks := tables.get("distribution"):
-        steps, ess = looks["step"].to_numpy(), looks["ess_fraction"].to_numpy()
-        # Looks are unevenly spaced, so each stands for the steps since the one before.
+    if distribution := tables.get("distribution"):
+        steps, ess = distribution["step"].to_numpy(), distribution["ess_fraction"].to_numpy()
+        # Snapshots are unevenly spaced, so each stands for the steps since the one before.
         spans = np.diff(steps, prepend=0)
         means["ess_fraction"] = float(np.average(ess, weights=spans if spans.any() else None))
     if batches := tables.get("batches"):

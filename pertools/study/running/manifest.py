@@ -93,12 +93,14 @@ class Manifest:
     """A study's keys and columns. The user's code is read now, before any run can change it."""
 
     def __init__(self, study: Study) -> None:
-        self.study, self.code = study, CodeIndex()
+        self.study = study
+        self.code = CodeIndex()
         self.candidates = [candidate for point in study.points for candidate in point.candidates]
         every = [*study.points, *self.candidates]
         settings = [_settings(point) for point in every]
         self._names = _column_names(dict.fromkeys(key for row in settings for key in row))
-        self._scored, self._tuning = {}, {}
+        self._scored = {}
+        self._tuning = {}
         for point, row in zip(every, settings, strict=True):
             self._scored[id(point)] = self._describe(point, row, study.recorder)
             if point.tuned:
@@ -134,7 +136,8 @@ class Manifest:
 
     def meta(self, scored: list[Point]) -> Meta:
         """What `study.json` says before these points are run. While tuning there are none."""
-        study, names = self.study, self._names
+        study = self.study
+        names = self._names
         meta = {
             "format": FORMAT,
             "version": FORMAT_VERSION,

@@ -74,7 +74,9 @@ class QLearner:
 
     def learn(self, data: dict[str, Any], importance: list[float], rate: float) -> list[float]:
         """One step on the weighted batch. Returns the errors from before it."""
-        q, bias, pairs = self.weights, self.bias, data["pair"].tolist()
+        q = self.weights
+        bias = self.bias
+        pairs = data["pair"].tolist()
         errors = [
             reward + discount * (max(q[2 * to], q[2 * to + 1]) + bias) - q[pair] - bias
             for pair, reward, discount, to in zip(
@@ -85,7 +87,9 @@ class QLearner:
                 strict=True,
             )
         ]
-        truth, moved, squares = self.truth, 0.0, 0.0
+        truth = self.truth
+        moved = 0.0
+        squares = 0.0
         for pair, error, weight in zip(pairs, errors, importance, strict=True):
             slope = error if self.kappa is None else min(max(error, -self.kappa), self.kappa)
             change = rate * weight * slope
@@ -168,8 +172,12 @@ class Cliffwalk(Workload):
         buffer.extend({name: column[order] for name, column in transitions(self.states).items()})
 
         cap = self.max_updates or UPDATES_PER_ITEM * max(items, 100)
-        size, rate, tolerance = self.batch_size, self.step_size / self.batch_size, self.tolerance
-        updates, next_point, error = 0, 1, math.inf
+        size = self.batch_size
+        rate = self.step_size / self.batch_size
+        tolerance = self.tolerance
+        updates = 0
+        next_point = 1
+        error = math.inf
         while updates < cap:
             batch = buffer.sample(size)
             errors = learner.learn(batch.data, batch.weights.tolist(), rate)

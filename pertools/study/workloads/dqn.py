@@ -173,9 +173,12 @@ class DQN(Workload):
         every = max(self.steps // self.train_every // 10, 1)
         buffer = trial.buffer(true_errors=agent.errors, every=every)
         starts = max(self.learning_starts, enough_items(trial, self.batch_size))
-        rng, actions, first_action = trial.rng, int(env.action_space.n), int(env.action_space.start)
+        rng = trial.rng
+        actions = int(env.action_space.n)
+        first_action = int(env.action_space.start)
         fall = (1 - self.final_epsilon) / max(self.explore_share * self.steps, 1)
-        episodes, earned = [], 0.0
+        episodes = []
+        earned = 0.0
         # Copied, since an environment may write its next observation into the same array.
         obs = np.array(env.reset(seed=int(rng.integers(2**31)))[0])
 
@@ -197,7 +200,8 @@ class DQN(Workload):
             earned += float(reward)
             if terminated or truncated:
                 episodes.append((step, earned))
-                earned, next_obs = 0.0, env.reset()[0]
+                earned = 0.0
+                next_obs = env.reset()[0]
             obs = np.array(next_obs)
             if step >= starts and step % self.train_every == 0:
                 batch = buffer.sample(self.batch_size)

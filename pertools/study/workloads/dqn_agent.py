@@ -33,7 +33,8 @@ class QNetwork(nn.Module):
             plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, min(3, *sides), 1)]
             for filters, kernel, stride in plan:
                 self.convolutions.append(nn.Conv2d(channels, filters, kernel, stride))
-                channels, sides = filters, [(side - kernel) // stride + 1 for side in sides]
+                channels = filters
+                sides = [(side - kernel) // stride + 1 for side in sides]
             shape = (channels, *sides)
         widths = (int(np.prod(shape)), *hidden, actions)
         self.layers = nn.ModuleList(map(nn.Linear, widths, widths[1:]))
@@ -108,14 +109,19 @@ class DQNAgent:
             torch.default_generator.manual_seed(seed)
             self.online = QNetwork(space, actions, hidden)
         self.target = copy.deepcopy(self.online).requires_grad_(False)
-        parameters, decay, eps = self.online.parameters(), optimizer_decay, optimizer_eps
+        parameters = self.online.parameters()
+        decay = optimizer_decay
+        eps = optimizer_eps
         self.optimizer = (
             torch.optim.Adam(parameters, step_size, (0.9, decay or 0.999), eps, fused=True)
             if optimizer == "adam"
             else CenteredRMSprop(parameters, lr=step_size, decay=decay or 0.95, eps=eps)
         )
-        self.discount, self.double, self.priority = discount, double, priority
-        self.kappa, self.reducible = loss.kappa or 1.0, loss.reducible
+        self.discount = discount
+        self.double = double
+        self.priority = priority
+        self.kappa = loss.kappa or 1.0
+        self.reducible = loss.reducible
 
     def act(self, observation: NDArray[Any]) -> int:
         with torch.no_grad():
@@ -168,7 +174,8 @@ class DQNAgent:
         return self._huber(td_errors) if self.priority == "loss" else td_errors
 
     def _huber(self, errors: Floats) -> Floats:
-        size, kappa = np.abs(errors), self.kappa
+        size = np.abs(errors)
+        kappa = self.kappa
         return np.where(size < kappa, 0.5 * size * size, kappa * (size - 0.5 * kappa))
 
 

@@ -91,7 +91,9 @@ class NoisyChain(Workload):
         return own | buffer_sizes(buffer, item_bytes=ITEM_BYTES, batch_size=self.batch_size)
 
     def run(self, trial: Trial) -> dict[str, Any]:
-        states, size, draw_noise = self.states, self.batch_size, NOISE_SHAPES[self.noise_shape]
+        states = self.states
+        size = self.batch_size
+        draw_noise = NOISE_SHAPES[self.noise_shape]
         truth = self.discount ** np.arange(states - 1, -1, -1.0)
         # The last entry is the terminal state, which stays at 0.
         values = np.zeros(states + 1)
@@ -113,11 +115,13 @@ class NoisyChain(Workload):
 
         stride = max(self.updates // CURVE_POINTS, 1)
         kappa = LearnerLoss.of(trial.scheme).kappa
-        late_errors, noisy_draws = [], 0
+        late_errors = []
+        noisy_draws = 0
         for update in range(1, self.updates + 1):
             add_step(head_start + update - 1)
             batch = buffer.sample(size)
-            state, errors = batch.data["state"], errors_of(batch.data)
+            state = batch.data["state"]
+            errors = errors_of(batch.data)
             if not errors @ errors < DIVERGED * size:
                 return {"score": DIVERGED, "converged": False}
             slopes = errors if kappa is None else errors.clip(-kappa, kappa)

@@ -137,7 +137,8 @@ class SB3(Workload):
     def check(self, scheme: Scheme, buffer: BufferSettings) -> None:
         from gymnasium.spaces import Box, Discrete
 
-        settings, actions = self.settings(), spaces_of(self.env, self.env_options).actions
+        settings = self.settings()
+        actions = spaces_of(self.env, self.env_options).actions
         if not isinstance(actions, Discrete if self.algorithm == "DQN" else Box):
             needed = "discrete" if self.algorithm == "DQN" else "continuous"
             raise ValueError(

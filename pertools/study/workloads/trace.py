@@ -124,7 +124,8 @@ class Trace(Workload):
         return buffer_sizes(buffer, item_bytes=8, batch_size=self.batch_size)
 
     def run(self, trial: Trial) -> dict[str, Any]:
-        errors, stride = self.errors, self.adds_per_batch
+        errors = self.errors
+        stride = self.adds_per_batch
         total = len(errors) * self.passes
         batches = -(-total // stride)
         buffer = trial.buffer(true_errors=lambda data: data["error"], every=max(batches // 25, 1))
@@ -132,7 +133,8 @@ class Trace(Workload):
         sizes = np.abs(errors)
         mean_size = sizes.mean() or 1.0
         replayed = np.zeros(len(errors), dtype=bool)
-        window, overall = _Mean(), _Mean()
+        lifts = np.full(batches, np.nan)  # each batch's mean |δ| over the trace's
+        logged = 0
 
         for step, first in enumerate(range(0, total, stride), 1):
             positions = np.arange(first, min(first + stride, total)) % len(errors)
@@ -143,17 +145,15 @@ class Trace(Workload):
             batch = buffer.sample(self.batch_size)
             buffer.update(batch.ids, batch.data["error"])
             replayed[batch.data["position"]] = True
-            lift = sizes[batch.data["position"]].sum() / (self.batch_size * mean_size)
-            window.add(lift)
-            overall.add(lift)
+            lifts[step - 1] = sizes[batch.data["position"]].mean() / mean_size
             if step % max(batches // CURVE_POINTS, 1) == 0 or step == batches:
-                trial.log(first + len(positions), window.value)
-                window = _Mean()
+                trial.log(first + len(positions), np.nanmean(lifts[logged:step]))
+                logged = step
 
         if "alpha" in keywords(trial.scheme) and self.target_ess:
             trial.tables["alphas"] = lambda: self._alphas(trial.scheme)
         return {
-            "score": overall.value,
+            "score": np.nanmean(lifts),
             "never_replayed": 1 - replayed.mean(),
             "final_ess_fraction": _stored_ess_fraction(buffer),
             "trace_ess_fraction": ess_fraction(errors, trial.scheme),
@@ -229,13 +229,3 @@ def alpha_for_ess(errors: ArrayLike, scheme: Scheme, target: float) -> float:
             return np.nan
         low, high = high, 2 * high
     return float(brentq(excess, low, high, xtol=1e-6))
-
-
-@dataclass
-class _Mean:
-    value: float = 0.0
-    count: int = 0
-
-    def add(self, number: float) -> None:
-        self.count += 1
-        self.value += (number - self.value) / self.count

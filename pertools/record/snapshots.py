@@ -1,4 +1,4 @@
-"""A look at the whole buffer: how often one is taken, what it sees, and what it yields."""
+"""A snapshot of the whole buffer: how often one is taken, what it sees, and what it yields."""
 
 from typing import Any
 
@@ -8,23 +8,23 @@ from pertools.record import tables
 from pertools.record.history import History, Look, age_shares, priority_bins, total_bins
 from pertools.record.tables import Columns, Floats, Rows
 from pertools.sampling import Sampler
-from pertools.schemes.base import fade_of, replaces
+from pertools.schemes.base import replaces
 
-EXACT_ITEMS = 2**17  # looks during a run see every item up to this many ...
-SAMPLED_ITEMS = 2**14  # ... and this many of more
-_FEWEST_IN_EFFECT = 200  # items on which such a sample's row may rest
+EXACT_ITEMS = 2**17  # With exact=False, a snapshot during a run reads up to this many items,
+SAMPLED_ITEMS = 2**14  # and a sample of this many from a larger buffer.
+_FEWEST_IN_EFFECT = 200  # the smallest effective sample size at which that sample is used
 LORENZ_POINTS = np.linspace(0, 1, 101)
 
 
 def spacing(steps: int, size: int) -> int:
-    """Sample calls between looks. A power of two, so that the looks of different runs line up."""
+    """Sample calls between snapshots. A power of two, so that different runs line up."""
     return 1 << (max(8, steps // 32, size // 256).bit_length() - 1)
 
 
 def stored_items(sampler: Sampler, *, exact: bool) -> Columns:
     whole = exact or len(sampler) <= EXACT_ITEMS
     items = sampler.columns(at_most=None if whole else SAMPLED_ITEMS)
-    if not whole and fade_of(sampler.scheme):
+    if not whole and sampler.scheme.fade:
         # A fade may leave all of the mass with a few recent items, which a sample misses.
         chances = items["probability"]
         if not chances.any() or np.square(normalized(chances)).sum() > 1 / _FEWEST_IN_EFFECT:
@@ -40,7 +40,8 @@ def drawable_items(items: Columns) -> Columns:
 
 def without_newest(sampler: Sampler, items: Columns, count: int) -> Columns:
     """The items as they were before the latest `count` adds, where the others keep their odds."""
-    scheme, older = sampler.active_scheme, items["age"] >= count
+    scheme = sampler.active_scheme
+    older = items["age"] >= count
     if not count or not older.any() or scheme.plan(sampler.steps, sampler.drawable).newest:
         return items
     if replaces(scheme, "mass") and "rank" in (scheme.depends_on or ("rank",)):
@@ -51,18 +52,19 @@ def without_newest(sampler: Sampler, items: Columns, count: int) -> Columns:
 def describe(
     sampler: Sampler, items: Columns, drawn: dict[str, Floats], history: History, batches: Rows
 ) -> Look:
-    """A look with its histograms.
+    """A snapshot with its histograms.
 
     `drawn` has the running histograms of all draws, and `batches` those not yet in `history`.
     """
-    step, shares = sampler.steps, age_shares(items["age"], sampler.drawable, len(sampler))
+    step = sampler.steps
+    shares = age_shares(items["age"], sampler.drawable, len(sampler))
     totals = {**drawn, "age_uniform": history.uniform_ages(batches, shares)}
     bins = [priority_bins(step, items["priority"]), *total_bins(step, totals)]
     return Look(step, {"histograms": tables.join("histograms", bins)}, totals, shares)
 
 
 def scalars_of(news: dict[str, Any]) -> dict[str, float]:
-    """A look's finite numbers, and the means over the latest batches, as `table/column`."""
+    """A snapshot's finite numbers, and the means over the latest batches, as `table/column`."""
     scalars = {
         f"{table}/{name}": float(rows[name].mean())
         for table in ("batches", "distribution", "staleness")
@@ -79,7 +81,8 @@ def scalars_of(news: dict[str, Any]) -> dict[str, float]:
 
 def gini(ascending: Floats) -> float:
     """0 when all values are equal, towards 1 when one holds everything."""
-    count, total = len(ascending), ascending.sum()
+    count = len(ascending)
+    total = ascending.sum()
     if total == 0 or ascending[0] == ascending[-1]:
         return 0.0
     return float((np.arange(1 - count, count, 2) * ascending).sum() / (count * total))
