@@ -5,7 +5,7 @@ the items. Each call checks all of its input before its first write, and Python 
 it, so it has either happened or not.
 """
 
-from pertools.kernels.batches import bind_data, vector_for
+from pertools.kernels.batches import bind_data, new_vector
 from pertools.kernels.draws import FLOAT32_MAX
 from pertools.kernels.rows import (
     BOOL,
@@ -18,7 +18,6 @@ from pertools.kernels.rows import (
     write_row,
     zero_missing,
 )
-from pertools.kernels.sharing import is_worth_sharing
 from pertools.kernels.slots import add_item, add_items
 from pertools.kernels.state import BAD_VALUE, NO_MEMORY, UNREADABLE, Links, State
 from pertools.kernels.updates import are_valid, update_items
@@ -106,7 +105,7 @@ def sample(state: State, rows: Rows, n: int, beta: float, kind: object) -> objec
         dtype = python.int64 if place == 1 else python.float32 if place == 2 else python.float64
         value = 0
         if batch:
-            value = vector_for(rows, place, dtype, n) if place else bind_data(rows, n)
+            value = new_vector(dtype, n) if place else bind_data(rows, n)
         if value == 0:
             release(batch)
             return as_object(0)
@@ -114,14 +113,9 @@ def sample(state: State, rows: Rows, n: int, beta: float, kind: object) -> objec
         values[place] = object_at(value).data if place else 0
     slots, probabilities = ints_at(values[1], n), floats_at(values[3], n)
     thread = release_gil(n, rows.stride)
-    status, is_large = 0, (n >= rows.shared_draws) & (state.drawable >= state.min_size)
-    if state.hooks.draw_in_threads and is_worth_sharing(state.sharing, is_large):
-        state.hooks.draw_in_threads(state, rows, slots, probabilities)
-    else:
-        status = state.hooks.choose_slots(state, slots, probabilities)
-        if status == 0:
-            gather(rows, slots)
+    status = state.hooks.choose_slots(state, slots, probabilities)
     if status == 0:
+        gather(rows, slots)
         state.hooks.finish_draw(state, slots, float32s_at(values[2], n), probabilities, beta)
     take_gil(thread)
     if status:

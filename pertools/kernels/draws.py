@@ -1,6 +1,5 @@
 """Drawing a batch with replacement, and its importance-sampling weights."""
 
-from pertools.kernels.sharing import SHARED_DRAWS, is_worth_sharing
 from pertools.kernels.state import (
     BAD_VALUE,
     BY_BATCH,
@@ -78,11 +77,8 @@ def finish_draw(
     reference, hooks = _reference_probability(state, probabilities), state.hooks
     if state.settings.mass_reads_replays:
         hooks.mark_dirty(state, slots)
-    if hooks.weigh_in_threads and is_worth_sharing(state.sharing, len(slots) >= SHARED_DRAWS):
-        hooks.weigh_in_threads(state, slots, weights, probabilities, reference, beta)
-    else:
-        write_weights(weights, probabilities, reference, beta)
-        count_replays(state, slots)
+    write_weights(weights, probabilities, reference, beta)
+    count_replays(state, slots)
     if state.tracker:
         hooks.track_batch(state, slots, weights, beta)
     state.count.steps += 1

@@ -9,19 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.kernels.sharing import (
-    SHARED_DRAWS,
-    Sharing,
-    is_worth_sharing,
-    join_helpers,
-    start_helpers,
-    take_turn,
-)
-from pertools.native.compile import hook, kernel
-from pertools.native.cpython import HAS_GIL
+from pertools.native.compile import kernel
 from pertools.native.memory import (
     AHEAD,
-    CHUNK,
     LINE,
     copy_bytes,
     copy_pieces,
@@ -31,7 +21,6 @@ from pertools.native.memory import (
 )
 from pertools.native.structs import (
     Bytes,
-    HookTable,
     Ints,
     address_of,
     bytes_at,
@@ -40,10 +29,7 @@ from pertools.native.structs import (
     span_of,
 )
 
-SHARED_BYTES = 2**21  # A smaller batch gains less than it costs to start a thread.
-_DRAW_BYTES = 48  # Sharing a descent gains about as much as sharing the copying of so many.
-RECENT_BATCHES = 2  # A training loop still holds one batch while it draws the next.
-_TURN_BYTES = 2**16  # what a thread takes at a time
+_SMALL_BYTES = 2**24
 _PREFETCHED_BYTES = 512  # The hardware follows a longer row on its own.
 _ROWS_AT_ONCE = max(AHEAD // 15, 4)  # With fewer, choosing each field's copy costs too much.
 
@@ -61,10 +47,6 @@ class RowField(Structure):
     )
 
 
-class GatherHooks(HookTable):
-    _fields_ = int_fields("gather_in_threads copy_in_turns")
-
-
 class Rows(Structure):
     """What the kernels know of an array of rows.
 
@@ -72,7 +54,7 @@ class Rows(Structure):
         data: The rows' bytes, as a 1-D array.
         fields: The dtype and shape of each field, in the order in which they are packed.
         keys: The fields' keys, if an item is a flat dict. Otherwise it is passed as a list.
-        only: The places of the fields that are read and written. By default all are.
+        only: The indices of the fields that are read and written. By default all are.
     """
 
     _fields_ = (
@@ -80,13 +62,8 @@ class Rows(Structure):
         ("fields", span_of(RowField)),
         *int_fields("stride width"),  # the bytes of a row, and of these fields
         *int_fields("start extent"),  # the part of a row in which these fields lie
-        ("shared_draws", c_int64),  # Threads share the draw and the copying of so many rows.
         ("lead", c_int64),  # rows to have on their way from memory
         ("template", c_int64),  # the address of a dict of the keys, or 0
-        ("recent", c_int64),  # that of a list of the last batches' arrays, or 0 to reuse none
-        ("hooks", GatherHooks),
-        ("sharing", Sharing),
-        ("shared_slots", Ints),  # of the batch that threads are copying
     )
 
     def __init__(
@@ -116,19 +93,9 @@ class Rows(Structure):
         self.bytes.point_at(data)
         self.fields.address, self.fields.length = ctypes.addressof(table), len(table)
         self.template = id(template) if keys else 0
-        recent = [None] * (4 * RECENT_BATCHES)  # for each place of a batch's tuple
-        self.recent = id(recent) if HAS_GIL else 0
-        self._alive = data, list(fields), table, template, shapes, recent
-        self.shared_draws = max(
-            SHARED_DRAWS * _DRAW_BYTES // (_DRAW_BYTES + self.stride), 8 * CHUNK
-        )
-        # A larger batch needs `prepare_large_batch`, and a check that it fits in memory.
-        self.small_batch = min(self.shared_draws - 1, (SHARED_BYTES - 1) // max(self.stride, 1))
-
-    def prepare_large_batch(self, n: int) -> None:
-        """Let threads share the copying from now on, if a batch of n is worth it."""
-        if n * self.stride >= SHARED_BYTES:
-            self.sharing.prepare(self.hooks, gather_in_threads, copy_in_turns)
+        self._alive = data, list(fields), table, template, shapes
+        # A larger batch is checked against the memory limit first.
+        self.small_batch = _SMALL_BYTES // (self.stride + LINE)
 
 
 @kernel
@@ -141,27 +108,28 @@ def write_row(rows: Rows, slot: int, index: int) -> None:
 
 
 @kernel
-def gather(rows: Rows, slots: Ints) -> None:
-    """Copy the rows in any number of slots to the bound arrays. Slot -1 is read as slot 0."""
-    if is_worth_sharing(rows.sharing, len(slots) * rows.stride >= SHARED_BYTES):
-        rows.hooks.gather_in_threads(rows, slots)
-    elif rows.extent:
-        copy_rows(rows, slots, 0)
+def _prefetch_row(address: int, last_byte: int) -> None:
+    offset = 0
+    while offset < last_byte:
+        prefetch(address + offset)
+        offset += LINE
+    prefetch(address + last_byte)
 
 
 @kernel
-def copy_rows(rows: Rows, slots: Ints, first: int) -> None:
-    """Fill the places from `first` on, a few at a time, while later rows are on their way."""
-    source, stride, fields, starts = rows.bytes, rows.stride, rows.fields, scratch_ints()
-    origin, asked = address_of(source) + rows.start, first
+def gather(rows: Rows, slots: Ints) -> None:
+    """Copy the rows in any number of slots to the bound arrays. Slot -1 is read as slot 0.
+
+    It copies a few rows at a time, while later ones are on their way from memory.
+    """
+    source, stride, fields = rows.bytes, rows.stride, rows.fields
+    origin = address_of(source) + rows.start
     last_byte = (rows.extent if rows.extent < _PREFETCHED_BYTES else _PREFETCHED_BYTES) - 1
-    while first < len(slots):
+    starts = scratch_ints()
+    first = asked = 0
+    while first < len(slots) and rows.extent:
         while asked < first + rows.lead and asked < len(slots):
-            start, offset = origin + slots[asked] * stride, 0
-            while offset < last_byte:
-                prefetch(start + offset)
-                offset += LINE
-            prefetch(start + last_byte)
+            _prefetch_row(origin + slots[asked] * stride, last_byte)
             asked += 1
         count = len(slots) - first if len(slots) - first < _ROWS_AT_ONCE else _ROWS_AT_ONCE
         for i in range(count):
@@ -175,28 +143,8 @@ def copy_rows(rows: Rows, slots: Ints, first: int) -> None:
 
 @kernel
 def zero_missing(rows: Rows, slots: Ints) -> None:
-    """After `gather`, turn the places of slot -1 into zeros."""
+    """After `gather`, turn the rows of slot -1 into zeros."""
     for place in range(len(slots)):
         for f in range(len(rows.fields) if slots[place] < 0 else 0):
             field = rows.fields[f]
             zero_bytes(bytes_at(field.array + place * field.size, field.size))
-
-
-@hook
-def copy_in_turns(rows: Rows) -> int:
-    """Copy shared rows until none is left, and return how many. Threads start here."""
-    slots, turn, copied = rows.shared_slots, _TURN_BYTES // rows.stride + 1, 0
-    while True:
-        first = take_turn(rows.sharing, turn)
-        if first >= len(slots):
-            return copied
-        stop = min(first + turn, len(slots))
-        copy_rows(rows, part(slots, 0, stop), first)
-        copied += stop - first
-
-
-@hook
-def gather_in_threads(rows: Rows, slots: Ints) -> None:
-    rows.shared_slots, wanted = slots, len(slots) * rows.stride // SHARED_BYTES
-    start_helpers(rows.sharing, address_of(rows.hooks.copy_in_turns), address_of(rows), wanted)
-    join_helpers(rows.sharing, rows.hooks.copy_in_turns(rows), len(slots))

@@ -4,12 +4,9 @@ from ctypes import Structure, c_double, c_int32, c_int64, c_uint8, c_uint32
 from typing import Any
 
 from pertools.kernels.ranks import RankIndex
-from pertools.kernels.sharing import Sharing
 from pertools.kernels.trees import Bitset, Tree
 from pertools.native.compile import kernel
 from pertools.native.structs import (
-    Bytes,
-    Float32s,
     Floats,
     HookTable,
     Int32s,
@@ -124,30 +121,11 @@ class Plan(Structure):
     _fields_ = (("uniform_share", c_double), *int_fields("window with_newest"))
 
 
-class SharedDraw(Structure):
-    """The batch that threads are drawing, and the address of the `Rows` that they copy it from."""
-
-    _fields_ = (
-        ("slots", Ints),
-        ("probabilities", Floats),
-        ("weights", Float32s),
-        ("rows", c_int64),
-        *float_fields("reference beta"),
-    )
-
-
-class SharedUpdate(Structure):
-    """The update that threads are making. Each has `width` slots, and a copy of the state."""
-
-    _fields_ = (("ids", Ints), ("errors", Floats), ("width", c_int64), ("copies", Bytes))
-
-
 class Hooks(HookTable):
     _fields_ = (
         *int_fields("insert refresh other_masses refresh_priority_sum mark_dirty spread"),
         *int_fields("widen_bounds find_extreme choose_victims"),
-        *int_fields("choose_slots finish_draw draw_uniformly draw_in_threads draw_in_turns"),
-        *int_fields("weigh_in_threads weigh_in_turns update_in_threads update_in_turns"),
+        *int_fields("choose_slots finish_draw draw_uniformly"),
         *int_fields("draw_planned least_probability probabilities_of"),
         *int_fields("reindex slots_at_ranks ranks_of_slots"),
         *int_fields("track_arrival track_departure track_batch"),
@@ -192,9 +170,6 @@ class State(Structure):
         *((name, Tree) for name in ("lowest", "highest")),  # bounds on the priorities
         ("ranks", RankIndex),
         ("recency", RankIndex),
-        ("sharing", Sharing),
-        ("shared_draw", SharedDraw),
-        ("shared_update", SharedUpdate),
     )
 
 

@@ -5,7 +5,6 @@ Every span here may have any length.
 
 import sys
 
-from pertools.kernels.sharing import SHARED_DRAWS, is_worth_sharing
 from pertools.kernels.state import (
     BAD_VALUE,
     FLAG_BITS,
@@ -51,16 +50,10 @@ def are_valid(
 
 
 @kernel
-def prefetch_record(state: State, item: int) -> None:
-    """Ask for the record in the slot that this id names. Any id is safe."""
-    prefetch(address_of(state.records) + 32 * (item & ((1 << state.slot_bits) - 1)))
-
-
-@kernel
 def _prefetch_later_record(state: State, ids: Ints, i: int) -> None:
     """A short batch's records are still in the cache from its draw, and a long one's are not."""
     if len(ids) > _CACHED_BATCH and i + AHEAD < len(ids):
-        prefetch_record(state, ids[i + AHEAD])
+        prefetch(address_of(state.records) + 32 * (ids[i + AHEAD] & ((1 << state.slot_bits) - 1)))
 
 
 @kernel
@@ -98,17 +91,14 @@ def update_items(
         return BAD_VALUE
     if len(signals):
         state.hooks.write_signals(state, ids, signals)
-    if state.hooks.update_in_threads and is_worth_sharing(state.sharing, len(ids) >= SHARED_DRAWS):
-        state.hooks.update_in_threads(state, ids, errors)
-    else:
-        write_errors(state, ids, errors, priorities, masses)
+    _write_errors(state, ids, errors, priorities, masses)
     if len(state.spread):
         state.hooks.spread(state, ids, errors, priorities)
     return 0
 
 
 @kernel
-def write_errors(
+def _write_errors(
     state: State, ids: Ints, errors: Floats, priorities: Floats, masses: Floats
 ) -> None:
     """The part of `update_items` that writes the records and the trees."""

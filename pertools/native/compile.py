@@ -41,15 +41,6 @@ _IDLE_PASSES = {
 
 
 @cache
-def _machine_without_gathers() -> Any:
-    """The optimizer's model of this processor. Patched Intel ones gather slower than they load."""
-    triple, name, features = cpu_target.target_context.codegen().magic_tuple()
-    if "+avx2" in features and binding.llvm_version_info >= (18,):
-        features += ",+prefer-no-gather,+prefer-no-scatter"
-    return binding.Target.from_triple(triple).create_target_machine(name, features, opt=3)
-
-
-@cache
 def _typing_with_memory() -> Any:
     """Numba's typing, which works out a call like `int + int` once and not at every use."""
     typing = copy.copy(cpu_target.typing_context)
@@ -76,7 +67,7 @@ class _Library(JITCodeLibrary):
         tuning = binding.create_pipeline_tuning_options(speed_level=3)
         # Unrolled loops take longer to compile, and here are no faster.
         tuning.loop_unrolling = tuning.loop_interleaving = False
-        passes = binding.create_pass_builder(_machine_without_gathers(), tuning)
+        passes = binding.create_pass_builder(self._codegen._tm, tuning)
         passes.getModulePassManager().run(self._final_module, passes)
 
 
@@ -187,7 +178,7 @@ def _compile(decorator: Any, function: Any, **options: Any) -> Any:
                 gc.enable()
 
 
-class Entry:
+class entry:
     """A function that Python calls, as `.run(...)`. It compiles at its first use.
 
     Pass a structure for a structure, and a contiguous array (or None, as empty) for a span.
@@ -204,7 +195,7 @@ class Entry:
         return self.run(*arguments)
 
 
-class Hook:
+class hook:
     """A function that kernels call by address, through a `HookTable`.
 
     It is compiled once, not again within each caller. A scheme that does not need it never
@@ -220,6 +211,3 @@ class Hook:
         with _compiling:
             self._compiled = self._compiled or _compile(numba.cfunc, self.function)
         return self._compiled.address
-
-
-entry, hook = Entry, Hook

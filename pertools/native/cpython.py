@@ -36,7 +36,6 @@ HAS_GIL = not sysconfig.get_config_var("Py_GIL_DISABLED")
 HEADER = object.__basicsize__
 C_CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x100, 0x400
 PLAIN = C_CONTIGUOUS | ALIGNED
-_FILLABLE = PLAIN | WRITEABLE
 _SWAPPED = np.dtype(np.int64).newbyteorder().byteorder
 _NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282  # places in NumPy's table, which its ABI fixes
 
@@ -50,7 +49,6 @@ class ArrayObject(Structure):
         ("ndim", c_int32),
         *int_fields("shape strides base dtype"),
         ("flags", c_int32),
-        ("weak_references", c_int64),
     )
 
 
@@ -223,7 +221,8 @@ def _set_base(emit: Emitter, array: Any, base: Any) -> None:
 def new_array(dtype: int, shape: Ints, base: int, data: int) -> int:
     """A new C-contiguous array, or 0 with MemoryError set. With a `base`, it views `data`."""
     retain(dtype)  # NumPy takes over one reference to the dtype, and one to the base.
-    array = _new_array(dtype, len(shape), address_of(shape), data, _FILLABLE * (base != 0))
+    flags = PLAIN | WRITEABLE if base else 0
+    array = _new_array(dtype, len(shape), address_of(shape), data, flags)
     if array != 0 and base != 0:
         retain(base)
         _set_base(array, base)
@@ -236,24 +235,6 @@ def vector_length(array: ArrayObject, dtype: int) -> int:
     if array.type != interpreter().ndarray or array.dtype != dtype or array.ndim != 1:
         return -1
     return ints_at(array.shape, 1)[0] if array.flags & PLAIN == PLAIN else -1
-
-
-@instruction(int, int)
-def reference_count(emit: Emitter, address: Any) -> Any:
-    """Only an interpreter that `HAS_GIL` keeps it here, right before the type."""
-    count = emit.builder.add(address, I64(HEADER - 16))
-    return emit.load(emit.builder.inttoptr(count, POINTER), I64)
-
-
-@kernel
-def is_idle(array: ArrayObject, dtype: int, shape: Ints) -> bool:
-    """Whether only its one owner can reach an array, and it can be filled as one of this form."""
-    idle = (reference_count(address_of(array)) == 1) & (array.weak_references == 0)
-    idle &= (array.flags & _FILLABLE == _FILLABLE) & (array.dtype == dtype)
-    idle &= array.ndim == len(shape)
-    for axis in range(len(shape) if idle else 0):
-        idle &= ints_at(array.shape, len(shape))[axis] == shape[axis]
-    return idle
 
 
 @kernel

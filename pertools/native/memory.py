@@ -1,8 +1,6 @@
 """Memory for kernels: aligned arrays, scratch, prefetches and copies."""
 
-import mmap
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -29,22 +27,13 @@ LINE = 64  # bytes of a cache line
 # prefetches of so long a burst.
 AHEAD = 120 if binding.get_host_cpu_name() == "znver5" else 48
 CHUNK = 256  # Long inputs pass through scratch of this length, which stays in the cache.
-_HUGE_PAGE = 2 << 20
 
 
 def zeros(count: int, dtype: DTypeLike) -> NDArray[Any]:
     """A zeroed array that starts on a cache line and takes memory only where it is written."""
     size = count * np.dtype(dtype).itemsize
-    boundary = _HUGE_PAGE if size >= _HUGE_PAGE else LINE
-    block: NDArray[np.uint8]
-    if boundary == LINE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        block = np.zeros(size + boundary, np.uint8)
-    else:
-        pages = mmap.mmap(-1, size + boundary, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        block = np.frombuffer(pages, np.uint8)
-        with suppress(OSError):  # Huge pages spare each random read a walk of the page table.
-            pages.madvise(mmap.MADV_HUGEPAGE, -block.ctypes.data % boundary, size)
-    start = -block.ctypes.data % boundary
+    block = np.zeros(size + LINE, np.uint8)  # On Linux, NumPy asks for huge pages.
+    start = -block.ctypes.data % LINE
     return block[start : start + size].view(dtype)
 
 

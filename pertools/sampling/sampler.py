@@ -488,9 +488,6 @@ class Sampler:
             n = whole_number("the batch size", n, 1)
             size = n * (rows.stride + BYTES_PER_SLOT)
             fits_in_memory(f"a batch of {n:,}", size, "draw a smaller one")
-            rows.prepare_large_batch(n)
-            if n >= rows.shared_draws:
-                self._state.prepare_threads()
         if beta is None:
             beta = self._fast.default_beta
             if beta is None:

@@ -18,17 +18,13 @@ from pertools.kernels import (
     masses,
     plans,
     ranks,
-    shared_draws,
-    shared_updates,
     slots,
     updates,
 )
 from pertools.kernels import state as layout
-from pertools.kernels.sharing import SHARED_DRAWS
 from pertools.kernels.state import DRAWABLE, HAS_ERROR, PINNED, STORED, id_in
 from pertools.kernels.trees import MAX, MAX_CAPACITY, MAX_MASS, MIN, SUM, padded
 from pertools.native.memory import Arena
-from pertools.native.threads import MAX_THREADS
 from pertools.sampling.history import COUNTERS, SamplerHistory
 from pertools.schemes import (
     Fade,
@@ -255,28 +251,6 @@ class SamplerState:
     def prepare_uniform_draws(self) -> None:
         """Compile them, which most schemes need only if every mass becomes 0."""
         self.native.hooks.enable(draws.draw_uniformly)
-
-    def prepare_threads(self) -> None:
-        """Let threads share the draw and the update of large batches from now on."""
-        native = self.native
-        if native.sharing.threads:
-            return
-        hooks = [shared_draws.weigh_in_turns, shared_draws.weigh_in_threads]
-        if not native.hooks.draw_planned:
-            hooks += [
-                draws.draw_uniformly,
-                shared_draws.draw_in_turns,
-                shared_draws.draw_in_threads,
-            ]
-        trees = native.least_mass, native.priority_sum, native.lowest, native.highest
-        mass_alone = self.fade is None and not any(tree.depth for tree in trees)
-        is_plain = self.settings.law == layout.PRIORITY_POWER and not self.own_priority
-        # In a smaller tree, the threads would write to the same cache lines.
-        if is_plain and mass_alone and native.capacity >= SHARED_DRAWS:
-            size = MAX_THREADS * shared_updates.STATE_BYTES
-            self._arena.allocate(native.shared_update.copies, size)
-            hooks += [shared_updates.update_in_turns, shared_updates.update_in_threads]
-        native.sharing.prepare(native.hooks, *hooks)
 
     def history(self) -> SamplerHistory:
         """Views of this state's memory, valid until it next changes."""

@@ -59,7 +59,6 @@ class PackedRows:
             subset = self._subsets[places] = Rows(self.bytes, self._described, only=only)
         if count > subset.small_batch:
             fits_in_memory("this batch", count * subset.width, "ask for a smaller one")
-            subset.prepare_large_batch(count)
         return subset
 
     def take(self, slots: NDArray[np.int64], places: tuple[int, ...]) -> list[NDArray[Any]]:
