@@ -24,7 +24,7 @@ LAYERS = [
     "schemes",
     "sampling",
     "storage",
-    "episode_ends",
+    "episodes",
     "checkpoint",
     "buffer",
     "views",
@@ -180,9 +180,7 @@ def test_a_public_docstring_names_each_argument(topic):
             if is_ours and callable(call) and Exception not in getattr(call, "__mro__", ()):
                 text = inspect.getdoc(call) or ""
                 arguments = set(inspect.signature(call).parameters) - {"self", "args", "kwargs"}
-                if not text or (
-                    ":meta private:" not in text and arguments - set(re.findall(r"\w+", text))
-                ):
+                if not text or arguments - set(re.findall(r"\w+", text)):
                     missing.append(label)
     assert not missing, "\n".join(missing)
 

@@ -1,58 +1,38 @@
-"""One sampler joined to one store."""
+"""The buffer that users hold."""
 
-import atexit
 import copy
 import os
-import sys
-import time
-import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, Protocol, Self
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from pertools.buffer import loading
 from pertools.buffer.batch import Batch
+from pertools.buffer.contents import Contents, Options, change_all
 from pertools.buffer.priorities import Priorities
-from pertools.checkpoint import CheckpointError, archive
-from pertools.episode_ends import EndFlags
-from pertools.sampling import (
-    DEFAULT_SCHEME,
-    NO_ROWS,
-    Draw,
-    Episodes,
-    Observer,
-    Sampler,
-    as_errors,
-    checked_scheme,
-)
+from pertools.buffer.protocols import Steps, View
+from pertools.buffer.writers import Writers
+from pertools.checkpoint import archive
+from pertools.episodes import EndFlags
+from pertools.sampling import DEFAULT_SCHEME, Draw, Episodes, Sampler
+from pertools.sampling.arguments import Ids, as_errors, unmasked, unmasked_update
+from pertools.sampling.core import Observer
+from pertools.sampling.episodes import Streams
+from pertools.sampling.signals import Signals
 from pertools.schemes import Scheme
-from pertools.schemes.spec import from_spec, to_spec
-from pertools.storage import Device, Disk, Layout, Storage, Store, Structure, map_leaves, parts
+from pertools.storage import Device, Disk, Layout, Storage, Store, map_leaves, parts
 from pertools.storage.backend import Leaves
-from pertools.storage.device import torch_device, usable_here
-from pertools.storage.folder import INDEX, Folder
-from pertools.storage.layout import as_columns, count_items
+from pertools.storage.folder import Folder
 from pertools.storage.streams import drained
 from pertools.support.arrays import integers
-from pertools.support.attached import Attached
-from pertools.support.checks import fits_in_memory, whole_number
+from pertools.support.checks import fits_in_memory, true_or_false, whole_number
 from pertools.support.files import file_path
 
-Ids = NDArray[np.int64]
-_RECORDER, _WRITER = "pertools.record.recorder:Recorder", "pertools.writers.base:Writer"
-_OWN_STATE = ("_sampler", "_store", "_writers", "_view_streams", "lock", "end_flags")
-_on_disk: "weakref.WeakSet[ReplayBuffer]" = weakref.WeakSet()
-_new_tuple = tuple.__new__
-
-
-class View(Protocol):
-    """What shapes drawn steps as they are read: a `Window`, `NStep` or `Hindsight`."""
-
-    def check(self, layout: Layout, end_flags: EndFlags) -> Callable[..., Any]:
-        """Refuse a layout that does not fit, or return `read(store, links, slots, random)`."""
+_OWN_STATE = ("_contents", "_sampler", "_core", "_store", "lock")
 
 
 class ReplayBuffer:
@@ -77,10 +57,14 @@ class ReplayBuffer:
         example: An item that fixes the fields, shapes and dtypes. By default the first one does.
         storage: `Frames`, `Disk`, `Device`, `Objects` or `Finite`, or a list of them. By default
             an item's numbers lie in one row of memory.
-        end_flags: Fields that end an episode, besides those with a usual name, each with its
-            meaning: "terminated", "truncated" or "done" (either). `None` makes a field no flag.
+        end_flags: The fields that mark episodes, besides flags with a usual name, each with its
+            meaning: "terminated", "truncated", "done" (either), "continues" (0 where terminated),
+            "starts" (true on a first step) or "episode" (an id). `None` says that a field is no
+            marker, and `{}` that the steps may have none. It matters only where steps are linked.
         episodes: With `Episodes()` each item is one step, the buffer knows which follows which,
             and `sample` and `get` take a `view`.
+        check_gaps: By default a linked step follows another only if its observation is the other's
+            next one. Give `False` if the two are normalised or augmented apart.
 
     Attributes:
         lock: Every call holds it. Hold it yourself to make several calls as one.
@@ -98,29 +82,27 @@ class ReplayBuffer:
         storage: Storage = None,
         end_flags: Mapping[str, str | None] | None = None,
         episodes: Episodes | None = None,
+        check_gaps: bool = True,
     ) -> None:
         wanted, disk = parts.split(storage)
         sampler = Sampler(capacity, scheme, seed=seed, min_size=min_size, episodes=episodes)
         parts.check_eviction(wanted, scheme.evict)
-        flags = EndFlags(end_flags)
+        flags = EndFlags.of(end_flags, check_gaps)
         layout = None
         if example is not None:
             layout = Layout.of(example, wanted, batched=False, declared=True)
         with Folder.creating(disk) as folder:
-            self._join(sampler, Store(sampler.capacity, wanted, folder), flags)
+            self._hold(Contents(sampler, Store(sampler.capacity, wanted, folder), flags))
             if layout is not None:
                 self._store.adopt(layout)
             self.recorder = recorder
             if folder is not None:
                 self.flush()
-                _on_disk.add(self)
 
-    def _join(self, sampler: Sampler, store: Store, end_flags: EndFlags) -> None:
-        self._sampler, self._store, self.end_flags = sampler, store, end_flags
-        self.lock = sampler.lock
-        self._writers: dict[str, Any] = {}
-        self._view_streams = 0  # how many random streams views have been given
-        sampler.serve_storage(_Guard(store))
+    def _hold(self, contents: Contents) -> None:
+        self._contents = contents
+        self._sampler, self._core, self._store = contents.sampler, contents.core, contents.store
+        self.lock = contents.core.lock
 
     @property
     def sampler(self) -> Sampler:
@@ -138,6 +120,42 @@ class ReplayBuffer:
         return self._sampler.scheme
 
     @property
+    def schemes(self) -> tuple[Scheme, ...]:
+        """Its one scheme, in the form in which a `Mix` gives those of its parts."""
+        return (self.scheme,)
+
+    @property
+    def steps(self) -> int:
+        """Calls of `sample` so far."""
+        return self._sampler.steps
+
+    @property
+    def added(self) -> int:
+        """Items added so far."""
+        return self._sampler.added
+
+    @property
+    def links_steps(self) -> bool:
+        """Whether it knows which step follows which: with `episodes=`, or to spread priorities."""
+        return self._core.state.links is not None
+
+    @property
+    def end_flags(self) -> EndFlags:
+        """What it has been told about the fields that mark episodes."""
+        return self._contents.linker.flags
+
+    @property
+    def check_gaps(self) -> bool:
+        """As in the constructor. A loaded buffer can be given another."""
+        return self.end_flags.check_gaps
+
+    @check_gaps.setter
+    def check_gaps(self, check_gaps: bool) -> None:
+        with self.lock:
+            checked = true_or_false("check_gaps", check_gaps)
+            self._contents.linker.use(replace(self.end_flags, check_gaps=checked))
+
+    @property
     def recorder(self) -> Any:
         """The `Recorder` that watches it, or None. A buffer that has none can be given one."""
         return self._sampler.recorder
@@ -148,7 +166,7 @@ class ReplayBuffer:
 
     @property
     def stale_updates(self) -> int:
-        """Errors that came for an item which had already left."""
+        """Errors that came for an item which was no longer stored."""
         return self._sampler.stale_updates
 
     @property
@@ -162,9 +180,9 @@ class ReplayBuffer:
         return Priorities(self._sampler)
 
     @property
-    def writers(self) -> Attached:
+    def writers(self) -> Writers:
         """The writers in front of this buffer, by name."""
-        return Attached(self, self._writers)
+        return Writers(self, self._contents.writers)
 
     @property
     def layout(self) -> Layout | None:
@@ -191,7 +209,7 @@ class ReplayBuffer:
         error: Any = None,
         *,
         drawable: bool = True,
-        signals: Mapping[str, Any] | None = None,
+        signals: Signals = None,
         pinned: bool = False,
     ) -> int:
         """Store a copy of one item and return its id.
@@ -205,15 +223,17 @@ class ReplayBuffer:
             pinned: With `True` it is never evicted. If every slot is pinned, an add is an error.
         """
         with self.lock:
-            sampler, rows = self._sampler, self._store.plain
-            if sampler.tracks_episodes and self.end_flags.ends(item):
-                return int(self._write(item, None, error, drawable, 1, None, signals, pinned)[0])
-            if rows is not None:
-                leaves = item if type(item) is rows.read_in_place else rows.structure.flatten(item)
-                new_id = sampler.add_row(rows.native, leaves, error, drawable, signals, pinned)
-                if new_id is not None:
-                    return new_id
-            return self._write(item, None, error, drawable, None, None, signals, pinned)
+            try:
+                rows = self._store.plain
+                if rows is not None and drawable is True and signals is None and pinned is False:
+                    is_read = type(item) is rows.read_in_place
+                    leaves = item if is_read else rows.structure.flatten(item)
+                    if (new_id := self._core.add(rows.native, leaves, error)) is not None:
+                        return new_id
+                return self._contents.add(item, None, error, Options(drawable, signals, pinned))
+            except Exception:
+                self._contents.note_refusal()
+                raise
 
     def extend(
         self,
@@ -224,7 +244,7 @@ class ReplayBuffer:
         follows: ArrayLike | None = None,
         ends: ArrayLike | None = None,
         rows: bool | None = None,
-        signals: Mapping[str, Any] | None = None,
+        signals: Signals = None,
         pinned: bool = False,
     ) -> Ids:
         """Store several items and return their ids. Of more than can fit, the last are kept.
@@ -245,73 +265,29 @@ class ReplayBuffer:
             ends: Which items end an episode. By default their end flags tell. Only `episodes=` and
                 schemes that spread priorities use `follows` and `ends`.
             rows: `True` reads a list as items, and `False` as columns. By default a list of plain
-                tuples is whichever alone fits; where both do it is columns, with a warning.
+                tuples is whichever alone fits; where both do, it is refused.
             signals: As in `add`, with a number for each item.
-            pinned: With `True` they are never evicted.
+            pinned: With `True` they are never evicted, so all of them must fit.
         """
         with self.lock:
-            sampler, store, layout = self._sampler, self._store, self.layout
-            structure = None if layout is None else layout.structure
-            if rows is not None or type(items) not in (dict, tuple):
-                items = as_columns(items, rows, store.parts, structure, store.check)
-            structure = structure or Structure.of(items, self.object_fields, batched=True)
-            leaves = structure.flatten(items)
-            n = count_items(structure, leaves)
-            if n == 0 and layout is None:
-                return sampler.extend(0, errors).id
-            if ends is None and sampler.tracks_episodes and (follows is None or sampler.episodes):
-                ends = self.end_flags.ends_of(items, n)
-            options = errors, drawable, ends, follows, signals, pinned
-            ids = store.plain and sampler.extend_rows(store.plain.native, leaves, n, *options)
-            return self._write(items, n, *options) if ids is None else ids
+            try:
+                columns, n = self._contents.columns(items, rows)
+                options = Options(drawable, signals, pinned, ends, follows)
+                return self._contents.add(columns, n, errors, options)
+            except Exception:
+                self._contents.note_refusal()
+                raise
 
-    def _write(self, items: Any, n: int | None, *options: Any) -> Any:
-        """Add what the kernel cannot take as it is: `n` items, or for None one without an axis."""
-        sampler, store = self._sampler, self._store
-        if store.folder is not None:
-            store.check_open()
-        if store.is_crowded(n or 1):
-            self._make_room()
-        before, added = (store.layout, store.rows, store.backends), sampler.added
-        try:
-            if store.layout is None:
-                store.adopt(Layout.of(items, store.parts, batched=n is not None))
-            leaves = dict(enumerate(store.rows.structure.flatten(items)))
-            store.encode(leaves, n)
-            ids = None if store.plain else self._write_rows(leaves, n, options)
-            if ids is None:
-                store.convert(leaves, n, min(added, store.capacity))
-                ids = self._write_rows(leaves, n, options)
-            if len(store.rows.fields) < len(leaves):  # Some fields are kept by slot.
-                store.write(leaves, self._slots_of_new(ids))
-            return ids
-        except BaseException:
-            if sampler.added == added:
-                store.use(*before)  # A refused item neither fixes nor widens the layout.
-            else:  # An interrupt came after the kernel, so the add has happened.
-                newest = sampler.columns(self.ids(slice(added - sampler.added, None)))
-                store.write(leaves, newest["slot"][newest["age"] < sampler.added - added])
-            raise
+    def write_steps(self, name: str, streams: Streams, steps: Steps) -> Ids:
+        """Store a writer's items, so that each follows the last of its own environment.
 
-    def _write_rows(self, leaves: Leaves, n: int | None, options: tuple[Any, ...]) -> Any:
-        """The new id or ids, or None if the leaves need converting first."""
-        sampler, rows, (errors, drawable, ends, _, signals, pinned) = (
-            self._sampler,
-            self._store.rows,
-            options,
-        )
-        values = list(map(leaves.__getitem__, rows.fields))
-        if n is None and ends is None:
-            return sampler.add_row(rows.native, values, errors, drawable, signals, pinned)
-        return sampler.extend_rows(rows.native, values, n, *options)
-
-    def _slots_of_new(self, ids: Any) -> Ids | list[int]:
-        """The slots of those items of one add that found room, which are the last."""
-        if type(ids) is int:
-            return [ids & self._sampler.slot_mask]
-        if len(ids) > 1 and not self._sampler.contains(ids[:1])[0]:
-            ids = ids[self._sampler.contains(ids)]
-        return ids & self._sampler.slot_mask
+        Args:
+            name: The writer's name.
+            streams: One for each of its environments. They are brought up to date.
+            steps: The items, and the ends that the writer has found.
+        """
+        with self.lock:
+            return self._contents.write_steps(streams, steps)
 
     def check(self, items: Any) -> None:
         """Raise what `extend` would for these items' fields and values, and store nothing.
@@ -320,9 +296,7 @@ class ReplayBuffer:
             items: A list of items, or columns.
         """
         with self.lock:
-            store, layout = self._store, self.layout
-            structure = None if layout is None else layout.structure
-            store.check(as_columns(items, None, store.parts, structure, store.check))
+            self._store.check(self._contents.columns(items, None)[0])
 
     def end_episode(self) -> None:
         """End the episode of the last `add` or `extend`. A writer ends its own episodes."""
@@ -342,43 +316,11 @@ class ReplayBuffer:
         with self.lock:
             rows = self._store.plain
             if rows is None or view is not None:
-                return self._sample_and_read(n, beta, view)
-            batch = self._sampler.sample_rows(rows.native, n, beta, Batch)
+                return self._contents.sample(n, beta, view)
+            batch = self._core.draw(rows.native, n, beta, Batch)
         if rows.keyed:
             return batch
         return Batch(rows.structure.unflatten(iter(batch[0])), *batch[1:])
-
-    def _sample_and_read(self, n: int, beta: float | None, view: View | None) -> Batch:
-        sampler, store, layout = self._sampler, self._store, self.layout
-        read = None if view is None else self._reader(view, layout)
-        if layout is None:
-            return Batch(*sampler.sample_rows(NO_ROWS, n, beta))  # This says that it is empty.
-        if type(n) is not int:
-            n = whole_number("the batch size", n, 1)
-        fits_in_memory("this batch", n * layout.item_bytes, "draw a smaller one")
-        if read is None:
-            columns, ids, weights, probabilities = sampler.sample_rows(store.rows.native, n, beta)
-            data = store.fetch(ids & sampler.slot_mask, None, columns)
-        else:
-            _, ids, weights, probabilities = sampler.sample_rows(NO_ROWS, n, beta)
-            data = read(store, sampler.links, ids & sampler.slot_mask, self._view_stream)
-        return _new_tuple(Batch, (data, ids, store.like(weights), probabilities))
-
-    def _reader(self, view: View, layout: Layout | None) -> Callable[..., Any] | None:
-        """Refuse a view that this buffer cannot serve. Without a layout there is no reader."""
-        if isinstance(view, type) or not hasattr(view, "check"):
-            raise TypeError(f"view must be a Window, an NStep or a Hindsight, not {view!r:.60}")
-        if self._sampler.episodes is None:
-            raise ValueError(
-                f"{type(view).__name__} as a view needs to know which step follows which: build "
-                "the buffer with episodes=Episodes()"
-            )
-        return None if layout is None else view.check(layout, self.end_flags)
-
-    def _view_stream(self) -> int:
-        """A stream position far from the draws', which follows the seed, `reseed` and a fork."""
-        self._view_streams += 1
-        return (self._sampler.random_position + self._view_streams * 0xD1342543DE82EF95) % 2**62
 
     def choose(self, n: int, *, beta: float | None = None) -> Draw:
         """`sample` without fetching the items; `get` fetches them.
@@ -396,21 +338,27 @@ class ReplayBuffer:
         errors: ArrayLike | None,
         *,
         reduce: str | None = None,
-        signals: Mapping[str, Any] | None = None,
+        signals: Signals = None,
+        mask: ArrayLike | None = None,
     ) -> None:
         """Give items new signed errors.
 
         Args:
             ids: As `sample` gave them. Of duplicates the last wins, and an item that has since
-                left is passed over and counted in `stale_updates`.
+                been evicted is passed over and counted in `stale_updates`.
             errors: Real numbers of shape (n,) or (n, 1), as an array or a tensor. With None only
                 the `signals` change.
             reduce: With "mean" or "max" an item may have several errors, and gets the mean or the
                 largest of their sizes.
             signals: For each of the scheme's signals that it names, a number an item. The others
                 stay, and a name that the scheme does not declare is ignored.
+            mask: A window's mask. The ids, errors and signals then begin with its shape, and
+                entries where it is false are passed over.
         """
-        self._sampler.update_rows(ids, errors, reduce, signals)
+        if mask is not None:
+            ids, errors, signals = unmasked_update(ids, errors, signals, mask)
+        with self.lock:
+            self._core.update(ids, errors, reduce, signals)
 
     def recompute(
         self, errors_of: Callable[[Any], Any], chunk_size: int = 1024, *, reduce: str | None = None
@@ -453,7 +401,7 @@ class ReplayBuffer:
         """
         with self.lock:
             self._sampler.reseed(seed)
-            self._view_streams = 0
+            self._contents.view_streams = 0
 
     # The stored items
 
@@ -461,19 +409,17 @@ class ReplayBuffer:
         """Copies of stored items, with a leading axis.
 
         Args:
-            ids: One id or several. An item that has left is an error.
+            ids: One id or several. An item that is no longer stored is an error.
             view: As in `sample`.
         """
         with self.lock:
-            sampler, store, layout = self._sampler, self._store, self.layout
-            read = None if view is None else self._reader(view, layout)
-            slots = sampler.slots(ids)
-            if read is None:
-                return store.fetch(slots)
-            return read(store, sampler.links, slots, self._view_stream)
+            reader = self._contents.reader(view, for_draws=False)
+            return self._contents.read(reader, self._core.state.slots_of(ids), are_drawn=False)
 
-    def set(self, ids: ArrayLike, fields: Any) -> None:
-        """Overwrite some fields of stored items. Their ids, priorities and episodes stay.
+    def set(self, ids: ArrayLike, fields: Any, *, mask: ArrayLike | None = None) -> None:
+        """Overwrite some fields of stored items. Their ids and priorities stay.
+
+        A flag that is raised ends its step's episode. Taking an end back is refused.
 
         >>> buffer = ReplayBuffer(10)
         >>> ids = buffer.extend({"obs": [1.0, 2.0], "state": [0.0, 0.0]})
@@ -482,17 +428,16 @@ class ReplayBuffer:
         array([0. , 0.5])
 
         Args:
-            ids: Of duplicates the last wins, and an item that has left is passed over.
+            ids: Of duplicates the last wins, and an item that is no longer stored is passed over.
             fields: A dict of the new values, each with a leading axis; for one integer id they
                 need none. A nested field is `{"obs": {"image": ...}}` or `{"obs.image": ...}`.
+            mask: A window's mask. The ids and the values then begin with its shape, and entries
+                where it is false are passed over.
         """
         with self.lock:
-            sampler, store, checked = self._sampler, self._store, integers(ids, "ids")
-            slots = np.where(sampler.still_stored(checked), checked & sampler.slot_mask, -1)
-            leaves = store.known_layout().some_leaves(fields, batched=np.ndim(ids) > 0)
-            if store.is_crowded(len(slots)):
-                self._make_room()
-            store.overwrite(leaves, slots, min(sampler.added, store.capacity))
+            ids, leaves = new_values(self._store.known_layout(), ids, fields, mask)
+            change = self._contents.prepare_set(self._core.state.issued_ids(ids), leaves)
+            change_all([(self._contents, change)])
 
     def ids(self, positions: ArrayLike | slice | None = None) -> Ids:
         """The ids of stored items.
@@ -531,7 +476,7 @@ class ReplayBuffer:
         """Keep items from eviction. They are drawn as ever, and leave by `remove` or `clear`.
 
         Args:
-            ids: One id or several. An item that has already left is passed over.
+            ids: One id or several. An item that is no longer stored is passed over.
             pinned: `True`, the default, pins them, and `False` lets them be evicted again.
         """
         self._sampler.pin(ids, pinned)
@@ -540,7 +485,7 @@ class ReplayBuffer:
         """Drop these items. New items fill their slots before anything is evicted.
 
         Args:
-            ids: One id or several. An item that has already left is passed over.
+            ids: One id or several. An item that is no longer stored is passed over.
         """
         self._sampler.remove(ids)
 
@@ -548,8 +493,8 @@ class ReplayBuffer:
         """Drop every item, and the writers' pending steps. Schedules and layout stay."""
         with self.lock:
             self._store.check_open()
-            for writer in self.writers.values():
-                writer.discard()
+            for pending in self._contents.writers.values():
+                pending.discard()
             self._sampler.clear()
             if self._store.folder is None:
                 self.flush()
@@ -559,54 +504,18 @@ class ReplayBuffer:
     def flush(self) -> None:
         """Make the present state the one that a `Disk` folder reopens with. O(N)."""
         with self.lock:
-            store, folder = self._store, self._store.folder
-            if folder is not None:
-                folder.check_open()
-                folder.sync()
-                archive.write(folder.index, self._checkpoint(folder))
-                folder.flushed = time.monotonic()
-            if store.plain is None:  # Only now does no index need what evicted items took.
-                store.sweep(self._sampler.stored_slots())
-
-    def _make_room(self) -> None:
-        self.flush()
-        for pool in self._store.pools:
-            pool.ensure_slack()
+            self._contents.flush()
 
     def close(self) -> None:
         """Flush a buffer on disk and give up its folder. One in memory needs no closing."""
         with self.lock:
-            folder = self._store.folder
-            if folder is not None and folder.is_open:
-                self.flush()
-                self._give_up(folder)
-
-    def _give_up(self, folder: Folder) -> None:
-        try:
-            if hasattr(self.recorder, "detach"):
-                self.recorder.detach(self._sampler)  # Its last look reads items.
-        finally:
-            folder.close()
-            self._store.use(None, None, ())
-
-    def _flush_unless_deleted(self) -> None:
-        folder = self._store.folder
-        if folder is not None and folder.is_open and folder.index.exists():
-            self.flush()
+            self._contents.close(self.flush)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def __del__(self) -> None:
-        folder = self._store.folder if hasattr(self, "_store") else None
-        if folder is not None and folder.is_open and not sys.is_finalizing():
-            try:
-                self._flush_unless_deleted()
-            finally:
-                self._give_up(folder)
 
     # Checkpoints and copies
 
@@ -621,29 +530,7 @@ class ReplayBuffer:
             if folder is not None and file_path(path).resolve() in (folder.path, folder.index):
                 self.flush()
             else:
-                archive.write(path, self._checkpoint())
-
-    def _checkpoint(self, index_of: Folder | None = None) -> dict[str, Any]:
-        """What a file holds. The index of a folder leaves out what the folder's other files do."""
-        self._store.check_open()
-        recorder = self.recorder
-        if recorder is not None and not hasattr(recorder, "state"):
-            raise TypeError(f"the recorder {recorder!r:.60} cannot be saved: it has no state()")
-        saved = None if recorder is None else archive.with_class(recorder)
-        return {"scheme": to_spec(self.scheme), "recorder": saved, **self._state(index_of)}
-
-    def _state(self, index_of: Folder | None = None) -> dict[str, Any]:
-        """All but the scheme and the recorder. Hold the lock until the streams are used up."""
-        sampler, store = self._sampler, self._store
-        return {
-            "sampler": sampler.state(),
-            "storage": [parts.to_data(part) for part in store.parts],
-            "end_flags": self.end_flags.named,
-            "view_streams": self._view_streams,
-            "folder": index_of and {"flush_every": index_of.flush_every},
-            "items": store.state(sampler.stored_slots(), in_place=index_of is not None),
-            "writers": [archive.with_class(writer) for writer in self.writers.values()],
-        }
+                archive.write(path, self._contents.checkpoint())
 
     @classmethod
     def load(
@@ -671,65 +558,14 @@ class ReplayBuffer:
             CheckpointError: The file is damaged, newer, or no checkpoint.
         """
         source = file_path(path)
-        if not source.is_dir():
-            with (
-                archive.read(source, allow_pickle=allow_pickle) as state,
-                cls._loading(state, source, allow_pickle, storage, scheme) as buffer,
-            ):
-                return buffer
-        if not (source / INDEX).is_file():
-            raise CheckpointError(f"the folder {source} holds no buffer: it has no {INDEX}")
-        if storage is not None:
-            raise ValueError(
-                "a folder is opened where it lies; to move its buffer, save and load it"
-            )
+        build = partial(restore, cls)
+        if source.is_dir():
+            return loading.open_folder(build, source, allow_pickle, storage, scheme)
         with (
-            Folder.opening(source) as folder,
-            archive.read(folder.index, allow_pickle=allow_pickle) as state,
+            archive.read(source, allow_pickle=allow_pickle) as state,
+            loading.loading(build, state, source, allow_pickle, storage, scheme) as buffer,
         ):
-            scheme, recorder = _scheme_and_recorder(state, source, scheme, allow_pickle)
-            if not state["folder"]:
-                raise CheckpointError(f"{folder.index} is a whole checkpoint: load it as a file")
-            folder.flush_every = state["folder"]["flush_every"]
-            return cls._restored(state, scheme, recorder, folder, source)
-
-    @classmethod
-    @contextmanager
-    def _loading(
-        cls, state: Any, source: Path, allow_pickle: bool, storage: Any, scheme: Scheme | None
-    ) -> Iterator[Self]:
-        """The buffer of a whole checkpoint. If the block fails, a new folder is left empty."""
-        if not isinstance(storage, Disk | Device | None):
-            raise TypeError(
-                f"a checkpoint knows its storage; only a Disk or Device is added, not {storage!r}"
-            )
-        scheme, recorder = _scheme_and_recorder(state, source, scheme, allow_pickle)
-        if state["folder"]:
-            raise CheckpointError(
-                f"{source} is the index of a buffer on disk: load its folder instead"
-            )
-        if isinstance(storage, Device):
-            torch_device(storage)  # One that was asked for gets no stand-in.
-        if storage is not None:
-            state["storage"] = parts.moved(state["storage"], storage)
-        with Folder.creating(storage if isinstance(storage, Disk) else None) as folder:
-            buffer = cls._restored(state, scheme, recorder, folder, source)
-            if folder is not None:
-                buffer.flush()
-            yield buffer
-
-    @classmethod
-    def _restored(
-        cls, state: Any, scheme: Scheme, recorder: Any, folder: Folder | None, source: Path
-    ) -> Self:
-        try:
-            buffer = restore(cls, state, scheme, recorder, folder)
-        except (LookupError, AttributeError):
-            with archive.reading(source):
-                raise
-        if folder is not None:
-            _on_disk.add(buffer)
-        return buffer
+            return buffer
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle or a copy holds all of the items, and lives in memory."""
@@ -738,7 +574,8 @@ class ReplayBuffer:
             if self._store.folder is not None:
                 size = sum(pool.used * pool.size for pool in self._store.pools)
                 fits_in_memory("a copy of this buffer", size, "save it to a file instead")
-            state = self._state()
+            state = self._contents.state()
+            state["sampler"]["pickled_by"] = os.getpid()
             state["items"] = map_leaves(drained, state["items"])
             arguments = type(self), state, self._sampler.scheme, self._sampler.recorder
         added = {name: value for name, value in vars(self).items() if name not in _OWN_STATE}
@@ -748,69 +585,29 @@ class ReplayBuffer:
         return copy.deepcopy(self)
 
 
-class _Guard:
-    """What a sampler asks before it changes. Unlike the buffer, this refers to no sampler."""
+def contents_of(buffer: ReplayBuffer) -> Contents:
+    """What a mix or a server works on, behind the public buffer."""
+    return buffer._contents
 
-    def __init__(self, store: Store) -> None:
-        self._store, self.can_close = store, store.folder is not None
-        self.check_open = store.check_open
 
-    def check_scheme(self, scheme: Scheme) -> None:
-        parts.check_eviction(self._store.parts, scheme.evict)
-        if self.can_close:
-            to_spec(scheme)  # The next flush must be able to write it.
+def new_values(layout: Layout, ids: Any, fields: Any, mask: Any) -> tuple[Any, Leaves]:
+    """The ids and the leaves that `set` was given, with one leading axis."""
+    leaves = layout.some_leaves(fields, batched=np.ndim(ids) > 0)
+    if mask is None:
+        return ids, leaves
+    ids, pick = unmasked(ids, mask)
+    return ids, {i: pick(values, f"field {layout.names[i]!r}") for i, values in leaves.items()}
 
 
 def restore(
     cls: Any, state: dict[str, Any], scheme: Scheme, recorder: Any, folder: Folder | None = None
 ) -> Any:
     """The buffer that had this state. Pickles name this function and its arguments."""
-    buffer, sampler = cls.__new__(cls), Sampler.from_state(state["sampler"], scheme)
-    wanted = usable_here(tuple(map(parts.from_data, state["storage"])))
-    store = Store(sampler.capacity, wanted, folder)
-    if state["items"] is not None:
-        store.restore(state["items"], sampler.stored_slots(), in_place=bool(state["folder"]))
-    buffer._join(sampler, store, EndFlags(state.get("end_flags")))
-    buffer._view_streams, buffer.recorder = state.get("view_streams", 0), recorder
+    buffer = cls.__new__(cls)
+    buffer._hold(loading.restored_contents(state, scheme, folder))
+    buffer.recorder = recorder
     for saved in state["writers"]:
-        archive.saved_class(saved, _WRITER).from_state(buffer, saved["state"])
-    return buffer
-
-
-def _scheme_and_recorder(
-    state: Any, source: Path, scheme: Scheme | None, allow_pickle: bool
-) -> tuple[Scheme, Any]:
-    """What a pickle holds as objects, and a checkpoint as plain data."""
-    with archive.reading(source):
-        if "mix" in state:
-            raise CheckpointError(f"{source} holds a Mix: use Mix.load")
-        spec, saved, _ = state["scheme"], state["recorder"], state["folder"]
-        fields = state["items"]["fields"] if state["items"] else []
-        if any(field["kind"] == "object" for field in fields):
-            archive.require_pickle(allow_pickle, source)
-    if scheme is None:
-        try:
-            scheme = from_spec(spec)
-        except (ValueError, TypeError) as error:
-            raise CheckpointError(
-                f"cannot build the saved scheme: {error}, or pass it as load(path, scheme=...)"
-            ) from error
-    elif _without_modules(to_spec(checked_scheme(scheme))) != _without_modules(spec):
-        raise ValueError(
-            f"the buffer was saved under {spec}, not {scheme!r}; load it with that, and then call "
-            "set_scheme"
+        archive.saved_class(saved, "pertools.writers.base:Writer").from_state(
+            buffer, saved["state"]
         )
-    return scheme, saved and archive.saved_class(saved, _RECORDER).from_state(saved["state"])
-
-
-def _without_modules(spec: Any) -> Any:
-    if not isinstance(spec, dict):
-        return spec
-    name = spec["type"].replace(":", ".").rpartition(".")[2]
-    return {key: _without_modules(value) for key, value in spec.items()} | {"type": name}
-
-
-@atexit.register
-def _flush_all() -> None:
-    for buffer in list(_on_disk):
-        buffer._flush_unless_deleted()
+    return buffer

@@ -1,9 +1,14 @@
 """One batch from several buffers, in set shares."""
 
 import copy
+import ctypes
+import math
+import operator
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
+from itertools import starmap
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -11,33 +16,36 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pertools.buffer.batch import Batch
-from pertools.buffer.buffer import Ids, ReplayBuffer
+from pertools.buffer.buffer import ReplayBuffer, contents_of, new_values, restore
+from pertools.buffer.contents import change_all
+from pertools.buffer.loading import loading
+from pertools.buffer.mix_parts import MixedLayout, check_parts, common_normalization, merged
+from pertools.buffer.protocols import View
 from pertools.checkpoint import CheckpointError, archive
-from pertools.kernels import bridge
-from pertools.kernels.mixing import (
-    MAX_PARTS,
-    PART_SHIFT,
-    deal_places,
-    place_draw,
-    split_ids,
-    update_parts,
+from pertools.kernels.mixing import PART_SHIFT, draw_parts, split_ids, update_parts
+from pertools.native.memory import CHUNK
+from pertools.sampling.arguments import (
+    Ids,
+    as_errors,
+    as_ids,
+    is_plain_vector,
+    stream_position,
+    unmasked_update,
 )
-from pertools.sampling import NO_ROWS, as_errors, stream_position
-from pertools.sampling.evaluator import is_plain_vector
+from pertools.sampling.guards import position_in_child
+from pertools.sampling.signals import Signals
 from pertools.schemes import Scheme
-from pertools.schemes.base import declared_signals
-from pertools.storage import Layout, Structure
-from pertools.storage.device import indexable
 from pertools.storage.structure import difference
 from pertools.support import processes
-from pertools.support.arrays import integers, is_tensor, reals
+from pertools.support.arrays import reals
 from pertools.support.checks import fits_in_memory, one_of, real_number, whole_number
 from pertools.support.files import file_path
 
-VERSION = 1
+VERSION = 2
 _INT64, _FLOAT32, _FLOAT64 = map(np.dtype, (np.int64, np.float32, np.float64))
 _SMALL_BATCH = 4096  # A larger one is held against the memory limit.
 _OWN_STREAM = 0x5DEECE66D1CE4E5B  # A part with the same seed must not draw the same numbers.
+Group = tuple[int, Ids, Ids]  # a part, the indices of its rows, and its own ids for those
 
 
 class Mix:
@@ -56,12 +64,14 @@ class Mix:
 
     Args:
         buffers: The parts by name, at most 255. Their items have the same fields, shapes and
-            dtypes.
+            dtypes, and those that are not `Uniform` have the same `normalize`.
         shares: Each part's share of a batch, from 0 up. They are scaled to a sum of 1, and are
             equal by default.
         seed: Seeds the rounding of the shares and the order of the rows; each part draws from its
             own stream. By default these differ from run to run.
     """
+
+    _checks_schemes = True  # A stored mix must open, so its first `sample` does that.
 
     def __init__(
         self,
@@ -69,19 +79,24 @@ class Mix:
         shares: Mapping[str, float] | None = None,
         seed: Any = None,
     ) -> None:
-        _check_parts(buffers)
+        check_parts(buffers)
         self._names, self._parts = list(buffers), list(buffers.values())
-        self._samplers = [part.sampler for part in self._parts]
+        self._contents = [contents_of(part) for part in self._parts]
+        self._cores = [contents.core for contents in self._contents]
+        self._handles = np.array([ctypes.addressof(core.handle) for core in self._cores])
         # Every mix takes its parts' locks in one order, so that two cannot wait for each other.
         self._locks = sorted((part.lock for part in self._parts), key=id)
-        self._position, self._shares_stream = stream_position(seed) ^ _OWN_STREAM, False
-        self._layouts: list[Layout | None] = []
-        self._packed: Any = None
-        # Scratch of `sample`.
+        self._position = stream_position(seed) ^ _OWN_STREAM
+        self._is_seeded = seed is not None
+        self._shares_stream = False
+        self._layout = MixedLayout(self._names, [contents.store for contents in self._contents])
+        self._normalization: tuple[list[Any], int] = [], 0  # and the schemes that it is for
         self._counts = np.empty(len(self._parts), _INT64)
-        self._places = self._addresses = np.empty(0, _INT64)
+        self._betas = np.empty(len(self._parts), _FLOAT64)
         self.shares = dict.fromkeys(buffers, 1.0) if shares is None else shares
-        _holding(self._locks, self._check_layouts)
+        _holding(self._locks, self._layout.check)
+        if self._checks_schemes:
+            common_normalization(self.buffers)
         processes.call_in_child(self)
         if processes.is_being_spawned():
             self.after_fork()
@@ -94,7 +109,7 @@ class Mix:
     @property
     def shares(self) -> Mapping[str, float]:
         """Each part's share of a batch, with a sum of 1. To change them, assign a whole dict."""
-        return MappingProxyType(dict(zip(self._names, self._shares[0], strict=True)))
+        return MappingProxyType(dict(zip(self._names, self._shares[0].tolist(), strict=True)))
 
     @shares.setter
     def shares(self, shares: Mapping[str, float]) -> None:
@@ -110,8 +125,17 @@ class Mix:
         self._use_shares(given / given.sum())
 
     def _use_shares(self, shares: NDArray[np.float64]) -> None:
-        edges = np.cumsum(shares)
-        self._shares = shares.tolist(), edges / edges[-1], np.flatnonzero(shares).tolist()
+        self._shares = shares, np.flatnonzero(shares).tolist()
+
+    @property
+    def schemes(self) -> tuple[Scheme, ...]:
+        """The parts' schemes."""
+        return tuple(part.scheme for part in self._parts)
+
+    @property
+    def steps(self) -> int:
+        """The sum of the parts' `steps`."""
+        return sum(part.steps for part in self._parts)
 
     def __len__(self) -> int:
         return sum(map(len, self._parts))
@@ -121,12 +145,12 @@ class Mix:
 
     # Drawing
 
-    def sample(self, n: int, *, beta: float | None = None, view: Any = None) -> Batch:
+    def sample(self, n: int, *, beta: float | None = None, view: View | None = None) -> Batch:
         """Draw n items: floor(n × share) from each part, and the rest from parts at random.
 
-        The parts alternate evenly along the batch, so each stretch of it is a fair batch too. A
-        probability is the share times the part's own. A weight is the part's own: it undoes that
-        part's priorities, and not the shares.
+        The rows come in random order. A probability is the share times the part's own. A weight is
+        (N·P)^-β within the row's part, so it undoes that part's priorities and not the shares, and
+        `normalize` then applies once, over the batch or over all parts.
 
         Args:
             n: The batch size.
@@ -139,74 +163,61 @@ class Mix:
             fits_in_memory(f"a batch of {n:,}", 2 * n * (size + 32), "draw a smaller one")
         return _holding(self._locks, self._sample, n, beta, view)
 
-    def _sample(self, n: int, beta: float | None, view: Any) -> Batch:
-        self._check_layouts()
+    def _sample(self, n: int, beta: float | None, view: View | None) -> Batch:
+        self._layout.check()
         if self._shares_stream:
-            self._leave_shared_stream()
-        parts, (shares, edges, active) = self._parts, self._shares
-        if len(self._places) != n:
-            self._places, self._addresses = np.empty(n, _INT64), np.empty(n, _INT64)
-        counts, places = self._counts, self._places
-        deal_places.run(edges, self._position, counts, places)
-        sizes = counts.tolist()
+            self._position = position_in_child(self._position, self._is_seeded)
+            self._shares_stream = False
+        cores, counts = self._cores, self._counts
+        shares, active = self._shares
+        readers, watched = {}, []
+        self._betas.fill(math.nan)
         try:
             for p in active:
-                self._samplers[p].check_sample(sizes[p] or 1)
                 if view is not None:
-                    parts[p].get([], view=view)
+                    readers[p] = self._contents[p].reader(view, for_draws=True)
+                if beta is not None or not cores[p].draws_plainly:
+                    self._betas[p] = cores[p].before_draw(beta)
+                    watched.append(p)
         except ValueError as error:
             raise self._naming(p, error) from None
-        if self._packed is not None and view is None:
-            batch = self._draw_packed(n, beta, sizes, shares, places)
-        else:
-            drawn = []
-            for p in np.flatnonzero(counts).tolist():
-                data, ids, weights, own = parts[p].sample(sizes[p], beta=beta, view=view)
-                drawn.append((data, ids | (p + 1) << PART_SHIFT, weights, own * shares[p]))
-            batch = _interleaved(drawn, counts, places)
-        self._position = (self._position + n + 2 + 2**63) % 2**64 - 2**63
-        return tuple.__new__(Batch, batch)
-
-    def _draw_packed(
-        self, n: int, beta: float | None, sizes: list[int], shares: Any, places: Ids
-    ) -> tuple[Any, ...]:
-        """Each row is copied once, from its part's memory to its place."""
-        ids, addresses, first = np.empty(n, _INT64), self._addresses, 0
+        ids, scratch = np.empty(n, _INT64), np.empty(4 * n, _INT64)
         weights, probabilities = np.empty(n, _FLOAT32), np.empty(n, _FLOAT64)
-        parts: list[Any] = self._parts
-        for p, size in enumerate(sizes):
-            if size:
-                sampler, rows = self._samplers[p], parts[p]._store.plain
-                _, own_ids, own_weights, own = sampler.sample_rows(NO_ROWS, size, beta)
-                place_draw.run(
-                    rows.native, p, shares[p], sampler.slot_mask, places, first,
-                    own_ids, own_weights, own, ids, weights, probabilities, addresses,
-                )  # fmt: skip
-                first += size
-        data = bridge.take_rows.run(self._packed, addresses)
-        data = data if rows.keyed else rows.structure.unflatten(iter(data))
-        return data, ids, weights, probabilities
+        normalize = self._normalize()
+        while failure := draw_parts.run(
+            self._handles, shares, self._betas, normalize, self._position,
+            counts, scratch, ids, weights, probabilities,
+        ):  # fmt: skip
+            status, p = divmod(failure, CHUNK)
+            try:
+                cores[p].state.mend_or_refuse_draw(status, int(counts[p]) or 1)
+            except ValueError as error:
+                raise self._naming(p, error) from None
+        self._position = (self._position + n + 1 + 2**63) % 2**64 - 2**63
+        data = self._layout.take(ids) if view is None else None
+        if watched or data is None:
+            groups = _groups(counts, scratch[:n], scratch[n : 2 * n])
+            for p, rows, own_ids in groups:
+                cores[p].after_draw(own_ids, weights[rows])
+            if data is None:
+                data = self._read(groups, readers, are_drawn=True)
+                weights = self._contents[groups[0][0]].store.like(weights)
+        return tuple.__new__(Batch, (data, ids, weights, probabilities))
 
-    def _check_layouts(self) -> None:
-        """A part gets its layout with its first item, and a field may widen later."""
-        layouts = [part.layout for part in self._parts]
-        if layouts == self._layouts:
-            return
-        known = [p for p, layout in enumerate(layouts) if layout is not None]
-        for p in known[1:]:
-            problem = _mismatch(self._parts[known[0]], self._parts[p])
-            if problem:
-                raise ValueError(
-                    f"the parts of a mix need the same layout, but beside "
-                    f"{self._names[known[0]]!r} the part {self._names[p]!r} {problem}"
-                )
-        # Parts whose rows are alike byte for byte. A subclass may have its own `sample`.
-        packed: Any = [
-            type(self._parts[p]) is ReplayBuffer and self._parts[p]._store.plain for p in known
+    def _normalize(self) -> int:
+        schemes = [core.state.scheme for core in self._cores]
+        if schemes != self._normalization[0]:
+            self._normalization = schemes, common_normalization(self.buffers)
+        return self._normalization[1]
+
+    def _read(self, groups: list[Group], readers: dict[int, Any], *, are_drawn: bool) -> Any:
+        data = [
+            self._contents[p].read(
+                readers.get(p), ids & self._cores[p].state.slot_mask, are_drawn=are_drawn
+            )
+            for p, _, ids in groups
         ]
-        alike = len({tuple(layout.names) for layout in layouts if layout}) == 1 and all(packed)
-        self._packed = packed[0].by_address() if alike else None
-        self._layouts = layouts
+        return merged(data, [rows for _, rows, _ in groups])
 
     def reseed(self, seed: Any) -> None:
         """Start new random streams, for the mix and for each of its parts.
@@ -214,22 +225,18 @@ class Mix:
         Args:
             seed: Anything that seeds NumPy, or None for unrepeatable streams.
         """
-        _holding(self._locks, self._reseed, stream_position(seed))
+        _holding(self._locks, self._reseed, stream_position(seed), seed is not None)
 
-    def _reseed(self, position: int) -> None:
-        self._check_layouts()
+    def _reseed(self, position: int, is_seeded: bool) -> None:
+        self._layout.check()
         for p, part in enumerate(self._parts):
-            part.reseed([position % 2**64, p])
-        self._position, self._shares_stream = position ^ _OWN_STREAM, False
+            part.reseed([position % 2**64, p] if is_seeded else None)
+        self._position = position ^ _OWN_STREAM
+        self._is_seeded, self._shares_stream = is_seeded, False
 
     def after_fork(self) -> None:
         """Note that this is now a child process's copy."""
         self._shares_stream = True
-
-    def _leave_shared_stream(self) -> None:
-        self._shares_stream = False
-        if (seed := processes.data_loader_seed()) is not None:
-            self._position = stream_position([self._position % 2**64, seed])
 
     # Calls that take ids
 
@@ -239,7 +246,7 @@ class Mix:
         Args:
             ids: As this mix's `sample` gave them.
         """
-        return np.array(self._names)[self._owners(integers(ids, "ids"))]
+        return np.array(self._names)[self._owners(as_ids(ids, 1 << PART_SHIFT))]
 
     def update(
         self,
@@ -247,7 +254,8 @@ class Mix:
         errors: ArrayLike | None,
         *,
         reduce: str | None = None,
-        signals: Mapping[str, ArrayLike] | None = None,
+        signals: Signals = None,
+        mask: ArrayLike | None = None,
     ) -> None:
         """Give items new signed errors, each in its own part.
 
@@ -256,105 +264,100 @@ class Mix:
             errors: As in `ReplayBuffer.update`.
             reduce: As in `ReplayBuffer.update`.
             signals: As in `ReplayBuffer.update`. A part ignores those that it does not declare.
+            mask: As in `ReplayBuffer.update`.
         """
-        plain = reduce is None and signals is None and is_plain_vector(ids, _INT64)
-        if plain and _holding(self._locks, self._update_compiled, ids, errors):
-            return
-        _, places, groups = self._split(ids)
-        n, calls, ordered = len(places), [], None
+        if mask is not None:
+            ids, errors, signals = unmasked_update(ids, errors, signals, mask)
+        _holding(self._locks, self._update, ids, errors, reduce, signals)
+
+    def _update(self, ids: Any, errors: Any, reduce: str | None, signals: Signals) -> None:
+        cores = self._cores
+        is_plain = reduce is None and signals is None and is_plain_vector(ids, _INT64)
+        if is_plain and all([core.updates_plainly for core in cores]):  # noqa: C419
+            errors, scratch = as_errors(errors, len(ids), "id"), np.empty(3 * len(ids), _INT64)
+            if update_parts.run(self._handles, ids, errors, scratch) == 0:
+                return
+        n, groups = self._split(ids)
         if errors is not None or signals is None:
-            ordered = as_errors(errors, n, "id", reduce)[places]
-        if signals is not None:
-            if not isinstance(signals, Mapping):
-                raise TypeError(f"signals must be a dict from name to numbers, not {signals!r:.60}")
-            declared = {name for part in self._parts for name in declared_signals(part.scheme)}
-            signals = {
-                name: reals(signals[name], f"the signal {name!r}", n, "id")[places]
-                for name in declared.intersection(signals)
-            }
-        for p, rows, own_ids in groups:
-            own = signals and {name: values[rows] for name, values in signals.items()}  # type: ignore[index]
-            calls.append((p, own_ids, None if ordered is None else ordered[rows], own))
-        _holding(self._locks, self._update, calls)
-
-    def _update_compiled(self, ids: Ids, errors: Any) -> bool:
-        """The usual update, in one call. If it does not serve, nothing has changed."""
-        states = [sampler.address_for_update() for sampler in self._samplers]
-        if self._packed is None or 0 in states:
-            return False
-        errors, scratch = as_errors(errors, len(ids), "id"), np.empty(3 * len(ids), _INT64)
-        return not update_parts.run(np.array(states, _INT64), ids, errors, scratch)
-
-    def _update(self, calls: list[tuple[int, Ids, Any, Any]]) -> None:
-        parts = self._parts
+            errors = as_errors(errors, n, "id", reduce)
+        if not isinstance(signals, Mapping | None):
+            raise TypeError(f"signals must be a dict from name to numbers, not {signals!r:.60}")
+        declared = {
+            name for core in cores for name in core.state.signals if name in (signals or ())
+        }
+        columns = {name: reals(signals[name], f"the signal {name!r}", n, "id") for name in declared}  # type: ignore[index]
+        calls = []
         try:
-            for p, ids, errors, signals in calls[1:]:  # The first is checked by being made.
-                self._samplers[p].check_update(ids, errors, signals)
-            for p, ids, errors, signals in calls:
-                parts[p].update(ids, errors, signals=signals)
+            for p, rows, own_ids in groups:
+                own = signals and {**signals, **{name: v[rows] for name, v in columns.items()}}
+                own_errors = None if errors is None else errors[rows]
+                update = cores[p].prepare_update(own_ids, own_errors, None, own)
+                cores[p].evaluator.check_update(update)
+                calls.append(cores[p].update_call(update))
         except ValueError as error:
             raise self._naming(p, error) from None
+        list(starmap(operator.call, calls))  # No Python runs between them, so no interrupt does.
+        for p, _, _ in groups:
+            cores[p].after_update(signals)
 
-    def get(self, ids: ArrayLike, *, view: Any = None) -> Any:
+    def get(self, ids: ArrayLike, *, view: View | None = None) -> Any:
         """Copies of stored items, with a leading axis.
 
         Args:
-            ids: As this mix's `sample` gave them. An item that has left is an error.
+            ids: As this mix's `sample` gave them. An item that is no longer stored is an error.
             view: A view, which every part applies to its rows.
         """
-        return _holding(self._locks, self._get, *self._split(ids), view)
+        return _holding(self._locks, self._get, self._split(ids)[1], view)
 
-    def _get(self, counts: Ids, places: Ids, groups: list[Any], view: Any) -> Any:
-        self._check_layouts()
-        parts = self._parts
+    def _get(self, groups: list[Group], view: View | None) -> Any:
+        self._layout.check()
         if not groups:
-            return next((part for part in parts if part.layout), parts[0]).get([], view=view)
+            return self._parts[self._layout.first].get([], view=view)
+        readers = {}
         try:
-            for p, _, own_ids in groups[1:] if view is not None else ():  # It may draw numbers.
-                parts[p].sampler.slots(own_ids)
-                parts[p].get([], view=view)
-            data = [parts[p].get(own_ids, view=view) for p, _, own_ids in groups]
+            for p, _, own_ids in groups:
+                readers[p] = self._contents[p].reader(view, for_draws=False)
+                self._cores[p].state.slots_of(own_ids)
         except ValueError as error:
             raise self._naming(p, error) from None
-        return _interleaved(data, counts, places)
+        return self._read(groups, readers, are_drawn=False)
 
-    def set(self, ids: ArrayLike, fields: Any) -> None:
+    def set(self, ids: ArrayLike, fields: Any, *, mask: ArrayLike | None = None) -> None:
         """Overwrite the named fields of stored items, each in its own part.
 
         Args:
-            ids: As this mix's `sample` gave them. An item that has left is passed over.
+            ids: As this mix's `sample` gave them. An item that is no longer stored is passed over.
             fields: As in `ReplayBuffer.set`, but no field widens, since it would in one part only.
+            mask: As in `ReplayBuffer.set`.
         """
-        _holding(self._locks, self._set, *self._split(ids)[1:], fields, np.ndim(ids) > 0)
+        _holding(self._locks, self._set, ids, fields, mask)
 
-    def _set(self, places: Ids, groups: list[Any], fields: Any, batched: bool) -> None:
-        self._check_layouts()
-        parts, calls = self._parts, []
+    def _set(self, ids: Any, fields: Any, mask: Any) -> None:
+        self._layout.check()
+        ids, leaves = new_values(
+            self._contents[self._layout.first].store.known_layout(), ids, fields, mask
+        )
+        n, groups = self._split(ids)
+        columns, changes = self._layout.fitted(leaves, n), []
         try:
             for p, rows, own_ids in groups:
-                parts[p].sampler.still_stored(own_ids)  # It refuses an id that was never issued.
-                columns = _fitted(parts[p].layout, fields, batched, len(places))
-                own = {name: column[places[rows]] for name, column in columns.items()}
-                calls.append((p, own_ids, own))
-            for p, own_ids, own in calls:
-                parts[p].set(own_ids, own)
+                contents = self._contents[p]
+                own_ids, layout = contents.core.state.issued_ids(own_ids), contents.store.layout
+                own = {layout.place(name): values[rows] for name, values in columns.items()}
+                changes.append((contents, contents.prepare_set(own_ids, own)))
         except ValueError as error:
             raise self._naming(p, error) from None
+        change_all(changes)
 
-    def _split(self, ids: ArrayLike) -> tuple[Ids, Ids, list[tuple[int, slice, Ids]]]:
-        """Each part's count, the ids' places part by part, and (part, its stretch, its ids)."""
-        checked: Any = ids if is_plain_vector(ids, _INT64) else integers(ids, "ids")
+    def _split(self, ids: ArrayLike) -> tuple[int, list[Group]]:
+        """How many ids there are, and those of each part that has any."""
+        checked = as_ids(ids, 1 << PART_SHIFT)
         counts = np.empty(len(self._parts), _INT64)
-        places, own_ids = np.empty(len(checked), _INT64), np.empty(len(checked), _INT64)
-        if split_ids.run(checked, counts, places, own_ids):
+        order, own_ids = np.empty(len(checked), _INT64), np.empty(len(checked), _INT64)
+        if split_ids.run(checked, counts, order, own_ids):
             self._owners(checked)
             raise ValueError("the ids changed while they were being read")
-        groups, first = [], 0
-        for p, count in enumerate(counts.tolist()):
-            if count:
-                rows = slice(first, first := first + count)
-                groups.append((p, rows, own_ids[rows]))
-        return counts, places, groups
+        return len(checked), _groups(counts, order, own_ids)
 
     def _owners(self, ids: Ids) -> Ids:
         owners = (ids >> PART_SHIFT) - 1
@@ -363,7 +366,7 @@ class Mix:
             position = int(unknown.argmax())
             raise ValueError(
                 f"id {ids[position]} (position {position}) was never issued by this mix; pass ids "
-                "as its sample returned them, and a part's own ids to that part"
+                "as its sample returned them, not cut to 32 bits, and a part's own ids to that part"
             )
         return owners
 
@@ -385,7 +388,7 @@ class Mix:
         """
 
         def write() -> None:
-            parts = [part._checkpoint() for part in self._parts]
+            parts = [contents.checkpoint() for contents in self._contents]
             archive.write(path, {"mix": self._state(), "parts": parts})
 
         _holding(self._locks, write)
@@ -411,7 +414,7 @@ class Mix:
             CheckpointError: The file is damaged, newer, or no checkpoint of a mix.
         """
         source = file_path(path)
-        with archive.read(source, allow_pickle=allow_pickle) as tree, ExitStack() as loading:
+        with archive.read(source, allow_pickle=allow_pickle) as tree, ExitStack() as stack:
             with archive.reading(source):
                 if "mix" not in tree:
                     raise CheckpointError(f"{source} holds one buffer: use ReplayBuffer.load")
@@ -424,30 +427,35 @@ class Mix:
             parts = []
             for name, state in saved.items():
                 choices = allow_pickle, storage.get(name), scheme.get(name)
-                parts.append(loading.enter_context(ReplayBuffer._loading(state, source, *choices)))
+                build = partial(restore, ReplayBuffer)
+                parts.append(stack.enter_context(loading(build, state, source, *choices)))
             with archive.reading(source):
                 return cls._restored(tree["mix"], parts)
 
     def _state(self) -> dict[str, Any]:
-        shares = self._shares[0]
         return {
             "version": VERSION,
             "names": self._names,
-            "shares": shares,
+            "shares": self._shares[0].tolist(),
             "random": self._position,
+            "is_seeded": self._is_seeded,
         }
 
     @classmethod
     def _restored(cls, state: dict[str, Any], parts: list[ReplayBuffer]) -> Self:
         mix, names = cls.__new__(cls), state["names"]
         buffers, shares = (dict(zip(names, v, strict=True)) for v in (parts, state["shares"]))
+        mix._checks_schemes = False
         Mix.__init__(mix, buffers, shares, 0)
         mix._use_shares(np.array(state["shares"], np.float64))  # Scaling again could round them.
         mix._position = whole_number("the position", state["random"], -(2**63), 2**63 - 1)
+        mix._is_seeded = state.get("is_seeded", True)
+        if processes.is_child_of(state.get("pickled_by")):
+            mix.after_fork()
         return mix
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._restored, (self._state(), self._parts)
+        return self._restored, (self._state() | {"pickled_by": os.getpid()}, self._parts)
 
     def __copy__(self) -> Self:
         return copy.deepcopy(self)
@@ -462,18 +470,14 @@ def _holding(locks: list[Any], work: Callable[..., Any], *arguments: Any) -> Any
         return _holding(locks[1:], work, *arguments)
 
 
-def _check_parts(buffers: Mapping[str, ReplayBuffer]) -> None:
-    if not isinstance(buffers, Mapping):
-        raise TypeError(f"a mix takes a dict from name to ReplayBuffer, not {buffers!r:.80}")
-    whole_number("the number of parts", len(buffers), 1, MAX_PARTS)
-    seen: dict[int, str] = {}
-    for name, part in buffers.items():
-        if not isinstance(name, str):
-            raise TypeError(f"a part's name must be text, not {name!r}")
-        if not isinstance(part, ReplayBuffer):
-            raise TypeError(f"the part {name!r} must be a ReplayBuffer, not {part!r:.60}")
-        if (other := seen.setdefault(id(part), name)) != name:
-            raise ValueError(f"the parts {other!r} and {name!r} are one buffer; add their shares")
+def _groups(counts: Ids, order: Ids, own_ids: Ids) -> list[Group]:
+    """From the rows' indices and ids, which stand part by part."""
+    groups, first = [], 0
+    for p, count in enumerate(counts.tolist()):
+        if count:
+            groups.append((p, order[first : first + count], own_ids[first : first + count]))
+            first += count
+    return groups
 
 
 def _by_part(what: str, given: Any, names: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -482,52 +486,3 @@ def _by_part(what: str, given: Any, names: Mapping[str, Any]) -> Mapping[str, An
     for name in given or ():
         one_of(f"a key of {what}", name, names)
     return given or {}
-
-
-def _fitted(layout: Any, fields: Any, batched: bool, count: int) -> dict[str, NDArray[Any]]:
-    """New values for some fields of `count` items, as checked columns by name."""
-    leaves, columns = layout.some_leaves(fields, batched=batched), {}
-    layout.align(leaves, count)
-    for i, values in leaves.items():
-        field = layout.fields[i]
-        if field.is_numeric:
-            columns[field.name] = field.converted(field.shaped(values, count))
-        else:
-            columns[field.name] = np.fromiter(field.objects(values, count), object, count)
-    return columns
-
-
-def _mismatch(first: Any, second: Any) -> str | None:
-    """How the second buffer's items differ from the first's. The order of a dict's keys may."""
-    one, other = first.layout, second.layout
-    if (device := second._store.device) != first._store.device:
-        return f"is on another device ({device or 'none'}); give both the same `Device`, or none"
-    if set(one.names) != set(other.names):
-        return difference(one.names, other.names)
-    try:
-        fields = one.structure.flatten(other.structure.unflatten(iter(other.fields)))
-    except (TypeError, ValueError):
-        return "nests its fields differently"
-    for wanted, found in zip(one.fields, fields, strict=True):
-        if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
-            return (
-                f"has {found.name!r} as {found.dtype} of shape {found.shape}, not {wanted.dtype} "
-                f"of shape {wanted.shape}; build both with one `example` item"
-            )
-    return None
-
-
-def _interleaved(trees: list[Any], counts: Ids, places: Ids) -> Any:
-    """The data of the parts that have rows as one, with those rows at `places`."""
-    structure = Structure.of(trees[0])
-    stretches = np.split(places, np.cumsum(counts[counts > 0])[:-1])
-    columns = zip(*map(structure.flatten, trees), strict=True)
-    return structure.unflatten(_scattered(column, stretches, len(places)) for column in columns)
-
-
-def _scattered(column: tuple[Any, ...], stretches: list[Ids], n: int) -> Any:
-    first, shape = column[0], (n, *column[0].shape[1:])
-    joined = first.new_empty(shape) if is_tensor(first) else np.empty(shape, first.dtype)
-    for values, stretch in zip(column, stretches, strict=True):
-        indexable(joined)[stretch] = indexable(values)
-    return joined

@@ -21,7 +21,7 @@ from pertools.support.checks import true_or_false
 from pertools.support.files import atomic_write
 from pertools.support.imports import find_imported, import_path
 
-FORMAT, VERSION, MANIFEST = "pertools checkpoint", 1, "checkpoint.json"
+FORMAT, VERSION, MANIFEST = "pertools checkpoint", 2, "checkpoint.json"
 
 
 class CheckpointError(ValueError):

@@ -245,7 +245,7 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
 
     def _reopened(self, disk: Disk) -> ReplayBuffer:
         buffer = ReplayBuffer.load(disk.folder, allow_pickle=True)
-        if self._relabels() and not buffer.sampler.tracks_episodes:
+        if self._relabels() and not buffer.links_steps:
             problem = NO_EPISODES
         elif "buffer_size" in self._overrides and self.buffer_size != buffer.capacity:
             problem = (
@@ -440,7 +440,8 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         check_for_correct_spaces(self, loaded.observation_space, loaded.action_space)  # type: ignore[arg-type]
         if self._relabels() and not loaded.for_hindsight:
             raise ValueError(f"{NO_EPISODES}: go on without it")
-        if loaded.n_step != self._n_step():
+        saved = loaded.n_step and NStep(loaded.n_step.n, loaded.n_step.gamma)
+        if saved != self._n_step():
             raise ValueError(
                 f"the saved items were built with {loaded.n_step or 'n_steps=1'}, and this model "
                 f"needs {self._n_step() or 'n_steps=1'}; use the same n_steps and gamma"

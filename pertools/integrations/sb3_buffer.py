@@ -113,7 +113,7 @@ class SB3Buffer(buffers.ReplayBuffer):
             infos: A dict for each environment, whose `TimeLimit.truncated` marks a timeout.
         """
         # The writer costs most of a step's time here, and only n-step items and links need it.
-        direct = self.n_step is None and not self.buffer.sampler.tracks_episodes
+        direct = self.n_step is None and not self.buffer.links_steps
         lead = () if direct and self.n_envs == 1 else (self.n_envs,)
         terminated = ended = np.full(self.n_envs, np.ravel(done), bool).reshape(lead)
         cut = np.zeros(lead, bool)

@@ -15,8 +15,8 @@ from pertools.native.vectors import count_bits
 def start_order(state: State, oldest_first: Ints) -> None:
     """Fill an order that is all zeros with the stored slots, and keep it from now on."""
     order, size = state.order, len(oldest_first)
-    for place in range(size):
-        order.slots[place], order.places[oldest_first[place]] = oldest_first[place], place
+    for index in range(size):
+        order.slots[index], order.indices[oldest_first[index]] = oldest_first[index], index
     for word in range((size + 63) >> 6):
         bits = -1 if size - 64 * word >= 64 else (1 << (size & 63)) - 1
         order.stored.words[word] = bits
@@ -30,14 +30,14 @@ def order_arrival(state: State, slot: int) -> None:
     if order.length == len(order.slots):
         order.is_kept = 0  # It starts afresh if it is asked again.
         return
-    order.slots[order.length], order.places[slot] = slot, order.length
+    order.slots[order.length], order.indices[slot] = slot, order.length
     set_member(order.stored, order.length, True)
     order.length += 1
 
 
 @hook
 def order_departure(state: State, slot: int) -> None:
-    set_member(state.order.stored, state.order.places[slot], False)
+    set_member(state.order.stored, state.order.indices[slot], False)
 
 
 @entry

@@ -60,14 +60,3 @@ def find_extreme(state: State, tree: Tree) -> int:
                 extreme = key if key > extreme else extreme
         set_leaf(tree, block, sign * extreme if extreme > -math.inf else 0.0)
     return 0
-
-
-@hook
-def choose_victims(state: State, slots: Ints) -> None:
-    """Fill `slots`, of any length, with those of the lowest priorities, lowest first."""
-    for i in range(len(slots)):
-        slots[i] = state.hooks.find_extreme(state, state.lowest)
-        state.records[slots[i]].tag |= SEEN
-    for i in range(len(slots)):
-        state.records[slots[i]].tag &= ~SEEN
-        state.hooks.widen_bounds(state, state.lowest, part(slots, i, 1))

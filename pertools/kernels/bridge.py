@@ -19,9 +19,8 @@ from pertools.kernels.rows import (
     zero_missing,
 )
 from pertools.kernels.slots import add_item, add_items
-from pertools.kernels.state import BAD_VALUE, NO_MEMORY, UNREADABLE, Links, State
+from pertools.kernels.state import BAD_VALUE, NO_MEMORY, UNREADABLE, State, Streams
 from pertools.kernels.updates import are_valid, update_items
-from pertools.kernels.views import gather_part, sum_rewards, zero_where
 from pertools.native.compile import entry, kernel
 from pertools.native.cpython import (
     C_CONTIGUOUS,
@@ -45,7 +44,7 @@ from pertools.native.cpython import (
 )
 from pertools.native.memory import allocate, free, scratch_ints
 from pertools.native.structs import (
-    Float32s,
+    Bytes,
     Floats,
     Ints,
     address_of,
@@ -60,6 +59,8 @@ from pertools.native.structs import (
 def add(state: State, rows: Rows, item: object, error: float) -> int:
     """Store one item with a checked `error`, or NaN for none. Returns its id, or a failure."""
     if not _bind_item(rows, address_of(item), -1):
+        return UNREADABLE
+    if state.hooks.is_uneventful and not state.hooks.is_uneventful(state, rows):
         return UNREADABLE
     thread = _release_gil_for(address_of(item), 1, rows.stride)
     new_id = add_item(state, error)
@@ -80,17 +81,21 @@ def extend(
     priorities: Floats,
     masses: Floats,
     signals: Floats,
-    ends: Floats,
-    follows: Ints,
     flags: int,
+    marks: Bytes,
+    streams: Streams,
+    stream_of: Ints,
+    follows: Ints,
 ) -> int:
-    """Store an item for each place of `ids`. Returns 0, UNREADABLE or BAD_VALUE."""
+    """Store an item for each entry of `ids`. Returns 0, UNREADABLE or BAD_VALUE."""
     if not _bind_item(rows, address_of(items), len(ids) if has_axis else -1):
         return UNREADABLE
     if not are_valid(state.settings, errors, priorities, masses, signals):
         return BAD_VALUE
     thread = _release_gil_for(address_of(items), len(ids), rows.stride)
-    add_items(state, rows, ids, errors, priorities, masses, ends, follows, flags)
+    add_items(
+        state, rows, ids, errors, priorities, masses, flags, marks, streams, stream_of, follows
+    )
     if len(signals):
         state.hooks.write_signals(state, ids, signals)
     take_gil(thread)
@@ -99,24 +104,25 @@ def extend(
 
 @entry
 def sample(state: State, rows: Rows, n: int, beta: float, kind: object) -> object:
-    """A tuple of this `kind`: (data, ids, weights, probabilities). Or else TOO_FEW or NO_MEMORY."""
-    python, values, batch = interpreter(), scratch_ints(), tuple_new(address_of(kind), 4)
-    for place in range(3, -1, -1):
-        dtype = python.int64 if place == 1 else python.float32 if place == 2 else python.float64
+    """A tuple of this `kind`: (data, ids, weights, probabilities). Or else a failure."""
+    python, arrays = interpreter(), scratch_ints()
+    batch = tuple_new(address_of(kind), 4)
+    for i in range(3, -1, -1):  # The data comes last: a finalizer could rebind its fields.
+        dtype = python.int64 if i == 1 else python.float32 if i == 2 else python.float64
         value = 0
         if batch:
-            value = new_vector(dtype, n) if place else bind_data(rows, n)
+            value = new_vector(dtype, n) if i else bind_data(rows, n)
         if value == 0:
             release(batch)
             return as_object(0)
-        tuple_set(batch, place, value)
-        values[place] = object_at(value).data if place else 0
-    slots, probabilities = ints_at(values[1], n), floats_at(values[3], n)
+        tuple_set(batch, i, value)
+        arrays[i] = object_at(value).data if i else 0
+    slots, probabilities = ints_at(arrays[1], n), floats_at(arrays[3], n)
     thread = release_gil(n, rows.stride)
-    status = state.hooks.choose_slots(state, slots, probabilities)
+    status = state.hooks.choose_slots(state, slots, probabilities, beta)
     if status == 0:
         gather(rows, slots)
-        state.hooks.finish_draw(state, slots, float32s_at(values[2], n), probabilities, beta)
+        state.hooks.finish_draw(state, slots, float32s_at(arrays[2], n), probabilities, 1.0)
     take_gil(thread)
     if status:
         release(batch)
@@ -135,35 +141,6 @@ def take_rows(rows: Rows, slots: Ints) -> object:
         thread = release_gil(len(slots), rows.width)
         gather(rows, slots)
         zero_missing(rows, slots)
-        take_gil(thread)
-    return as_object(data)
-
-
-@entry
-def take_returns(
-    links: Links,
-    rows: Rows,
-    early: Rows,
-    late: Rows,
-    reward: int,
-    terminal: int,
-    powers: Floats,
-    slots: Ints,
-    last: Ints,
-    discounts: Float32s,
-) -> object:
-    """The data of n-step items: `early` from their first steps, and `late` from their last.
-
-    `reward` and `terminal` are places among the fields; a `terminal` of -1 is none.
-    """
-    data = bind_data(rows, len(slots))
-    if data != 0:
-        thread = release_gil(len(slots), rows.stride)
-        sum_rewards(links, rows, reward, powers, last, discounts)
-        gather_part(rows, late, last)
-        gather_part(rows, early, slots)
-        if terminal >= 0:
-            zero_where(discounts, rows.fields[terminal])
         take_gil(thread)
     return as_object(data)
 

@@ -1,10 +1,8 @@
 """Copies between arrays and a pool's cells. Callers check the sizes, which may be any."""
 
-import numpy as np
-
 from pertools.native.compile import entry, kernel
 from pertools.native.cpython import release_gil, take_gil
-from pertools.native.memory import copy_bytes
+from pertools.native.memory import copy_bytes, equal_bytes
 from pertools.native.structs import (
     Bytes,
     Int32s,
@@ -45,14 +43,6 @@ def _hash(address: int, size: int) -> int:
     return (total ^ (total >> 32 & _LOW)) * _MIX
 
 
-@kernel
-def _equal(first: int, second: int, size: int) -> bool:
-    left, right, difference = bytes_at(first, size), bytes_at(second, size), np.uint8(0)
-    for i in range(size):
-        difference = np.uint8(difference | (left[i] ^ right[i]))
-    return bool(difference == 0)
-
-
 @entry
 def put_cells(
     blocks: Ints,
@@ -77,7 +67,7 @@ def put_cells(
             for way in range(WAYS):
                 handle = (index[bucket + way] & _LOW) - 1
                 alike = (index[bucket + way] ^ check) >> 32 == 0 and 0 <= handle < len(used)
-                if alike and used[handle] and _equal(_cell(blocks, handle, size), cell, size):
+                if alike and used[handle] and equal_bytes(_cell(blocks, handle, size), cell, size):
                     found = handle
                     break
         if found < 0:

@@ -1,14 +1,18 @@
-"""Drawing a batch with replacement, and its importance-sampling weights."""
+"""Drawing a batch with replacement, and the importance weights of any batch."""
+
+import math
 
 from pertools.kernels.state import (
     BAD_VALUE,
     BY_BATCH,
     BY_BUFFER,
+    IID,
     MAX_REPLAYS,
     NEEDS_UNIFORM,
     RANK_POWER,
     STRATIFIED,
     TOO_FEW,
+    UNDERFLOW,
     Ramp,
     State,
     id_in,
@@ -29,60 +33,92 @@ from pertools.native.structs import (
 )
 from pertools.native.vectors import uniform
 
-FLOAT32_MAX = 3.4028234663852886e38
+FLOAT32_MAX, FLOAT32_TINY = 3.4028234663852886e38, 2.0**-126
 
 
 @hook
-def choose_slots(state: State, slots: Ints, probabilities: Floats) -> int:
-    """The first half of a draw of any size. Returns 0 or a failure. Only the stream moves on."""
-    n, hooks = len(slots), state.hooks
+def choose_slots(state: State, slots: Ints, probabilities: Floats, beta: float) -> int:
+    """The first half of a draw of any size, which changes nothing. Returns 0 or a failure.
+
+    A `beta` of NaN is the scheme's own.
+    """
+    n, hooks, draw = len(slots), state.hooks, state.draw
     if state.drawable < state.min_size:
         return TOO_FEW
     if len(state.fade.records):
         hooks.faded_total(state)
     if state.mass.top == 0 and not hooks.draw_uniformly:
         return NEEDS_UNIFORM
+    draw.random = state.count.random
+    draw.beta = _value_at(state.settings.beta, state.count.steps) if beta != beta else beta
+    draw.reference = 1 / state.drawable
     if hooks.draw_planned:
         status = hooks.draw_planned(state, slots, probabilities)
         if status:
             return status
     else:
-        for first in range(0, n, CHUNK):
-            draw_chunk(state, slots, probabilities, first)
-        state.count.random += n
+        _draw_by_chunks(state, slots, probabilities)
+    if state.settings.draw != IID or state.plan.with_newest:
+        _shuffle(slots, probabilities, draw.random)
+        draw.random += n
     for i in range(n if n < AHEAD else AHEAD):
         prefetch(address_of(state.records[slots[i]]))
+    if state.settings.normalize == BY_BATCH:
+        draw.reference = least_probability(probabilities)
+    elif (
+        state.settings.normalize == BY_BUFFER and least_weight(state, probabilities) < FLOAT32_TINY
+    ):
+        return UNDERFLOW
     return 0
-
-
-@kernel
-def draw_chunk(state: State, slots: Ints, probabilities: Floats, first: int) -> int:
-    """Fill one chunk of a batch, and return its length. It writes nothing else."""
-    quantiles, count = scratch_floats(), len(slots) - first if len(slots) - first < CHUNK else CHUNK
-    draw_quantiles(state, part(quantiles, 0, count), first, len(slots))
-    draw_by_mass(state, quantiles, part(slots, first, count), part(probabilities, first, count))
-    return count
 
 
 @hook
 def finish_draw(
-    state: State, slots: Ints, weights: Float32s, probabilities: Floats, beta: float
+    state: State, slots: Ints, weights: Float32s, probabilities: Floats, scale: float
 ) -> None:
-    """The second half: fill `weights`, count the replays, and turn the slots into ids.
-
-    A `beta` of NaN is the scheme's own.
-    """
-    if beta != beta:
-        beta = _value_at(state.settings.beta, state.count.steps)
-    reference, hooks = _reference_probability(state, probabilities), state.hooks
+    """The second half: fill `weights`, count the replays, and turn the slots into ids."""
     if state.settings.mass_reads_replays:
-        hooks.mark_dirty(state, slots)
-    write_weights(weights, probabilities, reference, beta)
-    count_replays(state, slots)
+        state.hooks.mark_dirty(state, slots)
+    _write_weights(weights, probabilities, state.draw.reference, state.draw.beta, scale)
+    _count_replays(state, slots)
+    state.count.batch_size = len(slots)
     if state.tracker:
-        hooks.track_batch(state, slots, weights, beta)
+        state.hooks.track_batch(state, slots, weights, state.draw.beta)
+    state.count.random = state.draw.random
     state.count.steps += 1
     state.drawn += len(slots)
+
+
+@kernel
+def _draw_by_chunks(state: State, slots: Ints, probabilities: Floats) -> None:
+    n, quantiles = len(slots), scratch_floats()
+    for first in range(0, n, CHUNK):
+        count = n - first if n - first < CHUNK else CHUNK
+        draw_quantiles(state, part(quantiles, 0, count), first, n)
+        draw_by_mass(state, quantiles, part(slots, first, count), part(probabilities, first, count))
+    state.draw.random += n
+    if state.settings.normalize == BY_BUFFER and state.mass.top > 0:
+        state.draw.reference = state.least_mass.top / state.mass.top
+
+
+@kernel
+def random_index(random: int, count: int) -> int:
+    """A uniform integer below `count`, from this position of the random stream."""
+    return truncate(uniform(random) * count)
+
+
+@kernel
+def _shuffle(slots: Ints, probabilities: Floats, random: int) -> None:
+    """Fisher–Yates, so that any slice of a batch is a fair batch."""
+    n, others = len(slots), scratch_ints()
+    for first in range(0, n, CHUNK):
+        count = n - first if n - first < CHUNK else CHUNK
+        for i in range(count):  # Apart from the swaps, this vectorises.
+            others[i] = random_index(random + first + i, first + i + 1)
+        for i in range(count):
+            one, other = first + i, others[i]
+            slots[one], slots[other] = slots[other], slots[one]
+            probabilities[one], probabilities[other] = probabilities[other], probabilities[one]
 
 
 @kernel
@@ -100,7 +136,8 @@ def draw_quantiles(state: State, quantiles: Floats, first: int, total: int) -> N
 
     The stream stays at the batch's start; the caller moves it on afterwards.
     """
-    position, stratified = state.count.random + first, state.settings.draw == STRATIFIED
+    position = state.draw.random + first
+    stratified = state.settings.draw == STRATIFIED
     width = 1 / total if stratified else 1.0
     for i in range(len(quantiles)):
         quantiles[i] = (uniform(position + i) + (first + i if stratified else 0)) * width
@@ -133,36 +170,40 @@ def draw_by_mass(state: State, quantiles: Floats, slots: Ints, probabilities: Fl
         quantiles[i] = masses[slots[i]]
     for i in range(len(slots)):  # Apart from the loads, the divisions vectorise.
         probabilities[i] = quantiles[i] / total
-    if state.settings.law == RANK_POWER:
+    if state.settings.mass_source == RANK_POWER:
         state.hooks.slots_at_ranks(state.ranks, slots)
 
 
 @kernel
-def _reference_probability(state: State, probabilities: Floats) -> float:
-    """The probability that gets weight 1."""
-    if state.settings.normalize == BY_BATCH:
-        # Positive floats sort like their bits, and a minimum of integers vectorises.
-        bits, least = ints_at(address_of(probabilities), len(probabilities)), scratch_ints()
-        lowest = bits[0]
-        for i in range(len(bits)):
-            lowest = bits[i] if bits[i] < lowest else lowest
-        least[0] = lowest
-        return floats_at(address_of(least), 1)[0]
-    if state.settings.normalize == BY_BUFFER:
-        if state.hooks.draw_planned:
-            return state.hooks.least_probability(state)
-        if state.mass.top > 0:
-            return state.least_mass.top / state.mass.top
-    return 1 / state.drawable
+def least_probability(probabilities: Floats) -> float:
+    # Positive floats sort like their bits, and a minimum of integers vectorises.
+    bits = ints_at(address_of(probabilities), len(probabilities))
+    lowest = bits[0]
+    for i in range(len(bits)):
+        lowest = bits[i] if bits[i] < lowest else lowest
+    cell = scratch_ints()
+    cell[0] = lowest
+    return floats_at(address_of(cell), 1)[0]
 
 
 @kernel
-def write_weights(weights: Float32s, probabilities: Floats, reference: float, beta: float) -> None:
-    """w = (reference / P) ** β"""
+def least_weight(state: State, probabilities: Floats) -> float:
+    """The smallest weight of the pending draw."""
+    largest = TINY
+    for i in range(len(probabilities)):
+        largest = probabilities[i] if probabilities[i] > largest else largest
+    return math.pow(state.draw.reference / largest, state.draw.beta)
+
+
+@kernel
+def _write_weights(
+    weights: Float32s, probabilities: Floats, reference: float, beta: float, scale: float
+) -> None:
+    """w = scale · (reference / P) ** β"""
     n, ratios = len(weights), scratch_floats()
     if beta == 0:
         for i in range(n):
-            weights[i] = 1.0
+            weights[i] = scale
         return
     reference = reference if reference > TINY else TINY
     for first in range(0, n, CHUNK):
@@ -172,11 +213,12 @@ def write_weights(weights: Float32s, probabilities: Floats, reference: float, be
             ratios[i] = reference / (probability if probability > TINY else TINY)
         raise_to(ratios, count, beta)
         for i in range(count):
-            weights[first + i] = ratios[i] if ratios[i] < FLOAT32_MAX else FLOAT32_MAX
+            weight = scale * ratios[i]
+            weights[first + i] = weight if weight < FLOAT32_MAX else FLOAT32_MAX
 
 
 @kernel
-def count_replays(state: State, slots: Ints) -> None:
+def _count_replays(state: State, slots: Ints) -> None:
     """Also turns the slots into ids. The first records are on their way already."""
     records, shift = state.records, state.slot_bits
     for i in range(len(slots)):
@@ -192,7 +234,7 @@ def resample(
     values: Floats,
     position: int,
     running: Floats,
-    places: Ints,
+    indices: Ints,
     weights: Float32s,
     probabilities: Floats,
 ) -> int:
@@ -210,14 +252,14 @@ def resample(
         total += abs(values[i]) / largest if largest else 1.0
         running[i] = total
     targets, width = probabilities, len(values)
-    for i in range(len(places)):
-        targets[i], places[i] = uniform(position + i) * total, 0
+    for i in range(len(indices)):
+        targets[i], indices[i] = uniform(position + i) * total, 0
     while width > 1:  # A step of every search at a time, so that none waits for its own loads.
         half = width >> 1
-        for i in range(len(places)):
-            places[i] += half * (running[places[i] + half - 1] <= targets[i])
+        for i in range(len(indices)):
+            indices[i] += half * (running[indices[i] + half - 1] <= targets[i])
         width -= half
-    for i in range(len(places)):
-        probabilities[i] = (abs(values[places[i]]) / largest if largest else 1.0) / total
+    for i in range(len(indices)):
+        probabilities[i] = (abs(values[indices[i]]) / largest if largest else 1.0) / total
         weights[i] = 1 / len(values) / probabilities[i]
     return 0

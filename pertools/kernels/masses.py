@@ -1,13 +1,13 @@
 """Keeps the trees and indexes in step with the records."""
 
 from pertools.kernels.bounds import key_of
+from pertools.kernels.eviction import follow_members
 from pertools.kernels.ranks import RankIndex, insert_slots, remove_slots
 from pertools.kernels.state import (
     DIRTY,
     DRAWABLE,
     EQUAL_MASS,
     NO_MASS,
-    PINNED,
     PRIORITY_POWER,
     RANK_POWER,
     STORED,
@@ -30,10 +30,11 @@ def refresh(state: State, slots: Ints, given: Floats) -> None:
 
     Under GIVEN_MASS, `given` has their masses. If it is empty they are 0 and dirty for now.
     """
-    law, records, masses = state.settings.law, state.records, scratch_floats()
-    if law == RANK_POWER:
+    source, records = state.settings.mass_source, state.records
+    masses = scratch_floats()
+    if source == RANK_POWER:
         state.hooks.reindex(state, state.ranks, slots)
-    elif law != NO_MASS:
+    elif source != NO_MASS:
         leaves, parents = address_of(state.mass.levels[0]), address_of(state.mass.levels[1])
         tags = 0
         for i in range(len(slots)):
@@ -44,15 +45,15 @@ def refresh(state: State, slots: Ints, given: Floats) -> None:
             tags |= record.tag
         if tags & TRACKED:
             state.tracker_has_masses = 0
-        if law == PRIORITY_POWER:
+        if source == PRIORITY_POWER:
             raise_to(masses, len(slots), state.settings.alpha)
         else:
             state.hooks.other_masses(state, slots, given, masses)
         if len(state.fade.records):
             state.hooks.fade_masses(state, slots, masses)
         write_masses(state, slots, masses)
-    if state.lowest.depth:
-        state.hooks.widen_bounds(state, state.lowest, slots)
+    if state.eviction.lowest.depth:
+        state.hooks.widen_bounds(state, state.eviction.lowest, slots)
     if state.highest.depth:
         state.hooks.widen_bounds(state, state.highest, slots)
     if state.priority_sum.depth:
@@ -62,7 +63,7 @@ def refresh(state: State, slots: Ints, given: Floats) -> None:
 @hook
 def other_masses(state: State, slots: Ints, given: Floats, masses: Floats) -> None:
     """The part of `refresh` for masses that are no power of the priority."""
-    unknown = 1.0 if state.settings.law == EQUAL_MASS else 0.0
+    unknown = 1.0 if state.settings.mass_source == EQUAL_MASS else 0.0
     for i in range(len(slots)):
         record, mass = state.records[slots[i]], unknown
         if len(given):
@@ -83,10 +84,7 @@ def refresh_members(state: State, slots: Ints, given: Floats) -> None:
     for i in range(len(slots)):
         is_drawable = state.records[slots[i]].tag & DRAWABLE != 0
         state.drawable += set_member(state.drawable_slots, slots[i], is_drawable)
-    if len(state.unpinned_serials):
-        state.hooks.refresh_unpinned(state, slots)
-    elif not state.count.in_ring:
-        repair(state.oldest, slots)
+    follow_members(state, slots)
     if state.recency.root:
         state.hooks.reindex(state, state.recency, slots)
     state.hooks.refresh(state, slots, given)
@@ -120,15 +118,6 @@ def refresh_priority_sum(state: State, slots: Ints) -> None:
 
 
 @hook
-def refresh_unpinned(state: State, slots: Ints) -> None:
-    """Keep the order of eviction by age, in which pinned items have no place."""
-    for i in range(len(slots)):
-        is_pinned = state.records[slots[i]].tag & PINNED
-        state.unpinned_serials[slots[i]] = 0.0 if is_pinned else state.serials[slots[i]]
-    repair(state.oldest, slots)
-
-
-@hook
 def reindex(state: State, index: RankIndex, slots: Ints) -> None:
     """Move these slots to where their records now put them in the index."""
     staying, keys, serials = scratch_ints(), scratch_floats(), scratch_floats()
@@ -144,11 +133,11 @@ def reindex(state: State, index: RankIndex, slots: Ints) -> None:
         serials[i] = state.count.added - age_of(state, staying[i])
     insert_slots(index, part(staying, 0, kept), keys, serials)
     if index.by_priority:
-        _resize_rank_law(state)
+        _resize_rank_masses(state)
 
 
 @kernel
-def _resize_rank_law(state: State) -> None:
+def _resize_rank_masses(state: State) -> None:
     """The mass tree is indexed by rank, so it changes only when the number of items does."""
     ranks, masses = scratch_ints(), scratch_floats()
     while state.ranked != state.drawable:

@@ -1,94 +1,172 @@
-"""Which places of a mixed batch go to which part, and the ids that name a part's item."""
+"""A batch from several samplers, and the ids that name a part's item."""
 
-from pertools.kernels.rows import Rows
-from pertools.kernels.state import BAD_VALUE, State
+import math
+
+from pertools.kernels.draws import FLOAT32_TINY, least_probability, least_weight, random_index
+from pertools.kernels.state import (
+    BAD_VALUE,
+    BY_BATCH,
+    BY_BUFFER,
+    UNDERFLOW,
+    UNSCALED,
+    State,
+    state_of,
+)
 from pertools.kernels.updates import all_issued, are_valid, update_items
 from pertools.native.compile import entry, kernel
-from pertools.native.memory import CHUNK, scratch_ints
-from pertools.native.structs import Float32s, Floats, Ints, address_of, floats_at, part, pointer_at
+from pertools.native.memory import CHUNK, scratch_floats, scratch_ints
+from pertools.native.power import TINY
+from pertools.native.structs import (
+    Float32s,
+    Floats,
+    Ints,
+    address_of,
+    float32s_at,
+    floats_at,
+    part,
+)
 from pertools.native.vectors import uniform
 
 # A mix's id is the part's own, with 1 + the part's number in the bits above. No part ever issues
 # such an id, so one that is passed to the wrong object is refused.
 PART_SHIFT = 55
 MAX_PARTS = CHUNK - 1
-_state_at = pointer_at(State)
 
 
 @entry
-def deal_places(edges: Floats, position: int, counts: Ints, places: Ints) -> None:
-    """Fill `counts`, and `places` with each part's places in turn, in random order.
-
-    `edges` are the cumulative shares, the last 1. It takes `len(places)` + 2 random numbers.
-    """
-    n, parts = len(places), len(counts)
-    cursors, credits = scratch_ints(), scratch_ints()
-    # Systematic rounding: each count is its mean rounded down or up.
-    offset, dealt = uniform(position), 0
-    for p in range(parts):
-        stop = min(int(edges[p] * n + offset), n)
-        counts[p], cursors[p], credits[p] = stop - dealt, dealt, 0
-        dealt = stop
-    # Smooth weighted round-robin. Its random start gives every place the same chances.
-    place = min(int(uniform(position + 1) * n), n - 1)
-    owed = -1
-    for _ in range(n):
-        paid, most = owed, -2 * n
-        for p in range(parts):
-            credits[p] = credit = credits[p] + counts[p] - (n if p == paid else 0)
-            owed, most = (p, credit) if credit > most else (owed, most)
-        places[cursors[owed]] = place
-        cursors[owed] += 1
-        place = place + 1 if place + 1 < n else 0
-    # A stratified draw comes sorted by slot, so each part's rows are shuffled.
-    for p in range(parts):
-        first = cursors[p] - counts[p]
-        for i in range(1, counts[p]):
-            other = first + min(int(uniform(position + 2 + first + i) * (i + 1)), i)
-            places[first + i], places[other] = places[other], places[first + i]
-
-
-@entry
-def place_draw(
-    rows: Rows,
-    number: int,
-    share: float,
-    slot_mask: int,
-    places: Ints,
-    first: int,
-    own_ids: Ints,
-    own_weights: Float32s,
-    own_probabilities: Floats,
+def draw_parts(
+    handles: Ints,
+    shares: Floats,
+    betas: Floats,
+    normalize: int,
+    random: int,
+    counts: Ints,
+    scratch: Ints,
     ids: Ints,
     weights: Float32s,
     probabilities: Floats,
-    addresses: Ints,
-) -> None:
-    """Put one part's draw in its places of the mix's, with the address of each item's row."""
-    for i in range(len(own_ids)):
-        place = places[first + i]
-        ids[place] = own_ids[i] | (number + 1) << PART_SHIFT
-        weights[place], probabilities[place] = own_weights[i], own_probabilities[i] * share
-        addresses[place] = address_of(rows.bytes) + (own_ids[i] & slot_mask) * rows.stride
+) -> int:
+    """Draw a batch from the samplers with these handles: from all, or after a failure from none.
+
+    It takes `len(ids)` + 1 numbers of the stream, from `random` on. `counts` gets each part's rows,
+    and `scratch`, four times as long as `ids`, first their indices in the batch, part by part.
+    Returns 0, or a part's failure × CHUNK + its number.
+    """
+    n = len(ids)
+    order, own_ids = part(scratch, 0, n), part(scratch, n, n)
+    own_probabilities = floats_at(address_of(scratch) + 16 * n, n)
+    own_weights = float32s_at(address_of(scratch) + 24 * n, n)
+    _deal_rows(shares, random, counts, order)
+    first = 0
+    for p in range(len(handles)):
+        state, count = state_of(handles[p]), counts[p]
+        if shares[p]:
+            # A part without a row is tried too, so that no refusal depends on the rounding.
+            slots = part(own_ids, first, count) if count else part(scratch_ints(), 0, 1)
+            chances = part(own_probabilities, first, count) if count else scratch_floats()
+            status = state.hooks.choose_slots(state, slots, part(chances, 0, len(slots)), betas[p])
+            if status:
+                return status * CHUNK + p
+        first += count
+    scales = scratch_floats()
+    status = _scale_weights(handles, shares, normalize, counts, own_probabilities, scales)
+    if status:
+        return status
+    first = 0
+    for p in range(len(handles)):
+        state, count = state_of(handles[p]), counts[p]
+        if count:
+            slots, chances = part(own_ids, first, count), part(own_probabilities, first, count)
+            state.hooks.finish_draw(
+                state, slots, part(own_weights, first, count), chances, scales[p]
+            )
+        for i in range(first, first + count):
+            ids[order[i]] = own_ids[i] | (p + 1) << PART_SHIFT
+            weights[order[i]] = own_weights[i]
+            probabilities[order[i]] = own_probabilities[i] * shares[p]
+        first += count
+    return 0
+
+
+@kernel
+def _deal_rows(shares: Floats, random: int, counts: Ints, order: Ints) -> None:
+    """Round each part's share of the batch down or up, and shuffle the batch's indices."""
+    n, offset = len(order), uniform(random)
+    edge, dealt, last = 0.0, 0, 0
+    for p in range(len(counts)):
+        edge += shares[p]
+        counts[p] = min(int(edge * n + offset), n) - dealt
+        dealt += counts[p]
+        last = p if shares[p] else last
+    counts[last] += n - dealt  # The shares' sum may be just below 1.
+    for i in range(n):
+        other = random_index(random + 1 + i, i + 1)
+        order[i] = order[other]
+        order[other] = i
+
+
+@kernel
+def _log_weight(state: State, probability: float) -> float:
+    """The logarithm of (N·P)^-β."""
+    return -state.draw.beta * math.log(state.drawable * max(probability, TINY))
+
+
+@kernel
+def _scale_weights(
+    handles: Ints,
+    shares: Floats,
+    normalize: int,
+    counts: Ints,
+    probabilities: Floats,
+    scales: Floats,
+) -> int:
+    """The factors that turn each part's own weights into weights that are normalised together."""
+    largest, first = 0.0 if normalize == UNSCALED else -math.inf, 0
+    for p in range(len(handles)):
+        state = state_of(handles[p])
+        if normalize == BY_BUFFER and shares[p]:
+            largest = max(largest, _log_weight(state, state.draw.reference))
+        elif normalize == BY_BATCH and counts[p]:
+            least = least_probability(part(probabilities, first, counts[p]))
+            largest = max(largest, _log_weight(state, least))
+        first += counts[p]
+    first = 0
+    for p in range(len(handles)):
+        state, own = state_of(handles[p]), part(probabilities, first, counts[p])
+        if counts[p]:
+            scales[p] = math.exp(_log_weight(state, state.draw.reference) - largest)
+            if normalize == BY_BUFFER and scales[p] * least_weight(state, own) < FLOAT32_TINY:
+                return UNDERFLOW * CHUNK + p
+        first += counts[p]
+    return 0
 
 
 @entry
-def update_parts(states: Ints, ids: Ints, errors: Floats, scratch: Ints) -> int:
-    """Update the samplers at these addresses: all, or with BAD_VALUE none.
+def row_addresses(ids: Ints, origins: Ints, masks: Ints, stride: int, addresses: Ints) -> None:
+    """Where each item's row lies, given where each part's rows start and its mask of a slot."""
+    for i in range(len(ids)):
+        p = (ids[i] >> PART_SHIFT) - 1
+        addresses[i] = origins[p] + (ids[i] & masks[p]) * stride
 
-    `scratch` has three places for each id.
+
+@entry
+def update_parts(handles: Ints, ids: Ints, errors: Floats, scratch: Ints) -> int:
+    """Update the samplers with these handles: all, or with BAD_VALUE none.
+
+    `scratch` is three times as long as `ids`.
     """
-    n, counts, none = len(ids), part(scratch_ints(), 0, len(states)), floats_at(0, 0)
-    places, own_ids = part(scratch, 0, n), part(scratch, n, n)
+    n, none = len(ids), floats_at(0, 0)
+    counts = part(scratch_ints(), 0, len(handles))
+    order, own_ids = part(scratch, 0, n), part(scratch, n, n)
     own_errors = floats_at(address_of(scratch) + 16 * n, n)
-    if _split(ids, counts, places, own_ids):
+    if _split(ids, counts, order, own_ids):
         return BAD_VALUE
     for i in range(n):
-        own_errors[i] = errors[places[i]]
+        own_errors[i] = errors[order[i]]
     for writes in range(2):
         first = 0
-        for p in range(len(states)):
-            state, some = _state_at(states[p]), part(own_ids, first, counts[p])
+        for p in range(len(handles)):
+            state, some = state_of(handles[p]), part(own_ids, first, counts[p])
             values = part(own_errors, first, counts[p])
             if writes:
                 update_items(state, some, values, none, none, none)
@@ -99,13 +177,13 @@ def update_parts(states: Ints, ids: Ints, errors: Floats, scratch: Ints) -> int:
 
 
 @entry
-def split_ids(ids: Ints, counts: Ints, places: Ints, own_ids: Ints) -> int:
+def split_ids(ids: Ints, counts: Ints, order: Ints, own_ids: Ints) -> int:
     """Group ids by part, keeping their order. Returns 0, or BAD_VALUE for an id of no part."""
-    return _split(ids, counts, places, own_ids)
+    return _split(ids, counts, order, own_ids)
 
 
 @kernel
-def _split(ids: Ints, counts: Ints, places: Ints, own_ids: Ints) -> int:
+def _split(ids: Ints, counts: Ints, order: Ints, own_ids: Ints) -> int:
     cursors, first = scratch_ints(), 0
     for p in range(len(counts)):
         counts[p] = 0
@@ -120,8 +198,8 @@ def _split(ids: Ints, counts: Ints, places: Ints, own_ids: Ints) -> int:
         first += counts[p]
     for i in range(len(ids)):
         p = (own_ids[i] >> PART_SHIFT) - 1
-        places[cursors[p]] = i
+        order[cursors[p]] = i
         cursors[p] += 1
     for i in range(len(ids)):
-        own_ids[i] = ids[places[i]] & ((1 << PART_SHIFT) - 1)
+        own_ids[i] = ids[order[i]] & ((1 << PART_SHIFT) - 1)
     return 0

@@ -1,7 +1,10 @@
 """Batches that are more than independent draws by mass, and any item's exact probability."""
 
+import math
+
 from pertools.kernels.draws import draw_by_mass, draw_quantiles
 from pertools.kernels.state import (
+    BY_BUFFER,
     DRAWABLE,
     NO_MEMORY,
     RANK_POWER,
@@ -16,33 +19,61 @@ from pertools.native.memory import CHUNK, allocate, free, scratch_floats, scratc
 from pertools.native.structs import Floats, Ints, floats_at, ints_at, part
 from pertools.native.vectors import uniform
 
+_ENDLESS = 2**62  # a batch size at which the row of the newest item weighs nothing
+_ALIKE = 1 - 1e-12  # Equal masses add up to their number times one of them, but for rounding.
+
 
 @hook
 def draw_planned(state: State, slots: Ints, probabilities: Floats) -> int:
     """Fill both spans, of any length. Returns 0, TOO_FEW or NO_MEMORY."""
-    n, random = len(slots), state.count.random
-    wanted = n - state.plan.with_newest
+    n, wanted = len(slots), len(slots) - state.plan.with_newest
     if wanted < n:
         slots[wanted] = _nth_newest(state, 0)
     if state.settings.draw != WITHOUT_REPLACEMENT:
         _with_replacement(state, part(slots, 0, wanted))
-    elif n > state.drawable:
+        state.hooks.probabilities_of(state, slots, probabilities, n)
+        if state.settings.normalize == BY_BUFFER:
+            state.draw.reference = _least_probability(state, n)
+        return 0
+    if n > state.drawable:
         return TOO_FEW
-    else:
-        memory = allocate(48 * n)
-        if memory == 0:
-            return NO_MEMORY
-        table, leaves = ints_at(memory, 4 * n), ints_at(memory + 32 * n, n)
-        drawn = _without_replacement(
-            state, slots, wanted, table, leaves, floats_at(memory + 40 * n, n)
-        )
-        free(memory)
-        if drawn < wanted:
-            state.count.random = random
-            return TOO_FEW
-    state.count.batch_size = n
-    state.hooks.probabilities_of(state, slots, probabilities)
+    room = n + 1  # The draw after the last gives the time.
+    memory = allocate(48 * room)
+    if memory == 0:
+        return NO_MEMORY
+    table, leaves = ints_at(memory, 4 * room), ints_at(memory + 32 * room, room)
+    masses = floats_at(memory + 40 * room, room)
+    time = _without_replacement(state, slots, wanted, table, leaves, masses)
+    free(memory)
+    if time < 0:
+        return TOO_FEW
+    _write_inclusion_probabilities(state, slots, probabilities, time)
     return 0
+
+
+@kernel
+def _write_inclusion_probabilities(state: State, slots: Ints, out: Floats, time: float) -> None:
+    """Each item's chance q of being in the batch, over n. The weights follow from that.
+
+    Give each item an exponential clock whose rate is its P. The batch is those that ring first, so
+    given the other clocks, q = 1 - exp(-P · time), where `time` is that of the next ring.
+    """
+    n, newest = len(slots), state.plan.with_newest
+    share, candidates = _uniform_share(state), _window(state)
+    state.hooks.probabilities_of(state, slots, out, _ENDLESS)
+    are_alike, fixed = share == 1, newest
+    if share < 1 and (share == 0 or state.positive == state.drawable):
+        are_alike = state.least_mass.top * state.positive >= state.mass.top * _ALIKE
+        candidates = state.positive
+        fixed = newest * (out[n - 1] > 2 / _ENDLESS)
+    even = (n - newest) / max(candidates - fixed, 1)
+    for i in range(n - newest):
+        out[i] = (even if are_alike else -math.expm1(-out[i] * time)) / n
+    if newest:
+        out[n - 1] = 1 / n
+    if state.settings.normalize == BY_BUFFER:
+        least = even if are_alike else -math.expm1(-_least_probability(state, _ENDLESS) * time)
+        state.draw.reference = (least if n > newest else 1.0) / n
 
 
 @kernel
@@ -66,14 +97,14 @@ def _uniform_share(state: State) -> float:
 
 @kernel
 def _to_leaves(state: State, slots: Ints) -> None:
-    if state.settings.law == RANK_POWER:
+    if state.settings.mass_source == RANK_POWER:
         state.hooks.ranks_of_slots(state.ranks, slots)
 
 
 @hook
-def probabilities_of(state: State, slots: Ints, out: Floats) -> None:
-    """For any number of slots, the chance that a random place in a batch holds each."""
-    share, window, n = _uniform_share(state), _window(state), state.count.batch_size
+def probabilities_of(state: State, slots: Ints, out: Floats, n: int) -> None:
+    """For any number of slots, the chance that a random row of a batch of n holds each."""
+    share, window = _uniform_share(state), _window(state)
     masses, total, leaves = state.mass.levels[0], state.mass.top, scratch_ints()
     for i in range(len(slots)):
         out[i] = share / window
@@ -99,19 +130,19 @@ def probabilities_of(state: State, slots: Ints, out: Floats) -> None:
 
 @entry
 def read_probabilities(state: State, slots: Ints, out: Floats) -> None:
-    state.hooks.probabilities_of(state, slots, out)
+    state.hooks.probabilities_of(state, slots, out, state.count.batch_size)
 
 
-@hook
-def least_probability(state: State) -> float:
-    """The smallest probability above 0 of any item."""
-    share, n = _uniform_share(state), state.count.batch_size
+@kernel
+def _least_probability(state: State, n: int) -> float:
+    """The smallest probability above 0 of any item, in a batch of n."""
+    share = _uniform_share(state)
     least, zeros = state.least_mass.top, state.drawable - state.positive
     of_newest, leaf = scratch_floats(), part(scratch_ints(), 0, 1)
     of_newest[0] = 1.0
     if state.plan.with_newest:
         leaf[0] = _nth_newest(state, 0)
-        state.hooks.probabilities_of(state, leaf, of_newest)
+        state.hooks.probabilities_of(state, leaf, of_newest, n)
         if n == 1 or _window(state) == 1:
             return of_newest[0]
         if share < 1:  # Look at the others with the newest item out of the way.
@@ -124,7 +155,8 @@ def least_probability(state: State) -> float:
     if share < 1 and (share == 0 or zeros == 0):
         probability += (1 - share) * least / state.mass.top
     probability *= (n - state.plan.with_newest) / n
-    return probability if 0 < probability < of_newest[0] else of_newest[0]
+    is_least = probability < of_newest[0] or n == _ENDLESS
+    return probability if probability > 0 and is_least else of_newest[0]
 
 
 @kernel
@@ -156,7 +188,7 @@ def _with_replacement(state: State, batch: Ints) -> None:
             if quantiles[i] < share:
                 rescaled[0] = quantiles[i] / share
                 _draw_in_window(state, rescaled, part(slots, i, 1))
-    state.count.random += len(batch)
+    state.draw.random += len(batch)
 
 
 @kernel
@@ -174,27 +206,34 @@ def _shuffle_cell(table: Ints, position: int) -> int:
 @kernel
 def _without_replacement(
     state: State, slots: Ints, wanted: int, table: Ints, removed: Ints, removed_masses: Floats
-) -> int:
-    """Draw up to `wanted` distinct slots, and return how many. The last three spans are scratch.
+) -> float:
+    """Draw `wanted` distinct slots. The last three spans are scratch.
 
-    Each draw leaves the law that it came from, uniform or by mass. One that the other law already
-    gave is passed over, so there are at most two turns for each item.
+    Returns the time at which one more would have come: infinity if none is left, and -1 if there
+    were too few. A draw is taken out of the distribution that it came from, uniform or by mass.
+    One that the other already gave is passed over, so there are at most two turns for each item.
     """
     records, mass, n = state.records, state.mass, len(slots)
     for cell in range(len(table)):
         table[cell] = 0
     share, window, total = _uniform_share(state), _window(state), mass.top
     slot, target = part(scratch_ints(), 0, 1), scratch_floats()
-    left, drawn, removals = window, 0, 0
+    left = window
+    drawn = removals = 0
+    time = 0.0
     if wanted < n:
         records[slots[wanted]].tag |= SEEN
-    while drawn < wanted:
-        even, has_mass = share * left / window, share < 1 and mass.top > 0
-        if even == 0 and not has_mass:
+    while True:
+        uniform_rate = share * left / window
+        mass_rate = (1 - share) * mass.top / total if share < 1 else 0.0
+        rate, random = uniform_rate + mass_rate, state.draw.random
+        if uniform_rate == 0 and (share == 1 or mass.top == 0):
+            time = math.inf if drawn == wanted else -1.0
             break
-        choice, quantile = uniform(state.count.random), uniform(state.count.random + 1)
-        state.count.random += 2
-        if not has_mass or choice * (even + (1 - share) * mass.top / total) < even:
+        time -= math.log1p(-uniform(random)) / rate
+        quantile = uniform(random + 1)
+        state.draw.random += 3
+        if uniform(random + 2) * rate < uniform_rate:
             position = min(int(quantile * left), left - 1)
             left -= 1
             last = table[_shuffle_cell(table, left) + 1]
@@ -208,9 +247,11 @@ def _without_replacement(
             removed[removals], removed_masses[removals] = slot[0], mass.levels[0][slot[0]]
             removals += 1
             set_leaf(mass, slot[0], 0.0)
-            if state.settings.law == RANK_POWER:
+            if state.settings.mass_source == RANK_POWER:
                 state.hooks.slots_at_ranks(state.ranks, slot)
         if not records[slot[0]].tag & SEEN:
+            if drawn == wanted:
+                break
             records[slot[0]].tag |= SEEN
             slots[drawn] = slot[0]
             drawn += 1
@@ -219,4 +260,4 @@ def _without_replacement(
     for i in range(n):
         if i < drawn or i >= wanted:
             records[slots[i]].tag &= ~SEEN
-    return drawn
+    return time

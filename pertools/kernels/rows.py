@@ -47,6 +47,15 @@ class RowField(Structure):
     )
 
 
+class Expectation(Structure):
+    """The bytes that a field holds when its step just goes on with an episode.
+
+    They lie at `address`, or `in_previous` in the previous step's row, where slot 0 has `address`.
+    """
+
+    _fields_ = int_fields("field address in_previous")
+
+
 class Rows(Structure):
     """What the kernels know of an array of rows.
 
@@ -64,6 +73,8 @@ class Rows(Structure):
         *int_fields("start extent"),  # the part of a row in which these fields lie
         ("lead", c_int64),  # rows to have on their way from memory
         ("template", c_int64),  # the address of a dict of the keys, or 0
+        ("has_expectations", c_int64),
+        ("expectations", span_of(Expectation)),
     )
 
     def __init__(
@@ -96,6 +107,20 @@ class Rows(Structure):
         self._alive = data, list(fields), table, template, shapes
         # A larger batch is checked against the memory limit first.
         self.small_batch = _SMALL_BYTES // (self.stride + LINE)
+
+    def expect(self, constants: dict[int, NDArray[Any]], previous: list[tuple[int, int]]) -> None:
+        """Let the kernels link the steps that have these bytes, without asking Python.
+
+        Args:
+            constants: The values of some fields, by index.
+            previous: Pairs of a field and the field of the previous step that it equals.
+        """
+        offsets = [field.offset for field in self._alive[2]]
+        listed = [(i, value.ctypes.data, False) for i, value in constants.items()]
+        listed += [(i, self.bytes.address + offsets[other], True) for i, other in previous]
+        self._expected = np.array(listed, np.int64), constants
+        self.expectations.point_at(self._expected[0])
+        self.has_expectations = True
 
 
 @kernel

@@ -14,18 +14,20 @@ from pertools.native.structs import (
     Span,
     float_fields,
     int_fields,
+    pointer_at,
     span_of,
     truncate,
 )
 
 MAX_REPLAYS = 2**32 - 1
 
-# Where masses come from: nowhere, a power of the priority or of the rank, or the caller. Equal
-# masses need a tree only if they fade.
+# A mass is an unnormalised probability. It comes from nowhere, from a power of the priority or of
+# the rank, or from the caller. Equal masses need a tree only if they fade.
 NO_MASS, EQUAL_MASS, PRIORITY_POWER, RANK_POWER, GIVEN_MASS = range(5)
 MAX_SEEN, MAX_STORED, MEAN, FIXED, UNTIL_FULL, SHARE_OF_TOTAL = range(6)
 STRATIFIED, IID, WITHOUT_REPLACEMENT = range(3)
 BY_BATCH, BY_BUFFER, UNSCALED = range(3)
+OLDEST, LOWEST = range(2)
 
 # A record's tag holds these flags, and above them how many items the slot has held.
 STORED, DRAWABLE, HAS_ERROR = 1, 2, 4
@@ -35,9 +37,13 @@ PINNED = 64
 DIRTY = 128  # Its given mass is out of date.
 FLAG_BITS = 8
 
+# A new item's marks are PINNED and these. AFTER_GAP is a start that only its observation shows.
+ENDS, STARTS, AFTER_GAP = 1, 2, 4
+
 # What a call returns in place of its result. Nothing has changed.
 UNREADABLE, BAD_VALUE, TOO_FEW, NO_MEMORY, ALL_PINNED = -1, -2, -3, -4, -5
 NEEDS_UNIFORM = -6  # No item has any mass, and the hook `draw_uniformly` is not yet enabled.
+UNDERFLOW = -7  # A weight is too small for a float32.
 
 
 class Record(Structure):
@@ -57,6 +63,7 @@ class Link(Structure):
     _fields_ = (
         ("previous", c_int32),
         ("next", c_int32),
+        ("in_windows", c_uint32),  # of its replays, those in the window of another step
         ("ends", c_uint8),  # It is the last step of its episode.
         ("held", c_uint8),  # It is not drawable, however long its run.
     )
@@ -66,12 +73,62 @@ class Links(Span):
     element = Link
 
 
+class Stream(Structure):
+    """Steps that come one after another: a buffer's own adds, or those of one environment."""
+
+    _fields_ = (
+        ("last", c_int64),  # the id of its latest step, or -1
+        ("gaps", c_int64),  # a bit for each of its last 64 links, the latest lowest
+        ("refused", c_int64),  # whether a step was refused since the latest
+    )
+
+
+class Streams(Span):
+    element = Stream
+
+
+class Run(Structure):
+    _fields_ = (
+        *((name, c_int32) for name in ("first", "last", "length")),
+        ("first_depth", c_uint32),
+    )
+
+
+class RunMember(Structure):
+    """`jump` is the slot of the step that lies `reach` steps earlier, if the run has as many."""
+
+    _fields_ = (*((name, c_int32) for name in ("run", "jump", "reach")), ("depth", c_uint32))
+
+
+class RunIndex(Structure):
+    _fields_ = (
+        ("members", span_of(RunMember)),
+        ("runs", span_of(Run)),
+        *int_fields("used free over_ends"),
+    )
+
+
+class Eviction(Structure):
+    _fields_ = (
+        ("rule", c_int64),
+        ("oldest", Tree),  # of the serials, once items no longer leave in the order of their slots
+        ("unpinned_serials", Floats),  # With pins, `oldest` has these leaves: 0 for a pinned item.
+        ("lowest", Tree),  # bounds on the priorities
+    )
+
+
+class PendingDraw(Structure):
+    """What `choose_slots` leaves for `finish_draw`. The probability `reference` gets weight 1."""
+
+    _fields_ = (("random", c_int64), *float_fields("beta reference"))
+
+
 class AgeOrder(Structure):
     _fields_ = (
         *int_fields("is_kept length"),
         ("slots", Int32s),  # in the order of their items' arrival
-        ("places", Int32s),  # where each slot's item is in `slots`
-        ("stored", Bitset),  # the places whose items have not left
+        ("indices", Int32s),  # where each slot's item is in `slots`
+        ("stored", Bitset),  # the indices whose items are still stored
     )
 
 
@@ -100,7 +157,9 @@ class Counters(Structure):
     """With the records, serials, links and free slots, all that a checkpoint needs."""
 
     _fields_ = (
-        *int_fields("added steps stale_updates random used free in_ring cursor last_id batch_size"),
+        *int_fields(
+            "added steps stale_updates random is_seeded used free in_ring cursor batch_size"
+        ),
         ("max_seen", c_double),
     )
 
@@ -109,7 +168,7 @@ class Settings(Structure):
     """The scheme's keywords, and the limits that follow from them."""
 
     _fields_ = (
-        *int_fields("law initial draw normalize evict_lowest has_plan mass_reads_replays"),
+        *int_fields("mass_source initial draw normalize has_plan mass_reads_replays"),
         *float_fields("alpha eps clip max_error max_priority initial_value initial_cap"),
         ("beta", Ramp),
     )
@@ -126,12 +185,12 @@ class Hooks(HookTable):
         *int_fields("insert refresh other_masses refresh_priority_sum mark_dirty spread"),
         *int_fields("widen_bounds find_extreme choose_victims"),
         *int_fields("choose_slots finish_draw draw_uniformly"),
-        *int_fields("draw_planned least_probability probabilities_of"),
+        *int_fields("draw_planned probabilities_of"),
         *int_fields("reindex slots_at_ranks ranks_of_slots"),
         *int_fields("track_arrival track_departure track_batch"),
-        *int_fields("link_arrival link_departure link_end refresh_runs"),
+        *int_fields("link_arrival link_departure link_end unite_runs part_runs is_uneventful"),
         *int_fields("order_arrival order_departure"),
-        *int_fields("fade_from fade_masses faded_total refresh_unpinned write_signals"),
+        *int_fields("fade_from fade_masses faded_total follow_pins write_signals"),
     )
 
 
@@ -142,35 +201,52 @@ class State(Structure):
         ("count", Counters),
         ("settings", Settings),
         ("plan", Plan),
+        ("draw", PendingDraw),
         ("hooks", Hooks),
-        *int_fields("capacity slot_bits min_size size drawable pinned has_storage"),
+        *int_fields("capacity slot_bits min_size size drawable pinned largest_id"),
         ("issued_below", c_int64),  # Every smaller id of a slot that exists was given out.
         ("drawn", c_int64),  # items, since the sampler was built or loaded
         ("positive", c_int64),  # leaves of `mass` above 0
         ("ranked", c_int64),  # ranks that have their mass
         ("tracker", c_int64),  # the address of a recorder's `Tracker`
-        ("tracker_has_masses", c_int64),  # None that it follows has changed since it copied them.
+        ("tracker_has_masses", c_int64),  # whether its copies of the tracked masses are current
         ("dirty_count", c_int64),
         ("dirty", Ints),  # ids that were marked DIRTY, some of them no longer
         ("records", span_of(Record)),
         ("serials", Floats),  # 1 + how many items came before; 0 in an empty slot
-        ("follows", Ints),  # the id of the step before, in the same episode
         ("spread", Floats),
         ("signals", Floats),  # a row for each slot
         ("default_signals", Floats),
-        ("unpinned_serials", Floats),  # With pins, `oldest` has these leaves: 0 for a pinned item.
         ("fade", Fading),
         ("links", Links),
-        *int_fields("horizon across"),
+        ("stream", Streams),  # that of the adds which name none
+        *int_fields("horizon before across"),
+        ("horizon_runs", RunIndex),  # kept if a step needs neighbours in order to be drawn
+        ("episode_runs", RunIndex),  # kept once a view has looked for goals
+        ("eviction", Eviction),
         ("order", AgeOrder),
         ("free_slots", Int32s),
         ("drawable_slots", Bitset),
         *((name, Tree) for name in ("mass", "least_mass", "priority_sum")),
-        ("oldest", Tree),  # of the serials, once items no longer leave in the order of their slots
-        *((name, Tree) for name in ("lowest", "highest")),  # bounds on the priorities
+        ("highest", Tree),  # bounds on the priorities
         ("ranks", RankIndex),
         ("recency", RankIndex),
     )
+
+
+class Handle(Structure):
+    """What compiled callers and a mix hold, since a sampler's `State` is replaced now and then."""
+
+    _fields_ = (*int_fields("state needs_python has_storage"), ("busy", c_int64 * 1))
+
+
+_handle_at, _state_at = pointer_at(Handle), pointer_at(State)
+
+
+@kernel
+def state_of(handle: int) -> State:
+    """The present state behind the `Handle` at this address."""
+    return _state_at(_handle_at(handle).state)
 
 
 @kernel

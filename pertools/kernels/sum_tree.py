@@ -12,7 +12,11 @@ from pertools.native.structs import Floats, Ints, address_of, part
 class Forest(Structure):
     """Three trees over the same leaves."""
 
-    _fields_ = (("capacity", c_int64), ("sum", Tree), ("min", Tree), ("max", Tree))
+    _fields_ = (
+        ("capacity", c_int64),
+        *((name, Tree) for name in ("sum", "min", "max")),
+        ("busy", c_int64 * 1),  # the lock of compiled callers
+    )
 
 
 @kernel

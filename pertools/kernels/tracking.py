@@ -112,7 +112,10 @@ def track_departure(state: State, slot: int) -> None:
         tracker.departed[tracker.count.departed % len(tracker.departed)],
     )
     _copy_life(life, tracker.lives[cell])
-    life.lifetime, life.observed = state.count.steps - life.born, state.records[slot].replays
+    life.lifetime = state.count.steps - life.born
+    life.observed = state.records[slot].replays
+    if len(state.links):
+        life.observed -= state.links[slot].in_windows
     life.expected = tracker.expected[cell]
     tracker.count.departed += 1
     _drop(state, tracker, cell)
@@ -122,7 +125,11 @@ def track_departure(state: State, slot: int) -> None:
 def _add_expected_draws(state: State, tracker: Tracker, n: int) -> None:
     """Add this batch's n · P to each followed item."""
     watched, slots, expected = tracker.count.watched, tracker.slots, tracker.expected
-    if state.settings.law != RANK_POWER and not state.settings.has_plan and state.mass.top > 0:
+    if (
+        state.settings.mass_source != RANK_POWER
+        and not state.settings.has_plan
+        and state.mass.top > 0
+    ):
         masses, scale = tracker.masses, n / state.mass.top
         for cell in range(0 if state.tracker_has_masses else watched):
             masses[cell] = state.mass.levels[0][slots[cell]]
@@ -134,7 +141,7 @@ def _add_expected_draws(state: State, tracker: Tracker, n: int) -> None:
     probabilities = scratch_floats()
     for first in range(0, watched, CHUNK):
         count = min(watched - first, CHUNK)
-        state.hooks.probabilities_of(state, part(slots, first, count), probabilities)
+        state.hooks.probabilities_of(state, part(slots, first, count), probabilities, n)
         for i in range(count):
             expected[first + i] += n * probabilities[i]
 

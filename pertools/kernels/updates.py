@@ -139,22 +139,21 @@ def write_signals(state: State, ids: Ints, signals: Floats) -> None:
 @hook
 def spread(state: State, ids: Ints, errors: Floats, priorities: Floats) -> None:
     """After an update, lift the steps before each item in its episode."""
-    records, follows, shift, factors = state.records, state.follows, state.slot_bits, state.spread
-    changed, lifted, none = scratch_ints(), 0, floats_at(0, 0)
-    masses, mask = address_of(state.mass.levels[0]), (1 << shift) - 1
+    records, links, shift, factors = state.records, state.links, state.slot_bits, state.spread
+    masses, none = address_of(state.mass.levels[0]), floats_at(0, 0)
+    changed, lifted = scratch_ints(), 0
     for i in range(-_SPREAD_AHEAD, len(ids)):
         if i + _SPREAD_AHEAD < len(ids):  # Steps of one episode are usually in neighbouring slots.
-            ahead = ids[i + _SPREAD_AHEAD] & mask
-            prefetch(address_of(follows) + 8 * ahead)
-            prefetch(address_of(follows) + 8 * (ahead - 4))
+            ahead = ids[i + _SPREAD_AHEAD] & ((1 << shift) - 1)
             for back in range(1, 6, 2):
+                prefetch(address_of(links) + 16 * (ahead - back + 1))
                 prefetch(address_of(records) + 32 * (ahead - back))
         slot = slot_of(records, shift, ids[i]) if i >= 0 else -1
         if slot < 0 or records[slot].error != errors[i]:  # Gone, or a later duplicate won.
             continue
         for back in range(len(factors)):
-            slot = slot_of(records, shift, follows[slot])
-            if slot < 0:
+            slot = links[slot].previous - 1
+            if slot < 0 or links[slot].ends:
                 break
             old, floor = records[slot].priority, factors[back] * priorities[i]
             records[slot].priority = max(old, floor)

@@ -186,13 +186,17 @@ class entry:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self.run: Callable[..., Any] = self._compile_and_run
+        self.run: Callable[..., Any] = lambda *arguments: self.compiled()(*arguments)
+        self.dispatcher: Any = None
 
-    def _compile_and_run(self, *arguments: Any) -> Any:
-        self.dispatcher = _compile(numba.njit, self.function, no_cfunc_wrapper=True)
-        # There is one signature, so the dispatcher's search for it is skipped.
-        self.run = self.dispatcher.get_overload(_signature(self.function))
-        return self.run(*arguments)
+    def compiled(self) -> Callable[..., Any]:
+        """`run` as machine code, within which Python handles no interrupt."""
+        if self.dispatcher is None:
+            dispatcher = _compile(numba.njit, self.function, no_cfunc_wrapper=True)
+            # The dispatcher itself could not tell the types of structures and spans.
+            self.run = dispatcher.get_overload(_signature(self.function))
+            self.dispatcher = dispatcher
+        return self.run
 
 
 class hook:

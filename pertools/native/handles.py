@@ -8,11 +8,19 @@ from numba.core.errors import TypingError
 from numba.core.imputils import lower_constant
 from numba.extending import NativeValue, box, intrinsic, models, register_model, unbox
 
-from pertools.native.structs import Emitter, SpanType, StructType, numba_type
+from pertools.native.structs import (
+    I64,
+    Emitter,
+    Ints,
+    SpanType,
+    StructType,
+    instruction,
+    numba_type,
+)
 
 
 class HandleType(types.Type):
-    """The type of an object whose `for_compiled_code()` gives (itself, address, what to keep).
+    """The type of an object whose `_numba_handle_()` gives (itself, address, what to keep).
 
     Numba's cache compares types by name, so a name that covers our sources is what keeps a user's
     cached function from running old kernels. That cache also pickles types, so they hold no more.
@@ -37,7 +45,7 @@ class _HandleModel(models.StructModel):
 @unbox(HandleType)
 def _unbox_handle(kind: HandleType, owner: Any, call: Any) -> NativeValue:
     handle, python = cgutils.create_struct_proxy(kind)(call.context, call.builder), call.pyapi
-    parts = python.call_method(owner, "for_compiled_code")
+    parts = python.call_method(owner, "_numba_handle_")
     refused = cgutils.is_null(call.builder, parts)
     with call.builder.if_then(call.builder.not_(refused)):
         handle.parts, handle.struct = parts, python.long_as_voidptr(python.tuple_getitem(parts, 1))
@@ -68,6 +76,27 @@ def struct_of(_: Any, kind: Any) -> Any:
         return cgutils.create_struct_proxy(kind)(context, builder, value=values[0]).struct
 
     return (StructType(kind.layout)(kind), generate) if isinstance(kind, HandleType) else None
+
+
+@instruction(None, Ints)
+def take_lock(emit: Emitter, lock: Any) -> None:
+    """Spin until `lock[0]` is this thread's, so that the threads of a `prange` take turns."""
+    builder = emit.builder
+    flag = builder.bitcast(emit.pointer(lock, I64(0), 8), I64.as_pointer())
+    trying, done = builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(trying)
+    builder.position_at_end(trying)
+    was_held = builder.icmp_signed(
+        "!=", builder.atomic_rmw("xchg", flag, I64(1), "acquire"), I64(0)
+    )
+    builder.cbranch(was_held, trying, done)
+    builder.position_at_end(done)
+
+
+@instruction(None, Ints)
+def release_lock(emit: Emitter, lock: Any) -> None:
+    flag = emit.builder.bitcast(emit.pointer(lock, I64(0), 8), I64.as_pointer())
+    emit.builder.store_atomic(I64(0), flag, "release", 8)
 
 
 def span_over(span: Any) -> Any:

@@ -90,6 +90,12 @@ def zero_bytes(emit: Emitter, target: Any) -> None:
     )
 
 
+@instruction(bool, int, int, int)
+def equal_bytes(emit: Emitter, first: Any, second: Any, size: Any) -> Any:
+    """Whether so many bytes at two addresses are the same."""
+    return emit.builder.icmp_signed("==", emit.call("memcmp", I32, first, second, size), I32(0))
+
+
 def _by_size(emit: Emitter, size: Any, repeat: Callable[[Callable[..., None]], None]) -> None:
     """Branch on `size`, and in each branch call `repeat(copy)` with a way to copy so many bytes.
 

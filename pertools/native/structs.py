@@ -139,6 +139,7 @@ _PYTHON_TYPES = {
     None: types.none,
     int: types.int64,
     float: types.float64,
+    bool: types.boolean,
     object: ObjectType("python_object"),
 }
 

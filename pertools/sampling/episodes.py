@@ -1,9 +1,18 @@
-"""The setting that makes a buffer know which step follows which."""
+"""The setting that makes a buffer know which step follows which, and the streams of steps."""
 
+import threading
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from pertools.kernels.state import Stream
 from pertools.kernels.trees import MAX_CAPACITY
 from pertools.support.checks import true_or_false, whole_number
+
+# The kernels' `Stream`s: for each, its `last` step's id, its recent `gaps`, and `refused`.
+Streams = NDArray[Any]
 
 
 @dataclass(frozen=True)
@@ -21,15 +30,36 @@ class Episodes:
 
     Args:
         horizon: Only a step that starts a run of this many stored steps is drawn. The others have
-            probability 0, and N leaves them out. The default is 1, which is every step, and the one
-            to use with `NStep`, `Hindsight` or `evict="lowest"`.
+            probability 0, and N leaves them out. The default is 1, which is every step.
         across: With True, those runs and a `Window` go on over an episode's end, within one
             environment, also where it was cut without a flag. The default is False.
+        before: Only a step that also has this many stored steps behind it is drawn. The default
+            is 0.
     """
 
     horizon: int = 1
     across: bool = False
+    before: int = 0
 
     def __post_init__(self) -> None:
-        horizon = whole_number("horizon", self.horizon, 1, MAX_CAPACITY)
-        vars(self).update(horizon=horizon, across=true_or_false("across", self.across))
+        vars(self).update(
+            horizon=whole_number("horizon", self.horizon, 1, MAX_CAPACITY),
+            across=true_or_false("across", self.across),
+            before=whole_number("before", self.before, 0, MAX_CAPACITY),
+        )
+
+    @property
+    def holds_steps_back(self) -> bool:
+        """Whether a step needs neighbours in order to be drawn."""
+        return self.horizon > 1 or self.before > 0
+
+
+def new_streams(count: int) -> Streams:
+    """Streams that have had no step yet."""
+    streams = np.zeros(count, np.dtype(Stream))
+    streams["last"] = -1
+    return streams
+
+
+def is_another_living(thread: threading.Thread | None) -> bool:
+    return thread is not None and thread is not threading.current_thread() and thread.is_alive()

@@ -1,20 +1,23 @@
 """Calls a scheme's own `priority`, `mass` and `plan`, and checks what they return."""
 
+import warnings
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from pertools.kernels import masses as mass_kernels
 from pertools.kernels import updates
+from pertools.kernels.slots import next_priority
 from pertools.kernels.state import DRAWABLE, HAS_ERROR, STORED
 from pertools.kernels.trees import MAX_CAPACITY, MAX_MASS
 from pertools.kernels.updates import FLOAT64_MAX
-from pertools.native.cpython import PLAIN
+from pertools.sampling.arguments import as_errors, as_ids, is_plain_vector
 from pertools.sampling.history import SamplerHistory
+from pertools.sampling.signals import Signals
 from pertools.sampling.state import Ids, SamplerState
-from pertools.schemes import Fade
+from pertools.schemes import Fade, Schedule
 from pertools.schemes.base import (
     COLUMNS,
     BatchPlan,
@@ -36,8 +39,19 @@ NOTHING_GIVEN: Given = None, None, None
 _FLOAT64 = np.dtype(np.float64)
 _OF_ITEM_ALONE = ("error", "priority", "replays")
 _SPOT_CHECK_EVERY = 256
+SLOW_SCAN = 20_000  # items, from which a mass over all of them costs far more than a usual draw
 # Keywords that have no say in how an error becomes a priority.
 _OTHER_KEYWORDS = ("alpha", "beta", "draw", "initial", "normalize", "evict")
+
+
+class Update(NamedTuple):
+    """An update as the kernels take it. The last three come from a scheme's own methods."""
+
+    ids: Ids
+    errors: Floats | None
+    priorities: Floats | None = None
+    masses: Floats | None = None
+    signals: Floats | None = None
 
 
 class Evaluator:
@@ -48,7 +62,15 @@ class Evaluator:
     """
 
     def __init__(self, state: SamplerState) -> None:
-        self._state, self._scheme, self._name = state, state.active, type(state.scheme).__name__
+        self._state, self._scheme = state, state.active
+        self._name = type(state.scheme).__name__
+        self.alpha_moves = isinstance(state.scheme.alpha, Schedule)
+        self.has_plan = bool(state.settings.has_plan)
+        self.adds_are_compiled = not (state.own_priority or state.own_mass)
+        spreads = state.native.spread.length > 0
+        self.updates_are_compiled = self.adds_are_compiled and not (spreads or state.signals)
+        changes = state.own_mass or self.has_plan or self.alpha_moves
+        self.draws_are_compiled = state.compiled_beta and not changes
         self._by_row = state.own_mass and state.scheme.depends_on is not None
         self._names = (*_OF_ITEM_ALONE, *state.signals)
         self._before_ranking = (*self._names, "age")
@@ -57,7 +79,74 @@ class Evaluator:
             self._try_declaration()
         self.refresh_masses()
 
-    def for_errors(self, ids: Ids | None, errors: Floats, signals: Any) -> Given:
+    def why_python(self) -> str | None:
+        """Why compiled code cannot call this sampler, if it cannot."""
+        if not self.adds_are_compiled or self.has_plan or self._state.native.spread.length:
+            return f"{self._name} has methods of its own, which are Python"
+        if self.alpha_moves:
+            return "its alpha is a schedule, and each change rebuilds the tree"
+        return None if self._state.compiled_beta else "its beta is a schedule other than Linear"
+
+    def for_new_items(self, count: int, errors: Floats | None, signals: Signals) -> Given:
+        state = self._state
+        if signals is not None:
+            state.signal_names.check(signals)
+        if not count or (self.adds_are_compiled and not (signals and state.signals)):
+            return NOTHING_GIVEN
+        if errors is not None:
+            return self._for_errors(None, errors, signals)
+        if not (state.own_mass or signals):
+            return NOTHING_GIVEN
+        first = np.full(count if signals else 1, next_priority.run(state.native))
+        _, masses, table = self.without_errors(None, first, signals)
+        # Later priorities may differ from the first, so their masses wait for the next draw.
+        return None, masses if count == 1 else None, table
+
+    def for_update(self, ids: Any, errors: Any, reduce: str | None, signals: Signals) -> Update:
+        state = self._state
+        if signals is not None:
+            state.signal_names.check(signals)
+            if errors is None:
+                ids = state.issued_ids(ids)
+                if not (len(ids) and state.signals):
+                    return Update(ids, None)
+                return Update(ids, None, *self.without_errors(ids, None, signals))
+        ids = as_ids(ids, state.native.largest_id)
+        errors = as_errors(errors, len(ids), "id", reduce)
+        if self.updates_are_compiled or not len(ids):
+            return Update(ids, errors)
+        return Update(ids, errors, *self._for_errors(ids, errors, signals))
+
+    def check_update(self, update: Update) -> None:
+        """Raise now what the kernel would refuse."""
+        if not updates.would_update.run(self._state.native, *update):
+            self.refuse(update)
+
+    def refuse(self, update: Update) -> NoReturn:
+        """Name what a kernel has refused."""
+        self._state.issued_ids(update.ids)
+        self.check(*update[1:])
+        raise ValueError("ids or errors changed while they were being read")
+
+    def check_masses(self) -> None:
+        """Before a draw: uniform draws stand in for priorities that are all 0, not for a mass."""
+        state = self._state
+        if state.own_mass and state.lacks_mass():
+            raise ValueError(
+                f"{self._name}.mass is 0 for all {state.native.drawable:,} items, so none can be "
+                "drawn: add items first, or keep the mass above 0"
+            )
+        if state.own_mass and not self._by_row and state.native.drawable >= SLOW_SCAN:
+            warnings.warn(
+                f"{self._name}.mass is evaluated over all items for every batch, which is O(N). To "
+                "make it fast, declare the columns that it reads, as in depends_on = ('priority', "
+                "'replays'); in place of items.age use fade=Fade(half_life), and in place of "
+                "items.rank, RankBased with its own mass",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+
+    def _for_errors(self, ids: Ids | None, errors: Floats, signals: Any) -> Given:
         """What new errors and signals give to stored items or, for None, to new ones."""
         count, scheme = len(errors), self._scheme
         columns, table = self._read(ids, count, errors, signals)
@@ -321,12 +410,6 @@ def _priority_rule(scheme: Scheme) -> object:
     return type(scheme), {
         k: v for k, v in settings if k not in _OTHER_KEYWORDS and not isinstance(v, Fade)
     }
-
-
-def is_plain_vector(values: Any, dtype: np.dtype[Any]) -> bool:
-    """Whether the kernels can take it as it is."""
-    is_vector = type(values) is np.ndarray and values.dtype is dtype and values.ndim == 1
-    return is_vector and values.flags.num & PLAIN == PLAIN
 
 
 def _result(scheme: Scheme, method: str, values: Any, count: int) -> Floats:

@@ -6,12 +6,22 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.kernels.state import DIRTY, FLAG_BITS, PINNED, STORED, Counters, Link, Record
+from pertools.kernels.state import (
+    DIRTY,
+    DRAWABLE,
+    FLAG_BITS,
+    PINNED,
+    STORED,
+    Counters,
+    Link,
+    Record,
+    id_in,
+)
 from pertools.kernels.trees import MAX_CAPACITY, MAX_MASS
-from pertools.sampling.episodes import Episodes
+from pertools.sampling.episodes import Episodes, Streams, new_streams
 from pertools.support.checks import fits_in_memory, whole_number
 
-VERSION = 2  # A sampler that uses nothing new is saved as version 1, which older releases read.
+VERSION = 3
 BYTES_PER_SLOT = 64
 COUNTERS = tuple(name for name, *_ in Counters._fields_)
 _RECORD, _LINK = np.dtype(Record), np.dtype(Link)
@@ -26,22 +36,21 @@ class SamplerHistory:
     records: NDArray[Any]  # of the slots that were ever used
     serials: NDArray[np.float64]
     free_slots: NDArray[np.int32]
-    follows: NDArray[np.int64] | None = None
+    stream: Streams
     episodes: Episodes | None = None
-    links: NDArray[Any] | None = None
+    links: NDArray[Any] | None = None  # with episodes, and once a scheme has spread priorities
     signals: dict[str, NDArray[np.float64]] = field(default_factory=dict)
     unseen_signals: tuple[str, ...] = ()  # declared, and neither given nor warned of yet
+    distinct_signals: tuple[tuple[str, str], ...] = ()  # as in `SignalNames`
     births: NDArray[np.float64] | None = None  # in `sample` calls, if the scheme fades by those
     fade_shift: int = 0
 
     @classmethod
-    def blank(cls, capacity: int, min_size: int, random: int, max_seen: float) -> Self:
-        counters: dict[str, Any] = dict.fromkeys(COUNTERS, 0)
-        # Until a batch is drawn, its size counts as endless: no place in it weighs anything.
-        counters.update(random=random, max_seen=max_seen, in_ring=1, last_id=-1, batch_size=2**53)
-        capacity, min_size = _checked_sizes(capacity, min_size)
-        records, serials = np.zeros(0, _RECORD), np.zeros(0, np.float64)
-        return cls(capacity, min_size, (0, 0), counters, records, serials, np.zeros(0, np.int32))
+    def blank(cls, capacity: int, min_size: int, **counters: Any) -> Self:
+        # Until a batch is drawn, its size counts as endless: no row of it weighs anything.
+        counters = dict.fromkeys(COUNTERS, 0) | {"in_ring": 1, "batch_size": 2**53} | counters
+        slots = np.zeros(0, _RECORD), np.zeros(0, np.float64), np.zeros(0, np.int32)
+        return cls(*_checked_sizes(capacity, min_size), (0, 0), counters, *slots, new_streams(1))
 
     def with_episodes(self, episodes: Episodes | None) -> Self:
         """For a blank history."""
@@ -49,10 +58,10 @@ class SamplerHistory:
             return self
         if not isinstance(episodes, Episodes):
             raise TypeError(f"episodes must be Episodes(...) or None, not {episodes!r}")
-        if episodes.horizon > self.capacity:
+        if episodes.before + episodes.horizon > self.capacity:
             raise ValueError(
-                f"no run of horizon={episodes.horizon:,} steps fits in a capacity of "
-                f"{self.capacity:,}; lower the horizon, or raise the capacity"
+                f"no run of {episodes.before + episodes.horizon:,} steps fits in a capacity of "
+                f"{self.capacity:,}; lower the horizon or before, or raise the capacity"
             )
         return replace(self, episodes=episodes, links=np.zeros(0, _LINK))
 
@@ -70,42 +79,48 @@ class SamplerHistory:
             **to_columns(self.records),
             "serials": self.serials.copy(),
             "free_slots": self.free_slots.copy(),
-            "follows": None if self.follows is None else self.follows.copy(),
         }
         slots["tag"] &= ~DIRTY  # Masses are not saved, so all are out of date when they load.
-        data = {"capacity": self.capacity, "min_size": self.min_size, "origins": list(self.origins)}
-        new: dict[str, Any] = {}
-        if self.episodes is not None:
-            new |= {"episodes": asdict(self.episodes), "links": to_columns(self.links)}
-        if self.signals:
-            new["signals"] = {name: values.copy() for name, values in self.signals.items()}
-            new["unseen_signals"] = list(self.unseen_signals)
-        if self.births is not None:
-            new["births"] = self.births.copy()
-        if self.fade_shift:
-            new["fade_shift"] = self.fade_shift
-        return {"version": VERSION if new or self.has_pins else 1, **data, "history": slots, **new}
+        return {
+            "version": VERSION,
+            "capacity": self.capacity,
+            "min_size": self.min_size,
+            "origins": list(self.origins),
+            "history": slots,
+            "stream": to_columns(self.stream),
+            "episodes": self.episodes and asdict(self.episodes),
+            "links": None if self.links is None else to_columns(self.links),
+            "signals": {name: values.copy() for name, values in self.signals.items()},
+            "unseen_signals": list(self.unseen_signals),
+            "distinct_signals": sorted(self.distinct_signals),
+            "births": None if self.births is None else self.births.copy(),
+            "fade_shift": self.fade_shift,
+        }
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
         """The inverse of `to_data`. Kernels trust a history, so a damaged one stops here."""
-        if data["version"] not in (1, VERSION):
+        if data["version"] in (1, 2):
+            data = _upgraded(data)
+        elif data["version"] != VERSION:
             raise ValueError(f"sampler format {data['version']} is newer: upgrade pertools")
-        slots, (alpha_origin, beta_origin) = data["history"], data["origins"]
+        slots = data["history"]
+        alpha_origin, beta_origin = data["origins"]
         history = cls(
             *_checked_sizes(data["capacity"], data["min_size"]),
-            (alpha_origin, beta_origin),
-            {name: slots["counters"][name] for name in COUNTERS},
-            from_columns(slots, _RECORD),
-            np.asarray(slots["serials"], np.float64),
-            np.asarray(slots["free_slots"], np.int32),
-            None if slots["follows"] is None else np.asarray(slots["follows"], np.int64),
-            Episodes(**data["episodes"]) if "episodes" in data else None,
-            from_columns(data["links"], _LINK) if "episodes" in data else None,
-            {name: np.asarray(s, np.float64) for name, s in data.get("signals", {}).items()},
-            tuple(data.get("unseen_signals", ())),
-            np.asarray(data["births"], np.float64) if "births" in data else None,
-            whole_number("the fade's shift", data.get("fade_shift", 0), -(2**61), 2**61),
+            origins=(alpha_origin, beta_origin),
+            counters={name: slots["counters"][name] for name in COUNTERS},
+            records=from_columns(slots, _RECORD),
+            serials=np.asarray(slots["serials"], np.float64),
+            free_slots=np.asarray(slots["free_slots"], np.int32),
+            stream=from_columns(data["stream"], new_streams(0).dtype),
+            episodes=data["episodes"] and Episodes(**data["episodes"]),
+            links=data["links"] and from_columns(data["links"], _LINK),
+            signals={name: np.asarray(s, np.float64) for name, s in data["signals"].items()},
+            unseen_signals=tuple(data["unseen_signals"]),
+            distinct_signals=tuple(map(tuple, data["distinct_signals"])),
+            births=None if data["births"] is None else np.asarray(data["births"], np.float64),
+            fade_shift=whole_number("the fade's shift", data["fade_shift"], -(2**61), 2**61),
         )
         if not (history._is_sound() and history._links_are_sound()):
             raise ValueError("the saved sampler is damaged: its slots and counters disagree")
@@ -119,7 +134,7 @@ class SamplerHistory:
         serials = self.serials[stored]
         ages_in_ring = (count["cursor"] - 1 - np.flatnonzero(stored)) % self.capacity
         return bool(
-            (self.follows is None or self.follows.shape == (slots,))
+            len(self.stream) == 1
             and all(s.shape == (slots,) and np.isfinite(s).all() for s in self.signals.values())
             and (self.births is None or self.births.shape == (slots,))
             and (
@@ -146,7 +161,7 @@ class SamplerHistory:
     def _links_are_sound(self) -> bool:
         """Each link is stored at both of its ends, and leads to a later item."""
         if self.links is None:
-            return True
+            return self.episodes is None
         earlier = np.flatnonzero(self.links["next"])
         later = self.links["next"][earlier] - 1
         return bool(
@@ -155,6 +170,44 @@ class SamplerHistory:
             and np.array_equal(self.links["previous"][later] - 1, earlier)
             and ((self.serials[earlier] > 0) & (self.serials[earlier] < self.serials[later])).all()
         )
+
+
+def _upgraded(data: dict[str, Any]) -> dict[str, Any]:
+    """A state of version 1 or 2 in the present form."""
+    slots, links = data["history"], data.get("links")
+    if links is None and slots["follows"] is not None:
+        links = to_columns(_links_of(slots, (data["capacity"] - 1).bit_length()))
+    if links is not None:
+        links = links | {"in_windows": np.zeros(len(links["next"]), np.uint32)}
+    last = -1 if links is None else slots["counters"]["last_id"]
+    absent = {
+        "episodes": None,
+        "signals": {},
+        "unseen_signals": (),
+        "births": None,
+        "fade_shift": 0,
+    }
+    new = {
+        "history": slots | {"counters": slots["counters"] | {"is_seeded": 1}},
+        "stream": {"last": [last], "gaps": [0], "refused": [0]},
+        "links": links,
+        "distinct_signals": (),
+    }
+    return absent | data | new
+
+
+def _links_of(slots: dict[str, Any], slot_bits: int) -> NDArray[Any]:
+    """The link table, from each step's id of the one before. Of two successors the later stays."""
+    follows, tags, serials = slots["follows"], slots["tag"], slots["serials"]
+    links = np.zeros(len(tags), _LINK)
+    links["held"] = tags & (STORED | DRAWABLE) == STORED
+    earlier = np.minimum(follows & ((1 << slot_bits) - 1), len(tags) - 1)
+    is_stored = (id_in(tags[earlier], earlier, slot_bits) == follows) & (serials[earlier] > 0)
+    later = np.flatnonzero(is_stored & (serials[earlier] < serials))
+    later = later[np.argsort(-serials[later])]
+    later = later[np.unique(earlier[later], return_index=True)[1]]
+    links["next"][earlier[later]], links["previous"][later] = later + 1, earlier[later] + 1
+    return links
 
 
 def to_columns(records: Any) -> dict[str, NDArray[Any]]:

@@ -1,6 +1,7 @@
 """`SumTree` and `Sampler` inside a user's `@numba.njit` function.
 
-Each method converts and checks its arguments, and calls the kernel that Python's calls.
+Each method converts and checks its arguments, and calls the kernel that Python's calls. It does
+so under a spin lock, so that the threads of a `prange` may share one.
 """
 
 import hashlib
@@ -20,14 +21,14 @@ from numba.extending import (
 )
 
 from pertools.kernels.slots import add_item
-from pertools.kernels.state import NO_MEMORY, State
+from pertools.kernels.state import NO_MEMORY, UNDERFLOW, Handle, state_of
 from pertools.kernels.sum_tree import Forest, search, write_values
 from pertools.kernels.trees import MAX_MASS
 from pertools.kernels.updates import all_within, are_valid, update_items
 from pertools.native.compile import fingerprint
-from pertools.native.handles import HandleType, span_over, struct_of
+from pertools.native.handles import HandleType, release_lock, span_over, struct_of, take_lock
 from pertools.native.memory import scratch_floats, scratch_ints
-from pertools.native.structs import Float32s, Floats, Ints, floats_at, part
+from pertools.native.structs import Float32s, Floats, Ints, address_of, floats_at, part
 from pertools.sampling.sampler import Draw, Placement, Sampler
 from pertools.sampling.sum_tree import SumTree
 from pertools.schemes.base import MAX_EXPONENT
@@ -41,7 +42,7 @@ class SumTreeType(HandleType):
 
 
 class SamplerType(HandleType):
-    layout = State
+    layout = Handle
 
 
 @cache
@@ -107,7 +108,9 @@ def _set(forest: Forest, indices: Ints, values: Floats) -> None:
     _check_indices(forest, indices)
     if not all_within(values, 0.0, MAX_MASS):
         raise ValueError("values must be finite, and from 0 to 1e290")
+    take_lock(forest.busy)
     write_values(forest, indices, values)
+    release_lock(forest.busy)
 
 
 @register_jitable
@@ -156,11 +159,16 @@ def _get_for(tree: Any, indices: Any) -> Any:
 
 @register_jitable
 def _find(forest: Forest, prefix_sums: Floats, out: Ints) -> None:
-    if len(out) and forest.sum.top == 0:
+    take_lock(forest.busy)
+    is_empty = len(out) > 0 and forest.sum.top == 0
+    are_within = all_within(prefix_sums, 0.0, forest.sum.top)
+    if are_within and not is_empty:
+        search(forest, prefix_sums, out)
+    release_lock(forest.busy)
+    if is_empty:
         raise ValueError("cannot search an empty tree: set a positive value first")
-    if not all_within(prefix_sums, 0.0, forest.sum.top):
+    if not are_within:
         raise ValueError("prefix_sums must be from 0 to the total")
-    search(forest, prefix_sums, out)
 
 
 @register_jitable
@@ -187,10 +195,21 @@ def _find_for(tree: Any, prefix_sums: Any) -> Any:
 # Sampler
 
 
+@register_jitable
+def _state(sampler: Any) -> Any:
+    """The present state, which Python may have replaced since the sampler was passed."""
+    if struct_of(sampler).needs_python:
+        raise ValueError(
+            "since this sampler was passed to compiled code, it got a recorder or a scheme that "
+            "needs Python: call it from Python, or set_scheme back"
+        )
+    return state_of(address_of(struct_of(sampler)))
+
+
 @overload(len)
 def _len_for(sampler: Any) -> Any:
     def size(sampler: Any) -> int:
-        return struct_of(sampler).size
+        return state_of(address_of(struct_of(sampler))).size
 
     return size if isinstance(sampler, SamplerType) else None
 
@@ -198,14 +217,17 @@ def _len_for(sampler: Any) -> Any:
 @overload_method(SamplerType, "add")
 def _add_for(sampler: Any, error: Any = None) -> Any:
     def add(sampler: Any, error: Any = None) -> Any:
-        state, given = struct_of(sampler), math.nan
-        if state.has_storage:
+        handle, state = struct_of(sampler), _state(sampler)
+        given = math.nan
+        if handle.has_storage:
             raise ValueError("this sampler belongs to a buffer, where a slot needs an item")
         if error is not None:
             given = np.float64(error)
             if not abs(given) <= state.settings.max_error:
                 raise ValueError("the error must be finite, and its mass at most 1e290")
+        take_lock(handle.busy)
         new_id = add_item(state, given)
+        release_lock(handle.busy)
         if new_id < 0:
             raise ValueError("every slot is pinned: remove or unpin an item first")
         return Placement(new_id & ((1 << state.slot_bits) - 1), new_id)
@@ -215,13 +237,19 @@ def _add_for(sampler: Any, error: Any = None) -> Any:
 
 @register_jitable
 def _draw(sampler: Any, ids: Any, weights: Any, probabilities: Any, beta: float) -> None:
-    state = struct_of(sampler)
-    status = state.hooks.choose_slots(state, _ints(ids), _floats(probabilities))
+    handle, state = struct_of(sampler), _state(sampler)
+    slots, chances = _ints(ids), _floats(probabilities)
+    take_lock(handle.busy)
+    status = state.hooks.choose_slots(state, slots, chances, beta)
+    if status == 0:
+        state.hooks.finish_draw(state, slots, _float32s(weights), chances, 1.0)
+    release_lock(handle.busy)
     if status == NO_MEMORY:
         raise MemoryError
+    if status == UNDERFLOW:
+        raise ValueError('the weights underflow under normalize="buffer": use normalize="batch"')
     if status:
         raise ValueError("cannot sample yet: too few items can be drawn; add more first")
-    state.hooks.finish_draw(state, _ints(ids), _float32s(weights), _floats(probabilities), beta)
 
 
 @overload_method(SamplerType, "sample")
@@ -239,7 +267,7 @@ def _sample_for(sampler: Any, n: Any, beta: Any = None) -> Any:
         weights = block[2 * size : 3 * size].view(np.float32)[:size]
         probabilities = block[3 * size :].view(np.float64)
         _draw(sampler, ids, weights, probabilities, exponent)
-        mask = (1 << struct_of(sampler).slot_bits) - 1
+        mask = (1 << _state(sampler).slot_bits) - 1
         for i in range(size):
             slots[i] = ids[i] & mask
         return Draw(slots, ids, weights, probabilities)
@@ -250,8 +278,12 @@ def _sample_for(sampler: Any, n: Any, beta: Any = None) -> Any:
 @register_jitable
 def _update_arrays(sampler: Any, ids: Any, errors: Any) -> None:
     _check_one_each(ids, errors)
-    state, none = struct_of(sampler), floats_at(0, 0)
-    if update_items(state, _ints(ids), _floats(errors), none, none, none):
+    handle, state = struct_of(sampler), _state(sampler)
+    none = floats_at(0, 0)
+    take_lock(handle.busy)
+    status = update_items(state, _ints(ids), _floats(errors), none, none, none)
+    release_lock(handle.busy)
+    if status:
         if are_valid(state.settings, _floats(errors), none, none, none):
             raise ValueError("an id was never issued; pass ids as add and sample returned them")
         raise ValueError("errors must be finite, and their masses at most 1e290")

@@ -1,8 +1,9 @@
-"""A history under one scheme at one α: the memory that the kernels work on.
+"""The memory that the kernels work on, built from a history for one scheme and one value of α.
 
 Changing the scheme or α builds a new state and swaps it in, so a failure changes nothing.
 """
 
+import ctypes
 import sys
 from typing import Any
 
@@ -18,6 +19,7 @@ from pertools.kernels import (
     masses,
     plans,
     ranks,
+    runs,
     slots,
     updates,
 )
@@ -25,7 +27,10 @@ from pertools.kernels import state as layout
 from pertools.kernels.state import DRAWABLE, HAS_ERROR, PINNED, STORED, id_in
 from pertools.kernels.trees import MAX, MAX_CAPACITY, MAX_MASS, MIN, SUM, padded
 from pertools.native.memory import Arena
+from pertools.sampling.arguments import Ids, as_ids
+from pertools.sampling.eviction import prepare_eviction
 from pertools.sampling.history import COUNTERS, SamplerHistory
+from pertools.sampling.signals import SignalNames
 from pertools.schemes import (
     Fade,
     Linear,
@@ -43,21 +48,19 @@ from pertools.schemes.base import (
     NORMALIZATIONS,
     declared_signals,
     extremes,
-    fade_of,
     replaces,
     with_alpha,
 )
 from pertools.support.arrays import check_range
 from pertools.support.checks import real_number
 
-Ids = NDArray[np.int64]
 # The masses that the kernels work out by themselves. Any other `mass` is called from Python.
-_LAWS = {
+_MASS_SOURCES = {
     Scheme.mass: layout.PRIORITY_POWER,
     RankBased.mass: layout.RANK_POWER,
     Uniform.mass: layout.NO_MASS,
 }
-_FADING_LAWS = {Scheme.mass: layout.PRIORITY_POWER, Uniform.mass: layout.EQUAL_MASS}
+_FADING_MASS_SOURCES = {Scheme.mass: layout.PRIORITY_POWER, Uniform.mass: layout.EQUAL_MASS}
 
 
 class SamplerState:
@@ -73,7 +76,9 @@ class SamplerState:
     def __init__(
         self, scheme: Scheme, history: SamplerHistory, *, by_recency: bool, with_pins: bool
     ) -> None:
-        self.scheme, self.origins, self._arena = scheme, history.origins, Arena()
+        self.scheme = scheme
+        self.origins = history.origins
+        self._arena = Arena()
         self.native = native = layout.State(capacity=history.capacity, min_size=history.min_size)
         self.counters, self.settings = native.count, native.settings
         for name in COUNTERS:
@@ -82,12 +87,13 @@ class SamplerState:
         self.slot_mask = (1 << native.slot_bits) - 1
         self.active = with_alpha(scheme, self.scheduled_alpha())
         self.own_priority = replaces(scheme, "priority") or replaces(scheme, "bounded")
-        self.fade, self.by_recency = fade_of(scheme), by_recency
-        # Only eviction by age needs a tree of its own for pins.
-        self.with_pins = with_pins or history.has_pins or scheme.evict == "lowest"
+        self.fade = scheme.fade
+        self.by_recency = by_recency
         self._read_keywords()
         self._allocate_slots(history)
+        self._allocate_links(history)
         self._allocate_signals(history)
+        prepare_eviction(native, self._arena, scheme, with_pins=with_pins or history.has_pins)
         if self.fade is not None:
             self._allocate_fading(self.fade, history)
         self._allocate_trees()
@@ -99,9 +105,9 @@ class SamplerState:
 
     def _read_keywords(self) -> None:
         settings, scheme, initial = self.settings, self.active, self.active.initial
-        laws = _LAWS if self.fade is None else _FADING_LAWS
-        settings.law = laws.get(type(scheme).mass, layout.GIVEN_MASS)
-        self.own_mass = settings.law == layout.GIVEN_MASS
+        sources = _MASS_SOURCES if self.fade is None else _FADING_MASS_SOURCES
+        settings.mass_source = sources.get(type(scheme).mass, layout.GIVEN_MASS)
+        self.own_mass = settings.mass_source == layout.GIVEN_MASS
         beta, self.compiled_beta = scheme.beta, True
         if type(beta) is Linear and beta.steps * (beta.jumps or 1) < 2**53:
             ramp = beta.start, beta.end, beta.steps, beta.jumps or 0, self.origins[1]
@@ -113,11 +119,14 @@ class SamplerState:
         settings.alpha, settings.eps = scheme.alpha, scheme.eps
         settings.draw = DRAWS.index(scheme.draw)
         settings.normalize = NORMALIZATIONS.index(scheme.normalize)
-        settings.evict_lowest = scheme.evict == "lowest"
         settings.has_plan = replaces(scheme, "plan")
         settings.mass_reads_replays = self.own_mass and "replays" in (scheme.depends_on or ())
         steepest = max(1.0, scheme.alpha, *extremes(self.scheme.alpha))
-        limit = MAX_MASS ** (1 / steepest) if settings.law == layout.PRIORITY_POWER else MAX_MASS
+        limit = (
+            MAX_MASS ** (1 / steepest)
+            if settings.mass_source == layout.PRIORITY_POWER
+            else MAX_MASS
+        )
         settings.max_priority, settings.clip = limit, min(scheme.clip or limit, limit)
         unbounded = self.own_priority or settings.clip < limit
         settings.max_error = sys.float_info.max if unbounded else limit - scheme.eps
@@ -147,21 +156,52 @@ class SamplerState:
         self._free_slots[: len(history.free_slots)] = history.free_slots
         latest = self.ids_in(np.arange(min(known + 1, capacity)))
         native.issued_below = latest.min() + (1 << native.slot_bits)
+        native.largest_id = latest.max()
         if self.own_mass and self.scheme.depends_on is not None:
             self.dirty = allocate(native.dirty, 2 * capacity)
         factors = np.asarray(self.active.spread(), np.float64).reshape(-1)
         check_range(factors, f"{type(self.scheme).__name__}.spread()", 0.0, 1.0)
         allocate(native.spread, len(factors))[:] = factors
-        self.follows: Ids | None = None
-        if len(factors) or history.follows is not None:
-            self.follows = allocate(native.follows, capacity)
-            self.follows[:known] = -1 if history.follows is None else history.follows
+
+    def _allocate_links(self, history: SamplerHistory) -> None:
+        native = self.native
         self.episodes = history.episodes
+        self.stream = self._arena.allocate(native.stream, 1)
+        self.stream[:] = history.stream
         self.links: NDArray[Any] | None = None
-        if history.episodes is not None:
-            native.horizon, native.across = history.episodes.horizon, history.episodes.across
-            self.links = allocate(native.links, capacity)
-            self.links[:known] = history.links
+        if history.links is None and not native.spread.length:
+            return
+        self.links = self._arena.allocate(native.links, native.capacity)
+        if history.links is None:
+            known = self.records["tag"][: len(history.records)]
+            self.links["held"][: len(known)] = known & (STORED | DRAWABLE) == STORED
+        else:
+            self.links[: len(history.links)] = history.links
+        native.hooks.enable(
+            episodes.link_arrival,
+            episodes.link_departure,
+            episodes.link_end,
+            episodes.is_uneventful,
+        )
+        if (wanted := self.episodes) is not None:
+            native.horizon, native.before = wanted.horizon, wanted.before
+            native.across = wanted.across
+            if wanted.holds_steps_back:
+                self._index_runs(native.horizon_runs, over_ends=True)
+
+    def episode_runs(self) -> layout.RunIndex:
+        """The index of each episode's stored steps. It takes O(N) at first, and is then kept."""
+        if not self.native.episode_runs.members.length:
+            self._index_runs(self.native.episode_runs, over_ends=False)
+        return self.native.episode_runs
+
+    def _index_runs(self, target: layout.RunIndex, *, over_ends: bool) -> None:
+        index, capacity = layout.RunIndex(over_ends=over_ends), self.native.capacity
+        self._arena.allocate(index.members, capacity)
+        self._arena.allocate(index.runs, capacity // 2 + 2)
+        self.native.hooks.enable(episodes.unite_runs, episodes.part_runs)
+        runs.build_runs.run(index, self.links, self.counters.used)
+        ctypes.pointer(target)[0] = index  # In one step, so that an interrupt leaves no half.
 
     def _allocate_signals(self, history: SamplerHistory) -> None:
         """A signal that the history lacks starts from its declared value."""
@@ -173,7 +213,8 @@ class SamplerState:
         for name, values in self.signals.items():
             values[:known] = history.signals.get(name, declared[name])
         seen = history.signals.keys() - history.unseen_signals
-        self.unseen_signals = [name for name in declared if name not in seen]
+        unseen = [name for name in declared if name not in seen]
+        self.signal_names = SignalNames(declared, unseen, history.distinct_signals)
 
     def _allocate_fading(self, fade: Fade, history: SamplerHistory) -> None:
         """Where the history has not counted `sample` calls, its items' ages start now."""
@@ -189,24 +230,18 @@ class SamplerState:
         native, settings, arena = self.native, self.settings, self._arena
         capacity, leaves = native.capacity, native.mass.levels[0]
         native.drawable_slots.allocate(arena, capacity)
-        if settings.law != layout.NO_MASS:
+        if settings.mass_source != layout.NO_MASS:
             self._masses = arena.allocate(leaves, padded(capacity))
             native.mass.allocate(arena, SUM, leaves)
-            if settings.normalize == layout.BY_BUFFER:
+            is_distinct = settings.draw == layout.WITHOUT_REPLACEMENT
+            if settings.normalize == layout.BY_BUFFER or is_distinct:
                 native.least_mass.allocate(arena, MIN, leaves)
         blocks = -(-capacity >> bounds.BLOCK_BITS)
         if settings.initial in (layout.MAX_STORED, layout.UNTIL_FULL):
             native.highest.allocate_with_leaves(arena, MAX, blocks)
         if settings.initial == layout.MEAN:
             native.priority_sum.allocate_with_leaves(arena, SUM, capacity)
-        if settings.evict_lowest:
-            native.lowest.allocate_with_leaves(arena, MIN, blocks)
-        elif self.with_pins:
-            arena.allocate(native.unpinned_serials, padded(capacity))
-            native.oldest.allocate(arena, MIN, native.unpinned_serials)
-        else:
-            native.oldest.allocate(arena, MIN, native.serials)
-        if settings.law == layout.RANK_POWER:
+        if settings.mass_source == layout.RANK_POWER:
             native.ranks.allocate(arena, capacity, by_priority=True)
         if self.by_recency:
             native.recency.allocate(arena, capacity, by_priority=False)
@@ -216,37 +251,24 @@ class SamplerState:
         native, settings, enable = self.native, self.settings, self.native.hooks.enable
         enable(slots.insert, masses.refresh)
         enable(draws.choose_slots, draws.finish_draw)
-        if settings.evict_lowest:
-            enable(bounds.choose_victims)
-        if native.lowest.depth or native.highest.depth:
+        if native.highest.depth:
             enable(bounds.widen_bounds, bounds.find_extreme)
         if native.priority_sum.depth:
             enable(masses.refresh_priority_sum)
-        if settings.law in (layout.EQUAL_MASS, layout.GIVEN_MASS):
+        if settings.mass_source in (layout.EQUAL_MASS, layout.GIVEN_MASS):
             enable(masses.other_masses)
         if self.fade is not None:
             enable(fading.fade_from, fading.fade_masses, fading.faded_total)
-        if native.unpinned_serials.length:
-            enable(masses.refresh_unpinned)
         if self.signals:
             enable(updates.write_signals)
         if native.dirty.length:
             enable(masses.mark_dirty)
         if native.spread.length:
             enable(updates.spread)
-        if native.links.length:
-            enable(
-                episodes.link_arrival,
-                episodes.link_departure,
-                episodes.link_end,
-                episodes.refresh_runs,
-            )
-        if settings.law == layout.RANK_POWER or self.by_recency:
+        if settings.mass_source == layout.RANK_POWER or self.by_recency:
             enable(masses.reindex, ranks.slots_at_ranks, ranks.ranks_of_slots)
         if settings.has_plan or settings.draw == layout.WITHOUT_REPLACEMENT:
             enable(draws.draw_uniformly, plans.draw_planned, plans.probabilities_of)
-            if settings.normalize == layout.BY_BUFFER:
-                enable(plans.least_probability)
 
     def prepare_uniform_draws(self) -> None:
         """Compile them, which most schemes need only if every mass becomes 0."""
@@ -263,11 +285,12 @@ class SamplerState:
             self.records[:known],
             self.serials[:known],
             self._free_slots[: self.counters.free],
-            None if self.follows is None else self.follows[:known],
+            self.stream,
             self.episodes,
             None if self.links is None else self.links[:known],
             {name: values[:known] for name, values in self.signals.items()},
-            tuple(self.unseen_signals),
+            tuple(self.signal_names.unseen),
+            tuple(self.signal_names.distinct),
             self._births[:known] if self.native.fade.by_samples else None,
             self.native.fade.shift,
         )
@@ -292,8 +315,36 @@ class SamplerState:
     def ids_in(self, slots: Ids) -> Ids:
         return id_in(self.records["tag"][slots], slots, self.native.slot_bits)
 
-    def issued(self, ids: Ids) -> NDArray[np.bool_]:
-        return (ids >= 0) & (ids <= self._latest(ids)[0])
+    def issued_ids(self, ids: Any) -> Ids:
+        """Ids as the kernels take them. One that was never issued is refused."""
+        ids = as_ids(ids, self.native.largest_id)
+        issued = (ids >= 0) & (ids <= self._latest(ids)[0])
+        if not issued.all():
+            position = int(issued.argmin())
+            padding = ", and a window's padding with mask=" if ids[position] == -1 else ""
+            raise ValueError(
+                f"id {ids[position]} (position {position}) was never issued; pass ids as add, "
+                f"extend and sample of this buffer returned them{padding}"
+            )
+        return ids
+
+    def slots_of(self, ids: Any) -> Ids:
+        """The slots of these items, which must be stored."""
+        ids = as_ids(ids, self.native.largest_id)
+        stored = self.stored(ids)
+        if not stored.all():
+            self.issued_ids(ids)
+            raise ValueError(
+                f"the item with id {ids[stored.argmin()]} is no longer stored: it was evicted or "
+                "removed"
+            )
+        return ids & self.slot_mask
+
+    def open_slots(self, ids: Ids) -> Ids:
+        """The slot of each step that is stored and has not ended its episode, and otherwise -1."""
+        assert self.links is not None
+        slots = np.where(self.stored(ids), ids & self.slot_mask, -1)
+        return np.where(self.links["ends"][slots], -1, slots)
 
     def stored(self, ids: Ids) -> NDArray[np.bool_]:
         latest, tags = self._latest(ids)
@@ -325,7 +376,7 @@ class SamplerState:
         order, capacity, self._order_arena = self.native.order, self.native.capacity, Arena()
         room = min(2 * capacity, MAX_CAPACITY)
         self._order_arena.allocate(order.slots, room)
-        self._order_arena.allocate(order.places, capacity)
+        self._order_arena.allocate(order.indices, capacity)
         order.stored.allocate(self._order_arena, room)
         self.native.hooks.enable(ages.order_arrival, ages.order_departure)
         ages.start_order.run(self.native, self.slots_by_age())
@@ -344,7 +395,11 @@ class SamplerState:
         native, out = self.native, np.zeros(len(slots), np.float64)
         if self.fade is not None:
             fading.prepare_faded.run(native)
-        if native.drawable and (self.settings.has_plan or self.settings.law == layout.RANK_POWER):
+        if self.own_mass and self.lacks_mass():
+            return out
+        if native.drawable and (
+            self.settings.has_plan or self.settings.mass_source == layout.RANK_POWER
+        ):
             native.hooks.enable(plans.probabilities_of)
             plans.read_probabilities.run(native, slots, out)
         elif native.mass.top > 0:
@@ -353,17 +408,47 @@ class SamplerState:
             out = (self.records["tag"][slots] & DRAWABLE != 0) / native.drawable
         return out
 
-    def count_possible(self, enough: int) -> int:
-        """How many items have a probability above 0; exact only below `enough`."""
+    def lacks_mass(self) -> bool:
+        """Whether a draw would go by masses that are all 0, although some priority is not."""
         native = self.native
-        if self.fade is not None:
-            fading.prepare_faded.run(native)
-        if (
-            not self.settings.has_plan
-            or min(native.positive, native.plan.window or enough) >= enough
-        ):
-            return native.positive or native.drawable
-        return int(np.count_nonzero(self.probabilities(self.slots_with(DRAWABLE))))
+        if native.positive or native.fade.positive:
+            return False
+        goes_by_mass = not native.plan.window and native.plan.uniform_share < 1
+        return goes_by_mass and bool(self.records["priority"][self.slots_with(DRAWABLE)].any())
+
+    def mend_or_refuse_draw(self, status: int, n: int) -> None:
+        """Answer a kernel's failure to draw n items: prepare for another try, or say why not."""
+        native, episodes = self.native, self.episodes
+        if status == layout.NEEDS_UNIFORM:
+            return self.prepare_uniform_draws()
+        if status == layout.NO_MEMORY:
+            raise MemoryError
+        if status == layout.UNDERFLOW:
+            raise ValueError(
+                'under normalize="buffer" this batch\'s weights underflow, because the least '
+                "likely stored item is so much less likely than the drawn ones: use set_scheme "
+                'with normalize="batch", or with a longer half-life if items fade'
+            )
+        if not native.size:
+            raise ValueError("cannot sample from an empty buffer: add items first")
+        if native.drawable >= native.min_size:
+            possible = np.count_nonzero(self.probabilities(self.slots_with(DRAWABLE)))
+            raise ValueError(
+                f"cannot draw {n:,} distinct items without replacement: only {possible:,} can be "
+                "drawn; ask for fewer, or use draw='iid'"
+            )
+        fix = "add more first"
+        if episodes is not None and episodes.holds_steps_back:
+            across = "" if episodes.across else ", or go on over their ends with across=True"
+            fix = (
+                f"a step must start a run of horizon={episodes.horizon:,} steps, with "
+                f"before={episodes.before:,} behind it. Add more, or for short episodes lower "
+                f"those{across}"
+            )
+        raise ValueError(
+            f"cannot sample yet: {native.drawable:,} of {native.size:,} stored items can be drawn, "
+            f"and min_size is {native.min_size:,}; {fix}"
+        )
 
     def columns(self, slots: Ids) -> dict[str, NDArray[Any]]:
         records = self.records.take(slots)

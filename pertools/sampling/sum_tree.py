@@ -113,11 +113,7 @@ class SumTree:
             )
         return checked
 
-    def for_compiled_code(self) -> tuple[Any, int, Any]:
-        """Numba calls this when the tree is passed to a compiled function.
-
-        :meta private:
-        """
+    def _numba_handle_(self) -> tuple[Any, int, Any]:
         return self, ctypes.addressof(self._forest), (self._forest, self._arena)
 
     def __getstate__(self) -> dict[str, Any]:

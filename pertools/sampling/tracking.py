@@ -100,7 +100,9 @@ class DrawTracker:
         departed = ring[np.arange(max(gone - len(ring), 0), gone) % len(ring)]
         stored = self._arrays["lives"][:watched].copy()
         stored["expected"] = self._arrays["expected"][:watched]
-        stored["observed"] = self._state.records["replays"][self._arrays["slots"][:watched]]
+        slots, links = self._arrays["slots"][:watched], self._state.links
+        in_windows = 0 if links is None else links["in_windows"][slots]
+        stored["observed"] = self._state.records["replays"][slots] - in_windows
         stored["lifetime"] = self._state.counters.steps - stored["born"]
         lives = np.concatenate([departed, stored[np.argsort(stored["id"])]])
         items = np.empty(len(lives), _ITEM)

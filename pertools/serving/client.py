@@ -12,8 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pertools.buffer import Batch
-from pertools.episode_ends import EndFlags
-from pertools.sampling import as_errors
+from pertools.buffer.protocols import Steps
+from pertools.buffer.writers import Writers
+from pertools.episodes import EndFlags
+from pertools.sampling.arguments import as_errors
+from pertools.sampling.episodes import Streams
 from pertools.schemes import Scheme
 from pertools.serving.messages import TURN, Parcel, Route, Terms, ask, seconds
 from pertools.serving.outbox import Outbox
@@ -21,7 +24,6 @@ from pertools.storage import Layout, Objects, map_leaves
 from pertools.storage.layout import as_columns, count_items
 from pertools.support import processes
 from pertools.support.arrays import check_range, is_tensor, reals, to_numpy
-from pertools.support.attached import Attached
 
 _LARGEST = float(np.finfo(np.float64).max)
 _GRACE = 5.0  # seconds for an answer to travel, and for the last items of a block that has failed
@@ -283,9 +285,9 @@ class Client:
     # What writers need
 
     @property
-    def writers(self) -> Attached:
+    def writers(self) -> Writers:
         """The writers in front of this client, by name."""
-        return Attached(self, self._writers)
+        return Writers(self, self._writers)
 
     @property
     def layout(self) -> Layout | None:
@@ -301,6 +303,11 @@ class Client:
     def end_flags(self) -> EndFlags:
         """The buffer's `end_flags`."""
         return self._outbox.description().end_flags
+
+    @property
+    def links_steps(self) -> bool:
+        """The buffer's `links_steps`."""
+        return self._outbox.description().links_steps
 
     @cached_property
     def scheme(self) -> Scheme:
@@ -324,31 +331,19 @@ class Client:
         names = self.object_fields
         return (Objects(*sorted(names - {""})),) if names else ()
 
-    def write_steps(
-        self, name: str, items: Any, errors: Any, envs: Any, ended: Any, **options: Any
-    ) -> None:
-        """For a writer: send items that each follow the last of their own environment.
+    def write_steps(self, name: str, streams: Streams, steps: Steps) -> None:
+        """Send a writer's items, so that each follows the last of its own environment.
 
         Args:
             name: The writer's name.
-            items: Columns, or None if episodes end without any.
-            errors: Their errors, or None.
-            envs: Each item's environment.
-            ended: Which environments' episodes end with these items, or None.
-            **options: Further keywords of `extend`.
+            streams: One for each of its environments. The server keeps its own.
+            steps: The items, and the ends that the writer has found.
         """
-        if items is None:
-            self._outbox.put(Parcel("steps", options={}, steps=(name, envs, ended)), 0)
-        else:
-            self._put_several("steps", items, errors, False, options, (name, envs, ended))
-
-    def cut(self, name: str) -> None:
-        """For a writer: its next items follow none.
-
-        Args:
-            name: The writer's name.
-        """
-        self._outbox.put(Parcel("cut", steps=(name,)), 0)
+        told = name, len(streams), steps._replace(items=None, errors=None)
+        if steps.items is not None:
+            self._put_several("steps", steps.items, steps.errors, False, {}, told)
+        elif steps.ended is not None:
+            self._outbox.put(Parcel("steps", steps=told), 0)
 
 
 def too_few(n: int, timeout: float) -> TimeoutError:

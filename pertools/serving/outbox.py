@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from pertools.episode_ends import EndFlags
 from pertools.kernels.bridge import put_rows
 from pertools.serving.messages import REFUSALS_TOLD, TIMEOUT, Parcel, Receipt, Route, Terms, ask
 from pertools.storage import Field, Layout
@@ -28,8 +27,8 @@ class Description:
     """
 
     def __init__(self, data: bytes, gather: int) -> None:
-        described, self.object_fields, named_flags = pickle.loads(data)
-        self.data, self.end_flags = data, EndFlags(named_flags)
+        described, self.object_fields, self.end_flags, self.links_steps = pickle.loads(data)
+        self.data = data
         self.layout: Layout | None = None
         self.rows: PackedRows | None = None  # Only items of plain numbers can be packed.
         if described is not None:

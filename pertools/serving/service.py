@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 
 from pertools.buffer import ReplayBuffer
+from pertools.buffer.buffer import contents_of
+from pertools.buffer.contents import Options
+from pertools.kernels.slots import END
+from pertools.sampling.episodes import new_streams
 from pertools.schemes import Scheme
 from pertools.serving.messages import REFUSALS_TOLD, TURN, Parcel, Receipt, Terms, pickled_error
 from pertools.storage import map_leaves
 from pertools.support.checks import whole_number
-from pertools.writers.links import store_steps
 
 _FIRST_LOOK, _LONGEST_LOOK = 0.001, 0.025  # seconds between looks at a count that wakes nobody
 _BUFFER_CALLS = frozenset({"sample", "update", "get", "set", "__len__"})
@@ -71,7 +74,7 @@ class Service:
         with buffer.lock:
             if (layout := buffer.layout) is not self._described[0]:
                 data = layout and (layout.structure, [field.to_data() for field in layout.fields])
-                told = data, buffer.object_fields, buffer.end_flags.named
+                told = data, buffer.object_fields, buffer.end_flags, buffer.links_steps
                 self._described = layout, self._encode(told)
             return self._described[1]
 
@@ -125,18 +128,14 @@ class Service:
     def store(self, parcels: list[bytes], links: Links) -> Receipt:
         """Store parcels in order, until `samples_per_add` has held one back for a turn."""
         refusals: list[bytes] = []  # An exception's frames would keep the buffer from being freed.
-        done, deadline, sampler = 0, time.monotonic() + TURN, self._buffer.sampler
+        done, deadline = 0, time.monotonic() + TURN
         with self._changed:
             while done < len(parcels) and self._wait_for(self._may_add, deadline):
-                # A plain add follows the last one of its own sender, the learner included.
-                own_last, sampler.last_step = sampler.last_step, links.get(None, -1)
                 try:
                     self._take(pickle.loads(parcels[done]), links, refusals)
                 except Exception as error:  # It cannot be unpickled here.
                     refusals.append(pickled_error(error))
-                    sampler.last_step, links = -1, {}
-                finally:
-                    links[None], sampler.last_step = sampler.last_step, own_last
+                    links = {}
                 done += 1
                 self._changed.notify_all()
             return Receipt(done, refusals[:REFUSALS_TOLD], len(refusals), links, self.describe())
@@ -144,21 +143,23 @@ class Service:
     def _take(self, parcel: Parcel, links: Links, refusals: list[bytes]) -> None:
         """Store one parcel. The step after a refused one follows none, since there is a gap."""
         buffer, (kind, items, as_leaves, errors, options, steps, stops) = self._buffer, parcel
-        added = buffer.sampler.added
+        added, contents = buffer.sampler.added, contents_of(buffer)
+        name, count, told = steps or (None, 1, None)
+        streams = links.setdefault(name, new_streams(count))
         try:
             if as_leaves:
                 layout: Any = buffer.layout
                 items = layout.structure.unflatten(map(_with_usual_dtype, items))
-            if kind == "add":
-                buffer.add(items, errors, **options)
-            elif kind == "extend":
-                buffer.extend(items, errors, **options)
-            elif kind == "steps":
-                self._take_steps(items, errors, options, links, *steps)
+            if kind == "steps":
+                contents.write_steps(streams, told._replace(items=items, errors=errors))
             elif kind == "end":
-                buffer.end_episode()
+                contents.core.edit(END, streams["last"].copy())
             else:
-                links.pop(steps[0], None)
+                given = dict(options)
+                items, n = (
+                    (items, None) if kind == "add" else contents.columns(items, given.pop("rows"))
+                )
+                contents.add(items, n, errors, Options(**given, streams=streams))
         except Exception as error:
             if stops is not None and buffer.sampler.added == added:  # Find the calls at fault.
                 for first, stop in pairwise([0, *stops.tolist()]):
@@ -170,20 +171,9 @@ class Service:
                 return
             refusals.append(pickled_error(error))
             if steps is None:
-                buffer.sampler.last_step = -1
+                contents.note_refusal(streams)
             else:
-                links.pop(steps[0], None)
-
-    def _take_steps(
-        self, items: Any, errors: Any, options: Any, links: Links, name: str, envs: Any, ended: Any
-    ) -> None:
-        count = int(envs.max()) + 1 if ended is None else len(ended)
-        known = links.get(name, np.zeros(0, np.int64))
-        links[name] = previous = np.append(known, np.full(max(count - len(known), 0), -1))
-        sampler = self._buffer.sampler
-        plain_last = sampler.last_step
-        store_steps(self._buffer, previous, items, errors, envs, ended, **options)
-        sampler.last_step = plain_last
+                contents.core.edit(END, streams["last"].copy())
 
 
 def _with_usual_dtype(leaf: Any) -> Any:

@@ -140,8 +140,11 @@ class Store:
         for backend in self.backends:
             backend.write(leaves, slots)
 
-    def overwrite(self, leaves: Leaves, slots: Slots, used: int) -> None:
-        """Replace some fields of stored items. Where a slot is -1, the value is only checked."""
+    def stage(self, leaves: Leaves, slots: Slots, used: int) -> Slots:
+        """Check and encode new values of stored items. Returns the slots to `replace` them in.
+
+        Where a slot is -1, the value is only checked.
+        """
         before = self.layout, self.rows, self.backends
         try:
             self.encode(leaves, len(slots))
@@ -155,13 +158,9 @@ class Store:
             slots = slots[kept]
             for i, values in leaves.items():
                 leaves[i] = [values[k] for k in kept] if type(values) is list else values[kept]
-        try:
-            self._replace(leaves, slots)
-        except BaseException:  # An interrupt must not leave some of the fields changed.
-            self._replace(leaves, slots)
-            raise
+        return slots
 
-    def _replace(self, leaves: Leaves, slots: Slots) -> None:
+    def replace(self, leaves: Leaves, slots: Slots) -> None:
         for i in self.rows.fields.keys() & leaves.keys():
             self.rows.columns[i][slots] = leaves[i]
         self.write(leaves, slots)

@@ -1,5 +1,6 @@
 """What an object needs in order to be sound in a child process."""
 
+import _thread
 import multiprocessing
 import os
 import sys
@@ -12,9 +13,21 @@ _listeners: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _forking = threading.local()
 
 
+class _InterruptSafeLock(_thread.RLock):  # type: ignore[misc]
+    """Python 3.14 may handle Ctrl-C right after a C `__enter__`, and then skips `__exit__`."""
+
+    def __enter__(self) -> bool:
+        try:
+            return self.acquire()
+        except BaseException:
+            if self._is_owned():  # type: ignore[attr-defined]  # Its owner never has to wait.
+                self.release()
+            raise
+
+
 def fork_safe_lock() -> Any:
     """A re-entrant lock that a fork waits for, so that no child inherits half a change."""
-    lock = threading.RLock()
+    lock = _InterruptSafeLock() if sys.version_info[:2] == (3, 14) else threading.RLock()
     _locks[id(lock)] = lock
     return lock
 
@@ -27,6 +40,12 @@ def call_in_child(listener: Any) -> None:
 def is_being_spawned() -> bool:
     """Whether this is a new child process that is still receiving its parent's objects."""
     return getattr(multiprocessing.current_process(), "_inheriting", False)
+
+
+def is_child_of(pid: int | None) -> bool:
+    """Whether `multiprocessing` started this process from the one with this id."""
+    parent = multiprocessing.parent_process()
+    return parent is not None and parent.pid == pid
 
 
 def data_loader_seed() -> int | None:

@@ -1,47 +1,65 @@
 """What views share: finding a step's fields by name, and nesting them again."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pertools.episode_ends import EndFlags
-from pertools.storage import Field, Layout, Store
+from pertools.storage import Field, Layout, Store, Structure
 from pertools.support.checks import suggestion
 
 MAX_STEPS = 100_000
-Slots = NDArray[np.int64]
 Nest = Callable[[Iterable[Any]], dict[Any, Any]]
-# From the store, the sampler's links, the drawn slots and a source of seeds: a batch's data.
-Reader = Callable[[Store, NDArray[Any], Slots, Callable[[], int]], dict[Any, Any]]
+_LEFT_OUT = object()
 
 
-def as_dict(view: str, layout: Layout, end_flags: EndFlags, added: str) -> Nest:
-    """Check what every view needs, and return a function from leaves to a dict of the fields.
+def as_dict(
+    view: str, layout: Layout, added: Sequence[str], chosen: Sequence[int] | None = None
+) -> Nest:
+    """A function from leaves, all or the `chosen` ones, to a dict of the fields.
 
-    A tuple's fields are known by their names or places, and a bare array is `item`.
+    A tuple's fields are known by their names or indices, and a bare array is `item`.
     """
-    end_flags.check(layout.names)
     structure = layout.structure
     keys = structure.keys or ("item",)
-    if added in keys:
-        raise ValueError(
-            f"{view} adds the field {added!r}; rename yours, or if a writer made it, let that "
-            "writer store single steps"
-        )
-    if structure.is_flat or structure.kind is None:
-        return lambda leaves: dict(zip(keys, leaves, strict=True))
 
     def nested(leaves: Iterable[Any]) -> dict[Any, Any]:
+        if structure.is_flat or structure.kind is None:
+            return dict(zip(keys, leaves, strict=True))
         item = structure.unflatten(iter(leaves))
         return item if type(item) is dict else dict(zip(keys, item, strict=True))
 
-    return nested
+    def some(leaves: Iterable[Any]) -> dict[Any, Any]:
+        given = dict(zip(chosen or (), leaves, strict=True))
+        return _pruned(structure, (given.get(i, _LEFT_OUT) for i in layout.places))
+
+    nest = nested if chosen is None or structure.kind is None else some
+    for name in nest(chosen or layout.places).keys() & added:
+        raise ValueError(
+            f"{view} adds the field {name!r}; rename yours, or if a writer made it, let that "
+            "writer store single steps"
+        )
+    return nest
+
+
+def _pruned(structure: Structure, leaves: Iterator[Any]) -> Any:
+    """The item without the leaves that are left out. Its tuples become dicts."""
+    if structure.kind is None:
+        return next(leaves)
+    children = zip(structure.keys, structure.children, strict=True)
+    parts = {key: _pruned(child, leaves) for key, child in children}
+    return {key: part for key, part in parts.items() if part is not _LEFT_OUT} or _LEFT_OUT
+
+
+def float_for(field: Field, store: Store) -> np.dtype[Any]:
+    """The dtype of sums of a field's values. Apple's GPUs have no float64."""
+    if getattr(store.device, "type", None) == "mps":
+        return np.dtype(np.float32)
+    return np.promote_types(field.dtype, np.float32) if field.dtype.kind == "f" else np.dtype(float)
 
 
 def reward_leaf(name: str, fields: Sequence[Field], use: str, setting: str) -> int:
-    """The place of the reward, which a view needs for this `use` and names by this `setting`."""
+    """The index of the reward, which a view needs for this `use` and names by this `setting`."""
     names = [field.name for field in fields]
     if name not in names:
         raise ValueError(

@@ -1,29 +1,23 @@
 """Hindsight experience replay (Andrychowicz et al. 2017)."""
 
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from pertools.episode_ends import EndFlags
+from pertools.buffer.protocols import LinkedSteps, Reader
+from pertools.episodes import EndFlags
 from pertools.kernels.views import GOALS, choose_goals
+from pertools.sampling.arguments import Ids
 from pertools.storage import Field, Layout, Store, Structure, leaves_under
+from pertools.storage.device import indexable
 from pertools.storage.fields import first_changed
 from pertools.support.arrays import is_tensor, to_numpy
 from pertools.support.checks import one_of, real_number
-from pertools.views.fields import (
-    Nest,
-    Reader,
-    Slots,
-    as_dict,
-    field_name,
-    field_names,
-    reward_leaf,
-)
+from pertools.views.fields import Nest, as_dict, field_name, field_names, float_for, reward_leaf
 
 
 @dataclass(frozen=True)
@@ -66,6 +60,8 @@ class Hindsight:
     desired: tuple[str, ...] = ("obs.desired_goal", "next_obs.desired_goal")
     reward_field: str = "reward"
 
+    needs_last_steps: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         if not callable(self.reward):
             raise TypeError(
@@ -86,52 +82,52 @@ class Hindsight:
             layout: The fields of the buffer's steps.
             end_flags: Which fields end an episode.
         """
-        places = _places(layout, end_flags, self.achieved, self.desired, self.reward_field)
-        return partial(self._read, places)
+        if end_flags.is_shaped:
+            raise ValueError(
+                "Hindsight gives an item the goal and the reward of one step, but a writer's NStep "
+                "or Sequences made these items of several: let that writer store single steps"
+            )
+        return partial(self._read, _fields(layout, self.achieved, self.desired, self.reward_field))
 
     def _read(
-        self, places: "_Places", store: Store, links: Any, slots: Slots, random: Any
+        self, fields: "_Fields", steps: LinkedSteps, slots: Ids, are_drawn: bool
     ) -> dict[Any, Any]:
-        leaves, sources = store.take(slots), np.empty_like(slots)
-        relabelled, goal = np.empty(len(slots), bool), GOALS.index(self.goal)
-        position = random() if len(slots) else 0  # A `Mix` tries a view out on no rows.
-        if count := choose_goals.run(links, slots, goal, self.share, position, relabelled, sources):
-            (chosen,) = relabelled.nonzero()
-            rows, goals = store.like(chosen), store.take(sources[:count], places.achieved)
-            for target in places.desired:
+        store, state = steps.store, steps.core.state
+        leaves = store.take(slots)
+        relabelled, sources = np.empty(len(slots), bool), np.empty_like(slots)
+        count = choose_goals.run(
+            state.episode_runs(), state.links, slots, GOALS.index(self.goal), self.share,
+            steps.view_position(), relabelled, sources,
+        )  # fmt: skip
+        if count:
+            (rows,) = relabelled.nonzero()
+            goals = store.take(sources[:count], fields.achieved)
+            for target in fields.desired:
                 for i, new in zip(target, goals, strict=True):
-                    _set_rows(leaves[i], rows, chosen, new)
-            reached = (leaves[i][rows if is_tensor(leaves[i]) else chosen] for i in places.achieved)
-            given = self.reward(places.goal.unflatten(reached), places.goal.unflatten(iter(goals)))
-            leaves[places.reward] = _with_rewards(store, places.reward, leaves, rows, given)
-        data = places.nest(leaves)
+                    new = new.to(leaves[i].dtype) if is_tensor(new) else new
+                    indexable(leaves[i])[rows] = indexable(new)
+            reached = (indexable(leaves[i])[rows].view(leaves[i].dtype) for i in fields.achieved)
+            given = self.reward(fields.goal.unflatten(reached), fields.goal.unflatten(iter(goals)))
+            leaves[fields.reward] = _with_rewards(store, fields.reward, leaves, rows, given)
+        data = fields.nest(leaves)
         data["relabelled"] = store.like(relabelled)
         return data
 
 
-class _Places(NamedTuple):
-    """Where the goals and the reward stand among the leaves."""
+class _Fields(NamedTuple):
+    """The indices of the goals and the reward among the leaves."""
 
     nest: Nest
     reward: int
     achieved: tuple[int, ...]
-    desired: list[list[int]]  # for each desired goal, the place that each achieved leaf goes to
+    desired: list[list[int]]  # for each desired goal, where each achieved leaf goes
     goal: Structure
 
 
 @lru_cache(16)  # Not by view, whose `reward` may be a method that would keep its agent alive.
-def _places(
-    layout: Layout, end_flags: EndFlags, achieved: str, desired: tuple[str, ...], reward: str
-) -> _Places:
-    nest = as_dict("Hindsight", layout, end_flags, "relabelled")
+def _fields(layout: Layout, achieved: str, desired: tuple[str, ...], reward: str) -> _Fields:
+    nest = as_dict("Hindsight", layout, ["relabelled"])
     leaf = reward_leaf(reward, layout.fields, "replace", "Hindsight(reward_field=...)")
-    last = layout.fields[-1]  # where a writer puts the field that it adds
-    if last.name == "discount" or (last.name == "mask" and last.shape and last.dtype == bool):
-        warnings.warn(
-            f"Hindsight gives an item the goal and the reward of one step. If {last.name!r} comes "
-            "from a writer's NStep or Sequences, those are wrong: let it store single steps",
-            stacklevel=5,
-        )
     try:
         sources = tuple(leaves_under("Hindsight", [achieved], layout.names))
         parts = [layout.names[i].removeprefix(achieved) for i in sources]
@@ -143,7 +139,7 @@ def _places(
     for target in targets:
         for i, j in zip(sources, target, strict=True):
             _check_holds(layout.fields[j], layout.fields[i])
-    return _Places(nest, leaf, sources, targets, _structure_at(achieved, layout.structure))
+    return _Fields(nest, leaf, sources, targets, _structure_at(achieved, layout.structure))
 
 
 def _check_holds(target: Field, source: Field) -> None:
@@ -165,16 +161,9 @@ def _structure_at(name: str, structure: Structure) -> Structure:
     return Structure()
 
 
-def _set_rows(leaf: Any, rows: Any, host_rows: Any, values: Any) -> None:
-    if is_tensor(leaf):
-        leaf[rows] = values.to(leaf.dtype)
-    else:
-        leaf[host_rows] = values
-
-
-def _with_rewards(store: Store, place: int, leaves: list[Any], rows: Any, given: Any) -> Any:
+def _with_rewards(store: Store, index: int, leaves: list[Any], rows: Any, given: Any) -> Any:
     """The stored rewards with these rows replaced. Integers become floats rather than round."""
-    field, rewards = store.layout.fields[place], leaves[place]
+    field, rewards = store.layout.fields[index], leaves[index]
     new, shape = to_numpy(given, "the result of reward()"), (len(rows), *field.shape)
     if new.dtype.kind not in "fiub" or new.shape[:1] != shape[:1] or new.size != math.prod(shape):
         raise ValueError(
@@ -183,7 +172,7 @@ def _with_rewards(store: Store, place: int, leaves: list[Any], rows: Any, given:
         )
     dtype = field.dtype
     if dtype.kind != "f" and first_changed(new, dtype) is not None:
-        dtype = np.dtype(float)
+        dtype = float_for(field, store)
         rewards = store.like(to_numpy(rewards, field.name).astype(dtype))
-    rewards[rows] = store.like(new.astype(dtype).reshape(shape))
+    indexable(rewards)[rows] = indexable(store.like(new.astype(dtype).reshape(shape)))
     return rewards

@@ -1,42 +1,41 @@
 """n-step returns, for writers and as a view."""
 
-import re
-from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
-from pertools.episode_ends import EndFlags, FlagFields
-from pertools.kernels.bridge import take_returns
+from pertools.buffer.protocols import LinkedSteps, Reader
+from pertools.episodes import EndFlags, Markers
+from pertools.episodes.observations import next_fields
 from pertools.kernels.views import n_step_slots
-from pertools.storage import Field, Layout, Store, leaves_under
-from pertools.support.checks import real_number, whole_number
+from pertools.sampling.arguments import Ids
+from pertools.storage import Layout, Store, leaves_under
+from pertools.support.checks import a_few, fits_in_memory, real_number, whole_number
 from pertools.views.fields import (
     MAX_STEPS,
-    Reader,
-    Slots,
     as_dict,
     field_name,
     field_names,
+    float_for,
     reward_leaf,
 )
 
-_OBSERVATION = "(?:o|ob|obs|observations?|s|states?)"
+_SHORT = 16  # Room for more steps than this is made only once they are known to exist.
 
 
 @dataclass(frozen=True)
 class NStep:
     """Makes each item reach `n` steps ahead, or to its episode's end if that comes first.
 
-    Over those k steps the reward becomes Σ gamma^i · r_i. The end flags and the fields that
-    describe what follows a step (`next_obs`, `obs_next`, `obs_tp1` and the like) come from the last
-    step, and all others from the first. A new field `discount` is gamma^k, or 0 if the last step
-    terminated, so the target is `reward + discount * value(next_obs)`.
+    Over those k steps the reward becomes Σ gamma^i · r_i. The end flags, the next observation
+    (`next_obs`, `obs_tp1` and the like) and any `next_X` with an `X` beside it come from the last
+    step, and all other fields from the first. A new field `discount` is gamma^k, or 0 if the last
+    step terminated, so the target is `reward + discount * value(next_obs)`.
 
     Give it to a writer to store such items, or to `sample` as a view. A view also stops at the
-    newest step and before one that has left.
+    newest step and before one that is no longer stored.
 
     >>> import pertools as pt
     >>> buffer = pt.ReplayBuffer(100, episodes=pt.Episodes())
@@ -49,21 +48,24 @@ class NStep:
         n: The most steps that an item reaches over, from 1 to 100,000.
         gamma: The discount for one step, from 0 to 1.
         reward: The field to add up; by default `"reward"`. It may hold several numbers a step.
-        from_last: Further fields to take from the last step; by default none.
+        from_last: Further fields to take from the last step. Any other field whose name begins with
+            "next" is refused until this is given, if only as `()`.
     """
 
     n: int
     gamma: float
     _: KW_ONLY
     reward: str = "reward"
-    from_last: tuple[str, ...] = ()
+    from_last: tuple[str, ...] | None = None
+
+    needs_last_steps: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         vars(self).update(
             n=whole_number("n", self.n, 1, MAX_STEPS),
             gamma=real_number("gamma", self.gamma, high=1),
             reward=field_name("reward", self.reward),
-            from_last=field_names("from_last", self.from_last),
+            from_last=None if self.from_last is None else field_names("from_last", self.from_last),
         )
 
     def check(self, layout: Layout, end_flags: EndFlags) -> Reader:
@@ -76,109 +78,93 @@ class NStep:
         return _reader(self, layout, end_flags)
 
 
-class Sources(NamedTuple):
-    """Where an n-step item's leaves come from: the reward is summed, and others are the first's."""
+class Returns:
+    """Reads n-step items along links, for the view and for writers alike.
 
-    reward: int
-    dtype: np.dtype[Any]  # of the sum
-    from_last: frozenset[int]
+    Args:
+        markers: Those of the steps, with their layout.
+        reward: As in `NStep`.
+        from_last: As in `NStep`.
+    """
 
-    @classmethod
-    def of(
-        cls, fields: Sequence[Field], flags: FlagFields, reward: str, from_last: tuple[str, ...]
-    ) -> "Sources":
-        leaf = reward_leaf(reward, fields, "add up", "NStep(..., reward=...)")
-        names = [field.name for field in fields]
-        later = next_fields({name.partition(".")[0] for name in names}, from_last)
+    def __init__(self, markers: Markers, reward: str, from_last: tuple[str, ...] | None) -> None:
+        layout, self._markers = markers.layout, markers
+        self._reward = reward_leaf(reward, layout.fields, "add up", "NStep(..., reward=...)")
+        keys = dict.fromkeys(name.partition(".")[0] for name in layout.names)
+        later = [*next_fields(keys, by_guess=not from_last), *(from_last or ())]
+        if from_last is None and (unclear := unclear_next_fields(layout.names, reward)):
+            raise ValueError(
+                f"NStep cannot tell whether {a_few(unclear)} describes its own step or the next: "
+                f"give from_last={tuple(unclear)} to take it from the last step, or from_last=()"
+            )
         if not later:
             raise ValueError(
-                "no field of the step begins with 'next', so there is nothing to bootstrap from; "
-                f"name one of {names} with NStep(..., from_last=...)"
+                "no field of the step is a next observation, so there is nothing to bootstrap "
+                f"from; name one of {layout.names} with NStep(..., from_last=...)"
             )
-        dtype = fields[leaf].dtype
-        dtype = np.promote_types(dtype, np.float32) if dtype.kind == "f" else np.dtype(float)
-        return cls(leaf, dtype, frozenset(leaves_under("NStep", later, names) + flags.leaves))
+        late = {*leaves_under("NStep", later, layout.names), *markers.flag_leaves}
+        self._late = tuple(sorted(late - {self._reward}))
+        self._early = tuple(i for i in layout.places if i not in late and i != self._reward)
+        taken = (*self._early, *self._late, self._reward)
+        self._order = [taken.index(i) for i in layout.places]
 
-
-class Returns:
-    """The arithmetic of an `NStep`, which the writers and the view share."""
-
-    def __init__(self, n_step: NStep, sources: Sources) -> None:
-        self.reward, self.dtype, self.from_last = sources
-        self.powers = n_step.gamma ** np.arange(n_step.n + 1)
-        self.discounts = self.powers.astype(self.dtype)  # by the number of steps
-
-    def total(self, rewards: Any) -> Any:
-        """The discounted sums of rewards whose first axis is time."""
-        powers, rows = self.powers[: len(rewards)], rewards.reshape(len(rewards), -1)
-        if type(rewards) is np.ndarray:
-            return powers.dot(rows).astype(self.dtype).reshape(rewards.shape[1:])
-        rows = rows.double()  # a tensor, which stays on its device
-        total = (rows.new_tensor(powers) @ rows).reshape(rewards.shape[1:])
-        return total.float() if self.dtype == np.float32 else total
-
-
-@lru_cache(16)
-def _reader(view: NStep, layout: Layout, end_flags: EndFlags) -> Reader:
-    nest, flags, sources, early, late = _places(layout, end_flags, view.reward, view.from_last)
-    returns, reward = Returns(view, sources), (sources.reward,)
-    order = sorted(range(len(layout.fields)), key=(early + late + reward).__getitem__)
-    field, flag = layout.fields[sources.reward], flags.sole_terminal
-    if flag is None or layout.fields[flag].dtype not in (np.bool_, np.float32):
-        flag = -1  # The kernel reads only the usual flags.
-    summed = sources.reward, flag, returns.powers
-    is_one_float32 = field.dtype == np.float32 and not field.shape
-
-    def read(store: Store, links: Any, slots: Slots, random: Any) -> dict[Any, Any]:
-        last, rows, count = slots.copy(), store.plain, len(slots)
-        if is_one_float32 and rows is not None:
-            discount = np.empty(count, np.float32)
-            first_rows, last_rows = rows.subset(early, count), rows.subset(late, count)
-            data = take_returns.run(
-                links, rows.native, first_rows, last_rows, *summed, slots, last, discount
-            )
-            leaves, data = ([*data.values()], data) if rows.keyed else (data, nest(data))
-            terminal = flags.terminal(leaves) if flag < 0 else None
-        else:
-            path, steps = np.empty((min(view.n, len(links)), count), np.int64), slots.copy()
-            depth = n_step_slots.run(links, slots, len(path), path, last, steps)
-            total = returns.total(store.take(path[:depth], reward)[0])
-            taken = [*store.take(slots, early), *store.take(last, late), total]
-            leaves = [taken[place] for place in order]
-            data, discount = nest(leaves), store.like(returns.discounts.take(steps))
-            terminal = flags.terminal(leaves)
-        if terminal is not None:
+    def read(self, n_step: NStep, store: Store, links: Any, slots: Ids) -> tuple[list[Any], Any]:
+        """The leaves and the discounts of the items that start at these slots. -1 gives zeros."""
+        count, n = len(slots), n_step.n
+        last, steps = np.empty_like(slots), np.empty_like(slots)
+        if n > _SHORT:
+            n = n_step_slots.run(links, slots, n, None, last, steps)
+            fits_in_memory("this batch", 16 * n * count, "draw a smaller one, or lower n")
+        path = np.empty((n, count), np.int64)
+        n_step_slots.run(links, slots, n, path, last, steps)
+        dtype = float_for(store.layout.fields[self._reward], store)
+        powers, discounts = _powers(n_step.gamma, n, dtype)
+        total = _discounted_sum(store.take(path, (self._reward,))[0], powers, dtype)
+        taken = [*store.take(slots, self._early), *store.take(last, self._late), total]
+        leaves = [taken[i] for i in self._order]
+        discount = store.like(discounts.take(steps))
+        if (terminal := self._markers.terminal(leaves)) is not None:
             discount[terminal] = 0
+        return leaves, discount
+
+
+def unclear_next_fields(names: list[str], reward: str) -> list[str]:
+    """The fields whose names begin with "next", though no other field says of what."""
+    keys = dict.fromkeys(name.partition(".")[0] for name in names if name != reward)
+    known = next_fields(keys)
+    return [key for key in keys if key.lower().startswith("next") and key not in known]
+
+
+@lru_cache(64)
+def _powers(gamma: float, n: int, dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    """gamma^0 to gamma^(n-1), and the discount for each number of steps. Padding has none."""
+    powers = gamma ** np.arange(n + 1)
+    return powers[:n], np.append(0, powers[1:]).astype(dtype)
+
+
+def _discounted_sum(rewards: Any, powers: Any, dtype: np.dtype[Any]) -> Any:
+    """Over the first axis, which is time."""
+    rows = rewards.reshape(len(rewards), -1)
+    if type(rewards) is np.ndarray:
+        return powers.dot(rows).astype(dtype).reshape(rewards.shape[1:])
+    rows = rows.float() if rows.device.type == "mps" else rows.double()
+    total = (rows.new_tensor(powers) @ rows).reshape(rewards.shape[1:])
+    return total.float() if dtype == np.float32 else total
+
+
+def _reader(view: NStep, layout: Layout, end_flags: EndFlags) -> Reader:
+    nest, returns = _parts(layout, end_flags, view.reward, view.from_last)
+
+    def read(steps: LinkedSteps, slots: Ids, are_drawn: bool) -> dict[Any, Any]:
+        leaves, discount = returns.read(view, steps.store, steps.core.state.links, slots)
+        data = nest(leaves)
         data["discount"] = discount
         return data
 
     return read
 
 
-@lru_cache(16)  # An agent that anneals gamma brings a new view with every call.
-def _places(layout: Layout, end_flags: EndFlags, reward: str, from_last: tuple[str, ...]) -> Any:
-    nest, flags = as_dict("NStep", layout, end_flags, "discount"), end_flags.among(layout.fields)
-    sources = Sources.of(layout.fields, flags, reward, from_last)
-    others = [i for i in range(len(layout.fields)) if i != sources.reward]
-    early = tuple(i for i in others if i not in sources.from_last)
-    return nest, flags, sources, early, tuple(i for i in others if i in sources.from_last)
-
-
-def next_fields(keys: Iterable[Any], named: tuple[str, ...] = ()) -> list[Any]:
-    """The fields that describe what follows a step, such as `next_obs`, and the `named` ones."""
-    names = {key: re.sub("(?<=[a-z])(?=Next)", "_", str(key)).lower() for key in keys}
-    present, found = set(names.values()), []
-    for key, name in names.items():
-        # `goal_next` needs a `goal` beside it, or `time_to_next` would count.
-        stem = re.sub("_(next|tp1)$", "", name)
-        paired = present & {stem, f"{stem}_t"} or re.fullmatch(_OBSERVATION, stem)
-        if name.startswith("next") or (stem != name and paired):
-            found.append(key)
-    next_obs = re.compile(f"^next$|(^|_|next){_OBSERVATION}($|_)")
-    if not named and not any(next_obs.search(names[key]) for key in found):
-        # Beside a `next_obs`, an `obs2` would be a second camera.
-        for key, name in names.items():
-            stem = re.sub("^new_|(_?2|_prime|_new|_)$", "", name)
-            if stem != name and stem in present and re.fullmatch(_OBSERVATION, stem):
-                found.append(key)
-    return [*found, *named]
+@lru_cache(16)  # Not by view: an agent that anneals gamma brings a new one with every call.
+def _parts(layout: Layout, flags: EndFlags, reward: str, from_last: tuple[str, ...] | None) -> Any:
+    nest = as_dict("NStep", layout, ["discount"])
+    return nest, Returns(Markers.of(flags, layout), reward, from_last)

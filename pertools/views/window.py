@@ -2,25 +2,29 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from pertools.episode_ends import EndFlags
-from pertools.kernels.views import window_slots
-from pertools.storage import Layout, Store
-from pertools.support.checks import fits_in_memory, whole_number
-from pertools.views.fields import MAX_STEPS, Reader, Slots, as_dict
+from pertools.buffer.protocols import LinkedSteps, Reader
+from pertools.episodes import EndFlags
+from pertools.kernels.views import count_window_replays, window_slots
+from pertools.sampling.arguments import Ids
+from pertools.storage import Layout, leaves_under
+from pertools.support.checks import fits_in_memory, true_or_false, whole_number
+from pertools.views.fields import MAX_STEPS, as_dict, field_names
 
 
 @dataclass(frozen=True)
 class Window:
     """A view that gives every field the shape (n, before + length, ...), and adds a bool `mask`.
 
-    The drawn step is at place `before`. A window stops at its episode's ends (unless the buffer has
-    `Episodes(across=True)`), at the newest step and at any step that has left. Beyond that `mask`
-    is false and the fields are zeros, or `""` for text and `None` for objects. To draw only whole
-    windows, give the buffer `Episodes(horizon=length)`.
+    The drawn step is at index `before`. A window stops at its episode's ends (unless the buffer has
+    `Episodes(across=True)`), at the newest step and at any step that is no longer stored. Beyond
+    that `mask` is false and the fields are zeros, or `""` for text and `None` for objects. To draw
+    only whole windows, give the buffer `Episodes(length, before=before)`. Each real step of a
+    sampled window counts as replayed.
 
     >>> import pertools as pt
     >>> buffer = pt.ReplayBuffer(100, episodes=pt.Episodes())
@@ -32,39 +36,63 @@ class Window:
     Args:
         length: The drawn step and those after it, from 1 to 100,000.
         before: The steps before it, as for a burn-in; by default 0.
+        fields: The only fields to read; by default all.
+        ids: With `True` it adds each step's id as `ids`, with -1 as padding, for `update` and `set`
+            with `mask=`. By default `False`.
     """
 
     length: int
     before: int = 0
+    fields: tuple[str, ...] | None = None
+    ids: bool = False
+
+    needs_last_steps: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         vars(self).update(
             length=whole_number("length", self.length, 1, MAX_STEPS),
             before=whole_number("before", self.before, 0, MAX_STEPS),
+            fields=None if self.fields is None else field_names("fields", self.fields),
+            ids=true_or_false("ids", self.ids),
         )
+        if self.fields == ():
+            raise ValueError("fields must name at least one field, or be None for all")
 
     def check(self, layout: Layout, end_flags: EndFlags) -> Reader:
-        """Refuse steps that have a field `mask`, or return the function that reads windows.
+        """Refuse steps that lack a field or have a `mask`, or return what reads their windows.
 
         Args:
             layout: The fields of the buffer's steps.
             end_flags: Which fields end an episode.
         """
-        return _reader(layout, end_flags, self.before, self.before + self.length)
+        return _reader(self, layout)
+
+
+def windows_at(links: Any, slots: Ids, before: int, width: int) -> tuple[Ids, NDArray[np.bool_]]:
+    """The slots of each window's steps, with -1 as padding, and which are real."""
+    shape = len(slots), width
+    window, mask = np.empty(shape, np.int64), np.empty(shape, bool)
+    window_slots.run(links, slots, before, width, window, mask)
+    return window, mask
 
 
 @lru_cache(16)
-def _reader(layout: Layout, end_flags: EndFlags, before: int, width: int) -> Reader:
-    nest = as_dict("Window", layout, end_flags, "mask")
-    size = width * (layout.item_bytes + 9)  # with each step's slot and mask
+def _reader(view: Window, layout: Layout) -> Reader:
+    chosen = view.fields and tuple(sorted(set(leaves_under("Window", view.fields, layout.names))))
+    nest = as_dict("Window", layout, ["mask", "ids"][: 1 + view.ids], chosen)
+    before, width = view.before, view.before + view.length
+    size = width * (9 + sum(layout.fields[i].size for i in chosen or layout.places))
 
-    def read(store: Store, links: Any, slots: Slots, random: Any) -> dict[Any, Any]:
+    def read(steps: LinkedSteps, slots: Ids, are_drawn: bool) -> dict[Any, Any]:
         fits_in_memory("this batch", len(slots) * size, "draw fewer windows, or shorter ones")
-        shape = len(slots), width
-        window, mask = np.empty(shape, np.int64), np.empty(shape, bool)
-        window_slots.run(links, slots, before, width, window, mask)
-        data = nest(store.take(window))
-        data["mask"] = store.like(mask)
+        state = steps.core.state
+        window, mask = windows_at(state.links, slots, before, width)
+        if are_drawn:
+            count_window_replays.run(state.native, window, before, width)
+        data = nest(steps.store.take(window, chosen))
+        data["mask"] = steps.store.like(mask)
+        if view.ids:
+            data["ids"] = np.where(mask, state.ids_in(window), -1)
         return data
 
     return read

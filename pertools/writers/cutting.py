@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pertools.episode_ends import FlagFields
+from pertools.episodes import Markers
+from pertools.episodes.markers import Flags
+from pertools.sampling.arguments import Ids
 from pertools.storage import leaves_under
 from pertools.support.arrays import to_numpy
 from pertools.support.checks import real_number, whole_number
-from pertools.views.fields import MAX_STEPS, field_names
-from pertools.views.nstep import NStep, Returns, Sources
-from pertools.writers.ring import Flags, Indices, Leaves, StepRing
+from pertools.views.fields import MAX_STEPS, as_dict, field_names
+from pertools.views.nstep import NStep, Returns
+from pertools.views.window import windows_at
+from pertools.writers.ring import StepRing
 
 
 @dataclass(frozen=True)
@@ -81,104 +84,75 @@ def sequence_errors(
     return eta * sizes.max(1, initial=0.0) + (1 - eta) * mean
 
 
-class Due(NamedTuple):
-    """Complete items, ordered by environment and then by time."""
+class Shape(NamedTuple):
+    """What a writer makes of steps. Without sequences, an item is a sequence of one step."""
 
-    envs: Indices
-    starts: Indices
-    last: Indices | None  # the last step of each one's episode so far; None if none has ended
+    n_step: NStep | None
+    sequences: Sequences | None
+
+    @property
+    def span(self) -> int:
+        """The most steps that go into one item."""
+        return (self.sequences.length if self.sequences else 1) + (
+            self.n_step.n - 1 if self.n_step else 0
+        )
+
+    def due(self, first: Ids, start: Ids, count: Ids, ended: Flags | None) -> tuple[Ids, Ids, Ids]:
+        """The complete items' environments and first steps, and where the next items start.
+
+        Steps are counted for each environment: its episode began at `first`, its next item starts
+        at `start`, and it has had `count`.
+        """
+        overlap = self.sequences.overlap if self.sequences else 0
+        stride = self.sequences.length - overlap if self.sequences else 1
+        full = count - start == self.span
+        if ended is None:
+            (envs,) = full.nonzero()
+            return envs, start[envs], start + full * stride
+        # An ended episode gives every item that holds a step which no earlier item held.
+        unseen = np.maximum(count - start - overlap, (start == first) & (count > first))
+        envs = np.arange(len(count)).repeat(np.where(ended, -(-unseen // stride), full))
+        nth = np.arange(len(envs)) - envs.searchsorted(envs)
+        return envs, start[envs] + nth * stride, np.where(ended, count, start + full * stride)
 
 
 class Cutter:
-    """Makes items of the steps in a ring. Without sequences, an item is a sequence of one step."""
+    """Makes items of the steps in a ring, with the readers of the views.
 
-    def __init__(
-        self, ring: StepRing, flags: FlagFields, n_step: NStep | None, sequences: Sequences | None
-    ) -> None:
-        self.ring, self.flags, self.sequences = ring, flags, sequences
-        if not flags.leaves:
-            raise ValueError(
-                "a step needs a 'terminated' (or 'done') field, with one flag for each "
-                f"environment, to tell where episodes end, but this one has "
-                f"{list(ring.structure.keys)}; name yours with ReplayBuffer(..., end_flags=...)"
-            )
-        for part, name in ((n_step, "discount"), (sequences, "mask")):
-            if part and name in ring.structure.keys:
-                raise ValueError(f"{type(part).__name__} adds the field {name!r}; rename yours")
-        self.returns = n_step and Returns(
-            n_step, Sources.of(ring.fields, flags, n_step.reward, n_step.from_last)
-        )
-        self.ahead = np.arange(n_step.n if n_step else 1)[:, None]
+    Args:
+        shape: What to make.
+        markers: Those of the ring's steps.
+    """
+
+    def __init__(self, shape: Shape, markers: Markers) -> None:
+        self.markers = markers
+        self._n_step, self._sequences = n_step, sequences = shape
+        layout = markers.layout
+        self._nest = as_dict("NStep", layout, ["discount"] if n_step else [])
+        as_dict("Sequences", layout, ["mask"] if sequences else [])
+        self._returns = n_step and Returns(markers, n_step.reward, n_step.from_last)
         first_only = sequences.first_only if sequences else ()
-        self.first_only = leaves_under("Sequences", first_only, ring.names)
-        self.length, self.overlap = (sequences.length, sequences.overlap) if sequences else (1, 0)
+        self._first_only = leaves_under("Sequences", first_only, layout.names)
 
-    def due(self, count: Indices, start: Indices, ended: Flags | None) -> tuple[Due, Indices]:
-        """Given each episode's steps and its next item's start: the due items and new starts."""
-        full, stride = count - start == self.ring.span, self.length - self.overlap
-        if ended is None:
-            envs = full.nonzero()[0]
-            return Due(envs, start[envs], None), start + full * stride
-        # An ended episode gives every item that holds a step which no earlier item held.
-        unseen = np.maximum(count - start - self.overlap, (start == 0) & (count > 0))
-        envs = np.arange(len(count)).repeat(np.where(ended, -(-unseen // stride), full))
-        nth = np.arange(len(envs)) - envs.searchsorted(envs)
-        due = Due(envs, start[envs] + nth * stride, count[envs] - 1)
-        return due, (start + full * stride) * ~ended
-
-    def items(self, due: Due, with_errors: bool) -> tuple[dict[str, Any], NDArray[Any] | None]:
-        """The items with a leading axis, and their errors if every step of them has one."""
-        ring, (envs, times, last), length = self.ring, due, self.length
-        origins, added = ring.origins[envs], {}
-        if self.sequences:
-            times = times[:, None] + np.arange(length)
-            mask = np.ones(times.shape, bool) if last is None else times <= last[:, None]
-            if last is not None:
-                times, last = np.minimum(times, last[:, None]), last.repeat(length)
-            times, origins = times.reshape(-1), origins.repeat(length)
-        if self.returns:
-            leaves, added["discount"] = self._n_steps(self.returns, origins, times, last)
+    def items(self, ring: StepRing, cells: Ids, count: Ids) -> tuple[dict[str, Any], Any]:
+        """The items that start in these cells, and their errors if every step of them has one."""
+        n_step, sequences, added = self._n_step, self._sequences, {}
+        links = ring.links_up_to(count) if n_step or sequences else None
+        if sequences:
+            cells, mask = windows_at(links, cells, 0, sequences.length)
+        if n_step and self._returns:
+            leaves, discount = self._returns.read(n_step, ring.store, links, cells.ravel())
+            leaves = [leaf.reshape(cells.shape + leaf.shape[1:]) for leaf in leaves]
+            added["discount"] = discount.reshape(cells.shape)
         else:
-            leaves = ring.take(origins + times % ring.span)
-        errors = ring.errors[origins + times % ring.span] if with_errors else None
-        if errors is not None and np.isnan(errors).any():
+            leaves = ring.store.take(cells)
+        errors = ring.values["errors"][cells] if "errors" in ring.values else None
+        if errors is not None and np.isnan(errors[cells >= 0]).any():
             errors = None
-        if self.sequences:
+        if sequences:
             leaves = [
-                steps[::length] if leaf in self.first_only else _folded(steps, mask)
-                for leaf, steps in enumerate(leaves)
+                leaf[:, 0] if i in self._first_only else leaf for i, leaf in enumerate(leaves)
             ]
-            added = {name: _folded(steps, mask) for name, steps in added.items()} | {"mask": mask}
-            if errors is not None:
-                errors = sequence_errors(errors.reshape(mask.shape), mask, eta=self.sequences.eta)
-        return ring.structure.unflatten(iter(leaves)) | added, errors
-
-    def _n_steps(
-        self, returns: Returns, origins: Indices, times: Indices, last: Indices | None
-    ) -> tuple[Leaves, NDArray[Any]]:
-        """The leaves and discounts of the n-step items that start at `times`."""
-        reached, reward, from_last = times + self.ahead, returns.reward, returns.from_last
-        cells = origins + (reached if last is None else np.minimum(reached, last)) % self.ring.span
-        first, final = cells[0], cells[-1]
-        leaves = [
-            array.take(cells if leaf == reward else final if leaf in from_last else first, 0)
-            for leaf, array in enumerate(self.ring.arrays)
-        ]
-        if last is None:
-            discount = returns.discounts[-1:].repeat(len(times))
-        else:
-            leaves[reward][reached > last] = 0
-            discount = returns.discounts[np.minimum(last - times + 1, len(reached))]
-            if (terminal := self.flags.terminal(leaves)) is not None:
-                discount[terminal] = 0
-        leaves[reward] = returns.total(leaves[reward])
-        return leaves, discount
-
-
-def _folded(steps: NDArray[Any], mask: Flags) -> NDArray[Any]:
-    """Rows of steps as sequences, blank where the mask is False."""
-    sequences = steps.reshape(*mask.shape, *steps.shape[1:])
-    if not mask[:, -1].all():
-        is_text = steps.dtype.hasobject and isinstance(steps[0], str)
-        sequences[~mask] = "" if is_text else None if steps.dtype.hasobject else 0
-    return sequences
+            added["mask"] = mask
+            errors = None if errors is None else sequence_errors(errors, mask, eta=sequences.eta)
+        return self._nest(leaves) | added, errors

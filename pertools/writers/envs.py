@@ -1,25 +1,27 @@
 """Steps as Gymnasium's environments return them. Gymnasium itself is never imported."""
 
 import copy
+import dataclasses
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pertools.buffer import ReplayBuffer
-from pertools.episode_ends import EndFlags
-from pertools.schemes.base import declared_signals
-from pertools.storage import leaves_under
-from pertools.storage.fields import Field, numbers
+from pertools.buffer.protocols import Sink
+from pertools.episodes.markers import Flags
+from pertools.episodes.observations import next_fields
+from pertools.sampling.arguments import Ids
+from pertools.sampling.signals import Signals
+from pertools.storage.fields import Field, has_leading_axis, is_numbers, numbers
 from pertools.storage.structure import Structure
-from pertools.support.arrays import reals, to_numpy
+from pertools.support.arrays import as_pandas, to_numpy
 from pertools.support.checks import one_of
-from pertools.views.nstep import NStep, next_fields
-from pertools.writers.cutting import Sequences
-from pertools.writers.ring import Flags, Indices, StepRing, in_label_order, object_rows
-from pertools.writers.steps import EpisodeWriter, checked_signals
+from pertools.views.nstep import NStep
+from pertools.writers.base import Writer
+from pertools.writers.cutting import Sequences, Shape
 
 AUTORESET_MODES = ("next_step", "same_step", "disabled")
 _GYMNASIUM_MODES = {"NextStep": "next_step", "SameStep": "same_step", "Disabled": "disabled"}
@@ -29,12 +31,13 @@ _NEEDS_INFO = (
 )
 
 
-class EnvWriter(EpisodeWriter):
+class EnvWriter(Writer):
     """Follows a Gymnasium environment, vector or single, so that no item joins two episodes.
 
     Its items have the fields `obs`, `action`, `reward` (float32), `next_obs`, `terminated` and
     `truncated`. Call `reset` after each reset of yours, and `step` after each step.
 
+    >>> from pertools import ReplayBuffer
     >>> buffer = ReplayBuffer(100)
     >>> writer = EnvWriter(buffer, autoreset="disabled")  # or EnvWriter(buffer, env)
     >>> ids = writer.reset([0.0, 0.0])
@@ -58,9 +61,11 @@ class EnvWriter(EpisodeWriter):
         pinned: With `True` all of its items are pinned, as for demonstrations; by default `False`.
     """
 
+    OWN_FLAGS = ("terminated", "truncated")
+
     def __init__(
         self,
-        buffer: ReplayBuffer,
+        buffer: Sink,
         env: Any = None,
         n_step: NStep | None = None,
         sequences: Sequences | None = None,
@@ -83,33 +88,29 @@ class EnvWriter(EpisodeWriter):
                 f"num_envs counts all {env.num_envs} environments, not the rows of one batch; "
                 f"{_NEEDS_INFO}"
             )
-        self._tuples = _tuples_in(getattr(env, "single_observation_space", None), "obs")
-        self._tuples |= _tuples_in(getattr(env, "single_action_space", None), "action")
+        tuples = _tuples_in(getattr(env, "single_observation_space", None), "obs")
+        tuples |= _tuples_in(getattr(env, "single_action_space", None), "action")
         if autoreset is None:
             autoreset = "disabled" if num_envs is None else _mode_of(env)
         autoreset = getattr(autoreset, "value", autoreset)
         autoreset = _GYMNASIUM_MODES.get(str(autoreset), autoreset)
-        self.autoreset = one_of("autoreset", autoreset, AUTORESET_MODES)
-        super().__init__(buffer, n_step, sequences, num_envs=num_envs, name=name, pinned=pinned)
+        settings = {
+            "num_envs": num_envs,
+            "autoreset": one_of("autoreset", autoreset, AUTORESET_MODES),
+        }
+        self._enter(buffer, Shape(n_step, sequences), name, pinned=pinned, **settings)
+        self._tuples.update(tuples)
 
-    def settings(self) -> dict[str, Any]:
-        """The keywords that build this writer again, apart from the buffer and the name."""
-        return super().settings() | {"autoreset": self.autoreset}
+    @property
+    def autoreset(self) -> str:
+        """How the environment resets itself."""
+        return self._pending.settings["autoreset"]
 
-    def pending(self) -> Any:
-        """A copy of the last observation and of the steps that are not yet items."""
-        return super().pending() | ({"tuples": dict(self._tuples)} if self._tuples else {})
+    @property
+    def _tuples(self) -> dict[str, bool]:
+        return self._pending.notes["tuples"]
 
-    def resume(self, pending: Any) -> None:
-        """Hold a saved observation and saved steps in place of its own.
-
-        Args:
-            pending: What `pending` returned.
-        """
-        super().resume(pending)
-        self._tuples = pending.get("tuples", {}) | self._tuples
-
-    def reset(self, obs: Any, mask: ArrayLike | None = None, *, info: Any = None) -> Indices:
+    def reset(self, obs: Any, mask: ArrayLike | None = None, *, info: Any = None) -> Ids:
         """Call after each `reset` of yours. An episode that was still running is cut.
 
         Args:
@@ -122,8 +123,12 @@ class EnvWriter(EpisodeWriter):
             The ids of the items that the cut episodes gave.
         """
         with self.buffer.lock:
-            progress, chosen, obs = self._progress, self._chosen(mask), self._copied(obs, "obs")
-            held, envs, shown = dict(progress.held or {}), self._envs_of(info), chosen
+            shown = chosen = cut = self._chosen(mask)
+            obs, envs = self._copied(obs, "obs"), self._envs_of(info)
+            progress = self._pending.progress
+            held = dict(progress.held or {})
+            if "refused" in held:  # The environments have moved on from the refused step.
+                held, cut = self._past_refusal(held, chosen), self._chosen(None)
             if not held and not chosen.all():
                 raise ValueError("the first reset must be of all environments: leave out the mask")
             if envs is not None:
@@ -133,11 +138,11 @@ class EnvWriter(EpisodeWriter):
                 held["unseen"] = (held.get("unseen", False) | chosen) & ~shown
             elif "envs" in held:
                 raise ValueError(_NEEDS_INFO)
-            if "obs" in held and (progress.cutter is not None or not chosen.all()):
+            if "obs" in held and (progress.ring is not None or not chosen.all()):
                 self._check_alike(held["obs"], obs)
                 obs = _merged(held["obs"], obs, shown)
             held |= {"obs": obs, "over": held.get("over", False) & ~chosen}
-            return self._advance(progress._replace(held=held), chosen)
+            return self._pending.advance(self.buffer, progress._replace(held=held), cut)
 
     def step(
         self,
@@ -149,9 +154,13 @@ class EnvWriter(EpisodeWriter):
         info: Any = None,
         *,
         errors: ArrayLike | None = None,
+        signals: Signals = None,
         **extra: Any,
-    ) -> Indices:
+    ) -> Ids:
         """Take an action and all that `env.step` returned; return the ids of the new items.
+
+        After a refusal, give that step again, mended, or go on with the next, which then begins a
+        new episode.
 
         Args:
             action: What `env.step` was given.
@@ -161,93 +170,135 @@ class EnvWriter(EpisodeWriter):
             truncated: Whether it was cut short.
             info: Needed with `autoreset="same_step"`, and for rows named by `info["env_id"]`.
             errors: One for each environment, which gives its item the first priority.
+            signals: As in `StepWriter.add`, with rows like those of `errors`.
             **extra: Further fields. With `info["env_id"]` their rows go with the action's, but
-                those of a field such as `next_state` with `next_obs`. Under a scheme that declares
-                signals, `signals=` is no field: it is as in `StepWriter.add`, with rows like those
-                of `errors`.
+                those of a field such as `next_state` with `next_obs`.
         """
         with self.buffer.lock:
-            held = self._progress.held
-            if held is None:
+            pending = self._pending
+            if pending.progress.held is None:
                 raise ValueError("call writer.reset(obs) with the first observation before step")
-            if "obs" in extra:
-                raise TypeError("step takes no obs: the writer keeps it from the call before")
-            signals = extra.pop("signals") if self._are_signals(extra) else None
-            over, next_obs = held["over"], self._copied(next_obs, "obs")
-            active = ~over if np.count_nonzero(over) else None
-            if active is not None and self.autoreset != "next_step":
-                raise ValueError(
-                    f"the episode of environment {over.argmax()} has ended: reset it and call "
-                    "writer.reset(obs). If it resets itself, build the writer with autoreset="
-                )
-            if self.num_envs is not None and (self._tuples or self._objects):
-                action = self._copied(action, "action")
-            step = {
-                "action": action,
-                "reward": numbers("reward", reward).astype(np.float32),
-                "next_obs": next_obs,
-                "terminated": terminated,
-                "truncated": truncated,
-                **extra,
-            }
-            envs, rows, after = self._envs_of(info), None, {"obs": next_obs}
-            size = self._envs if envs is None else len(envs)
-            options = {} if signals is None else checked_signals(signals, size)
-            if "envs" in held:
-                if envs is None:
-                    raise ValueError(_NEEDS_INFO)
-                rows, arrived = self._rows_of(envs)
-                step, sent = self._in_order(step, held, envs)
-                errors = None if errors is None else reals(errors, "errors", len(envs), "row")[rows]
-                options = {name: values[rows] for name, values in options.items()}
-                active = arrived & ~over & ~held["unseen"]
-                self._check_alike(held["obs"], step["next_obs"])
-                after = {"obs": _merged(held["obs"], step["next_obs"], arrived), "sent": sent}
-                after |= {"envs": envs, "unseen": held["unseen"] & ~arrived}
-            elif envs is not None and envs.tolist() != list(range(self._envs)):
-                raise ValueError(_NEEDS_INFO)
-            step = {"obs": held["obs"]} | step
+            given = action, next_obs, reward, terminated, truncated
+            cut = None
             try:
-                cutter, leaves = self._read(step)
-            except (ValueError, TypeError):
-                self._check_alike(held["obs"], step["next_obs"])  # the likeliest cause
+                if "refused" in (held := pending.progress.held) and not self._repeats(held, given):
+                    held = self._past_refusal(held, self._chosen(None) & False)
+                    progress = pending.progress._replace(held=held)
+                    cut = pending.advance(self.buffer, progress, self._chosen(None))
+                ids = self._step(*given, info, errors, signals, extra)
+            except Exception:
+                held = pending.progress.held | {"refused": self._snapshot(given)}
+                pending.progress = pending.progress._replace(held=held)
                 raise
-            if is_first := self._progress.cutter is None:
-                self._check_alike(held["obs"], step["next_obs"])
-            ended = cutter.flags.ended(leaves)
-            if active is not None:  # Those environments were only reset, which is no step.
-                ended = ended & active
-            resets = ended
-            if np.count_nonzero(ended):  # A flag among the extra fields resets no environment.
-                own = leaves_under("EnvWriter", ("terminated", "truncated"), cutter.ring.names)
-                resets = ended & np.logical_or(*(leaves[leaf].reshape(-1) for leaf in own))
-                if self.autoreset == "same_step":
-                    step["next_obs"] = self._final(step["next_obs"], resets, info, rows)
-                    (cutter, leaves), resets = self._read(step), over
-            after["over"] = resets if rows is None else resets | (over & ~arrived)
-            ids = self._write(cutter, leaves, errors, ended, active, after, options)
-            if is_first and not self._is_remote and self.buffer.sampler.episodes:
-                self.buffer.end_flags = self._end_flags(cutter.ring)  # so that views agree
-            return ids
+            return ids if cut is None else np.concatenate([cut, ids])
 
-    def _end_flags(self, ring: StepRing) -> EndFlags:
-        """The environment says where episodes end, whatever else a step holds."""
-        return self.buffer.end_flags.without_guesses(ring.names)
+    def _step(
+        self, action: Any, next_obs: Any, reward: Any, terminated: Any, truncated: Any,
+        info: Any, errors: Any, signals: Signals, extra: dict[str, Any],
+    ) -> Ids:  # fmt: skip
+        pending = self._pending
+        held, ring = pending.progress.held, pending.progress.ring
+        if "obs" in extra:
+            raise TypeError("step takes no obs: the writer keeps it from the call before")
+        if ring is not None and "own_signals" in extra and "signals" in ring.store.layout.names:
+            extra["signals"] = extra.pop("own_signals")  # Version 0.2 stored a field of that name.
+        over, next_obs = held["over"], self._copied(next_obs, "obs")
+        active = ~over if np.count_nonzero(over) else None  # The others were only reset.
+        if active is not None and self.autoreset != "next_step":
+            raise ValueError(
+                f"the episode of environment {over.argmax()} has ended: reset it and call "
+                "writer.reset(obs). If it resets itself, build the writer with autoreset="
+            )
+        if self.num_envs is not None and (self._tuples or self.buffer.object_fields):
+            action = self._copied(action, "action")
+        step = {
+            "action": action,
+            "reward": numbers("reward", reward).astype(np.float32),
+            "next_obs": next_obs,
+            "terminated": terminated,
+            "truncated": truncated,
+            **extra,
+        }
+        envs, rows, after = self._envs_of(info), None, {"obs": next_obs}
+        values = self._values(errors, signals, len(over if envs is None else envs))
+        if "envs" in held:
+            if envs is None:
+                raise ValueError(_NEEDS_INFO)
+            rows, arrived = self._rows_of(envs)
+            step, sent = self._in_order(step, held, envs)
+            values = {name: given[rows] for name, given in values.items()}
+            active = arrived & ~over & ~held["unseen"]
+            self._check_alike(held["obs"], step["next_obs"])
+            after = {"obs": _merged(held["obs"], step["next_obs"], arrived), "sent": sent}
+            after |= {"envs": envs, "unseen": held["unseen"] & ~arrived}
+        elif envs is not None and envs.tolist() != list(range(len(over))):
+            raise ValueError(_NEEDS_INFO)
+        step = {"obs": held["obs"]} | step
+        if ring is None:
+            self._check_alike(held["obs"], step["next_obs"])
+        try:
+            ring = pending.read(self.buffer, step)
+        except (ValueError, TypeError):
+            self._check_alike(held["obs"], step["next_obs"])  # the likeliest cause
+            raise
+        resets = _ended(step["terminated"], step["truncated"], len(over))
+        resets = resets if active is None else resets & active
+        if self.autoreset == "same_step" and np.count_nonzero(resets):
+            step["next_obs"] = self._final(step["next_obs"], resets, info, rows)
+            ring, resets = pending.read(self.buffer, step), over
+        after["over"] = resets if rows is None else resets | (over & ~arrived)
+        return pending.write(self.buffer, ring, active, values, after)
 
-    def _are_signals(self, extra: dict[str, Any]) -> bool:
-        """A program that keeps a field called `signals` goes on storing it."""
-        if "signals" not in extra:
-            return False
-        if (cutter := self._progress.cutter) is not None:
-            return "signals" not in cutter.ring.structure.keys
-        return extra["signals"] is None or bool(declared_signals(self.buffer.scheme))
+    # After a refused step
+
+    def _snapshot(self, given: tuple[Any, ...]) -> list[Any]:
+        """Copies of a step's action, observation, reward and flags. What is unreadable is None."""
+        copies: list[Any] = [None] * len(given)
+        for i, value in enumerate(given):
+            with suppress(ValueError, TypeError):
+                copies[i] = self._copied(value, "obs" if i == 1 else "action" if i == 0 else "")
+        return copies
+
+    def _repeats(self, held: dict[str, Any], given: tuple[Any, ...]) -> bool:
+        """Whether this is the refused step again: it agrees wherever that one was sound."""
+        pairs = list(zip(held["refused"], self._snapshot(given), strict=True))
+        agreements = [_agreement(*pair) for pair in pairs]
+        return False not in agreements and (agreements[1] is not None or self._is_misshapen(held))
+
+    def _is_misshapen(self, held: dict[str, Any]) -> bool:
+        try:
+            self._check_alike(held["obs"], held["refused"][1])
+        except (ValueError, TypeError):
+            return True
+        return held["refused"][1] is None
+
+    def _past_refusal(self, held: dict[str, Any], reset: Flags) -> dict[str, Any]:
+        """What the writer would hold if it had taken the refused step."""
+        _, obs, _, terminated, truncated = held["refused"]
+        others = {key: value for key, value in held.items() if key != "refused"}
+        if reset.all():
+            return others
+        with suppress(ValueError, TypeError):
+            ended = _ended(terminated, truncated, len(reset)) & (self.autoreset != "same_step")
+            if "envs" not in held and not self._is_misshapen(held):
+                over = (
+                    ended & ~held["over"] if self.autoreset == "next_step" else ended | held["over"]
+                )
+                return others | {"obs": obs, "over": over}
+        raise ValueError(
+            "the step before was refused, and does not tell where the environments now stand: give "
+            "it again, mended, or reset all of them and call writer.reset(obs)"
+        )
+
+    # Observations and actions
 
     def _is_object(self, path: str) -> bool:
-        return path in self._objects and (path[:3] != "obs" or f"next_{path}" in self._objects)
+        objects = self.buffer.object_fields
+        return path in objects and (path[:3] != "obs" or f"next_{path}" in objects)
 
     def _copied(self, value: Any, path: str) -> Any:
         """A copy of observations or actions, in which each leaf has a row for each environment."""
-        if self._objects and self._is_object(path):
+        if self._is_object(path):
             value = copy.deepcopy(value)
             return value if self.num_envs is None else self._split(value, path)
         if type(value) is np.ndarray and not value.dtype.hasobject:
@@ -256,14 +307,20 @@ class EnvWriter(EpisodeWriter):
             return {key: self._copied(part, f"{path}.{key}") for key, part in value.items()}
         if isinstance(value, tuple):
             if self._is_per_env(value, path, all(isinstance(part, str) for part in value)):
-                return object_rows(copy.deepcopy(value))
+                return _object_rows(copy.deepcopy(value))
             parts = zip(getattr(value, "_fields", count()), value, strict=False)
             return tuple.__new__(type(value), (self._copied(p, f"{path}.{k}") for k, p in parts))
         array = to_numpy(value, f"field {path!r}")
         if array.dtype.kind in "fiubc":
-            ordered = in_label_order(path, value, self.num_envs is not None, self._labels)
-            return np.array(array if ordered is value else ordered)
-        return copy.deepcopy(value) if self.num_envs is None else object_rows(copy.deepcopy(value))
+            is_table = as_pandas(value[0] if type(value) is list and value else value) is not None
+            return np.array(self._in_label_order(path, value) if is_table else array)
+        return copy.deepcopy(value) if self.num_envs is None else _object_rows(copy.deepcopy(value))
+
+    def _in_label_order(self, path: str, value: Any) -> NDArray[Any]:
+        """Pandas rows as an array, in the order of the first that came for this field."""
+        field = Field.like(path, value, batched=self.num_envs is not None, declared=False)
+        labels = self._pending.notes["labels"].setdefault(path, field.labels)
+        return dataclasses.replace(field, labels=labels).shaped(value, self.num_envs and len(value))
 
     def _is_per_env(self, value: tuple[Any, ...], path: str, likely: bool) -> bool:
         """Whether a tuple has a value for each environment, and not the parts of a Tuple space."""
@@ -280,12 +337,12 @@ class EnvWriter(EpisodeWriter):
             rows = [tuple.__new__(type(value), row) for row in zip(*parts, strict=True)]
         else:
             rows = value
-        objects = object_rows(rows)
+        objects = _object_rows(rows)
         if objects.ndim == 0:
             raise ValueError(f"field {path!r} needs one value for each environment, in a list")
         return objects
 
-    def _envs_of(self, info: Any) -> Indices | None:
+    def _envs_of(self, info: Any) -> Ids | None:
         """The environment of each row, if `info` names them."""
         # With an `_env_id`, Gymnasium has only gathered what the environments say of themselves.
         if type(info) is not dict or "env_id" not in info or "_env_id" in info or not self.num_envs:
@@ -293,27 +350,28 @@ class EnvWriter(EpisodeWriter):
         envs = to_numpy(info["env_id"], "info['env_id']")
         if envs.dtype.kind not in "iu" or envs.ndim != 1 or len(set(envs.tolist())) < len(envs):
             return None
-        if not len(envs) or envs.min() < 0 or envs.max() >= self._envs:
+        if not len(envs) or envs.min() < 0 or envs.max() >= self.num_envs:
             raise ValueError(
                 f"info['env_id'] names the environments {envs.tolist()}, but the writer has "
-                f"{self._envs}: num_envs counts all of them, not the rows of one batch. If these "
-                "are only labels, leave them out of the info"
+                f"{self.num_envs}: num_envs counts all of them, not the rows of one batch. If "
+                "these are only labels, leave them out of the info"
             )
         return envs.astype(np.int64)
 
-    def _rows_of(self, envs: Indices) -> tuple[Indices, Flags]:
+    def _rows_of(self, envs: Ids) -> tuple[Ids, Flags]:
         """Each environment's row in a batch of these, or row 0, and whether it has one."""
-        rows = np.full(self._envs, -1)
+        rows = np.full(self.num_envs or 1, -1)
         rows[envs] = np.arange(len(envs))
         return np.maximum(rows, 0), rows >= 0
 
-    def _in_order(self, step: dict[str, Any], held: Any, envs: Indices) -> tuple[Any, Any]:
+    def _in_order(self, step: dict[str, Any], held: Any, envs: Ids) -> tuple[Any, Any]:
         """An asynchronous step with a row for each environment, and the actions under way.
 
         The actions answer the batch before, while the results come from whichever environments
         finished first. So each action waits here for its result.
         """
         results = {"reward", "terminated", "truncated", *next_fields(step)}
+        results.update(key for key in step if key.lower().startswith("next"))
         rows, (asked_rows, asked) = self._rows_of(envs)[0], self._rows_of(held["envs"])
         sent, ordered = {}, {}
         for key, value in step.items():
@@ -325,7 +383,7 @@ class EnvWriter(EpisodeWriter):
         sent = _merged(held.get("sent", sent), sent, asked)
         return {key: (ordered if key in results else sent)[key] for key in step}, sent
 
-    def _final(self, obs: Any, ended: Flags, info: Any, rows: Indices | None) -> Any:
+    def _final(self, obs: Any, ended: Flags, info: Any, rows: Ids | None) -> Any:
         """`obs`, in which ended episodes show their last observation, not the next one's first."""
         structure = Structure.of(obs)
         leaves = copy.deepcopy(structure.flatten(obs))
@@ -334,10 +392,16 @@ class EnvWriter(EpisodeWriter):
             final = ((info[env] if listed else info) or {}).get("final_obs")
             if final is not None and self.num_envs is not None and not listed:
                 final = _row(final, env if rows is None else rows[env])
+            if final is None and info is None:
+                raise ValueError(
+                    f"environment {env} ended, and with autoreset='same_step' its final "
+                    "observation is in the info: pass the info that env.step returned"
+                )
             if final is None:
                 raise ValueError(
-                    f"environment {env} ended, but info has no 'final_obs' for it; with "
-                    "autoreset='same_step', pass the info that env.step returned"
+                    f"environment {env} ended, but its final observation is missing from the info, "
+                    "which has no 'final_obs' for it: have the environment report it, as Isaac Lab "
+                    "does with compute_final_obs=True"
                 )
             if self.num_envs is None:
                 return final
@@ -351,13 +415,45 @@ class EnvWriter(EpisodeWriter):
     def _check_alike(self, old: Any, new: Any) -> None:
         if _has_info(old) and not _has_info(new):
             raise ValueError("give reset the observation alone, without its info")
-        opaque = frozenset(filter(self._is_object, self._objects) if self.num_envs is None else ())
+        opaque = frozenset(
+            filter(self._is_object, () if self.num_envs else self.buffer.object_fields)
+        )
         before, now = _shapes(old, opaque), _shapes(new, opaque)
         if before != now:
             raise ValueError(
                 f"an observation of {now} cannot follow one of {before}; if their shape changes, "
                 "give the buffer storage=Objects('obs', 'next_obs')"
             )
+
+
+def _ended(terminated: Any, truncated: Any, envs: int) -> Flags:
+    flags = (
+        numbers("terminated", terminated).reshape(-1),
+        numbers("truncated", truncated).reshape(-1),
+    )
+    if len(flags[0]) != envs or len(flags[1]) != envs:
+        raise ValueError(
+            f"terminated and truncated must each be one flag for each of the {envs} environments; "
+            "for several, give the writer num_envs"
+        )
+    return np.logical_or(*flags)
+
+
+def _agreement(refused: Any, given: Any) -> bool | None:
+    """Whether values are equal wherever the refused ones were finite. None if that is nowhere."""
+    found = None
+    with suppress(ValueError, TypeError):
+        structure = Structure.of(refused)
+        for old, new in zip(structure.flatten(refused), structure.flatten(given), strict=True):
+            are_alike = is_numbers(old) and is_numbers(new) and np.shape(old) == np.shape(new)
+            if are_alike and (sound := np.isfinite(old)).any():
+                found = found is not False and bool((old == new)[sound].all())
+    return found
+
+
+def _object_rows(values: Any) -> NDArray[Any]:
+    """One object for each row of a list or an array. Anything else has no leading axis."""
+    return np.fromiter(values, object) if has_leading_axis(values) else np.array(None)
 
 
 def _mode_of(env: Any) -> Any:
@@ -395,7 +491,7 @@ def _row(batch: Any, row: int) -> Any:
     return tuple(_row(part, row) for part in batch) if isinstance(batch, tuple) else batch[row]
 
 
-def _spread(batch: Any, rows: Indices, size: int, path: str) -> Any:
+def _spread(batch: Any, rows: Ids, size: int, path: str) -> Any:
     """These rows of a batch that must have `size` of them."""
     structure = Structure.of(batch)
     leaves = structure.flatten(batch)

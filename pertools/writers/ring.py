@@ -1,127 +1,91 @@
-"""The last few steps of each environment, which are not yet part of any item."""
+"""The last few steps of each environment, in a small store with links."""
 
-import copy
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.storage.fields import Field
-from pertools.storage.structure import Structure
-from pertools.support.arrays import as_pandas, to_numpy
+from pertools.kernels.state import Link
+from pertools.sampling.arguments import Ids
+from pertools.storage import Layout, Objects, Store, Structure
+from pertools.storage.fields import has_leading_axis
 from pertools.support.checks import fits_in_memory
 
-Indices = NDArray[np.int64]
-Flags = NDArray[np.bool_]
-Leaves = list[NDArray[Any]]
 Labels = dict[str, tuple[Any, ...]]  # of the fields that came as pandas rows
 
 
 class StepRing:
-    """One array a field. Step t of an episode lies in cell `env * span + t % span`.
+    """An environment's step t lies in the cell `env * size + t % size`.
 
-    At most `span - 1` steps of an environment are pending, so writing the next one overwrites
-    nothing that is needed, even if the call goes on to fail.
+    Fewer than `size` of its steps are needed at a time, so writing the next one does no harm, even
+    if the call goes on to fail.
+
+    Args:
+        layout: The steps' fields.
+        envs: How many environments there are.
+        span: The most steps that go into one item.
+
+    Attributes:
+        values: What came beside each step, by name, with NaN for nothing: its "errors", whether it
+            is "pinned", and a "signal NAME" for each signal.
     """
 
-    def __init__(self, structure: Structure, fields: list[Field], envs: int, span: int) -> None:
-        self.structure, self.fields, self.envs, self.span = structure, fields, envs, span
-        self.names = structure.names()
+    def __init__(self, layout: Layout, envs: int, span: int) -> None:
+        self.size = size = max(span, 2)  # A new step is held against the one before.
+        what = f"holding {size:,} steps of {envs:,} environments"
         fits_in_memory(
-            f"holding {span:,} steps of {envs:,} environments",
-            envs * span * sum(field.size for field in fields),
-            "use shorter sequences or a smaller n",
+            what, envs * size * layout.item_bytes, "use shorter sequences or a smaller n"
         )
-        self.arrays = [np.zeros((envs * span, *field.shape), field.dtype) for field in fields]
-        self.errors = np.full(envs * span, np.nan)
-        self.options: dict[str, NDArray[Any]] = {}  # signals and `pinned`; NaN where not given
-        self.origins = np.arange(envs) * span
+        self.store = Store(envs * size, (), None)
+        self.store.adopt(layout)
+        self.values: dict[str, NDArray[np.float64]] = {}
+        self.origins = np.arange(envs) * size
+        self._successors = (self.origins[:, None] + np.arange(1, size + 1) % size + 1).ravel()
+        self._links = np.zeros(envs * size, np.dtype(Link))
+        self._links["next"] = self._successors
+        self._newest = self.origins
 
-    def read(
-        self, step: Mapping[str, Any], num_envs: int | None, labels: Labels
-    ) -> tuple["StepRing", Leaves]:
-        """A step's checked leaves, and a ring that can hold them: this one or a wider copy."""
-        fields, leaves = self.fields, self.structure.flatten(step)
-        for leaf, field in enumerate(fields):
-            value = leaves[leaf]
-            if field.shape and type(value) is not np.ndarray:
-                value = in_label_order(field.name, value, num_envs is not None, labels)
-            rows = leaves[leaf] = _rows(field.name, value, num_envs, field.dtype.hasobject)
-            if rows.shape[1:] != field.shape:
-                envs = () if num_envs is None else (num_envs,)
-                raise ValueError(
-                    f"field {field.name!r} must have shape {envs + field.shape}, not "
-                    f"{envs + rows.shape[1:]}; if its shape changes, give the buffer "
-                    f"storage=Objects({field.name!r})"
-                )
-            if rows.dtype != field.dtype:
-                rows = field.shaped(rows, self.envs)
-                wider = field.widened(rows, self.arrays[leaf])
-                leaves[leaf] = wider.converted(rows)
-                if wider is not field:
-                    fields = [*fields[:leaf], wider, *fields[leaf + 1 :]]
-        if fields is self.fields:
-            return self, leaves
-        ring = StepRing(self.structure, fields, self.envs, self.span)
-        ring.put(slice(None), self.arrays, self.errors)
-        ring.options = copy.deepcopy(self.options)
-        return ring, leaves
+    def cells(self, times: Ids, envs: Ids | slice = slice(None)) -> Ids:
+        return self.origins[envs] + times % self.size
 
-    def put(self, cells: Indices | slice, leaves: Leaves, errors: NDArray[Any] | float) -> None:
-        for array, rows in zip(self.arrays, leaves, strict=True):
-            array[cells] = rows
-        self.errors[cells] = errors
+    def put(self, steps: Any, count: int | None, cells: Ids) -> None:
+        """Check and copy `count` steps or, for None, one without a leading axis."""
+        store = self.store
+        leaves = dict(enumerate(store.layout.structure.flatten(steps)))
+        store.encode(leaves, count)
+        store.convert(leaves, count, store.capacity)
+        store.replace(leaves, cells)
 
-    def put_options(self, cells: Indices, given: Mapping[str, Any]) -> None:
-        for name in given.keys() - self.options.keys():
-            self.options[name] = np.full(len(self.errors), np.nan)
-        for name, array in self.options.items():
+    def put_values(self, cells: Ids, given: Mapping[str, Any]) -> None:
+        for name in given.keys() - self.values.keys():
+            self.values[name] = np.full(self.store.capacity, np.nan)
+        for name, array in self.values.items():
             array[cells] = given.get(name, np.nan)
 
-    def take(self, cells: Indices) -> Leaves:
-        return [array.take(cells, 0) for array in self.arrays]
+    def links_up_to(self, count: Ids) -> NDArray[Any]:
+        """Links that end at each environment's latest step, when it has had `count`."""
+        following = self._links["next"]
+        following[self._newest] = self._successors[self._newest]
+        self._newest = self.cells(count - 1)
+        following[self._newest] = 0
+        return self._links
 
 
-def fields_of(steps: Any, count: int | None, objects: frozenset[str]) -> tuple[Structure, Any]:
-    """The structure and fields of `count` steps, or with None of one that has no leading axis."""
-    structure, fields = Structure.of(steps, objects), []
-    for name, value in zip(structure.names(), structure.flatten(steps), strict=True):
-        rows = _rows(name, value, count, name in objects)
-        if rows.dtype.hasobject:
-            fields.append(Field(name, rows.dtype, ()))
-        else:
-            fields.append(Field.like(name, rows, batched=True, declared=False))
-    return structure, fields
-
-
-def _rows(name: str, value: Any, num_envs: int | None, objects: bool) -> NDArray[Any]:
-    """One leaf of a step, with a row for each environment."""
-    array = None if objects else to_numpy(value, f"field {name!r}")
-    if array is None or array.dtype.kind not in "fiubc":
-        array = object_rows(copy.deepcopy([value] if num_envs is None else value))
-    elif num_envs is None:
-        return array[None]
-    if num_envs is not None and array.shape[:1] != (num_envs,):
-        raise ValueError(
-            f"field {name!r} needs a leading axis with one row for each of the {num_envs} "
-            f"environments, but has shape {array.shape}"
-        )
-    return array
-
-
-def object_rows(values: Any) -> NDArray[Any]:
-    """One object for each row of a list or an array. Anything else has no leading axis."""
-    listed = isinstance(values, Sequence) and not isinstance(values, str | bytes)
-    several = listed or getattr(values, "ndim", 0) > 0
-    return np.fromiter(values, object) if several else np.array(None)
-
-
-def in_label_order(name: str, value: Any, batched: bool, labels: Labels) -> Any:
-    """Pandas rows as an array, in the order of the first that `labels` has noted for this field."""
-    if as_pandas(value[0] if type(value) is list and value else value) is None:
-        return value
-    field = Field.like(name, value, batched=batched, declared=False)
-    field = dataclasses.replace(field, labels=labels.setdefault(name, field.labels))
-    return field.shaped(value, len(value) if batched else None)
+def layout_of(steps: Any, count: int | None, objects: frozenset[str], labels: Labels) -> Layout:
+    """That of `count` steps or, for None, of one that has no leading axis."""
+    structure = Structure.of(steps, objects)
+    names = structure.names()
+    for name, value in zip(names, structure.flatten(steps), strict=True):
+        if count is not None and not (has_leading_axis(value) and len(value) == count):
+            raise ValueError(
+                f"field {name!r} needs a leading axis with one row for each of the {count} "
+                f"environments, not {value!r:.60}"
+            )
+    present = sorted(objects.intersection(names))
+    layout = Layout.of(steps, (Objects(*present),) if present else (), batched=count is not None)
+    labelled = {layout.place(name): own for name, own in labels.items() if name in names}
+    return layout.replacing(
+        {i: replace(layout.fields[i], labels=own) for i, own in labelled.items()}
+    )

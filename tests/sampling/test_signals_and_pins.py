@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import pertools as pt
-from pertools.sampling.sampler import SLOW_SCAN
+from pertools.sampling.evaluator import SLOW_SCAN
 from pertools.schemes.spec import from_spec, to_spec
 
 

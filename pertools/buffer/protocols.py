@@ -1,0 +1,103 @@
+"""What is drawn from, what is written to, and what shapes a batch as it is read."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pertools.buffer.batch import Batch
+from pertools.buffer.writers import Writers
+from pertools.episodes import EndFlags
+from pertools.sampling.arguments import Ids
+from pertools.sampling.core import Core
+from pertools.sampling.episodes import Streams
+from pertools.sampling.signals import Signals
+from pertools.schemes import Scheme
+from pertools.storage import Layout, Store
+
+
+class LinkedSteps(Protocol):
+    """What a view reads."""
+
+    store: Store
+    core: Core
+
+    def view_position(self) -> int:
+        """A fresh position in the random stream, far from the draws'."""
+
+
+# From the steps, some slots, and whether those were just drawn: a batch's data.
+Reader = Callable[[LinkedSteps, Ids, bool], dict[Any, Any]]
+
+
+class View(Protocol):
+    """What shapes drawn steps as they are read: a `Window`, `NStep` or `Hindsight`."""
+
+    @property
+    def needs_last_steps(self) -> bool:
+        """Whether it is of use only if an episode's last steps can be drawn."""
+
+    def check(self, layout: Layout, end_flags: EndFlags) -> Reader:
+        """Refuse a layout that does not fit, or return the function that reads a batch."""
+
+
+class Source(Protocol):
+    """What a learner draws from: a `ReplayBuffer`, `Mix`, `LaBER` or client."""
+
+    @property
+    def schemes(self) -> tuple[Scheme, ...]: ...
+    @property
+    def steps(self) -> int: ...
+    def __len__(self) -> int: ...
+    def sample(self, n: int, *, beta: float | None = None, view: View | None = None) -> Batch: ...
+    def get(self, ids: ArrayLike, *, view: View | None = None) -> Any: ...
+    def set(self, ids: ArrayLike, fields: Any, *, mask: ArrayLike | None = None) -> None: ...
+    def update(
+        self,
+        ids: ArrayLike,
+        errors: ArrayLike | None,
+        *,
+        reduce: str | None = None,
+        signals: Signals = None,
+        mask: ArrayLike | None = None,
+    ) -> None: ...
+
+
+class Steps(NamedTuple):
+    """What one call of a writer stores. The writer has found the ends of its episodes."""
+
+    items: Any  # columns, or None if episodes end without any
+    envs: Ids  # each item's environment, in rising order
+    ended: NDArray[np.bool_] | None  # for each environment, whether its episode ends here
+    errors: Any = None
+    signals: Signals = None
+    pinned: NDArray[np.bool_] | None = None
+    not_markers: tuple[str, ...] = ()  # fields that the buffer's views must not read as markers
+    is_shaped: bool = False  # whether the items are n-step returns or sequences
+
+
+class Sink(Protocol):
+    """What an actor or a writer adds to: a `ReplayBuffer` or a client, which returns no ids."""
+
+    lock: Any
+
+    @property
+    def layout(self) -> Layout | None: ...
+    @property
+    def object_fields(self) -> frozenset[str]: ...
+    @property
+    def end_flags(self) -> EndFlags: ...
+    @property
+    def links_steps(self) -> bool: ...
+    @property
+    def scheme(self) -> Scheme: ...
+    @property
+    def writers(self) -> Writers: ...
+    @property
+    def added(self) -> int: ...
+    def add(self, item: Any, error: Any = None) -> int | None: ...
+    def extend(self, items: Any, errors: ArrayLike | None = None) -> Ids | None: ...
+    def check(self, items: Any) -> None: ...
+    def end_episode(self) -> None: ...
+    def write_steps(self, name: str, streams: Streams, steps: Steps) -> Ids | None: ...

@@ -1,0 +1,41 @@
+"""What a scheme's `evict` needs in the kernels' state, and what it does not combine with."""
+
+from pertools.kernels import bounds, eviction
+from pertools.kernels.state import LOWEST, OLDEST, State
+from pertools.kernels.trees import MIN, padded
+from pertools.native.memory import Arena
+from pertools.sampling.episodes import Episodes
+from pertools.schemes import Scheme
+
+
+def prepare_eviction(native: State, arena: Arena, scheme: Scheme, *, with_pins: bool) -> None:
+    """Allocate the order in which items are evicted, and enable the hooks that keep it."""
+    order, capacity = native.eviction, native.capacity
+    order.rule = LOWEST if scheme.evict == "lowest" else OLDEST
+    if order.rule == LOWEST:
+        order.lowest.allocate_with_leaves(arena, MIN, -(-capacity >> bounds.BLOCK_BITS))
+        native.hooks.enable(eviction.choose_victims, bounds.widen_bounds, bounds.find_extreme)
+    elif with_pins:
+        arena.allocate(order.unpinned_serials, padded(capacity))
+        order.oldest.allocate(arena, MIN, order.unpinned_serials)
+        native.hooks.enable(eviction.follow_pins)
+    else:
+        order.oldest.allocate(arena, MIN, native.serials)
+
+
+def allows_pins(native: State) -> bool:
+    """Only eviction by age needs a tree of its own for pins."""
+    return native.eviction.rule != OLDEST or native.eviction.unpinned_serials.length > 0
+
+
+def crowds_out(scheme: Scheme, episodes: Episodes | None) -> bool:
+    return scheme.evict == "lowest" and episodes is not None and episodes.holds_steps_back
+
+
+def check_eviction(scheme: Scheme, episodes: Episodes | None) -> None:
+    if crowds_out(scheme, episodes):
+        raise ValueError(
+            f'{episodes!r} does not combine with evict="lowest": a step that cannot be drawn keeps '
+            "its first priority, so such steps crowd out all others. Use Episodes() and a window's "
+            'mask, or a scheme with evict="oldest", to which set_scheme(...) can change'
+        )
