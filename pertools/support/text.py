@@ -76,7 +76,7 @@ def read_table(path: Path, is_header: Callable[[Row], bool]) -> pd.DataFrame:
         raise ValueError(f"{path} has a huge cell, or a quotation mark is not closed") from error
     unwanted = table.eq("").to_numpy(bool).all(axis=1)
     if header:  # Files that were joined repeat it.
-        unwanted |= table.eq(list(header)).to_numpy(bool).all(axis=1)
+        unwanted |= np.all([table[at].eq(name).to_numpy(bool) for at, name in enumerate(header)], 0)
         table.columns = list(header)
     return table[~unwanted] if unwanted.any() else table
 
@@ -157,7 +157,7 @@ def _parse(path: Path, data: bytes, separator: str, width: int, first_line: int)
     names = list(map(str, range(width)))
     parsed = pyarrow.csv.read_csv(
         pa.py_buffer(data),
-        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**24),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**22),
         pyarrow.csv.ParseOptions(
             delimiter=separator,
             newlines_in_values=True,
@@ -181,7 +181,8 @@ def _parse(path: Path, data: bytes, separator: str, width: int, first_line: int)
     if long := [(at, row) for at, row in rows.items() if len(row) > width]:
         at, row = long[0]
         raise ValueError(f"{path}, line {table.index[at]}: {len(row)} values, not {width}")
-    return table[:-1].apply(lambda cells: cells.str.strip())
+    has_blanks = b" " in data or b"\t" in data or not data.isascii()
+    return table[:-1].apply(lambda cells: cells.str.strip()) if has_blanks else table[:-1]
 
 
 def _above_data(head: dict[int, Row], is_header: Callable[[Row], bool]) -> list[int]:
