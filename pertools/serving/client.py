@@ -222,6 +222,7 @@ class Client:
         *,
         reduce: str | None = None,
         signals: Mapping[str, ArrayLike] | None = None,
+        mask: ArrayLike | None = None,
     ) -> None:
         """Give items new signed errors, and wait until that is done.
 
@@ -230,9 +231,10 @@ class Client:
             errors: As in `ReplayBuffer.update`.
             reduce: As in `ReplayBuffer.update`.
             signals: As in `ReplayBuffer.update`.
+            mask: As in `ReplayBuffer.update`.
         """
-        ids, errors, signals = _on_host((ids, errors, signals))
-        self._ask("update", ids, errors, reduce=reduce, signals=signals)
+        ids, errors, signals, mask = _on_host((ids, errors, signals, mask))
+        self._ask("update", ids, errors, reduce=reduce, signals=signals, mask=mask)
 
     def get(self, ids: ArrayLike, *, view: Any = None) -> Any:
         """Copies of stored items, with a leading axis.
@@ -243,14 +245,26 @@ class Client:
         """
         return self._ask("get", _on_host(ids), view=view)
 
-    def set(self, ids: ArrayLike, fields: Any) -> None:
+    def set(self, ids: ArrayLike, fields: Any, *, mask: ArrayLike | None = None) -> None:
         """Overwrite some fields of stored items, and wait until that is done.
 
         Args:
             ids: As `sample` gave them. An item that has left is passed over.
             fields: As in `ReplayBuffer.set`.
+            mask: As in `ReplayBuffer.set`.
         """
-        self._ask("set", _on_host(ids), fields if self.object_fields else _on_host(fields))
+        fields = fields if self.object_fields else _on_host(fields)
+        self._ask("set", _on_host(ids), fields, mask=_on_host(mask))
+
+    @property
+    def schemes(self) -> tuple[Scheme, ...]:
+        """The buffer's `schemes`."""
+        return self._ask("read", "schemes")
+
+    @property
+    def steps(self) -> int:
+        """Calls of `sample` so far, by anyone."""
+        return self._ask("read", "steps")
 
     def __len__(self) -> int:
         return self._ask("__len__")

@@ -64,6 +64,10 @@ class Service:
         if self._closed:
             raise ConnectionError("the buffer's server is closed")
 
+    def read(self, name: str) -> object:
+        """One of the buffer's properties."""
+        return getattr(self._buffer, name)
+
     def scheme(self) -> Scheme:
         """The buffer's scheme."""
         return self._buffer.scheme
