@@ -307,7 +307,7 @@ class Contents:
                 self.store.use(None, None, ())
 
     def __del__(self) -> None:
-        if not sys.is_finalizing():
+        if self.store.folder is not None and not sys.is_finalizing():
             try:
                 self._flush_unless_deleted()
             finally:

@@ -68,8 +68,7 @@ def test_probabilities_and_weights_have_their_closed_form():
     own = (1 + place) / (40 * 41 / 2)
     assert np.bincount(number).tolist() == [16, 48]
     np.testing.assert_allclose(batch.probabilities, np.where(number, 0.75, 0.25) * own)
-    for rows in (number == 0, number == 1):
-        np.testing.assert_allclose(batch.weights[rows], (own[rows].min() / own[rows]) ** 0.5, 1e-6)
+    np.testing.assert_allclose(batch.weights, (own.min() / own) ** 0.5, 1e-6)
     np.testing.assert_equal(batch.data, items(batch.data["tag"]))
     assert [array.dtype for array in batch[1:]] == [np.int64, np.float32, np.float64]
 
@@ -88,12 +87,15 @@ def test_every_place_holds_every_item_as_often_as_its_probability_says():
 
 
 @pytest.mark.parametrize("shares", [(1, 1), (1, 3), (1, 2, 5), (3, 0, 1, 4)])
-def test_each_equal_split_has_the_shares(shares):
-    mix = mix_of(*shares)
-    for _ in range(5):
-        for rows in np.split(mix.sample(640).data["tag"] // 1000, 20):
-            counts = np.bincount(rows, minlength=len(shares))
-            assert counts.tolist() == [32 * share // sum(shares) for share in shares]
+def test_the_batch_has_the_shares_in_random_order(shares):
+    mix, wanted = mix_of(*shares), 8 * np.divide(shares, sum(shares))
+    batches = np.array([mix.sample(8).data["tag"] // 1000 for _ in range(2000)])
+    assert all((np.bincount(batch, minlength=len(shares)) == wanted).all() for batch in batches)
+    for rows in (batches[:, :2], batches[:, ::2], batches[:, 7]):
+        found = np.bincount(rows.ravel(), minlength=len(shares)) / rows.size
+        np.testing.assert_allclose(found, wanted / 8, atol=0.035)
+    first, second = (batches[:, :2] == 0).T  # Neighbours are drawn without replacement.
+    assert (first & second).mean() == pytest.approx(wanted[0] * (wanted[0] - 1) / 56, abs=0.03)
 
 
 def test_a_part_without_rows_is_not_called_and_may_be_empty_at_a_share_of_0():
@@ -120,7 +122,7 @@ def test_against_twins_that_are_driven_by_hand(calls):
         chosen = [drawn[i] for i in rng.integers(len(drawn), size=n)] if drawn else []
         ids, values = [mixed for mixed, _, _ in chosen], rng.random((len(chosen), 3), np.float32)
         if call <= 1:
-            batch = mix.sample(n)
+            batch, unscaled = mix.sample(n), np.empty(n)
             for name, twin in twins.items():
                 rows = np.flatnonzero(mix.parts(batch.ids) == name)
                 assert abs(len(rows) - n * shares[name]) < 1
@@ -129,10 +131,11 @@ def test_against_twins_that_are_driven_by_hand(calls):
                     rows, order = rows[batch.data["tag"][rows].argsort()], own.data["tag"].argsort()
                     for field, column in own.data.items():
                         np.testing.assert_equal(batch.data[field][rows], column[order])
-                    np.testing.assert_equal(batch.weights[rows], own.weights[order])
+                    unscaled[rows] = (len(twin) * own.probabilities[order]) ** -twin.scheme.beta
                     due = shares[name] * own.probabilities[order]
                     np.testing.assert_allclose(batch.probabilities[rows], due)
                     drawn += [(m, name, o) for m, o in zip(batch.ids[rows], own.ids[order])]  # noqa: B905
+            np.testing.assert_allclose(batch.weights, unscaled / unscaled.max(), 1e-6)
         elif call == 2:
             mix.update(ids, values[:, :2], reduce="max", signals={"std": values[:, 2], "other": 0})
             for (_, name, own_id), row in zip(chosen, values, strict=True):
@@ -203,7 +206,7 @@ REFUSALS = {
 @pytest.mark.parametrize("message", REFUSALS)
 def test_a_refused_call_changes_no_part_and_no_stream(message):
     second = part(1, scheme=Doubt(draw="without_replacement"), storage=pt.Finite())
-    mix = pt.Mix({"a": part(0, episodes=pt.Episodes()), "b": second}, seed=0)
+    mix = pt.Mix({"a": part(0, episodes=pt.Episodes(), end_flags={}), "b": second}, seed=0)
     ids, twin = mix.sample(8).ids, copy.copy(mix)
     with pytest.raises(ValueError, match=message):
         REFUSALS[message](mix, ids)

@@ -38,7 +38,7 @@ class Doubt(pt.Scheme):
 
 @pytest.mark.parametrize("item", [{"x": 1.0}, {"x": [1.0], "note": "a", "done": True}])
 def test_signals_reach_the_scheme_on_every_way_in(item):
-    buffer = pt.ReplayBuffer(9, Doubt(eps=0), episodes=pt.Episodes())
+    buffer = pt.ReplayBuffer(9, Doubt(eps=0), episodes=pt.Episodes(), end_flags={})
     buffer.add(item, 1.0, signals={"std": 2.0}), buffer.add(item, 1.0, signals={"std": 4.0})
     ids = buffer.extend([item, item], [1.0, 1.0], signals={"std": [8.0, 16.0]})
     buffer.update(ids[1:], None, signals={"std": [0.5]})

@@ -7,7 +7,7 @@ from tests.buffer.support import assert_same, contents, every_scheme
 
 
 def wrapped(scheme=None):
-    buffer = pt.ReplayBuffer(5, scheme or pt.Proportional(alpha=1, eps=0), seed=0)
+    buffer = pt.ReplayBuffer(5, scheme or pt.Proportional(alpha=1, eps=0), seed=0, end_flags={})
     buffer.extend({"key": np.arange(8)}, np.arange(8) / 7)
     return buffer
 

@@ -174,7 +174,7 @@ def interrupted(call, buffer, place):
     """Raise KeyboardInterrupt at one of the lines that `call` runs. False if it has fewer.
 
     A line that runs again and again is a place only twice. Leaving a `with` block is no place:
-    Python handles no signal between the block's end and the release of its lock.
+    Python handles no signal between the block's end and the release of its lock, nor at a `try`.
     """
     places, visits, entered = count(), {}, set()
 
@@ -182,7 +182,7 @@ def interrupted(call, buffer, place):
         file, line = frame.f_code.co_filename, frame.f_lineno
         if not file.startswith(PACKAGE) or frame.f_code.co_name == "__del__":
             return None
-        if event == "line":
+        if event == "line" and linecache.getline(file, line).strip() != "try:":
             if linecache.getline(file, line).lstrip().startswith("with "):
                 entered.symmetric_difference_update([(frame, line)])
                 if (frame, line) not in entered:

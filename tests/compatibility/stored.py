@@ -45,7 +45,7 @@ def play(buffer, start, stop):
         buffer.writers["StepWriter"].add(step | {"reward": float(t), "terminated": False})
         if len(buffer):
             batch = buffer.sample(3)
-            buffer.update(batch.ids, batch.data["t"] % 5 - 1.5)
+            buffer.update(batch.ids, buffer.get(batch.ids)["t"] % 5 - 1.5)
             drawn.append([batch.ids.tolist(), batch.weights.tolist()])
     return drawn
 

@@ -74,3 +74,17 @@ def test_an_agent_and_its_replay_buffer(name, tmp_path):
     model.learn(8, reset_num_timesteps=False)
     assert model.num_timesteps == 56
     assert model.buffer.sampler.steps > steps
+
+
+def test_a_combination_that_is_now_refused_names_the_call_that_mends_it():
+    buffer = pt.ReplayBuffer.load(FOLDER / "horizon_lowest.checkpoint")
+    with pytest.raises(ValueError, match=r'evict="lowest".*set_scheme'):
+        buffer.sample(2)
+    buffer.set_scheme(pt.DictPriority(evict="oldest"))
+    assert buffer.sample(2, view=pt.Window(2)).data["mask"].all()
+
+    mix = pt.Mix.load(FOLDER / "mix_disagreeing.checkpoint")
+    with pytest.raises(ValueError, match=r"one normalize.*set_scheme"):
+        mix.sample(2)
+    mix.buffers["online"].set_scheme(pt.Proportional())
+    assert mix.sample(8).weights.max() == 1

@@ -1,4 +1,4 @@
-"""A program that was written against version 0.1 finds every name, argument and flag."""
+"""A program that was written against a release finds every name, argument and flag."""
 
 import json
 import pkgutil
@@ -10,9 +10,14 @@ import pytest
 from pertools.cli import main
 from tests.compatibility.names import parameters
 
-RELEASED = json.loads((Path(__file__).parent / "release_0.1/names.json").read_text())
-# The released default was right for one α only.
-CORRECTED_DEFAULTS = {("pertools:CuriousReplay", "initial"), ("pertools:Recorder", "exact")}
+RELEASES = {
+    path.parent.name: json.loads(path.read_text())
+    for path in sorted(Path(__file__).parent.glob("release_*/names.json"))
+}
+# The changelog has the step for each.
+CORRECTED_DEFAULTS = {("pertools:CuriousReplay", "initial"), ("pertools:NStep", "from_last")}
+# These were marked as private, and the manual only named them where it explains the inside.
+NEVER_PUBLIC = {"pertools:Sampler.add_row", "pertools:Sampler.sample_rows"}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 FLAGS = {
     "": "--version run report audit",
@@ -45,13 +50,16 @@ def breaks(path, released, present):
             yield f"now requires {name}"
 
 
-@pytest.mark.parametrize("module", sorted({path.partition(":")[0] for path in RELEASED}))
-def test_every_name_takes_the_calls_that_it_took(module):
-    if module.endswith("sb3"):
-        pytest.importorskip("stable_baselines3")
+@pytest.mark.parametrize(
+    ("release", "module"),
+    sorted({(name, path.partition(":")[0]) for name, paths in RELEASES.items() for path in paths}),
+)
+def test_every_name_takes_the_calls_that_it_took(release, module):
+    if extra := {"sb3": "stable_baselines3", "ray": "ray"}.get(module.rpartition(".")[2]):
+        pytest.importorskip(extra)
     found = []
-    for path, released in RELEASED.items():
-        if path.startswith(f"{module}:"):
+    for path, released in RELEASES[release].items():
+        if path.startswith(f"{module}:") and path not in NEVER_PUBLIC:
             value = pkgutil.resolve_name(path)
             if released is not None:
                 found += [f"{path} {how}" for how in breaks(path, released, parameters(value))]

@@ -11,6 +11,7 @@ import pytest
 import pertools as pt
 from pertools import record
 from tests.compatibility.stored import CAPACITY, GAMMA, SCHEMES, STEPS, frames, play
+from tests.compatibility.test_frozen import redraw
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("format_*")), ids=lambda path: path.name)
@@ -21,7 +22,7 @@ def folder(request, tmp_path):
 @pytest.mark.parametrize(
     "name", [*(f"{name}.checkpoint" for name in SCHEMES), "rank.pickle", "rank.disk"]
 )
-def test_a_buffer_has_its_items_and_goes_on_as_it_would_have(folder, name):
+def test_a_buffer_has_its_items_and_goes_on_as_it_would_have(folder, name, monkeypatch):
     path = folder / name
     is_pickle = path.suffix == ".pickle"
     with pickle.loads(path.read_bytes()) if is_pickle else pt.ReplayBuffer.load(path) as buffer:
@@ -32,6 +33,7 @@ def test_a_buffer_has_its_items_and_goes_on_as_it_would_have(folder, name):
         assert np.array_equal(items["reward"], t + GAMMA * (t + 1))
         assert items["note"].tolist() == [f"step №{step}" for step in t]
         expected = json.loads((folder / "continuations.json").read_text())[path.stem]
+        redraw(monkeypatch, [ids for ids, _ in expected])
         np.testing.assert_allclose(play(buffer, STEPS, STEPS + 5), expected, rtol=1e-6)
 
 

@@ -123,3 +123,18 @@ def weights(drawn, law, beta, normalize):
     raw = (len(law) * drawn) ** -beta
     largest = {"batch": raw.max(), "buffer": (len(law) * law[law > 0].min()) ** -beta, "none": 1}
     return raw / largest[normalize]
+
+
+def inclusion(reported, drawn, law, n=None):
+    """`drawn` and `law` as q / n, for a batch without replacement that `reported` those.
+
+    q = 1 - exp(-P · time) for one time, which the least likely drawn item gives.
+    """
+    n, possible = n or len(reported), law[law > 0]
+    if np.ptp(possible) <= 1e-13 * possible.max():
+        even = len(reported) / len(possible) / n
+        return np.full(len(drawn), even), np.where(law > 0, even, 0)
+    least = drawn.argmin()
+    with np.errstate(divide="ignore"):
+        time = min(-np.log1p(-min(reported[least] * n, 1)) / drawn[least], 1e300)
+    return -np.expm1(-drawn * time) / n, -np.expm1(-law * time) / n

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import pertools as pt
-from tests.sampling.naive import NaiveBuffer, weights
+from tests.sampling.naive import NaiveBuffer, inclusion, weights
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,10 @@ class Twins(RuleBasedStateMachine):
         errors = errors * repeats
         tags = len(self.ids) + np.arange(len(errors))
         options = {"pinned": pinned, "signals": {"std": tags % 5} if with_signals else None}
+        if pinned and len(errors) > self.naive.room:
+            with pytest.raises(ValueError, match="do not fit"):
+                self.buffer.extend({"tag": tags}, **options)
+            return
         self.ids += self.buffer.extend({"tag": tags}, errors if given else None, **options).tolist()
         self.naive.extend(errors if given else [None] * len(errors), pinned=pinned)
         if with_signals:
@@ -173,13 +177,20 @@ class Twins(RuleBasedStateMachine):
             with pytest.raises(ValueError, match=r"cannot (sample|draw)"):
                 self.buffer.sample(n)
             return
-        batch = self.buffer.sample(n)
+        try:
+            batch = self.buffer.sample(n)
+        except ValueError as error:
+            assert "underflow" in str(error) and scheme.normalize == "buffer"
+            assert (law[law > 0].min() / law.max()) ** scheme.beta < 1e-37
+            return
         tags = batch.data["tag"].tolist()
         drawn = np.array([chance[tag] for tag in tags])
         assert (drawn > 0).all()
         assert not distinct or len(set(tags)) == n
         assert batch.ids.tolist() == [self.ids[tag] for tag in tags]
-        np.testing.assert_allclose(batch.probabilities, drawn, rtol=1e-12)
+        if distinct:
+            drawn, law = inclusion(batch.probabilities, drawn, law)
+        np.testing.assert_allclose(batch.probabilities, drawn, rtol=1e-6 if distinct else 1e-12)
         expected = weights(drawn, law, scheme.beta, scheme.normalize)
         np.testing.assert_allclose(batch.weights, expected, rtol=1e-6, atol=1e-37)
         self.naive.batches += 1

@@ -1,4 +1,4 @@
-"""Do the draws follow the law? Every test is seeded."""
+"""Do the draws follow the sampling distribution? Every test is seeded."""
 
 import itertools
 
@@ -50,7 +50,7 @@ def test_uniform_draws_step_over_removed_and_held_items(scheme):
 def test_a_stratified_batch_has_one_draw_from_each_slice():
     sampler, edges = filled(pt.Proportional(eps=0), ERRORS), law(pt.Proportional, 0.6).cumsum()
     for n in (1, 3, 64, 65, 700):
-        slots = sampler.sample(n).slots
+        slots = np.sort(sampler.sample(n).slots)
         assert (edges[slots] >= np.arange(n) / n).all()
         assert (np.append(0, edges)[slots] <= np.arange(1, n + 1) / n).all()
 
@@ -73,8 +73,12 @@ def test_without_replacement_draws_one_after_another(kind, settings, mass):
     sampler = filled(kind(draw="without_replacement", eps=0, **settings), [1, 2, 3, 4])
     p, orders = np.divide(mass, sum(mass)), list(itertools.permutations(range(4), 3))
     chance = [p[a] * p[b] / (1 - p[a]) * p[c] / (1 - p[a] - p[b]) for a, b, c in orders]
+    of_set = [0.0] * 4  # by the item that is left out
+    for order, own in zip(orders, chance, strict=True):
+        of_set[6 - sum(order)] += own
+    shuffled = [of_set[6 - sum(order)] / 6 for order in orders]
     seen = [orders.index(tuple(sampler.sample(3).slots)) for _ in range(20_000)]
-    assert chisquare(np.bincount(seen), np.multiply(chance, 20_000)).pvalue > 1e-3
+    assert chisquare(np.bincount(seen), np.multiply(shuffled, 20_000)).pvalue > 1e-3
 
 
 def test_without_replacement_reaches_the_smallest_beside_the_largest():
@@ -100,9 +104,11 @@ def test_one_item_is_returned_and_two_both_appear():
 
 def test_weights_of_errors_24_orders_apart_equal_the_closed_form():
     errors = 10.0 ** np.arange(-12, 13)
-    scheme = pt.Proportional(alpha=1, beta=1, eps=0, normalize="none", draw="without_replacement")
-    draw = filled(scheme, errors).sample(25)
-    np.testing.assert_allclose(draw.weights, errors.mean() / errors[draw.slots], rtol=1e-6)
+    scheme = pt.UniformMixing(alpha=1, beta=1, eps=0, normalize="none", share=0.5)
+    draw = filled(scheme, errors).sample(100)
+    assert len(set(draw.slots)) == 25
+    chance = 0.5 * errors / errors.sum() + 0.5 / 25
+    np.testing.assert_allclose(draw.weights, 1 / (25 * chance[draw.slots]), rtol=1e-6)
 
 
 def test_a_seed_gives_the_same_draws_and_leaves_numpy_alone():

@@ -37,6 +37,12 @@ class Steps:
     ids=lambda scheme: type(scheme).__name__,
 )
 def test_just_the_steps_that_start_a_run_are_drawn(scheme, episodes):
+    if scheme.evict == "lowest" and episodes.horizon > 1:
+        with pytest.raises(ValueError, match='does not combine with evict="lowest"'):
+            pt.Sampler(24, scheme, episodes=episodes)
+        with pytest.raises(ValueError, match='does not combine with evict="lowest"'):
+            pt.Sampler(24, episodes=episodes).set_scheme(scheme)
+        return
     rng, sampler = np.random.default_rng(0), pt.Sampler(24, scheme, seed=0, episodes=episodes)
     twin, last, draws = Steps(episodes), [-1, -1, -1], 0
     for _ in range(400):
@@ -77,11 +83,11 @@ def test_a_priority_stays_in_its_episode_though_links_go_across():
 
 
 def test_a_horizon_that_nothing_meets_is_named():
-    with pytest.raises(ValueError, match="horizon=9 steps fits in a capacity of 8"):
+    with pytest.raises(ValueError, match="9 steps fits in a capacity of 8"):
         pt.Sampler(8, episodes=pt.Episodes(9))
     sampler = pt.Sampler(8, episodes=pt.Episodes(3))
     sampler.extend(6, ends=[False, True] * 3)
-    with pytest.raises(ValueError, match="0 of 6 stored steps start a run of horizon=3"):
+    with pytest.raises(ValueError, match=r"0 of 6 stored .* start a run of horizon=3"):
         sampler.sample(1)
 
 

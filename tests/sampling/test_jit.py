@@ -171,4 +171,4 @@ def test_a_compiled_loop_that_takes_every_mass_to_zero_then_draws_evenly():
 
     sampler = pt.Sampler(4, pt.Proportional(eps=0), seed=0)
     sampler.extend(4)
-    assert draw_after_zeros(sampler).tolist() == [0, 1, 2, 3]
+    assert sorted(draw_after_zeros(sampler)) == [0, 1, 2, 3]

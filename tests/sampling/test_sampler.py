@@ -62,6 +62,7 @@ def test_bad_input_names_its_cause_and_changes_nothing(scheme, call, message):
     (sampler, ids), (untouched, _) = sampler_of(scheme), sampler_of(scheme)
     with pytest.raises((ValueError, TypeError), match=message):
         call(sampler, ids)
+    sampler.end_episode(), untouched.end_episode()  # That is the one trace of a refused step.
     np.testing.assert_equal(sampler.state(), untouched.state())
     np.testing.assert_equal(sampler.sample(20), untouched.sample(20))
 

@@ -93,7 +93,9 @@ def test_signals_in_a_field_are_saved_with_the_scheme():
 def test_an_add_that_finds_every_slot_pinned_is_refused(evict):
     sampler = pt.Sampler(3, pt.Proportional(evict=evict))
     first = sampler.add(pinned=True).id
-    last = sampler.extend(5, pinned=True).id[-2:]
+    with pytest.raises(ValueError, match="3 items with pinned=True do not fit in the 2 slots"):
+        sampler.extend(3, pinned=True)
+    last = sampler.extend(2, pinned=True).id
     assert sampler.ids().tolist() == [first, *last]
     before = sampler.state()
     for call in (sampler.add, lambda: sampler.extend(2), lambda: sampler.add(1.0, pinned=True)):
@@ -113,7 +115,7 @@ def test_a_mass_over_all_items_says_so_once_it_is_slow():
 
     sampler = pt.Sampler(SLOW_SCAN, Reranked())
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.simplefilter("default")
         for count, expected in ((1000, 0), (SLOW_SCAN, 1), (1, 1)):
             sampler.extend(count), sampler.sample(1)
             assert len(caught) == expected

@@ -10,7 +10,7 @@ import pytest
 from scipy import stats
 
 import pertools as pt
-from tests.sampling.naive import NaiveBuffer, weights
+from tests.sampling.naive import NaiveBuffer, inclusion, weights
 
 CAPACITY = 24
 SCHEMES = {
@@ -117,12 +117,20 @@ def test_probabilities_and_weights_are_the_formula(scheme, draw, normalize, evic
     for n in (1, 4, 2, 5, 3, 3):
         twins.churn()
         tags, law = twins.naive.law()
-        if isinstance(scheme, pt.CER):  # The chance that a random place in the batch holds it.
-            law = ((n - 1) * law + (np.array(tags) == tags[-1])) / n
         batch = twins.sample(n)
-        drawn = law[[tags.index(tag) for tag in batch.data["tag"]]]
+        rows = np.array([tags.index(tag) for tag in batch.data["tag"]])
+        is_forced = (np.array(tags) == tags[-1]) & isinstance(scheme, pt.CER)
+        if draw == "without_replacement":
+            free = ~is_forced[rows]
+            law = np.where(is_forced, 0, law)
+            if free.any():
+                _, law = inclusion(batch.probabilities[free], law[rows[free]], law, n)
+            law = np.where(is_forced, 1 / n, law * free.any())
+        elif is_forced.any():  # The chance that a random row of the batch holds it.
+            law = ((n - 1) * law + is_forced) / n
+        drawn = law[rows]
         assert (drawn > 0).all()
-        np.testing.assert_allclose(batch.probabilities, drawn, rtol=1e-12)
+        np.testing.assert_allclose(batch.probabilities, drawn, rtol=1e-9)
         expected = weights(drawn, law, beta.get("beta", 0), normalize)
         np.testing.assert_allclose(batch.weights, expected, rtol=1e-6)
         assert draw != "without_replacement" or len(set(batch.ids)) == n
@@ -145,8 +153,10 @@ def test_items_are_drawn_as_often_as_the_formula_says(scheme, draw):
     for _ in range(rounds):
         tags, law = twins.naive.law()
         drawn = twins.sample(free + forced).data["tag"]
-        assert not forced or drawn[-1] == tags[-1]
-        np.add.at(observed, drawn[:free], 1)
+        np.add.at(observed, drawn, 1)
+        if forced:
+            assert tags[-1] in drawn
+            observed[tags[-1]] -= 1
         if draw == "without_replacement" and forced:
             law[-1] = 0
         expected[tags] += pair_inclusion(law / law.sum()) if free == 2 else free * law
