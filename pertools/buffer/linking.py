@@ -13,6 +13,7 @@ from pertools.sampling.arguments import Ids
 from pertools.sampling.core import Arrival, Core
 from pertools.storage import Field, Store
 from pertools.storage.backend import Leaves
+from pertools.support.arrays import is_tensor, to_numpy
 
 
 class Linker:
@@ -25,7 +26,8 @@ class Linker:
     """
 
     def __init__(self, core: Core, store: Store, flags: EndFlags) -> None:
-        self._core, self._store = core, store
+        self._core = core
+        self._store = store
         self.flags = flags
         self._markers: Markers | None = None
 
@@ -48,7 +50,8 @@ class Linker:
 
     def markers(self, given: list[Any], n: int | None, ends_are_given: bool) -> Markers:
         """The checked markers of steps like these."""
-        layout, known = self._store.layout, self._markers
+        layout = self._store.layout
+        known = self._markers
         if known is not None and known.layout is layout and known.flags is self.flags:
             return known
         flags = self.flags
@@ -82,7 +85,9 @@ class Linker:
             marks[markers.ended(steps, count)] |= ENDS
         stream = (state.stream if arrival.streams is None else arrival.streams)[0]
         previous = np.array([stream["last"]]) if arrival.follows is None else arrival.follows
-        starts, gaps = markers.started(steps, count), np.zeros(count, bool)
+        starts = markers.started(steps, count)
+        gaps = np.zeros(count, bool)
+        # First the links to stored steps, and then those among the new ones.
         slots = state.open_slots(previous)
         (rows,) = (slots >= 0).nonzero()
         if len(rows) and markers.leaves_before:
@@ -97,6 +102,7 @@ class Linker:
             starts[1:] |= markers.change_episode(earlier, later, count - 1)
             gaps[1:] = markers.leave_gap(earlier, later, count - 1) & (marks[:-1] & ENDS == 0)
         if stream["refused"] and arrival.follows is None:
+            # A step is missing, so only equal observations can show that the episode goes on.
             starts[0] |= gaps[0] or not markers.pairs
         gaps &= ~starts
         if gaps.any() and _are_too_many(int(stream["gaps"]), gaps):
@@ -107,20 +113,24 @@ class Linker:
 
     def new_ends(self, ids: Ids, leaves: Leaves) -> Ids:
         """The stored steps that these new values make the last of their episodes."""
-        store, state = self._store, self._core.state
+        store = self._store
+        state = self._core.state
         markers = self._markers
         if markers is None or markers.layout is not store.layout:
             markers = Markers.of(self.flags, store.layout)
         read = tuple(markers.marker_leaves)
         if not leaves.keys() & read or self.flags.is_shaped:
             return ids[:0]
-        (rows,) = state.stored(ids).nonzero()
-        slots, count = ids[rows] & state.slot_mask, len(rows)
-        old = dict(zip(read, store.take(slots, read), strict=True))
+        rows = len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]  # The last duplicate wins.
+        rows = rows[state.stored(ids[rows])]
+        count = len(rows)
+        taken = store.take(ids[rows] & state.slot_mask, read)
+        on_host = [to_numpy(leaf, "a marker") if is_tensor(leaf) else leaf for leaf in taken]
+        old = dict(zip(read, on_host, strict=True))
         fields = store.layout.fields
-        new = {i: _column(fields[i], leaves[i], len(ids))[rows] for i in leaves.keys() & read}
-        new = old | {i: v if v.dtype.hasobject else store.like(v) for i, v in new.items()}
-        had_ended, ends = markers.ended(old, count), markers.ended(new, count)
+        new = old | {i: _column(fields[i], leaves[i], len(ids))[rows] for i in leaves.keys() & read}
+        had_ended = markers.ended(old, count)
+        ends = markers.ended(new, count)
         moved = markers.change_episode(old, new, count) | (had_ended & ~ends)
         if (moved | (markers.started(old, count) != markers.started(new, count))).any():
             raise ValueError(

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
+
 from pertools.support.checks import one_of, true_or_false
 
 # Nothing follows "terminated". "truncated" cuts an episode short. "done" is either of the two.
@@ -35,15 +37,21 @@ WELL_KNOWN = {name: meaning for meaning, names in _WELL_KNOWN.items() for name i
 _FLAG_WORD = re.compile(
     r"(?:^|[._])(?:(terminat?|trunc|timeout)\w*|(done)s?)(?:$|_)", re.IGNORECASE
 )
+_END_WORD = re.compile(r"^\d+$|^d$|(^|[._])(end|over|finish|final|last|reset|dead)", re.IGNORECASE)
 
 
-def likely_meaning(name: str, is_bool: bool) -> str | None:
-    """What other people's data means by a field of this name, if that marks episodes."""
+def likely_meaning(name: str, dtype: np.dtype[Any]) -> str | None:
+    """What other people's data means by a scalar field of this name, if that marks episodes."""
     if meaning := WELL_KNOWN.get(name.rpartition(".")[2].lower()):
-        return meaning
-    if not is_bool or not (found := _FLAG_WORD.search(name)):
+        return meaning if meaning == "episode" or dtype.kind in "biuf" else None
+    if dtype.kind != "b" or not (found := _FLAG_WORD.search(name)):
         return None
     return "done" if found[2] else "terminated" if "term" in found[1].lower() else "truncated"
+
+
+def may_be_end_flag(name: str, dtype: np.dtype[Any]) -> bool:
+    """Whether a message may propose this scalar: a bool in a tuple, or one named like an end."""
+    return dtype.kind == "b" and _END_WORD.search(name) is not None
 
 
 @dataclass(frozen=True, eq=False)

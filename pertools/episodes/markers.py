@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.episodes.flags import FLAGS, WELL_KNOWN, EndFlags, likely_meaning
+from pertools.episodes.flags import FLAGS, WELL_KNOWN, EndFlags, likely_meaning, may_be_end_flag
 from pertools.episodes.observations import are_comparable, differ, observation_pairs
 from pertools.storage import Layout
 from pertools.support.arrays import as_dict, to_numpy
@@ -15,7 +15,9 @@ from pertools.support.checks import a_few, suggestion
 
 Flags = NDArray[np.bool_]
 Columns = Any  # a dict or list: the values of leaves, by index, each with a leading axis
-MAX_GAPS, GAP_WINDOW = 8, 64
+MAX_GAPS = 8  # among the last GAP_WINDOW links of a stream
+GAP_WINDOW = 64
+_ABSENT = object()
 
 
 class Marker(NamedTuple):
@@ -41,16 +43,20 @@ class Markers:
     Args:
         flags: What the buffer has been told.
         layout: The steps' fields.
-        first: One step's objects, by leaf, since markers may lie within those.
+        first: One step's objects, by leaf, since markers may lie within those. Without it, the
+            declared ones are taken to be there.
 
     Attributes:
         pairs: The leaves of the observation that are compared, each with that of the next one.
+        end_markers: Those that tell how a step ends.
+        marker_leaves: The leaves of all markers.
         leaves: All that is read of a step.
         leaves_before: All that is read of the step before it.
     """
 
     def __init__(self, flags: EndFlags, layout: Layout, first: Columns | None = None) -> None:
-        self.flags, self.layout = flags, layout
+        self.flags = flags
+        self.layout = layout
         self._candidates = list(_candidates(layout, flags, first or {}))
         self._found = [
             (marker, meaning)
@@ -64,6 +70,7 @@ class Markers:
             p for p in pairs if flags.check_gaps and are_comparable(*(fields[i] for i in p))
         ]
         self._ids = self._with("episode")
+        self.end_markers = self._with(*FLAGS, "continues")
         self.marker_leaves = {marker.leaf for marker, _ in self._found}
         self.leaves = self.marker_leaves.union(*self.pairs)
         self.leaves_before = (*(m.leaf for m in self._ids), *(later for _, later in self.pairs))
@@ -75,15 +82,17 @@ class Markers:
         return Markers(flags, layout)
 
     def _is_certain(self, marker: Marker) -> bool:
+        """Whether its name can mean nothing else."""
         return marker.name in FLAGS or marker.name in self.flags.named
 
+    def _has_flag_dtype(self, marker: Marker) -> bool:
+        is_duration = marker.name == "timeout" and not self._is_certain(marker)
+        return marker.dtype.kind in ("b" if is_duration else "biuf")
+
     def _can_be(self, marker: Marker, meaning: str) -> bool:
-        if meaning == "episode":
-            return True
-        if self._is_certain(marker):
-            return marker.dtype.kind in "biuf" and (marker.size == 1 or self.flags.is_trusted)
-        kinds = "b" if marker.name == "timeout" else "biuf"  # A number there is a duration.
-        return marker.dtype.kind in kinds and marker.size == 1
+        # Earlier releases took a flag with several values as raised if any was.
+        fits = marker.size == 1 or (self.flags.is_trusted and self._is_certain(marker))
+        return meaning == "episode" or (fits and self._has_flag_dtype(marker))
 
     def _with(self, *meanings: str) -> list[Marker]:
         return [marker for marker, meaning in self._found if meaning in meanings]
@@ -92,7 +101,8 @@ class Markers:
 
     def check(self) -> None:
         """Refuse steps in which the ends of episodes are missing, or can be read in two ways."""
-        flags, names = self.flags, [marker.name for marker in self._candidates]
+        flags = self.flags
+        names = [marker.name for marker in self._candidates]
         if flags.is_trusted:
             return
         for name, meaning in flags.named.items():
@@ -101,55 +111,49 @@ class Markers:
                     f"end_flags names the field {name!r}, which the step lacks: "
                     f"{suggestion(name, names)}"
                 )
-        taken = [marker for marker, _ in self._found]
-        others = [m for m in self._candidates if m not in taken and flags.named.get(m.name, True)]
-        for marker in others:
-            self._check_is_no_flag(marker)
-        unclear = {
-            marker.name: meaning
-            for marker in others
-            if marker.size == 1 and marker.leaf not in self._observed
-            if (meaning := likely_meaning(marker.name, marker.dtype.kind == "b"))
-            if meaning == "episode" or marker.dtype.kind in "biuf"
-        }
-        if unclear:
+        settled = {m.name for m, _ in self._found} | {n for n, m in flags.named.items() if not m}
+        others = [marker for marker in self._candidates if marker.name not in settled]
+        if misfits := [marker.name for marker in others if self._is_misfit(marker)]:
             self._refuse(
-                f"other data marks its episodes by {a_few(list(unclear))}, and not always in one "
-                "way",
-                unclear,
-                ". A flag is 'terminated', 'truncated' or 'done' (either) where it is true; "
+                f"{a_few(misfits)} must be one flag for each step. For several environments use a "
+                "writer with num_envs, and for several agents add a field that says when all are "
+                "done. If it is no marker",
+                dict.fromkeys(misfits),
+            )
+        scalars = [m for m in others if m.size == 1 and m.leaf not in self._observed]
+        guesses = {marker.name: likely_meaning(marker.name, marker.dtype) for marker in scalars}
+        if unclear := {name: meaning for name, meaning in guesses.items() if meaning}:
+            self._refuse(
+                f"datasets mark their episodes by {a_few(list(unclear))}, but not all in one way. "
+                "A flag is 'terminated', 'truncated' or 'done' (either) where it is true; "
                 "'continues' is 0 on a terminated step, 'starts' is true on a first step, "
-                "'episode' is an id, and None is no marker",
+                "'episode' is an id, and None is no marker. For the usual meaning",
+                (self._as_cuts() if "continues" in unclear.values() else {}) | unclear,
             )
-        if flags.needs_marker and not taken:
-            bools = [m.name for m in others if m.size == 1 and m.dtype.kind == "b"]
+        if flags.needs_marker and not self._found:
+            likely = [m.name for m in scalars if may_be_end_flag(m.name, m.dtype)]
             self._refuse(
-                f"none of the fields {a_few(names)} is known to mark where an episode ends",
-                {(bools or names)[-1]: "done"},
-                " with the right field. If none does, give end_flags={}, and call end_episode() "
-                "or give extend its ends=",
+                f"none of the fields {a_few(names)} is known to mark where an episode ends. If "
+                "none does, give end_flags={} and call end_episode(), or give extend its ends=. If "
+                "one does",
+                {likely[-1] if likely else "<its name>": "done"},
             )
 
-    def _check_is_no_flag(self, marker: Marker) -> None:
-        """A field with a flag's name that is not read as one must be plainly something else."""
-        name, meanings = marker.name, self.flags.meanings
-        is_numbers = marker.dtype.kind in ("b" if name == "timeout" else "biuf")
-        if name in meanings:
-            is_wrong = is_numbers or self._is_certain(marker)
-        else:
-            is_wrong = is_numbers and name.rpartition(".")[0] in meanings  # one for each agent
-        if is_wrong:
-            self._refuse(
-                f"field {name!r} must be one flag for each step, not {marker.size} of "
-                f"{marker.dtype} or one of several. For several environments use a writer with "
-                "num_envs, and for several agents add a field that says when all are done",
-                {name: None},
-                " if it is no marker",
-            )
+    def _is_misfit(self, marker: Marker) -> bool:
+        """Whether a field that is not read as a flag is named as one, or lies within one."""
+        if not self._has_flag_dtype(marker):
+            return self._is_certain(marker)
+        return not self.flags.meanings.keys().isdisjoint(
+            (marker.name, marker.name.rpartition(".")[0])
+        )
 
-    def _refuse(self, problem: str, more: Mapping[str, str | None], rest: str) -> NoReturn:
+    def _as_cuts(self) -> dict[str, str]:
+        """Beside a field such as `masks`, an undeclared `terminals` may only cut a trajectory."""
+        return {m.name: "truncated" for m in self._with("terminated") if not self._is_certain(m)}
+
+    def _refuse(self, problem: str, more: Mapping[str, str | None]) -> NoReturn:
         named = {**self.flags.named, **more}
-        raise ValueError(f"{problem}: build the buffer with end_flags={named!r}{rest}")
+        raise ValueError(f"{problem}, build the buffer with end_flags={named!r}")
 
     # What they say
 
@@ -168,13 +172,16 @@ class Markers:
                 raised = flags if raised is None else raised | flags
         return raised
 
-    @property
-    def flag_leaves(self) -> list[int]:
-        """Those that tell how a step ends."""
-        return [m.leaf for m in self._with(*FLAGS, "continues") if m.inside is None]
-
     def ended(self, columns: Columns, count: int) -> Flags:
         """Which steps say that they are the last of their episode."""
+        if self._with("continues") and (cuts := self._as_cuts()):
+            terminated = _on_host(self._raised(columns, "terminated"), count)
+            if (terminated & ~_on_host(self._raised(columns, "continues"), count)).any():
+                self._refuse(
+                    f"a step is terminated by {a_few(list(cuts))}, yet continues by "
+                    f"{self._with('continues')[0].name!r}. If the former only cuts an episode",
+                    cuts,
+                )
         return _on_host(self._raised(columns, *FLAGS, "continues"), count)
 
     def terminal(self, columns: Columns) -> Any:
@@ -196,7 +203,8 @@ class Markers:
 
     def leave_gap(self, earlier: Columns, later: Columns, count: int) -> Flags:
         """Where a step's observation is not the earlier step's next one."""
-        gaps, fields = np.zeros(count, bool), self.layout.fields
+        fields = self.layout.fields
+        gaps = np.zeros(count, bool)
         for leaf, after in self.pairs:
             gaps |= differ(earlier[after], later[leaf], fields[leaf].dtype, fields[after].dtype)
         return gaps
@@ -229,10 +237,11 @@ def _on_host(flags: Any, count: int) -> Flags:
     return np.zeros(count, bool) if flags is None else to_numpy(flags, "a flag")
 
 
-def _part(value: Any, keys: tuple[Any, ...]) -> Any:
+def _part(value: Any, keys: tuple[Any, ...], default: object = False) -> Any:
+    """What an object has under these keys or attributes. None is a flag that is not raised."""
     for key in keys:
         parts = as_dict(value)
-        value = getattr(value, key, False) if parts is None else parts.get(key, False)
+        value = getattr(value, key, default) if parts is None else parts.get(key, default)
     return False if value is None else value
 
 
@@ -240,12 +249,8 @@ def _candidates(layout: Layout, flags: EndFlags, first: Columns) -> Iterator[Mar
     """Every field of a step, and the labelled columns and objects' parts that could be markers."""
     for leaf, field in enumerate(layout.fields):
         prefix = "" if layout.structure.kind is None else f"{field.name}."
-        if field.kind == "object" and leaf in first:
-            for name in (*flags.meanings, *WELL_KNOWN):
-                if f"{name}.".startswith(prefix):
-                    keys = tuple(name[len(prefix) :].split(".")) if name != field.name else ()
-                    if (marker := _inside_object(name, leaf, keys, first[leaf])) is not None:
-                        yield marker
+        if field.kind == "object":
+            yield from _inside_object(field.name, prefix, leaf, flags, first)
             if field.name in flags.meanings:
                 continue
         for index, label in enumerate(field.labels if len(field.shape) == 1 else ()):
@@ -254,11 +259,15 @@ def _candidates(layout: Layout, flags: EndFlags, first: Columns) -> Iterator[Mar
         yield Marker(field.name, leaf, field.dtype, int(np.prod(field.shape)))
 
 
-def _inside_object(name: str, leaf: int, keys: tuple[str, ...], value: Any) -> Marker | None:
-    for key in keys:
-        parts = as_dict(value)
-        if not (hasattr(value, key) if parts is None else key in parts):
-            return None
-        value = getattr(value, key) if parts is None else parts[key]
-    array = to_numpy(False if value is None else value, f"field {name!r}")
-    return Marker(name, leaf, array.dtype, array.size, keys)
+def _inside_object(
+    own_name: str, prefix: str, leaf: int, flags: EndFlags, first: Columns
+) -> Iterator[Marker]:
+    for name in dict.fromkeys((*flags.meanings, *WELL_KNOWN)):
+        if f"{name}.".startswith(prefix):
+            keys = () if name == own_name else tuple(name.removeprefix(prefix).split("."))
+            if leaf not in first:
+                if flags.named.get(name) or (name in FLAGS and not keys):
+                    yield Marker(name, leaf, np.dtype(bool), 1, keys)
+            elif (value := _part(first[leaf], keys, _ABSENT)) is not _ABSENT:
+                array = to_numpy(value, f"field {name!r}")
+                yield Marker(name, leaf, array.dtype, array.size, keys)

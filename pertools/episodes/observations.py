@@ -48,17 +48,20 @@ def next_fields(keys: Iterable[Any], *, by_guess: bool = True) -> dict[Any, Any]
 def observation_pairs(names: Sequence[str]) -> list[tuple[int, int]]:
     """The index of each leaf of the observation, with that of the same leaf of the next one."""
     keys = dict.fromkeys(name.partition(".")[0] for name in names)
-    paths = {present: later for later, present in next_fields(keys).items() if present}
-    paths |= {key: f"next.{key}" for key in keys if "next" in keys}  # as TorchRL nests it
+    later = next_fields(keys)
     indices = {name: i for i, name in enumerate(names)}
     # Beside an observation, a "state" is often a recurrent one, which need not go on.
-    for pattern in ("(o|ob|obs|observations?)(_t)?", "(s|states?)(_t)?"):
-        pairs = [
-            (i, indices[later])
-            for i, name in enumerate(names)
-            if (key := name.partition(".")[0]) in paths and re.fullmatch(pattern, key.lower())
-            if (later := paths[key] + name.removeprefix(key)) in indices
-        ]
+    for word in ("(o|ob|obs|observations?)", "(s|states?)"):
+        # `next_observation` goes with `obs` if it has no namesake.
+        spare = [k for k in later if not later[k] and re.fullmatch(f"next_?{word}", k.lower())]
+        pairs = []
+        for i, name in enumerate(names):
+            key = name.partition(".")[0]
+            if re.fullmatch(f"{word}(_t)?", key.lower()):
+                # TorchRL and LeRobot nest the next step under "next".
+                paths = [f"next.{key}", *(k for k in later if later[k] == key), *spare]
+                found = [path + name.removeprefix(key) for path in paths]
+                pairs += [(i, indices[path]) for path in found if path in indices][:1]
         if pairs:
             return pairs
     return []

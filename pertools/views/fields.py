@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from pertools.episodes import EndFlags
 from pertools.storage import Field, Layout, Store, Structure
 from pertools.support.checks import suggestion
 
@@ -51,11 +52,23 @@ def _pruned(structure: Structure, leaves: Iterator[Any]) -> Any:
     return {key: part for key, part in parts.items() if part is not _LEFT_OUT} or _LEFT_OUT
 
 
+def check_single_steps(view: str, end_flags: EndFlags) -> None:
+    if end_flags.is_shaped:
+        raise ValueError(
+            f"{view} needs items of one step each, but a writer's NStep or Sequences made these of "
+            "several: let that writer store single steps"
+        )
+
+
+def widest_float(store: Store) -> np.dtype[Any]:
+    """Apple's GPUs have no float64."""
+    return np.dtype(np.float32 if getattr(store.device, "type", None) == "mps" else np.float64)
+
+
 def float_for(field: Field, store: Store) -> np.dtype[Any]:
-    """The dtype of sums of a field's values. Apple's GPUs have no float64."""
-    if getattr(store.device, "type", None) == "mps":
-        return np.dtype(np.float32)
-    return np.promote_types(field.dtype, np.float32) if field.dtype.kind == "f" else np.dtype(float)
+    """The dtype of sums of a field's values."""
+    is_float = field.dtype.kind == "f"
+    return np.promote_types(field.dtype, np.float32) if is_float else widest_float(store)
 
 
 def reward_leaf(name: str, fields: Sequence[Field], use: str, setting: str) -> int:

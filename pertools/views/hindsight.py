@@ -17,7 +17,15 @@ from pertools.storage.device import indexable
 from pertools.storage.fields import first_changed
 from pertools.support.arrays import is_tensor, to_numpy
 from pertools.support.checks import one_of, real_number
-from pertools.views.fields import Nest, as_dict, field_name, field_names, float_for, reward_leaf
+from pertools.views.fields import (
+    Nest,
+    as_dict,
+    check_single_steps,
+    field_name,
+    field_names,
+    float_for,
+    reward_leaf,
+)
 
 
 @dataclass(frozen=True)
@@ -82,19 +90,17 @@ class Hindsight:
             layout: The fields of the buffer's steps.
             end_flags: Which fields end an episode.
         """
-        if end_flags.is_shaped:
-            raise ValueError(
-                "Hindsight gives an item the goal and the reward of one step, but a writer's NStep "
-                "or Sequences made these items of several: let that writer store single steps"
-            )
+        check_single_steps("Hindsight", end_flags)
         return partial(self._read, _fields(layout, self.achieved, self.desired, self.reward_field))
 
     def _read(
         self, fields: "_Fields", steps: LinkedSteps, slots: Ids, are_drawn: bool
     ) -> dict[Any, Any]:
-        store, state = steps.store, steps.core.state
+        store = steps.store
+        state = steps.core.state
         leaves = store.take(slots)
-        relabelled, sources = np.empty(len(slots), bool), np.empty_like(slots)
+        relabelled = np.empty(len(slots), bool)
+        sources = np.empty_like(slots)
         count = choose_goals.run(
             state.episode_runs(), state.links, slots, GOALS.index(self.goal), self.share,
             steps.view_position(), relabelled, sources,
@@ -163,8 +169,10 @@ def _structure_at(name: str, structure: Structure) -> Structure:
 
 def _with_rewards(store: Store, index: int, leaves: list[Any], rows: Any, given: Any) -> Any:
     """The stored rewards with these rows replaced. Integers become floats rather than round."""
-    field, rewards = store.layout.fields[index], leaves[index]
-    new, shape = to_numpy(given, "the result of reward()"), (len(rows), *field.shape)
+    field = store.layout.fields[index]
+    rewards = leaves[index]
+    new = to_numpy(given, "the result of reward()")
+    shape = (len(rows), *field.shape)
     if new.dtype.kind not in "fiub" or new.shape[:1] != shape[:1] or new.size != math.prod(shape):
         raise ValueError(
             f"reward(achieved, desired) is given {len(rows)} rows at once and must return numbers "

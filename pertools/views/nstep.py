@@ -8,6 +8,7 @@ import numpy as np
 
 from pertools.buffer.protocols import LinkedSteps, Reader
 from pertools.episodes import EndFlags, Markers
+from pertools.episodes.markers import Columns
 from pertools.episodes.observations import next_fields
 from pertools.kernels.views import n_step_slots
 from pertools.sampling.arguments import Ids
@@ -16,10 +17,12 @@ from pertools.support.checks import a_few, fits_in_memory, real_number, whole_nu
 from pertools.views.fields import (
     MAX_STEPS,
     as_dict,
+    check_single_steps,
     field_name,
     field_names,
     float_for,
     reward_leaf,
+    widest_float,
 )
 
 _SHORT = 16  # Room for more steps than this is made only once they are known to exist.
@@ -75,6 +78,7 @@ class NStep:
             layout: The fields of the buffer's steps.
             end_flags: Which fields tell that a step terminated.
         """
+        check_single_steps("NStep", end_flags)
         return _reader(self, layout, end_flags)
 
 
@@ -88,7 +92,8 @@ class Returns:
     """
 
     def __init__(self, markers: Markers, reward: str, from_last: tuple[str, ...] | None) -> None:
-        layout, self._markers = markers.layout, markers
+        self._markers = markers
+        layout = markers.layout
         self._reward = reward_leaf(reward, layout.fields, "add up", "NStep(..., reward=...)")
         keys = dict.fromkeys(name.partition(".")[0] for name in layout.names)
         later = [*next_fields(keys, by_guess=not from_last), *(from_last or ())]
@@ -102,7 +107,10 @@ class Returns:
                 "no field of the step is a next observation, so there is nothing to bootstrap "
                 f"from; name one of {layout.names} with NStep(..., from_last=...)"
             )
-        late = {*leaves_under("NStep", later, layout.names), *markers.flag_leaves}
+        flags = {marker.leaf for marker in markers.end_markers if marker.inside in (None, ())}
+        late = {*leaves_under("NStep", later, layout.names), *flags}
+        # A field that merely holds a flag, such as `info`, stays the first step's.
+        self._holders = tuple({marker.leaf for marker in markers.end_markers} - late)
         self._late = tuple(sorted(late - {self._reward}))
         self._early = tuple(i for i in layout.places if i not in late and i != self._reward)
         taken = (*self._early, *self._late, self._reward)
@@ -110,7 +118,8 @@ class Returns:
 
     def read(self, n_step: NStep, store: Store, links: Any, slots: Ids) -> tuple[list[Any], Any]:
         """The leaves and the discounts of the items that start at these slots. -1 gives zeros."""
-        count, n = len(slots), n_step.n
+        count = len(slots)
+        n = n_step.n
         last, steps = np.empty_like(slots), np.empty_like(slots)
         if n > _SHORT:
             n = n_step_slots.run(links, slots, n, None, last, steps)
@@ -119,11 +128,15 @@ class Returns:
         n_step_slots.run(links, slots, n, path, last, steps)
         dtype = float_for(store.layout.fields[self._reward], store)
         powers, discounts = _powers(n_step.gamma, n, dtype)
-        total = _discounted_sum(store.take(path, (self._reward,))[0], powers, dtype)
+        total = _discounted_sum(store.take(path, (self._reward,))[0], powers, dtype, store)
         taken = [*store.take(slots, self._early), *store.take(last, self._late), total]
         leaves = [taken[i] for i in self._order]
         discount = store.like(discounts.take(steps))
-        if (terminal := self._markers.terminal(leaves)) is not None:
+        at_end: Columns = leaves
+        if self._holders:
+            held = zip(self._holders, store.take(last, self._holders), strict=True)
+            at_end = dict(enumerate(leaves)) | dict(held)
+        if (terminal := self._markers.terminal(at_end)) is not None:
             discount[terminal] = 0
         return leaves, discount
 
@@ -142,13 +155,13 @@ def _powers(gamma: float, n: int, dtype: np.dtype[Any]) -> tuple[Any, Any]:
     return powers[:n], np.append(0, powers[1:]).astype(dtype)
 
 
-def _discounted_sum(rewards: Any, powers: Any, dtype: np.dtype[Any]) -> Any:
+def _discounted_sum(rewards: Any, powers: Any, dtype: np.dtype[Any], store: Store) -> Any:
     """Over the first axis, which is time."""
     rows = rewards.reshape(len(rewards), -1)
-    if type(rewards) is np.ndarray:
+    if store.device is None:
         return powers.dot(rows).astype(dtype).reshape(rewards.shape[1:])
-    rows = rows.float() if rows.device.type == "mps" else rows.double()
-    total = (rows.new_tensor(powers) @ rows).reshape(rewards.shape[1:])
+    powers = store.like(powers.astype(widest_float(store)))
+    total = (powers @ rows.to(powers.dtype)).reshape(rewards.shape[1:])
     return total.float() if dtype == np.float32 else total
 
 

@@ -79,8 +79,9 @@ def windows_at(links: Any, slots: Ids, before: int, width: int) -> tuple[Ids, ND
 @lru_cache(16)
 def _reader(view: Window, layout: Layout) -> Reader:
     chosen = view.fields and tuple(sorted(set(leaves_under("Window", view.fields, layout.names))))
-    nest = as_dict("Window", layout, ["mask", "ids"][: 1 + view.ids], chosen)
-    before, width = view.before, view.before + view.length
+    nest = as_dict("Window", layout, ["mask", "ids"] if view.ids else ["mask"], chosen)
+    before = view.before
+    width = before + view.length
     size = width * (9 + sum(layout.fields[i].size for i in chosen or layout.places))
 
     def read(steps: LinkedSteps, slots: Ids, are_drawn: bool) -> dict[Any, Any]:

@@ -14,13 +14,15 @@ from tests.buffer.test_set import STORAGES
 class WithNext:
     """A view of each step beside the one that follows it, and one random number."""
 
+    needs_last_steps = False
+
     def check(self, layout, end_flags):
         layout.place("number")
 
-        def read(store, links, slots, random):
-            pairs = np.stack([slots, links["next"][slots] - 1], axis=1)
-            data = layout.structure.unflatten(iter(store.take(pairs)))
-            return data | {"noise": random()}
+        def read(steps, slots, are_drawn):
+            pairs = np.stack([slots, steps.core.state.links["next"][slots] - 1], axis=1)
+            data = layout.structure.unflatten(iter(steps.store.take(pairs)))
+            return data | {"noise": steps.view_position()}
 
         return read
 
@@ -98,7 +100,7 @@ def test_a_view_that_cannot_be_served_is_refused_before_the_draw():
     unlinked, lacking = pt.ReplayBuffer(4), pt.ReplayBuffer(4, episodes=pt.Episodes())
     with pytest.raises(ValueError, match="empty"):
         lacking.sample(1, view=WithNext())
-    unlinked.add(numbered(0)), lacking.add({"numbers": 0})
+    unlinked.add(numbered(0)), lacking.add({"numbers": 0, "done": False})
     for buffer, view, message in [
         (unlinked, WithNext(), r"episodes=Episodes\(\)"),
         (lacking, WithNext(), "no field 'number'"),

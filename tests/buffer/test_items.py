@@ -188,9 +188,7 @@ def test_a_storage_that_is_none_of_ours_is_refused(storage):
 
 @pytest.mark.parametrize("several", [False, True])
 @pytest.mark.parametrize("name", ["done", "terminated", "truncated"])
-@pytest.mark.parametrize(
-    "flag", [bool, float, np.float32, lambda end: [end], lambda end: np.array([False, end])]
-)
+@pytest.mark.parametrize("flag", [bool, float, np.float32, lambda end: [end]])
 def test_priorities_never_spread_across_an_episodes_end(flag, name, several):
     buffer = pt.ReplayBuffer(6, pt.PSER(eps=0, initial=1e-3))
     steps = [{name: flag(step == 1)} for step in range(5)]
@@ -204,8 +202,11 @@ def test_priorities_never_spread_across_an_episodes_end(flag, name, several):
 
 
 @pytest.mark.parametrize("storage", [None, pt.Objects()])
-def test_a_done_field_that_is_no_flag_ends_nothing(storage):
-    buffer = pt.ReplayBuffer(6, pt.PSER(eps=0, initial=1e-3), storage=storage)
+def test_a_done_field_that_is_no_flag_must_be_declared_and_then_ends_nothing(storage):
+    scheme = pt.PSER(eps=0, initial=1e-3)
+    with pytest.raises(ValueError, match=r"end_flags=\{'done': None\}"):
+        pt.ReplayBuffer(6, scheme, storage=storage).add({"done": "no", "truncated": True})
+    buffer = pt.ReplayBuffer(6, scheme, storage=storage, end_flags={"done": None})
     buffer.add({"done": "no", "truncated": True})
     buffer.add({"done": "no", "truncated": False})
     buffer.update([buffer.add({"done": "no", "truncated": False})], [10.0])

@@ -56,7 +56,6 @@ def test_a_tensorclass_is_stored_as_a_dict():
     assert_same(buffer.at(slice(None)), {"step": {"obs": np.float32([[0, 0], [1, 1]])}})
 
 
-@pytest.mark.xfail(raises=TypeError, reason="the end flags are read from the unflattened item")
 def test_a_tensordict_ends_episodes():
     buffer = pt.ReplayBuffer(9, episodes=pt.Episodes())
     buffer.add(step(0))

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 import pertools as pt
 from pertools.schemes.spec import BUILT_IN
 from pertools.storage import map_leaves
-from tests.writers.naive import n_step_items, random_steps
+from tests.views.support import random_steps
+from tests.writers.naive import n_step_items
 
-pytestmark = pytest.mark.filterwarnings("ignore:under evict")
 SCHEMES = {
     name: getattr(pt, name)() for name in BUILT_IN if issubclass(getattr(pt, name), pt.Scheme)
 }
@@ -55,7 +55,8 @@ class Model:
         return steps[first:at], steps[at : last + 1]
 
     def can_be_drawn(self, obs):
-        return len(self.around(obs, self.episodes.across)[1]) >= self.episodes.horizon
+        earlier, later = self.around(obs, self.episodes.across)
+        return len(earlier) >= self.episodes.before and len(later) >= self.episodes.horizon
 
     def window(self, obs, view):
         earlier, later = self.around(obs, self.episodes.across)
@@ -122,6 +123,8 @@ def play(buffer, episodes, num_envs, seed, duplicate=copy.deepcopy, steps=40):
         buffer = duplicate(buffer) if t == steps // 2 else buffer
         writer, mask = buffer.writers["StepWriter"], rng.random(num_envs + 1) < 0.8
         rows["reward"] = rows["reward"].astype(np.float32 if seed % 2 else float)
+        rows["obs"] = rows["obs"] - t + [len(own) for own in model.lists]  # Masked ones wait.
+        rows["next_obs"] = rows["obs"] + 1
         rows["goal"] = np.zeros(num_envs + 1, int)
         errors = rng.lognormal(size=num_envs + 1)
         writer.add({key: column[:-1] for key, column in rows.items()}, errors[:-1], mask=mask[:-1])
@@ -145,18 +148,21 @@ def play(buffer, episodes, num_envs, seed, duplicate=copy.deepcopy, steps=40):
 @settings(max_examples=40)
 @given(
     st.sampled_from([pt.Uniform(), pt.Proportional(), pt.Proportional(evict="lowest")]),
-    st.builds(pt.Episodes, st.integers(1, 4), st.booleans()),
+    st.builds(pt.Episodes, st.integers(1, 4), st.booleans(), st.integers(0, 2)),
     st.integers(4, 30),
     st.integers(1, 4),
     st.integers(0, 999),
 )
 def test_views_equal_those_cut_from_lists_of_steps(scheme, episodes, capacity, num_envs, seed):
+    if scheme.evict == "lowest":
+        episodes = pt.Episodes(across=episodes.across)
     play(pt.ReplayBuffer(capacity, scheme, seed=0, episodes=episodes), episodes, num_envs, seed)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
 def test_every_scheme_with_a_recorder(scheme):
-    episodes, recorder = pt.Episodes(2), pt.Recorder(every=2)
+    episodes = pt.Episodes(1 if scheme.evict == "lowest" else 2)
+    recorder = pt.Recorder(every=2)
     buffer = pt.ReplayBuffer(20, scheme, seed=0, episodes=episodes, recorder=recorder)
     play(buffer, episodes, 3, 0, lambda buffer: pickle.loads(pickle.dumps(buffer)))
     assert len(recorder.batches())

@@ -10,37 +10,9 @@ import pytest
 from scipy import stats
 
 import pertools as pt
+from pertools.buffer.buffer import contents_of
 from pertools.storage import map_leaves
-from tests.writers.naive import random_steps
-
-
-def linked(capacity=99, scheme=None, **keywords):
-    keywords = {"episodes": pt.Episodes(), "seed": 0} | keywords
-    return pt.ReplayBuffer(capacity, scheme or pt.Proportional(), **keywords)
-
-
-def episode(length, reward=0.0):
-    """Step t reaches the goal t + 1, and wants 99."""
-    t, desired = np.arange(length), np.full((length, 1), 99.0)
-    obs, next_obs = (
-        {"achieved_goal": at[:, None] + 0.0, "desired_goal": desired} for at in (t, t + 1)
-    )
-    return {
-        "obs": obs,
-        "reward": np.full(length, reward),
-        "next_obs": next_obs,
-        "done": t == length - 1,
-    }
-
-
-def distance(achieved, desired):
-    return (achieved - desired)[:, 0]
-
-
-def filled(steps, **keywords):
-    buffer = linked(**keywords)
-    buffer.extend(steps)
-    return buffer
+from tests.views.support import distance, episode, filled, linked, random_steps
 
 
 @pytest.mark.parametrize("n", [1, 3, 50])
@@ -61,15 +33,17 @@ def test_the_n_step_view_equals_every_item_that_the_writer_has_made(n, dtype):
 
 
 @pytest.mark.parametrize("width", [0, 3, 40_000])  # Threads share the copying of the widest.
-def test_both_ways_to_an_n_step_item_agree_on_nested_and_empty_fields(width):
-    rng, nothing = np.random.default_rng(0), np.zeros((30, 0))
-    obs, next_obs = ({"none": nothing, "image": rng.random((30, width))} for _ in range(2))
-    steps = {"next_none": nothing, "obs": obs, "reward": rng.random(30, np.float32)}
-    steps |= {"next_obs": next_obs, "done": rng.random(30) < 0.2}
-    fused, general = filled(steps), filled(steps, storage=pt.Finite())
-    ids, view = fused.ids(), pt.NStep(4, 0.9)
-    np.testing.assert_equal(fused.get(ids, view=view), general.get(ids, view=view))
-    assert fused.get([], view=view)["discount"].shape == (0,)
+def test_n_step_items_of_nested_and_empty_fields(width):
+    images = np.random.default_rng(0).random((5, width))
+    nothing = np.zeros((4, 0))
+    obs, next_obs = ({"none": nothing, "image": part} for part in (images[:-1], images[1:]))
+    buffer = filled({"obs": obs, "reward": np.ones(4), "next_obs": next_obs, "done": [0, 0, 1, 0]})
+    view = pt.NStep(2, 0.5)
+    data = buffer.get(buffer.ids(), view=view)
+    np.testing.assert_equal(data["obs"], obs)
+    np.testing.assert_equal(data["next_obs"], {"none": nothing, "image": images[[2, 3, 3, 4]]})
+    assert data["reward"].tolist() == [1.5, 1.5, 1, 1]
+    assert buffer.get([], view=view)["discount"].shape == (0,)
 
 
 @pytest.mark.parametrize("dtype", [bool, np.float32, np.float64, np.int8])
@@ -115,19 +89,6 @@ def test_end_flags_are_found_in_every_form_of_step(form):
     buffer = linked(end_flags=flags)
     ids = [buffer.add(step) for step in steps] if form == "tuples" else buffer.extend(steps)
     assert buffer.get(ids, view=pt.Window(2))[key].tolist() == [[1, 2], [2, 0], [3, 4], [4, 0]]
-
-
-@pytest.mark.parametrize("view", [pt.Window(2), pt.NStep(2, 1), pt.Hindsight(distance)])
-def test_an_end_flag_that_would_be_missed_is_named(view, recwarn):
-    steps = episode(5)
-    steps["not_done"] = ~steps.pop("done")
-    filled(steps, end_flags={"not_done": None}).sample(1, view=view)
-    filled(episode(5) | steps).sample(1, view=view)
-    assert not recwarn
-    with pytest.warns(UserWarning, match="no end flag, so views go on over 'not_done'"):
-        filled(steps).sample(1, view=view)
-    with pytest.raises(ValueError, match="end_flags names the field 'over'"):
-        filled(steps, end_flags={"over": "done"}).sample(1, view=view)
 
 
 def test_the_n_step_view_takes_no_extra_field_of_an_env_writer_for_a_flag(tmp_path):
@@ -188,7 +149,7 @@ def test_relabelling_goes_on_from_a_checkpoint_and_differs_between_calls(tmp_pat
 def test_whole_rewards_are_not_rounded_and_goals_may_be_nested():
     t = np.arange(3)
     goals = {"at": {"x": t, "name": ["a", "b", "c"]}, "to": {"name": [""] * 3, "x": t * 0}}
-    buffer = filled(goals | {"r": t * 0})
+    buffer = filled(goals | {"r": t * 0}, end_flags={})
     names = {"achieved": "at", "desired": "to", "reward_field": "r"}
     view = pt.Hindsight(lambda at, to: (at["x"] - to["x"]) / 4, 1, "final", **names)
     data = buffer.get(buffer.ids(), view=view)
@@ -218,12 +179,12 @@ def test_objects_are_padded_with_none_and_tuples_become_dicts():
     ids = [buffer.add(Step([t] * t, t == 1)) for t in range(3)]
     data = buffer.get(ids, view=pt.Window(2))
     assert data["path"].tolist() == [[[], [1]], [[1], None], [[2, 2], None]]
-    buffer = filled(np.arange(1, 4))
+    buffer = filled(np.arange(1, 4), end_flags={})
     assert buffer.get(buffer.ids(), view=pt.Window(2))["item"].tolist() == [[1, 2], [2, 3], [3, 0]]
 
 
 def test_a_view_follows_a_field_that_widens():
-    buffer, view = linked(), pt.NStep(2, 0.5)
+    buffer, view = linked(end_flags={}), pt.NStep(2, 0.5)
     first = buffer.add({"reward": 1, "next_obs": 1})
     assert buffer.get([first], view=view)["reward"].tolist() == [1]
     buffer.add({"reward": 0.5, "next_obs": 2})
@@ -234,7 +195,8 @@ def test_items_that_a_writer_has_shaped_are_linked_too():
     buffer = linked(episodes=pt.Episodes(across=True))
     writer = pt.StepWriter(buffer, pt.NStep(3, 1), num_envs=2)
     for t in range(1, 8):
-        step = {"obs": [t, -t], "reward": [1, 1], "next_obs": [0, 0], "done": [t in (4, 7), t == 7]}
+        step = {"obs": [t, -t], "reward": [1, 1], "next_obs": [t + 1, -t - 1]}
+        step["done"] = [t in (4, 7), t == 7]
         writer.add(step)
     windows = buffer.get(buffer.ids()[:2], view=pt.Window(8))["obs"]
     assert windows.tolist() == [[*range(1, 8), 0], [*range(-1, -8, -1), 0]]
@@ -244,6 +206,8 @@ def test_items_that_a_writer_has_shaped_are_linked_too():
     ("view", "more", "message"),
     [
         (pt.Window(2), {"mask": 0}, "Window adds the field 'mask'"),
+        (pt.Window(2, ids=True), {"ids": 0}, "Window adds the field 'ids'"),
+        (pt.Window(2, fields="rewards"), {}, "'rewards'"),
         (pt.NStep(2, 1), {"discount": 0}, "NStep adds the field 'discount'"),
         (pt.Hindsight(distance), {"relabelled": 0}, "Hindsight adds the field 'relabelled'"),
         (pt.NStep(2, 1, reward="rewards"), {}, "no field 'rewards'.*did you mean 'reward'"),
@@ -257,10 +221,10 @@ def test_items_that_a_writer_has_shaped_are_linked_too():
 )
 def test_a_view_that_does_not_fit_is_refused_before_the_draw(view, more, message):
     steps = episode(9) | {key: np.full(9, value) for key, value in more.items()}
-    buffer = filled(steps)
+    buffer, twin = (filled(steps, end_flags={"mask": None}) for _ in range(2))
     with pytest.raises((ValueError, TypeError), match=message):
         buffer.sample(4, view=view)
-    assert buffer.sample(4).ids.tolist() == filled(steps).sample(4).ids.tolist()
+    assert buffer.sample(4).ids.tolist() == twin.sample(4).ids.tolist()
 
 
 @pytest.mark.parametrize(
@@ -295,17 +259,90 @@ def test_a_mix_keeps_each_row_within_its_own_part(view):
 
 
 @pytest.mark.parametrize("part", [{"n_step": pt.NStep(2, 1)}, {"sequences": pt.Sequences(2)}])
-def test_hindsight_warns_of_items_that_are_more_than_a_step(part):
+@pytest.mark.parametrize("view", [pt.Hindsight(distance), pt.NStep(2, 1)])
+def test_items_that_are_more_than_a_step_are_refused(part, view):
     writer = pt.StepWriter(linked(), **part)
     for t in range(4):
         writer.add(map_leaves(itemgetter(t), episode(4)))
-    with pytest.warns(UserWarning, match="store single steps"):
-        writer.buffer.sample(1, view=pt.Hindsight(distance, share=0))
+    for buffer in (writer.buffer, copy.deepcopy(writer.buffer)):
+        with pytest.raises(ValueError, match="store single steps"):
+            buffer.sample(1, view=view)
 
 
-def test_a_horizon_warns_of_eviction_of_the_lowest():
-    with pytest.warns(UserWarning, match="crowd out"):
-        linked(scheme=pt.Proportional(evict="lowest"), episodes=pt.Episodes(2))
+@pytest.mark.parametrize("episodes", [pt.Episodes(2), pt.Episodes(before=1)])
+def test_a_horizon_is_refused_under_eviction_of_the_lowest(episodes):
+    lowest = pt.Proportional(evict="lowest")
+    with pytest.raises(ValueError, match="crowd out"):
+        linked(scheme=lowest, episodes=episodes)
+    buffer = filled(episode(5), episodes=episodes)
+    with pytest.raises(ValueError, match="crowd out"):
+        buffer.set_scheme(lowest)
+    assert buffer.scheme == pt.Proportional()
+
+
+@pytest.mark.parametrize("view", [pt.NStep(3, 1), pt.Hindsight(distance, 0)])
+def test_a_horizon_that_hides_the_last_steps_is_refused(view):
+    steps = episode(8) | {"reward": np.arange(8) // 7}
+    with pytest.raises(ValueError, match="last steps are never drawn"):
+        filled(steps, episodes=pt.Episodes(4)).sample(1, view=view)
+    buffer = filled(steps, episodes=pt.Episodes(4, across=True))
+    buffer.extend(episode(8))
+    assert buffer.sample(64, view=view).data["reward"].max() == 1
+
+
+def test_only_fields_that_are_plainly_the_next_steps_come_from_the_last():
+    t = np.arange(3)
+    steps = {"obs": t, "next_obs": t + 1, "action": t, "next_action": t + 1, "next_piece": t}
+    buffer = filled(steps | {"reward": t, "done": t == 2})
+    with pytest.raises(ValueError, match=r"from_last=\('next_piece',\)"):
+        buffer.sample(1, view=pt.NStep(3, 1))
+    for from_last, piece in [((), 0), ("next_piece", 2)]:
+        data = buffer.get(buffer.ids(0), view=pt.NStep(3, 1, from_last=from_last))
+        assert (data["next_obs"], data["next_action"], data["next_piece"]) == (3, 3, piece)
+
+
+def test_n_step_needs_room_only_for_the_steps_that_exist():
+    t = np.arange(50)
+    buffer = filled({"reward": np.ones(50), "next_obs": t, "done": t % 5 == 4})
+    data = buffer.get(np.tile(buffer.ids(), 4000), view=pt.NStep(100_000, 1))  # else 160 GB
+    assert (data["reward"] == np.tile(5 - t % 5, 4000)).all()
+    assert not data["discount"].any()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32, bool])
+def test_n_step_gives_a_device_without_float64_none(dtype, monkeypatch):
+    torch = pytest.importorskip("torch")
+
+    class Mps(str):
+        type = "mps"
+
+    class WithoutFloat64(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            assert getattr(result, "dtype", None) != torch.float64, function
+            return result
+
+    t = np.arange(3)
+    steps = {"reward": np.ones(3, dtype), "next_obs": t, "done": t == 2}
+    buffer = filled(steps, storage=pt.Device("cpu"))
+    monkeypatch.setattr(contents_of(buffer).store, "device", Mps("cpu"))
+    with WithoutFloat64():
+        data = buffer.get(buffer.ids(), view=pt.NStep(2, 0.5))
+    assert data["reward"].tolist() == [1.5, 1.5, 1]
+    assert data["discount"].tolist() == [0.25, 0, 0]
+
+
+@pytest.mark.parametrize("desired", [np.uint16, np.uint32, np.float32])
+def test_unsigned_goals_on_a_device_are_as_in_memory(desired):
+    pytest.importorskip("torch")
+    at = np.arange(65_000, 65_005, dtype=np.uint16)
+    steps = {"obs": at[:-1], "next_obs": at[1:], "goal": np.zeros(4, desired)}
+    buffer = filled(steps | {"reward": np.zeros(4), "done": [0, 1, 0, 1]}, storage=pt.Device("cpu"))
+    names = {"achieved": "next_obs", "desired": "goal"}
+    view = pt.Hindsight(lambda at, to: to.numpy() - at.numpy(), 1, "final", **names)
+    data = buffer.get(buffer.ids(), view=view)
+    assert data["goal"].tolist() == [65_002, 65_002, 65_004, 65_004]
+    assert data["reward"].tolist() == [1, 0, 1, 0]
 
 
 def test_steps_that_start_no_run_have_no_probability_and_are_left_out_of_n():
