@@ -18,12 +18,13 @@ Step = dict[str, Any]
 def steps_of(num_envs: int) -> list[Step]:
     """One episode's worth, in which every environment ends once, each at a time of its own."""
     rng, ends = np.random.default_rng(0), EPISODE - 1 - np.arange(num_envs) * EPISODE // num_envs
+    obs = rng.random((EPISODE, num_envs, OBS), np.float32)
     return [
         {
-            "obs": rng.random((num_envs, OBS), np.float32),
+            "obs": obs[t],
             "action": rng.integers(4, size=num_envs),
             "reward": rng.random(num_envs, np.float32),
-            "next_obs": rng.random((num_envs, OBS), np.float32),
+            "next_obs": obs[(t + 1) % EPISODE],
             "done": ends == t,
         }
         for t in range(EPISODE)

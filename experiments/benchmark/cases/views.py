@@ -5,6 +5,9 @@ a writer stores them, and each of our cycles is prioritized and has its update. 
 it gets each environment's steps in a row, and caches its episodes' ends. Stable-Baselines3's draws
 are uniform and have no update. Windows are whole, so those of 64 go on over an episode's end, and
 TorchRL is then told of no end. Hindsight relabels 80% of the rows, with goals of 3 numbers.
+
+Two more races show whether cost follows the work: hindsight on episodes of 100,000 steps against
+50, and `add` to a full buffer of one endless episode at a horizon of 10,000 against 1.
 """
 
 from collections.abc import Iterator
@@ -16,7 +19,7 @@ import psutil
 
 import pertools as pt
 from experiments.benchmark.contestants import BareGather, Contestant, Ours
-from experiments.benchmark.table import OURS, Medians, Rows, Target, paired_ratio, row
+from experiments.benchmark.table import OURS, Medians, Rows, Target, paired_ratio, row, timed
 from experiments.benchmark.timing import Task, apart, race
 from experiments.benchmark.work import ALPHA, BETA, STANDARD, lognormal
 
@@ -25,6 +28,8 @@ CAPACITY, ENVS, LENGTHS, GAMMA = STANDARD.capacity, 8, (50, 1000), 0.99
 TIMES = CAPACITY // ENVS
 WINDOWS = {"256 windows of 4": (256, 4), "16 windows of 64": (16, 64)}
 N_STEP, HINDSIGHT, PEER = "256 three-step returns", "256 hindsight steps", "peer"
+BY_LENGTH = "256 hindsight steps, by episode length"
+BY_HORIZON = "add, by horizon"
 
 
 def ends_of(length: int) -> Any:
@@ -140,9 +145,27 @@ def fields(length: int, plain: Ours, gather: BareGather) -> Iterator[tuple[str, 
     yield HINDSIGHT, {OURS: ours.cycle(256), PEER: sb3_task(length, True)}
 
 
+def add_task(horizon: int) -> Task:
+    """Each add evicts a step, and lets the one that lies `horizon` back be drawn."""
+    buffer = pt.ReplayBuffer(CAPACITY, episodes=pt.Episodes(horizon))
+    obs = np.ones((2**16, 17), np.float32)
+    steps = {"obs": obs, "reward": obs[:, 0], "next_obs": obs, "done": np.zeros(len(obs), bool)}
+    while not buffer.full:
+        buffer.extend(steps)
+    step = buffer.at(0)
+    return Task(lambda _: buffer.add(step))
+
+
+def growth(rounds: int) -> Rows:
+    view = pt.Hindsight(reward_of)
+    tasks = {f"{n:,} steps": Viewed(n, pt.Episodes(), view).cycle(256) for n in (50, 100_000)}
+    yield from timed(BY_LENGTH, tasks, rounds)
+    yield from timed(BY_HORIZON, {f"horizon {h:,}": add_task(h) for h in (1, 10_000)}, rounds)
+
+
 def resident_bytes(episodes: pt.Episodes | None) -> Iterator[float]:
     """What a full buffer of four-byte steps adds to its process, for each step."""
-    steps = {"x": np.zeros(4096, np.float32)}
+    steps = {"done": np.zeros(4096, np.float32)}
     for capacity in (4096, 4 * CAPACITY):  # The first loads the kernels.
         before = psutil.Process().memory_info().rss
         buffer = pt.ReplayBuffer(capacity, episodes=episodes)
@@ -157,6 +180,7 @@ def measure(rounds: int) -> Rows:
         for name, tasks in fields(length, plain, gather):
             for contestant, times in race(tasks, rounds):
                 yield row(f"{name}, episodes of {length}", contestant, times, "µs")
+    yield from growth(rounds)
     for name, episodes in {"plain": None, OURS: pt.Episodes(horizon=64)}.items():
         yield row("memory", name, apart(resident_bytes, episodes), "bytes a step")
 
@@ -164,6 +188,10 @@ def measure(rounds: int) -> Rows:
 def targets(median: Medians) -> Iterator[Target]:
     for length in LENGTHS:
         yield from _targets(median, length)
+    longer = median.ratios(BY_LENGTH, "100,000 steps", "50 steps")
+    yield Target("hindsight, episodes of 100,000 steps ÷ of 50", longer, at_most=2)
+    further = median.ratios(BY_HORIZON, "horizon 10,000", "horizon 1")
+    yield Target("`add`, horizon 10,000 ÷ 1", further, at_most=2)
     links = median("memory", OURS) - median("memory", "plain")
     yield Target("bytes a step for the links, at a horizon of 64", [links], at_most=16)
 
