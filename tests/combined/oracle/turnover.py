@@ -1,0 +1,25 @@
+"""Which item a full buffer gives up. `setups.py` tries each rule of this table.
+
+A rule names all the items that may leave, so one that leaves the choice open needs no knowledge of
+slots or of the random stream: the buffer's own choice is followed if it is among them.
+"""
+
+from math import isclose
+
+
+def oldest(items):
+    return [min(items, key=lambda item: item.number)]
+
+
+def lowest(items):
+    least = min(item.priority for item in items)
+    return [item for item in items if isclose(item.priority, least, rel_tol=1e-12)]
+
+
+EVICTIONS = {"oldest": oldest, "lowest": lowest}
+
+
+def leaver(law, unpinned, kept):
+    """`kept` are the tags that the real buffer holds after the call."""
+    allowed = EVICTIONS[law.evict](unpinned)
+    return next((item for item in allowed if item.tag not in kept), allowed[0])
