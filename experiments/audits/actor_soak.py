@@ -1,7 +1,8 @@
 """Kills and replaces actors while a learner draws and saves, and checks every item that arrives.
 
 Each actor numbers its items. They must arrive whole, once, in order and linked to that actor's own,
-and at least as far as its last flush. Run it with `python -m experiments.audits.actor_soak`.
+and at least as far as its last call that returned. Run it with
+`python -m experiments.audits.actor_soak`.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import multiprocessing
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ import numpy as np
 import pertools as pt
 
 CAPACITY, WIDTH = 2**17, 64
-PATIENCE = 300  # seconds for a new actor's first flush
+PATIENCE = 300  # seconds for a new actor's first call
 
 
 def items_of(actor: Any, serials: Any) -> dict[str, Any]:
@@ -25,19 +27,18 @@ def items_of(actor: Any, serials: Any) -> dict[str, Any]:
     return {"actor": actor + 0 * serials, "serial": serials, "body": body}
 
 
-def act(client: Any, actor: int, flushed: Any) -> None:
+def act(client: Any, actor: int, added: Any) -> None:
     rng, serial = np.random.default_rng(actor), 0
     while True:
-        for n in rng.choice([1, 7, 64, 2000], 3):  # The largest is sent in many pieces.
+        for n in rng.choice([1, 7, 64, 2000], 3):  # The largest makes the spool grow.
             items = items_of(actor, np.arange(serial, serial := serial + n))
             if n < 2000 and rng.random() < 0.5:
                 for i in range(n):
                     client.add({name: column[i] for name, column in items.items()})
+                    added.value += 1
             else:
                 client.extend(items, rng.random(n))
-        if rng.random() < 0.5:
-            client.flush()
-            flushed.value = serial
+                added.value += n
 
 
 def drain(buffer: pt.ReplayBuffer, arrived: Counter[int]) -> None:
@@ -66,15 +67,16 @@ def soak(kills: int, actors: int = 3, seed: int = 0, method: str = "forkserver")
     context: Any = multiprocessing.get_context(method)
     if method == "forkserver":
         context.set_forkserver_preload(["pertools.serving"])
-    buffer, rng = pt.ReplayBuffer(CAPACITY, episodes=pt.Episodes()), np.random.default_rng(seed)
-    flushed: list[Any] = []
+    buffer = pt.ReplayBuffer(CAPACITY, episodes=pt.Episodes(), end_flags={})
+    rng = np.random.default_rng(seed)
+    marks: list[Any] = []
     arrived, running = Counter[int](), {}
     # One draw an add is what keeps the actors from overflowing the buffer between two checks.
     with pt.serve(buffer, 1, gather=4096) as server, tempfile.TemporaryDirectory() as folder:
 
         def start() -> None:
-            actor, mark = len(flushed), context.RawValue("q")
-            flushed.append(mark)
+            actor, mark = len(marks), context.RawValue("q")
+            marks.append(mark)
             running[actor] = context.Process(target=act, args=(server.client(), actor, mark))
             running[actor].start()
 
@@ -83,6 +85,8 @@ def soak(kills: int, actors: int = 3, seed: int = 0, method: str = "forkserver")
             buffer.update(buffer.sample(4096).ids, rng.random(4096))
 
         try:
+            with suppress(TimeoutError):  # Adds are held only once the learner has begun.
+                server.wait(4096, timeout=0)
             for _ in range(actors):
                 start()
             for kill in range(kills):
@@ -90,7 +94,7 @@ def soak(kills: int, actors: int = 3, seed: int = 0, method: str = "forkserver")
                 while True:
                     for _ in range(rng.integers(1, 8)):
                         learn()
-                    if flushed[victim].value:
+                    if marks[victim].value:
                         break
                     assert time.monotonic() < deadline, f"actor {victim} is blocked"
                     drain(buffer, arrived)
@@ -109,9 +113,9 @@ def soak(kills: int, actors: int = 3, seed: int = 0, method: str = "forkserver")
                 process.kill()
                 process.join()
     drain(buffer, arrived)
-    for actor, mark in enumerate(flushed):
-        assert arrived[actor] >= mark.value, f"actor {actor}: flushed items were lost"
-    return {"kills": kills, "arrived": arrived.total(), "flushed": sum(m.value for m in flushed)}
+    for actor, mark in enumerate(marks):
+        assert arrived[actor] >= mark.value, f"actor {actor}: added items were lost"
+    return {"kills": kills, "arrived": arrived.total(), "added": sum(m.value for m in marks)}
 
 
 if __name__ == "__main__":

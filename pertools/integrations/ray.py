@@ -17,8 +17,10 @@ except ImportError as error:
 
 from pertools.buffer import ReplayBuffer
 from pertools.serving import Client
-from pertools.serving.messages import DELAY, TIMEOUT, Terms, seconds
+from pertools.serving.client import wait_to_draw
+from pertools.serving.messages import DELAY, TIMEOUT, Terms, close_after, seconds
 from pertools.serving.service import Service
+from pertools.serving.spool import Spool
 from pertools.support.files import atomic_write
 
 __all__ = ["RayServer", "serve"]
@@ -39,6 +41,8 @@ def serve(
 ) -> "RayServer":
     """Move a buffer into a Ray actor. Call `ray.init` first; the learner then uses a client too.
 
+    An item is safe from its actor's death once `flush` has returned.
+
     The actor gets a copy, in its memory, and `buffer` itself sees nothing more. If the actor dies,
     all that happened since the last `save` is lost, and clients raise `ConnectionError`.
 
@@ -54,7 +58,10 @@ def serve(
     """
     terms, options = Terms.of(samples_per_add, delay, gather, timeout), dict(actor_options or {})
     if not (isinstance(buffer, ReplayBuffer) or callable(buffer)):
-        raise TypeError(f"serve takes a ReplayBuffer or a function for one, not {buffer!r:.60}")
+        raise TypeError(
+            f"serve takes a ReplayBuffer or a function for one, not {buffer!r:.60}. Nobody could "
+            "add to the actor's copy of a Mix or a LaBER: serve the buffers themselves"
+        )
     if options.get("max_restarts") or options.get("max_task_retries"):
         raise ValueError(
             "Ray would restart the buffer as it first was, and repeat adds: leave out max_restarts "
@@ -92,11 +99,14 @@ class RayServer:
     def wait(self, n: int, timeout: float | None = None) -> None:
         """Return once a batch of n may be drawn: `min_size` is met, and so is `samples_per_add`.
 
+        It raises a refusal that no client has raised.
+
         Args:
             n: The batch size.
             timeout: Seconds until a `TimeoutError`, by default those given to `serve`.
         """
-        self.client().wait(n, timeout)
+        limit = seconds(timeout, self._terms.timeout)
+        wait_to_draw(_RayRoute(self.actor), n, limit, raises=True)
 
     def save(self, path: str | os.PathLike[str], timeout: float | None = None) -> None:
         """Write a checkpoint on this machine, atomically. `ReplayBuffer.load` reads it.
@@ -114,7 +124,10 @@ class RayServer:
                 file.write(chunk)
 
     def close(self) -> None:
-        """End the actor. A buffer on its `Disk` is flushed first, and any other is lost."""
+        """End the actor. A buffer on its `Disk` is flushed first, and any other is lost.
+
+        It raises a refusal that neither a client nor `wait` has raised.
+        """
         if ray.is_initialized():
             try:
                 with suppress(ConnectionError), _explained(self._terms.timeout):
@@ -125,15 +138,18 @@ class RayServer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        close_after(error, self.close)
 
 
 class _BufferActor:
     def start(self, pickled_buffer: bytes, terms: Terms) -> None:
         given = pickle.loads(pickled_buffer)
         self._buffer = given() if callable(given) else given
+        if not isinstance(self._buffer, ReplayBuffer):
+            raise TypeError(f"the function must return a ReplayBuffer, not {self._buffer!r:.60}")
         self._service = Service(self._buffer, terms, cloudpickle.dumps)
+        self._service.start(None)
         self._checkpoint: tuple[bytes, IO[bytes]] | None = None
 
     @ray.method(concurrency_group="adding")
@@ -159,6 +175,7 @@ class _BufferActor:
     def close(self) -> None:
         self._service.close()
         self._buffer.close()
+        self._service.raise_refusal()
 
 
 class _RayRoute:
@@ -176,6 +193,12 @@ class _RayRoute:
         with _explained(timeout):
             method = self._actor.store if adding else self._actor.answer
             return ray.get(method.remote(request), timeout=timeout)
+
+    def new_spool(self, name: str) -> Spool:
+        return Spool()
+
+    def check(self) -> None:
+        """The thread that sends the spool finds out."""
 
     def close(self) -> None:
         """Ray holds the connections."""

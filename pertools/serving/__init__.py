@@ -1,7 +1,7 @@
 """One buffer for actors in other processes.
 
-A `Client` gathers adds in its outbox. A route carries its messages: a local socket, or Ray. A
-`Service` answers them in the buffer's own process.
+A `Client` writes its adds to a spool, through its `Outbox`. A `Service` in the buffer's own process
+has an `Inbox` for each, which stores them. A route carries requests: a local socket, or Ray.
 """
 
 from pertools.serving.client import Client

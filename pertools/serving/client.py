@@ -16,9 +16,19 @@ from pertools.buffer.protocols import Steps
 from pertools.buffer.writers import Writers
 from pertools.episodes import EndFlags
 from pertools.sampling.arguments import as_errors
-from pertools.sampling.episodes import Streams
+from pertools.sampling.episodes import Streams, is_another_living
 from pertools.schemes import Scheme
-from pertools.serving.messages import TURN, Parcel, Route, Terms, ask, seconds
+from pertools.serving.messages import (
+    GRACE,
+    TURN,
+    Parcel,
+    Route,
+    Terms,
+    Wish,
+    ask,
+    close_after,
+    seconds,
+)
 from pertools.serving.outbox import Outbox
 from pertools.storage import Layout, Objects, map_leaves
 from pertools.storage.layout import as_columns, count_items
@@ -26,7 +36,8 @@ from pertools.support import processes
 from pertools.support.arrays import check_range, is_tensor, reals, to_numpy
 
 _LARGEST = float(np.finfo(np.float64).max)
-_GRACE = 5.0  # seconds for an answer to travel, and for the last items of a block that has failed
+# Safe from Ctrl-C. No fork waits for it, since an add may hold it until the learner draws.
+_Lock = type(processes.fork_safe_lock())
 
 
 class Client:
@@ -35,9 +46,10 @@ class Client:
     It can be pickled or inherited, and each copy is an actor of its own, whose steps follow only
     each other. Threads may share one. Writers take it in place of a buffer.
 
-    `add` and `extend` take a copy, return no ids, and may return before the items arrive. A refusal
-    drops only that call's items. It is raised by that call where the client can tell, and otherwise
-    by a later `add`, `extend`, `flush` or `close`, whose own items are still taken.
+    Its calls have the effect that they would have on the buffer, one by one and in order. `add` and
+    `extend` take a copy, return no ids, and may return before the items are stored. A refusal drops
+    only that call's items. It is raised by that call where the client can tell, and otherwise by a
+    later `add`, `extend`, `flush` or `close`, whose own items are still taken.
 
     Any call raises `ConnectionError` once the server is closed or dead, and `TimeoutError` after
     the server's `timeout`.
@@ -48,21 +60,32 @@ class Client:
     """
 
     def __init__(self, route: Route, terms: Terms) -> None:
-        self._route, self._terms, self._closed = route, terms, False
+        self._route = route
+        self._terms = terms
         self._writers: dict[str, Any] = {}
         self.after_fork()
         processes.call_in_child(self)
 
     def after_fork(self) -> None:
-        """Start with an empty outbox: what the parent has not sent is the parent's to send."""
-        self._outbox, self.lock = Outbox(self._route, self._terms), threading.RLock()
-        self._closed = False
+        """Become an actor of its own, with a spool of its own once it adds."""
+        self.lock = _Lock()
+        self._outbox: Outbox | None = None
+        self._thread: threading.Thread | None = None  # whose step the latest is
+        self._signal_names: set[tuple[str, ...]] = {()}  # those that the server has taken
+        self._follows_refusal = self._is_closed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._route, self._terms)
 
     def __repr__(self) -> str:
         return f"Client({self._route!r})"
+
+    def _opened(self) -> Outbox:
+        if (outbox := self._outbox) is None:
+            with self.lock:
+                self._check_open()
+                self._outbox = outbox = self._outbox or Outbox(self._route, self._terms)
+        return outbox
 
     # Adding
 
@@ -75,7 +98,7 @@ class Client:
         signals: Mapping[str, Any] | None = None,
         pinned: bool = False,
     ) -> None:
-        """Send a copy of one item. It waits only while this client's queue is full.
+        """Hand over a copy of one item. It waits only while `gather` items are not yet stored.
 
         Args:
             item: As in `ReplayBuffer.add`.
@@ -84,23 +107,36 @@ class Client:
             signals: As in `ReplayBuffer.add`.
             pinned: As in `ReplayBuffer.add`.
         """
-        if error is not None and not (type(error) is float and math.isfinite(error)):
-            error = _finite(error)
-        outbox, plain = self._outbox, drawable is True and pinned is False
-        if signals is not None:
+        with self.lock:
+            outbox = self._outbox or self._opened()
             try:
-                signals = {name: _number(value, name) for name, value in signals.items()}
-            except (AttributeError, TypeError, ValueError):  # The scheme may ignore that one.
-                signals, plain = _on_host(signals), False
-        if plain and outbox.pack(item, -1, error, signals):
-            return
-        layout, options = self.layout, {"drawable": drawable, "signals": signals, "pinned": pinned}
-        if layout is None or (leaves := _converted(layout, item, False)) is None:
-            return self._put_first(Parcel("add", item, False, error, options))
-        item = layout.structure.unflatten(iter(leaves))
-        if not (plain and outbox.pack(item, -1, error, signals)):
-            outbox.put(Parcel("add", leaves, True, error, options), 1)
+                if error is not None and not (type(error) is float and math.isfinite(error)):
+                    error = _finite(error)
+                numbers = None
+                is_next = self._thread is threading.current_thread() and not self._follows_refusal
+                if is_next and drawable is True and pinned is False:
+                    numbers = {} if signals is None else self._known_numbers(signals)
+                if numbers is None or not outbox.pack(item, error, numbers):
+                    options = {"drawable": drawable, "signals": signals, "pinned": pinned}
+                    self._convert_and_add(item, error, numbers, options)
+            except Exception:
+                self._follows_refusal = True
+                raise
             outbox.raise_refusal()
+
+    def _known_numbers(self, signals: Any) -> dict[str, float] | None:
+        with suppress(AttributeError, TypeError, ValueError):  # The scheme may ignore that one.
+            if tuple(signals) in self._signal_names:
+                return {name: _number(value, name) for name, value in signals.items()}
+        return None
+
+    def _convert_and_add(self, item: Any, error: Any, numbers: Any, options: Any) -> None:
+        layout = self.layout
+        if layout is None or (leaves := _converted(layout, item, False)) is None:
+            return self._put_own(Parcel("add", item, False, error, _on_host(options)), 1)
+        item = layout.structure.unflatten(iter(leaves))
+        if numbers is None or not self._opened().pack(item, error, numbers):
+            self._put_own(Parcel("add", leaves, True, error, _on_host(options)), 1)
 
     def extend(
         self,
@@ -110,7 +146,7 @@ class Client:
         rows: bool | None = None,
         **options: Any,
     ) -> None:
-        """Send a copy of several items, which are stored together or not at all.
+        """Hand over a copy of several items, which are stored together or not at all.
 
         Args:
             items: A list of items, or columns, as in `ReplayBuffer.extend`.
@@ -120,55 +156,67 @@ class Client:
         """
         if unknown := options.keys() - {"signals", "pinned", "drawable", "ends"}:
             raise TypeError(f"a client's extend takes no argument {min(unknown)!r}")
-        if (
-            not options
-            and rows is None
-            and type(items) in (dict, tuple)
-            and (layout := self.layout)
-        ):
-            count = count_items(layout.structure, layout.structure.flatten(items))
-            if count and self._outbox.pack(items, count, _checked(errors, count), None):
-                return
-        self._put_several("extend", items, errors, rows, options, None)
+        with self.lock:
+            outbox = self._opened()
+            try:
+                parcel, count = self._several("extend", items, errors, rows)
+                options["rows"] = False if parcel.as_leaves else rows
+                self._put_own(parcel._replace(options=_on_host(options)), count)
+            except Exception:
+                self._follows_refusal = True
+                raise
+            outbox.raise_refusal()
 
-    def _put_several(
-        self, kind: str, items: Any, errors: Any, rows: bool | None, options: Any, steps: Any
-    ) -> None:
-        layout, options = self.layout, _on_host(options)
-        leaves: Any = layout and _converted(layout, self._columns(layout, items, rows), True)
-        if leaves is None:
-            options |= {"rows": rows} if steps is None else {}
-            return self._put_first(Parcel(kind, items, False, _on_host(errors), options, steps))
-        count = len(leaves[0])
-        errors = _checked(errors, count)
-        options |= {"rows": False} if steps is None else {}
-        self._outbox.put(Parcel(kind, leaves, True, errors, options, steps), count)
-        self._outbox.raise_refusal()
+    def _several(self, kind: str, items: Any, errors: Any, rows: bool | None) -> tuple[Parcel, int]:
+        if (layout := self.layout) is not None:
+            columns = items
+            if rows is not None or type(items) not in (dict, tuple):
+                columns = as_columns(items, rows, self._parts(), layout.structure, self.check)
+            if (leaves := _converted(layout, columns, True)) is not None:
+                count = len(leaves[0])
+                return Parcel(kind, leaves, True, _checked(errors, count)), count
+        return Parcel(kind, items, False, _on_host(errors)), 1
 
-    def _columns(self, layout: Layout, items: Any, rows: bool | None) -> Any:
-        if rows is None and type(items) in (dict, tuple):
-            return items
-        return as_columns(items, rows, self._parts(), layout.structure, self.check)
+    def _put_own(self, parcel: Parcel, count: int) -> None:
+        """Write a call of the client's own stream. A likely refusal is waited for."""
+        is_handed_over = is_another_living(self._thread) and self.links_steps
+        signals = parcel.options.get("signals")
+        names = tuple(signals) if isinstance(signals, Mapping) else ()
+        is_doubtful = is_handed_over or names not in self._signal_names
+        parcel = parcel._replace(
+            is_handed_over=is_handed_over, follows_refusal=self._follows_refusal
+        )
+        if self._put(parcel, count, is_doubtful):
+            self._thread = threading.current_thread() if count else self._thread
+            self._signal_names.add(names)
+        self._follows_refusal = False
 
-    def _put_first(self, parcel: Parcel) -> None:
-        """Send items as they are, to fix the layout or its labels. The answer brings those."""
-        items = parcel.items if self.object_fields else _on_host(parcel.items)
-        self._outbox.put(parcel._replace(items=items), 1)
-        self.flush()
+    def _put(self, parcel: Parcel, count: int, waits: bool = False) -> bool:
+        """Write a call. False if it was waited for, and refused."""
+        outbox = self._opened()
+        if not (parcel.as_leaves or self.object_fields):
+            parcel = parcel._replace(items=_on_host(parcel.items))
+        outbox.put(parcel, count)
+        if parcel.as_leaves and not waits:
+            return True
+        # Items that go as they are fix the layout or its labels, and the answer brings those.
+        return not outbox.settle(Wish(at_once=True), self._terms.timeout).refused_last
 
     def end_episode(self) -> None:
         """Make this client's last item the end of its episode."""
-        self._outbox.put(Parcel("end"), 0)
+        with self.lock:
+            self._opened().put(Parcel("end"), 0)
 
     def flush(self, timeout: float | None = None) -> None:
         """Return once every item that was added here is stored, or raise a refusal.
 
         Args:
-            timeout: Seconds, by default the server's. After a `TimeoutError` the items are still
-                on their way.
+            timeout: Seconds, by default the server's. After a `TimeoutError` the items still wait.
         """
-        self._outbox.wait_until_stored(seconds(timeout, self._terms.timeout))
-        self._outbox.raise_refusal()
+        limit = seconds(timeout, self._terms.timeout)
+        if (outbox := self._outbox) is not None:
+            outbox.settle(Wish(), limit)
+            outbox.raise_refusal()
 
     def close(self, timeout: float | None = None) -> None:
         """Flush, and disconnect. A writer's pending steps are not yet items, and stay behind.
@@ -176,30 +224,34 @@ class Client:
         Args:
             timeout: As in `flush`. After a `TimeoutError` the client is still open.
         """
-        if not self._closed:
+        limit = seconds(timeout, self._terms.timeout)
+        if (outbox := self._outbox) is not None and not outbox.is_settled:
             try:
-                self._outbox.wait_until_stored(seconds(timeout, self._terms.timeout))
+                outbox.settle(Wish(), limit)
             except ConnectionError:
                 self._disconnect()
-                raise
+                if not outbox.is_settled:
+                    raise
+        try:
+            if outbox is not None:
+                with suppress(ConnectionError):  # The server's `close` has raised it.
+                    outbox.raise_refusal()
+        finally:
             self._disconnect()
-            self._outbox.raise_refusal()
 
     def _disconnect(self) -> None:
-        self._closed = True
-        self._outbox.close("this client is closed")
+        self._is_closed = True
+        if (outbox := self._outbox) is not None:
+            outbox.close("this client is closed")
+        self._outbox = None
         self._route.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         try:
-            if kind is None:
-                self.close()
-            else:
-                with suppress(Exception):  # The block's own error is the one to report.
-                    self.close(_GRACE)
+            close_after(error, lambda: self.close(None if error is None else GRACE))
         finally:
             self._disconnect()
 
@@ -253,8 +305,13 @@ class Client:
             fields: As in `ReplayBuffer.set`.
             mask: As in `ReplayBuffer.set`.
         """
-        fields = fields if self.object_fields else _on_host(fields)
+        if not self._has_objects:
+            fields = _on_host(fields)
         self._ask("set", _on_host(ids), fields, mask=_on_host(mask))
+
+    @cached_property
+    def _has_objects(self) -> bool:
+        return ask(self._route, self._terms.timeout, "has_objects")
 
     @property
     def schemes(self) -> tuple[Scheme, ...]:
@@ -280,20 +337,19 @@ class Client:
             timeout: Seconds until a `TimeoutError`, by default the server's.
         """
         self._check_open()
-        limit = seconds(timeout, self._terms.timeout)
-        deadline, left = time.monotonic() + limit, limit
-        while not ask(self._route, left + _GRACE, "may_draw", n, min(left, TURN)):
-            if (left := deadline - time.monotonic()) <= 0:
-                raise too_few(n, limit)
+        if (outbox := self._outbox) is not None and not outbox.is_settled:
+            outbox.hand_over()
+        wait_to_draw(self._route, n, seconds(timeout, self._terms.timeout), raises=False)
 
     def _ask(self, name: str, *arguments: Any, **keywords: Any) -> Any:
         self._check_open()
-        if self._terms.samples_per_add is None:  # Otherwise its adds may be waiting for this call.
-            self._outbox.wait_until_stored(self._terms.timeout)
+        if (outbox := self._outbox) is not None and not outbox.is_settled:
+            # Its adds come first, though they may be held back for this very call.
+            outbox.settle(Wish(at_once=True), self._terms.timeout)
         return ask(self._route, self._terms.timeout, name, *arguments, **keywords)
 
     def _check_open(self) -> None:
-        if self._closed:
+        if self._is_closed:
             raise ConnectionError("this client is closed")
 
     # What writers need
@@ -305,33 +361,35 @@ class Client:
 
     @property
     def layout(self) -> Layout | None:
-        """The buffer's layout, as of the server's last answer to an add."""
-        return self._outbox.description().layout
+        """The buffer's layout. Like the settings below, it follows the buffer's within `delay`."""
+        return self._opened().description().layout
 
     @property
     def object_fields(self) -> frozenset[str]:
         """The buffer's `object_fields`."""
-        return self._outbox.description().object_fields
+        return self._opened().description().object_fields
 
     @property
     def end_flags(self) -> EndFlags:
         """The buffer's `end_flags`."""
-        return self._outbox.description().end_flags
+        return self._opened().description().end_flags
 
     @property
     def links_steps(self) -> bool:
         """The buffer's `links_steps`."""
-        return self._outbox.description().links_steps
+        return self._opened().description().links_steps
 
-    @cached_property
+    @property
     def scheme(self) -> Scheme:
-        """The buffer's scheme, as it was when this was first read."""
-        return ask(self._route, self._terms.timeout, "scheme")
+        """The buffer's scheme."""
+        known = self._opened().description()
+        known.scheme = known.scheme or ask(self._route, self._terms.timeout, "read", "scheme")
+        return known.scheme
 
     @property
     def added(self) -> int:
         """A count that moves when `write_steps` has taken its items, whatever it then raises."""
-        return self._outbox.queued
+        return self._opened().written
 
     def check(self, items: Any) -> None:
         """Raise what `extend` would for these items' fields and values, and send nothing.
@@ -353,11 +411,25 @@ class Client:
             streams: One for each of its environments. The server keeps its own.
             steps: The items, and the ends that the writer has found.
         """
-        told = name, len(streams), steps._replace(items=None, errors=None)
-        if steps.items is not None:
-            self._put_several("steps", steps.items, steps.errors, False, {}, told)
-        elif steps.ended is not None:
-            self._outbox.put(Parcel("steps", steps=told), 0)
+        are_new = bool(streams["last"][0] < 0)
+        writer = name, len(streams), are_new, steps._replace(items=None, errors=None)
+        with self.lock:
+            outbox = self._opened()
+            if steps.items is not None:
+                parcel, count = self._several("steps", steps.items, steps.errors, False)
+                self._put(parcel._replace(writer=writer), count)
+                streams["last"] = 0  # Only the server knows the ids.
+            elif steps.ended is not None:
+                outbox.put(Parcel("steps", writer=writer), 0)
+            outbox.raise_refusal()
+
+
+def wait_to_draw(route: Route, n: int, timeout: float, *, raises: bool) -> None:
+    """Ask a turn at a time, so that a caller that gives up leaves nothing waiting there."""
+    deadline, left = time.monotonic() + timeout, timeout
+    while not ask(route, left + GRACE, "may_draw", n, min(left, TURN), raises):
+        if (left := deadline - time.monotonic()) <= 0:
+            raise too_few(n, timeout)
 
 
 def too_few(n: int, timeout: float) -> TimeoutError:

@@ -2,16 +2,23 @@
 
 import math
 import pickle
+import struct
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol, Self
 
 import cloudpickle
 
+from pertools.serving.spool import Spool
 from pertools.support.checks import real_number, whole_number
 
 DELAY, TIMEOUT = 0.05, 600.0
 TURN = 1.0  # seconds for which the server lets one request wait; the client then asks again
-REFUSALS_TOLD = 8  # Further ones are only counted.
+GRACE = 5.0  # seconds for an answer to travel
+# A call in a spool begins with its kind. A parcel's length follows, or a row's error and signals.
+PARCEL, ROW_WITH_ERROR, ROW = range(3)
+PARCEL_HEAD = struct.Struct("=Bq")
+_REFUSALS_TOLD = 8  # Further ones are only counted.
 _GATHER, _GATHER_AT_A_RATIO = 16384, 128
 _LONGEST = 1e8  # seconds that every clock and lock can take: three years
 
@@ -45,22 +52,60 @@ def seconds(timeout: Any, default: float = _LONGEST) -> float:
 class Parcel(NamedTuple):
     """One adding call. It is pickled alone, so that a fault in it harms no other."""
 
-    kind: str  # "add", "extend", "steps" (a writer's), "end" or "cut"
+    kind: str  # "add", "extend", "steps" (a writer's), "end", or "rows" for the form of later rows
     items: Any = None
     as_leaves: bool = False  # whether `items` is a list in the order of the layout's fields
     errors: Any = None
     options: Any = None  # further keywords of the buffer's method
-    steps: Any = None  # a writer's name, each item's environment, and which episodes end
-    stops: Any = None  # for an "extend" that gathers several calls, where each one ends
+    writer: Any = None  # its name, how many streams it has, whether they are new, and its `Steps`
+    is_handed_over: bool = False  # whether another living thread added the step before
+    follows_refusal: bool = False  # whether the client itself refused the step before
+
+
+class Refusals:
+    """Refused calls, pickled: an exception's frames would keep the buffer from being freed."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._errors: list[bytes] = []
+
+    def add(self, error: bytes) -> None:
+        self.count += 1
+        self._errors = [*self._errors, error][:_REFUSALS_TOLD]
+
+    def take_over(self, other: "Refusals") -> None:
+        self.count += other.count
+        self._errors = (self._errors + other._errors)[:_REFUSALS_TOLD]
+        other.count, other._errors = 0, []
+
+    def raise_first(self, whose: str) -> None:
+        """Raise the first, if there is one, with notes on the others."""
+        if self.count:
+            first, *others = map(pickle.loads, self._errors)
+            calls = "a call" if self.count == 1 else f"{self.count:,} calls"
+            first.add_note(f"The server refused {calls} of {whose}. No other items were dropped.")
+            for other in others:
+                first.add_note(f"Also refused: {type(other).__name__}: {other}")
+            raise first
+
+
+class Wish(NamedTuple):
+    """What a client wants of the calls that it has written."""
+
+    wait: float = 0.0  # seconds for `samples_per_add` to let them in
+    at_once: bool = False  # whether they go in whatever `samples_per_add` says
+    needs_room: bool = False  # whether it also waits until more may be added
+    collects: bool = False  # whether it will raise their refusals
 
 
 class Receipt(NamedTuple):
-    """The answer to a list of parcels."""
+    """The answer to a `Wish`."""
 
-    done: int  # how many were stored or refused; the others are held back
-    refusals: list[bytes]  # the first few, pickled
-    refused: int  # calls in all
-    links: dict[str | None, Any]  # the client's last ids, by writer; the server keeps none
+    received: int  # the position in the spool up to which the server has the calls
+    is_done: bool
+    refused_last: bool  # whether the latest call that it came to was refused
+    refusals: Refusals
+    notices: int
     description: bytes
 
 
@@ -72,6 +117,12 @@ class Route(Protocol):
 
     def exchange(self, request: bytes, timeout: float, *, adding: bool) -> bytes:
         """The server's answer. Raises `ConnectionError` or `TimeoutError`."""
+
+    def new_spool(self, name: str) -> Spool:
+        """A spool that the server finds by this name, or else one whose bytes must be sent."""
+
+    def check(self) -> None:
+        """Raise `ConnectionError` if it is plain, without asking, that the server is gone."""
 
     def close(self) -> None:
         """Let go of what this copy holds."""
@@ -104,3 +155,13 @@ def ask(route: Route, timeout: float, name: str, *arguments: Any, **keywords: An
     if error is not None:
         raise pickle.loads(error)
     return result
+
+
+def close_after(error: BaseException | None, close: Callable[[], None]) -> None:
+    """End a `with` block. If it failed, its own error is the one to raise."""
+    try:
+        close()
+    except Exception as also:
+        if error is None:
+            raise
+        error.add_note(f"Closing then raised {type(also).__name__}: {also}")

@@ -1,21 +1,35 @@
 """A client's adds, from the call until the server has stored them."""
 
 import pickle
+import secrets
+import struct
 import threading
 import time
-import warnings
-from itertools import groupby
-from types import NoneType
+from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from pertools.kernels.bridge import put_rows
-from pertools.serving.messages import REFUSALS_TOLD, TIMEOUT, Parcel, Receipt, Route, Terms, ask
+from pertools.schemes import Scheme
+from pertools.serving.messages import (
+    DELAY,
+    GRACE,
+    PARCEL,
+    PARCEL_HEAD,
+    ROW,
+    ROW_WITH_ERROR,
+    TURN,
+    Parcel,
+    Receipt,
+    Route,
+    Terms,
+    Wish,
+    ask,
+)
+from pertools.serving.spool import CLOSED, NOTICES, WRITTEN
 from pertools.storage import Field, Layout
 from pertools.storage.packed import PackedRows
 
-MAX_BYTES = 2**23  # An outbox is full at this size, however few items it holds.
+_MAX_BYTES = 2**23  # An outbox is full at this size, however few items it holds.
 
 
 class Description:
@@ -23,26 +37,24 @@ class Description:
 
     Args:
         data: The server's pickled description.
-        gather: The most items that `rows` needs room for.
     """
 
-    def __init__(self, data: bytes, gather: int) -> None:
-        described, self.object_fields, self.end_flags, self.links_steps = pickle.loads(data)
+    def __init__(self, data: bytes) -> None:
+        described, self.object_fields, self.end_flags, self.links_steps, _ = pickle.loads(data)
         self.data = data
+        self.scheme: Scheme | None = None  # Its class may be missing here, so it comes on demand.
         self.layout: Layout | None = None
-        self.rows: PackedRows | None = None  # Only items of plain numbers can be packed.
+        self.rows: PackedRows | None = None  # Only an item of plain numbers can be packed.
         if described is not None:
             self.layout = layout = Layout(described[0], tuple(map(Field.from_data, described[1])))
             if all(field.is_numeric for field in layout.fields):
-                room = max(1, min(gather, MAX_BYTES // max(layout.item_bytes, 1)))
-                self.rows = PackedRows(room, layout.structure, dict(enumerate(layout.fields)))
+                self.rows = PackedRows(1, layout.structure, dict(enumerate(layout.fields)))
 
 
 class Outbox:
-    """Gathers calls while the ones before are on their way, and so holds two messages at most.
+    """Writes calls to a spool. Callers of `pack` and `put` hold the client's lock.
 
-    A thread sends them, so that an interrupt tears no message and every wait can time out. It runs
-    only while something is unsent, and is no daemon: a process that ends sends the rest first.
+    Every request names a position in the spool, so one that is given up or repeated does no harm.
 
     Args:
         route: The way to the server.
@@ -50,216 +62,162 @@ class Outbox:
     """
 
     def __init__(self, route: Route, terms: Terms) -> None:
-        self._route, self._terms, self._lock = route, terms, threading.RLock()
-        self._changed = threading.Condition(self._lock)
-        self._description: Description | None = None
-        self._rows: PackedRows | None = None
-        self._packed: list[tuple[int, Any, Any]] = []  # each call's end in `_rows`, errors, signals
-        self._parcels: list[bytes] = []
-        self._items = self._bytes = 0  # in `_parcels`
-        self._room = 0  # `pack` may fill so many rows before it has to call `_make_room`
+        self._route = route
+        self._terms = terms
+        self._name = secrets.token_hex(16)
+        self._spool = route.new_spool(self._name)
+        self._description: Any = None
+        self._row_form: object = None  # the rows and signals that the server now expects
+        self._items = self._bytes = 0  # since the spool was last rewound
+        self._received = self._stored = 0  # positions
+        self._described_at = self._collected_at = 0  # counts of notices
+        self._next_check = self._answered = 0.0
+        self._has_jumped_ratio = False
         self._sender: threading.Thread | None = None
-        self._taken = self._stored = 0  # messages
-        self._hurried = False
-        self._refusals: list[bytes] = []
-        self._refused = 0
-        self._failure: str | None = None  # why nothing more can be sent
-        self._links: dict[str | None, Any] = {}
-        self.queued = 0  # calls of `put`
+        self._stopped = threading.Event()
+        self._failure: str | None = None  # why nothing more can be added
+        self.hand_over()
+
+    @property
+    def written(self) -> int:
+        return self._spool.counters[WRITTEN]
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether each call is known to be stored or refused."""
+        return self._stored == self.written or self._spool.counters[NOTICES] == CLOSED
 
     def description(self) -> Description:
-        """The latest that the server gave."""
-        if self._description is None:
-            self._learn(ask(self._route, self._terms.timeout, "describe"))
-        known: Any = self._description
-        return known
+        """The buffer as the server last saw it."""
+        is_old = not self._spool.is_shared and time.monotonic() > self._answered + TURN
+        if is_old or self._spool.counters[NOTICES] not in (self._described_at, CLOSED):
+            self.hand_over()
+        return self._description
 
-    def _learn(self, data: bytes) -> None:
-        with self._lock:
-            if self._description is None or self._description.data != data:
-                description = Description(data, self._terms.gather)
-                self._wrap_rows()
-                self._description, self._rows = description, description.rows
+    # Writing
 
-    # The caller's side
-
-    def pack(self, items: Any, count: int, errors: Any, signals: dict[str, float] | None) -> bool:
-        """Take `count` items, or for -1 one without an axis, as packed rows.
-
-        False if they are not plainly of the buffer's dtypes, or are too many.
-        """
-        with self._lock:
-            if (first := self._packed[-1][0] if self._packed else 0) >= self._room:
-                self._make_room()
-                first = self._filled()
-            rows = self._rows
-            if rows is None:
-                return False
-            leaves = items if type(items) is rows.read_in_place else rows.structure.flatten(items)
-            if put_rows.run(rows.native, leaves, count, first):
-                return False
-            self._packed.append((first + abs(count), errors, signals))
-            if self._refused:
-                self.raise_refusal()
-            return True
-
-    def _filled(self) -> int:
-        return self._packed[-1][0] if self._packed else 0
+    def pack(self, item: Any, error: float | None, signals: dict[str, float]) -> bool:
+        """Write one item as a row. False if it is not plainly of the buffer's dtypes."""
+        rows = self._description.rows
+        if rows is None:
+            return False
+        leaves = item if type(item) is rows.read_in_place else rows.structure.flatten(item)
+        if put_rows.run(rows.native, leaves, -1, 0):
+            return False
+        kind = ROW if error is None else ROW_WITH_ERROR
+        if (form := (rows, *signals)) != self._row_form:
+            self._row_form = None
+            self.put(Parcel("rows", ([f.to_data() for f in rows.fields.values()], form[1:])), 0)
+            self._pack_head = struct.Struct(f"=B{len(form)}d").pack
+            self._row = memoryview(rows.bytes)
+            self._row_form = form
+        self._write(self._pack_head(kind, error or 0.0, *signals.values()) + self._row, 1)
+        return True
 
     def put(self, parcel: Parcel, count: int) -> None:
-        """Take a copy of any other call, which holds `count` items."""
+        """Write any other call, which holds `count` items."""
         data = self._route.encode(parcel)
-        with self._lock:
-            self._make_room()
-            self._wrap_rows()
-            self._append(data, count)
-            self.queued += 1
+        self._write(PARCEL_HEAD.pack(PARCEL, len(data)) + data, count)
 
-    def _append(self, data: bytes, count: int) -> None:
-        self._parcels.append(data)
-        self._items, self._bytes = self._items + max(count, 1), self._bytes + len(data)
+    def _write(self, data: bytes, count: int) -> None:
+        spool = self._spool
+        if self._items >= self._terms.gather or self._bytes >= _MAX_BYTES:
+            wish = Wish(needs_room=self._has_jumped_ratio)
+            self.settle(wish, self._terms.timeout, "this call added nothing")
+            spool.rewind()
+            self._items = self._bytes = 0
+            self._has_jumped_ratio = False
+        if (now := time.monotonic()) >= self._next_check:
+            self._check_open()
+            self._route.check()
+            self._next_check = now + DELAY
+        self._bytes = spool.append(data)
+        self._items += count
+        if not spool.is_shared:
+            self._start_sender()
+        elif spool.counters[NOTICES] == CLOSED:  # The server says so before its last read.
+            raise ConnectionError("the buffer's server is closed")
 
-    def _is_full(self) -> bool:
-        packed, stride = self._filled(), self._rows.stride if self._rows else 0
-        return (
-            self._items + packed >= self._terms.gather
-            or self._bytes + packed * stride >= MAX_BYTES
-            or (self._rows is not None and packed >= self._rows.capacity)
+    # Asking
+
+    def hand_over(self) -> None:
+        """Give the server all that was written, without waiting for `samples_per_add`."""
+        self._ask(Wish(), self._terms.timeout)
+
+    def settle(self, wish: Wish, timeout: float, then: str = "they still wait there") -> Receipt:
+        """Return once all that was written is stored or refused."""
+        self._has_jumped_ratio |= wish.at_once
+        deadline, left = time.monotonic() + timeout, timeout
+        why = "samples_per_add holds them back until the learner draws more"
+        while True:
+            try:
+                receipt = self._ask(wish._replace(wait=min(left, TURN)), self._patience(left))
+            except TimeoutError:
+                why = "it is busy or stopped"
+                break
+            if receipt.is_done:
+                return receipt
+            if (left := deadline - time.monotonic()) <= 0:
+                break
+        raise TimeoutError(
+            f"the server has not stored this client's items within {timeout:g} s: {why}; {then}"
         )
 
-    def _make_room(self) -> None:
-        if self._is_full():
-            self._changed.notify_all()
-            has_room = self._changed.wait_for(
-                lambda: self._failure or not self._is_full(), self._terms.timeout
-            )
-            if not has_room:
-                raise TimeoutError(f"{self._late(self._terms.timeout)}; this call added nothing")
-        self._check_open()
-        self._start_sender()
-        if self._rows is not None:
-            self._room = min(self._rows.capacity, self._terms.gather - self._items)
-
-    def _start_sender(self) -> None:
-        if self._sender is None:
-            sender = threading.Thread(target=self._send, name="pertools client", daemon=False)
-            sender.start()
-            self._sender = sender
-
-    def _wrap_rows(self) -> None:
-        """Turn the packed rows into parcels: one for each run of calls with the same keywords."""
-        rows: Any = self._rows
-        first, parcels = 0, []
-        for (kind, names), run in groupby(self._packed, _keywords):
-            stops, errors, signals = zip(*run, strict=True)
-            leaves = rows.take(np.arange(first, stops[-1]), tuple(rows.fields))
-            given = None if kind is NoneType else (np.array if kind is float else np.hstack)(errors)
-            by_name = names and {name: np.array([s[name] for s in signals]) for name in names}
-            options = {"signals": by_name, "rows": False}
-            parcel = Parcel("extend", leaves, True, given, options, stops=np.array(stops) - first)
-            parcels.append((self._route.encode(parcel), stops[-1] - first))
-            first = stops[-1]
-        self._packed, self._room = [], 0
-        for data, count in parcels:
-            self._append(data, count)
-
-    def wait_until_stored(self, timeout: float) -> None:
-        """Send what is here at once, and wait for the server's receipt."""
-        with self._lock:
-            last = self._taken + bool(self._parcels or self._packed)
-            if self._stored < last:
-                self._hurried = last > self._taken
-                self._changed.notify_all()
-                if not self._changed.wait_for(
-                    lambda: self._failure or self._stored >= last, timeout
-                ):
-                    raise TimeoutError(f"{self._late(timeout)}; they are still on their way")
-            if self._stored < last:
-                self._check_open()
-
-    def _late(self, timeout: float) -> str:
-        why = "it is busy or stopped"
-        if self._terms.samples_per_add is not None:
-            why = (
-                "samples_per_add holds them back until the learner draws more (for a warm-up "
-                "without draws, give the buffer a min_size)"
-            )
-        return f"the server has not taken this client's items within {timeout:g} s: {why}"
+    def _patience(self, left: float) -> float:
+        """At a ratio, the server may rightly answer only when the time is up."""
+        return left if self._terms.samples_per_add is None else left + GRACE
 
     def raise_refusal(self) -> None:
         """Raise the server's first refusal since the last one raised, with notes on the others."""
-        with self._lock:
-            if not self._refused:
-                return
-            (first, *others), count = map(pickle.loads, self._refusals), self._refused
-            self._refusals, self._refused = [], 0
-        calls = "a call" if count == 1 else f"{count:,} calls"
-        first.add_note(f"The server refused {calls} of this client. No other items were dropped.")
-        for other in others:
-            first.add_note(f"Also refused: {type(other).__name__}: {other}")
-        raise first
+        if self._spool.counters[NOTICES] not in (self._collected_at, CLOSED):
+            self._ask(Wish(collects=True), self._terms.timeout).refusals.raise_first("this client")
+
+    def _ask(self, wish: Wish, timeout: float) -> Receipt:
+        self._check_open()
+        spool, written = self._spool, self.written
+        unsent = None if spool.is_shared else spool.read(self._received)
+        try:
+            receipt: Receipt = ask(self._route, timeout, "store", self._name, wish, unsent)
+        except ConnectionError as error:
+            self.close(str(error))
+            raise
+        if self._description is None or self._description.data != receipt.description:
+            self._description = Description(receipt.description)
+        self._received = max(self._received, receipt.received)
+        if not spool.is_shared:
+            spool.counters[NOTICES] = max(spool.counters[NOTICES], receipt.notices)
+        self._described_at = receipt.notices
+        self._answered = time.monotonic()
+        if receipt.is_done:
+            self._stored = written
+        if wish.collects:
+            self._collected_at = receipt.notices
+        return receipt
 
     def close(self, reason: str) -> None:
-        """Send nothing more."""
-        with self._lock:
-            self._failure, self._room = self._failure or reason, 0
-            self._changed.notify_all()
+        """Take nothing more."""
+        self._failure = self._failure or reason
+        self._next_check = 0.0
+        self._stopped.set()
 
     def _check_open(self) -> None:
         if self._failure is not None:
             raise ConnectionError(self._failure)
 
-    # The sender's side
+    # Sending a spool that the server cannot read
+
+    def _start_sender(self) -> None:
+        """The thread is no daemon, so a process that ends sends the rest first."""
+        if self._sender is None:
+            self._sender = threading.Thread(target=self._send, name="pertools client", daemon=False)
+            self._sender.start()
 
     def _send(self) -> None:
-        try:
-            while parcels := self._next_message():
-                self._deliver(parcels)
-        except Exception as error:
-            self.close(f"{error}; items added since the last flush may be lost")
-        if not threading.main_thread().is_alive():  # No later call is left to raise it.
-            try:
-                self.wait_until_stored(0)
-                self.raise_refusal()
-            except Exception as error:
-                warnings.warn(f"a client's last items were not stored: {error}", stacklevel=1)
-
-    def _next_message(self) -> list[bytes]:
-        with self._lock:
-            if self._parcels or self._packed:
-                self._changed.wait_for(
-                    lambda: self._failure or self._hurried or self._is_full(), self._terms.delay
-                )
-            self._check_open()
-            self._wrap_rows()
-            parcels, self._parcels = self._parcels, []
-            self._items, self._bytes, self._hurried = 0, 0, False
-            if parcels:
-                self._taken += 1
-                self._changed.notify_all()
-            else:
-                self._sender = None
-            return parcels
-
-    def _deliver(self, parcels: list[bytes]) -> None:
-        started, patience = time.monotonic(), self._terms.timeout
-        while parcels:
-            self._check_open()
-            # Nobody can tell what became of a message whose answer is given up, so wait long.
-            receipt: Receipt = ask(
-                self._route, max(patience, TIMEOUT), "store", parcels, self._links
-            )
-            parcels, self._links = parcels[receipt.done :], receipt.links
-            with self._lock:
-                self._learn(receipt.description)
-                self._refusals = (self._refusals + receipt.refusals)[:REFUSALS_TOLD]
-                self._refused += receipt.refused
-                self._stored += not parcels
-                self._changed.notify_all()
-            is_last = not threading.main_thread().is_alive()
-            if parcels and is_last and time.monotonic() - started > patience:
-                raise TimeoutError(self._late(patience))
-
-
-def _keywords(call: tuple[int, Any, Any]) -> tuple[type, Any]:
-    return type(call[1]), call[2] and tuple(call[2])
+        with suppress(ConnectionError, TimeoutError):  # The client's next call meets it too.
+            while not self._stopped.wait(self._terms.delay):
+                self.hand_over()
+                self._sender = None  # A call that is written from here on starts another.
+                if self._received >= self.written or self._sender is not None:
+                    return
+                self._sender = threading.current_thread()
+        self._sender = None

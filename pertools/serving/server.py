@@ -3,17 +3,14 @@
 import atexit
 from typing import Self
 
-from pertools.buffer import ReplayBuffer
 from pertools.serving.client import Client, too_few
-from pertools.serving.messages import DELAY, TIMEOUT, Terms, pickled, seconds
-from pertools.serving.service import Service
+from pertools.serving.messages import DELAY, GRACE, TIMEOUT, Terms, close_after, pickled, seconds
+from pertools.serving.service import Served, Service
 from pertools.serving.sockets import SocketListener
-
-_LAST_ANSWERS = 5.0  # seconds for which `close` waits for calls that are under way
 
 
 def serve(
-    buffer: ReplayBuffer,
+    buffer: Served,
     samples_per_add: float | None = None,
     *,
     delay: float = DELAY,
@@ -23,8 +20,10 @@ def serve(
     """Let other processes of this machine use `buffer`, while this one goes on using it directly.
 
     Threads of this process answer them. No network port is opened, and only the server's own
-    clients are let in.
+    clients are let in. Once a client's `add` has returned, its item will be stored even if the
+    actor is then killed.
 
+    >>> from pertools import ReplayBuffer
     >>> buffer = ReplayBuffer(1000)
     >>> with serve(buffer) as server, server.client() as client:  # Pass it to a Process.
     ...     client.add({"reward": 1.0})
@@ -33,14 +32,13 @@ def serve(
     (32,)
 
     Args:
-        buffer: The buffer to share.
+        buffer: The buffer to share. The clients of a `Mix` or a `LaBER` only draw and update.
         samples_per_add: The items to draw for each item added, both counted from now. Clients' adds
-            are held back while the draws lag behind, and `wait` holds the learner back while they
-            are ahead. By default nobody is held back.
-        delay: A client gathers its adds for at most this many seconds, 0.05 by default.
-        gather: It sends them sooner when it has this many items or 8 MiB, and its `add` waits if
-            the ones before are still on their way. By default 16,384, or 128 with
-            `samples_per_add`.
+            are held back while the draws lag behind, once the learner has drawn or waited, and
+            `wait` holds the learner back while they are ahead. By default nobody is held back.
+        delay: The server stores clients' adds after at most this many seconds, 0.05 by default.
+        gather: After this many items or 8 MiB, a client's `add` waits until they are stored. By
+            default 16,384, or 128 with `samples_per_add`.
         timeout: The seconds after which any wait raises `TimeoutError`, unless the call gives its
             own. By default 600; None is no limit.
 
@@ -58,9 +56,11 @@ class Server:
         terms: The other arguments of `serve`.
     """
 
-    def __init__(self, buffer: ReplayBuffer, terms: Terms) -> None:
-        self._terms, self._service = terms, Service(buffer, terms, pickled)
+    def __init__(self, buffer: Served, terms: Terms) -> None:
+        self._terms = terms
+        self._service = Service(buffer, terms, pickled)
         self._listener = SocketListener(self._service.answer)
+        self._service.start(self._listener.open_spool)
         atexit.register(self.close)
 
     def client(self) -> Client:
@@ -70,6 +70,8 @@ class Server:
     def wait(self, n: int, timeout: float | None = None) -> None:
         """Return once a batch of n may be drawn: `min_size` is met, and so is `samples_per_add`.
 
+        It first stores what clients have added, and raises a refusal that none of them has raised.
+
         Args:
             n: The batch size.
             timeout: Seconds until a `TimeoutError`, by default those given to `serve`.
@@ -77,21 +79,25 @@ class Server:
         if not self._listener.is_open:
             raise ConnectionError("this server is closed, or is another process's: use a client")
         limit = seconds(timeout, self._terms.timeout)
-        if not self._service.may_draw(n, limit):
+        if not self._service.may_draw(n, limit, raises=True):
             raise too_few(n, limit)
 
     def close(self) -> None:
-        """Stop serving. The buffer stays as it is, and clients get a `ConnectionError`."""
-        atexit.unregister(self.close)
+        """Store all that clients have added, and stop: they then get a `ConnectionError`.
+
+        It raises a refusal that neither a client nor `wait` has raised.
+        """
         if self._listener.is_open:
             self._service.close()
-            self._listener.close(_LAST_ANSWERS)
+            self._listener.close(GRACE)
+            atexit.unregister(self.close)
+            self._service.raise_refusal()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        close_after(error, self.close)
 
     def __reduce__(self) -> tuple[object, ...]:
         raise TypeError("a server stays in its own process: pass server.client() instead")

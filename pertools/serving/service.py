@@ -1,123 +1,164 @@
-"""Answers clients in the buffer's own process, whatever carries their messages."""
+"""Answers clients in the buffer's own process, whatever carries their requests."""
 
+import math
+import operator
 import pickle
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
-from pertools.buffer import ReplayBuffer
+from pertools.buffer import LaBER, Mix, ReplayBuffer
 from pertools.buffer.buffer import contents_of
-from pertools.buffer.contents import Options
-from pertools.kernels.slots import END
-from pertools.sampling.episodes import new_streams
-from pertools.schemes import Scheme
-from pertools.serving.messages import REFUSALS_TOLD, TURN, Parcel, Receipt, Terms, pickled_error
-from pertools.storage import map_leaves
+from pertools.serving.inbox import Inbox
+from pertools.serving.messages import Receipt, Refusals, Terms, Wish, pickled_error
+from pertools.serving.spool import CLOSED, NOTICES, Spool
+from pertools.support import processes
 from pertools.support.checks import whole_number
 
-_FIRST_LOOK, _LONGEST_LOOK = 0.001, 0.025  # seconds between looks at a count that wakes nobody
-_BUFFER_CALLS = frozenset({"sample", "update", "get", "set", "__len__"})
-Links = dict[str | None, Any]
+_FIRST_POLL, _LONGEST_POLL = 0.001, 0.025  # seconds between reads of a count that wakes nobody
+_SOURCE_CALLS = frozenset({"sample", "update", "get", "set", "__len__"})
+Served = ReplayBuffer | Mix | LaBER
 
 
 class Service:
-    """Keeps nothing for any one client, so an actor that dies leaves nothing behind.
+    """Only its own threads and the route's store calls, so Ctrl-C neither drops nor repeats one.
 
     Args:
-        buffer: The buffer that it serves.
+        source: What it serves.
         terms: The arguments of `serve`.
         encode: Pickles an answer.
     """
 
-    def __init__(self, buffer: ReplayBuffer, terms: Terms, encode: Callable[[Any], bytes]) -> None:
-        if not isinstance(buffer, ReplayBuffer):
-            raise TypeError(f"serve takes a ReplayBuffer, or one part of a Mix, not {buffer!r:.60}")
-        self._buffer, self._terms, self._encode = buffer, terms, encode
-        self._changed, self._closed = threading.Condition(buffer.lock), False
-        self._wanted = 1  # the largest batch that a learner has waited for
-        with buffer.lock:
-            self._start = buffer.sampler.added, buffer.sampler.drawn
-            self._described: tuple[Any, bytes] = object(), b""  # a layout, and its description
-            self.describe()
+    def __init__(self, source: Served, terms: Terms, encode: Callable[[Any], bytes]) -> None:
+        if not isinstance(source.buffer if isinstance(source, LaBER) else source, Served):
+            raise TypeError(
+                f"serve takes a ReplayBuffer, a Mix, or a LaBER around either, not {source!r:.60}"
+            )
+        self._buffer: Any = source if isinstance(source, ReplayBuffer) else None
+        if self._buffer is None and terms.samples_per_add is not None:
+            raise ValueError(
+                f"nothing is added to a {type(source).__name__} itself: give samples_per_add to "
+                "the server of the buffer that actors add to"
+            )
+        self._source = source
+        self._terms = terms
+        self._encode = encode
+        self._lock = processes.fork_safe_lock() if self._buffer is None else self._buffer.lock
+        self._changed = threading.Condition(self._lock)
+        self._asked = threading.Condition(self._lock)  # wakes the thread that stores
+        self._inboxes: dict[str, Inbox] = {}  # The one that has waited longest comes first.
+        self._is_closed = self._is_finished = False
+        self._rounds = 0
+        self._wanted = 0  # the largest batch that a learner has waited for
+        self._described: tuple[Any, ...] = (None,) * 4
+        self._description = b""
+        if self._buffer is not None:
+            with self._lock:
+                self._start = self._buffer.added, self._buffer.sampler.drawn
+                self._buffer.layout  # noqa: B018  # A closed buffer raises here.
+                self._describe()
+
+    def start(self, open_spool: Callable[[str], Spool] | None) -> None:
+        """Begin to store. `open_spool` finds a client's spool by name, unless clients send them."""
+        self._open_spool = open_spool
+        threading.Thread(target=self._keep_storing, name="pertools server", daemon=True).start()
 
     def answer(self, request: bytes) -> bytes:
         """The pickled result of a request, or its error. Any thread may call this."""
         try:
             name, arguments, keywords = pickle.loads(request)
             self._check_open()
-            method = getattr(self._buffer if name in _BUFFER_CALLS else self, name)
+            method = getattr(self._source if name in _SOURCE_CALLS else self, name)
             return self._encode((method(*arguments, **keywords), None))
         except Exception as error:
             return pickle.dumps((None, pickled_error(error)))
 
     def close(self) -> None:
-        """Store nothing from now on, and wake whoever waits."""
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
+        """Store every call that has returned to its client, and nothing from then on."""
+        with self._lock:
+            self._is_closed = True
+            self._asked.notify()
+            self._changed.wait_for(lambda: self._is_finished)
 
     def _check_open(self) -> None:
-        if self._closed:
+        if self._is_closed:
             raise ConnectionError("the buffer's server is closed")
 
     def read(self, name: str) -> object:
-        """One of the buffer's properties."""
-        return getattr(self._buffer, name)
+        """One of the source's properties."""
+        return getattr(self._source, name)
 
-    def scheme(self) -> Scheme:
-        """The buffer's scheme."""
-        return self._buffer.scheme
+    def has_objects(self) -> bool:
+        """Whether a tensor may be stored as the object that it is."""
+        return any(buffer.object_fields for buffer, _ in _needs(self._source, 1))
 
-    def describe(self) -> bytes:
-        """What a client needs in order to check and pack items."""
+    def raise_refusal(self) -> None:
+        """Raise the first refusal that no client has collected, with notes on the others."""
+        refusals = Refusals()
+        with self._lock:
+            for inbox in self._inboxes.values():
+                if inbox.for_server.count:
+                    refusals.take_over(inbox.for_server)
+        refusals.raise_first("its clients")
+
+    def _describe(self) -> None:
+        """Renew what clients need in order to check and pack items, if the buffer has changed."""
         buffer = self._buffer
-        with buffer.lock:
-            if (layout := buffer.layout) is not self._described[0]:
-                data = layout and (layout.structure, [field.to_data() for field in layout.fields])
-                told = data, buffer.object_fields, buffer.end_flags, buffer.links_steps
-                self._described = layout, self._encode(told)
-            return self._described[1]
+        layout = contents_of(buffer).store.layout
+        now = layout, buffer.end_flags, buffer.links_steps, buffer.scheme
+        if any(map(operator.is_not, now, self._described)):
+            data = layout and (layout.structure, [field.to_data() for field in layout.fields])
+            told = data, buffer.object_fields, *now[1:3], id(buffer.scheme)
+            self._description = self._encode(told)
+            self._described = now
+            for inbox in self._inboxes.values():
+                inbox.notify()
 
     # The ratio of draws to adds
 
-    def may_draw(self, n: int, timeout: float) -> bool:
-        """Wait until a batch of n may be drawn. False if the time ran out."""
-        n, buffer = whole_number("the batch size", n, 1), self._buffer
-        if self._needed_for(n) > buffer.capacity:
-            raise ValueError(f"a buffer of {buffer.capacity:,} never has {n:,} distinct items")
-        with self._changed:
+    def may_draw(self, n: int, timeout: float, raises: bool) -> bool:
+        """Whether a batch of n may be drawn within the time. A server's wait `raises` refusals."""
+        n = whole_number("the batch size", n, 1)
+        for buffer, needed in _needs(self._source, n):
+            if needed > buffer.capacity:
+                raise ValueError(
+                    f"a buffer of {buffer.capacity:,} never has {needed:,} distinct items"
+                )
+
+        def is_ready() -> bool:
+            self._catch_up()
+            if raises:
+                self.raise_refusal()
+            return self._is_ready(n)
+
+        with self._lock:
             self._wanted = max(self._wanted, n)
             if self._terms.samples_per_add is not None and self._may_add():
                 self._changed.notify_all()
-            return self._wait_for(lambda: self._is_ready(n), time.monotonic() + timeout)
-
-    def _needed_for(self, n: int) -> int:
-        distinct = self._buffer.scheme.draw == "without_replacement"
-        return max(self._buffer.sampler.min_size, n if distinct else 1)
+            return self._wait_for(is_ready, timeout)
 
     def _draws_owed(self, ratio: float) -> float:
-        sampler, (added, drawn) = self._buffer.sampler, self._start
-        return ratio * (sampler.added - added) - (sampler.drawn - drawn)
+        added, drawn = self._start
+        return ratio * (self._buffer.added - added) - (self._buffer.sampler.drawn - drawn)
 
     def _is_ready(self, n: int) -> bool:
         ratio = self._terms.samples_per_add
-        enough = self._buffer.sampler.drawable >= self._needed_for(n)
+        enough = all(part.sampler.drawable >= needed for part, needed in _needs(self._source, n))
         return enough and (ratio is None or self._draws_owed(ratio) >= n)
 
     def _may_add(self) -> bool:
-        """Adds are held only while the largest batch may be drawn, so one side can always go on."""
+        """Adds are held only while the learner has begun and may draw, so one side can go on."""
         ratio = self._terms.samples_per_add
-        if ratio is None or not self._is_ready(self._wanted):
+        if ratio is None or not (self._wanted or self._buffer.sampler.drawn > self._start[1]):
             return True
-        return self._draws_owed(ratio) < ratio * self._terms.gather
+        is_behind = self._draws_owed(ratio) >= ratio * self._terms.gather
+        return not (is_behind and self._is_ready(self._wanted or 1))
 
-    def _wait_for(self, condition: Callable[[], bool], deadline: float) -> bool:
-        """The learner's own calls on the buffer wake nobody, so this also looks now and then."""
-        pause = _FIRST_LOOK
+    def _wait_for(self, condition: Callable[[], bool], timeout: float) -> bool:
+        """The learner's own calls on the buffer wake nobody, so this also polls."""
+        deadline, pause = time.monotonic() + timeout, _FIRST_POLL
         while True:
             self._check_open()
             if condition():
@@ -125,66 +166,103 @@ class Service:
             if (left := deadline - time.monotonic()) <= 0:
                 return False
             self._changed.wait(min(pause, left))
-            pause = min(2 * pause, _LONGEST_LOOK)
+            pause = min(2 * pause, _LONGEST_POLL)
 
     # Storing
 
-    def store(self, parcels: list[bytes], links: Links) -> Receipt:
-        """Store parcels in order, until `samples_per_add` has held one back for a turn."""
-        refusals: list[bytes] = []  # An exception's frames would keep the buffer from being freed.
-        done, deadline = 0, time.monotonic() + TURN
-        with self._changed:
-            while done < len(parcels) and self._wait_for(self._may_add, deadline):
-                try:
-                    self._take(pickle.loads(parcels[done]), links, refusals)
-                except Exception as error:  # It cannot be unpickled here.
-                    refusals.append(pickled_error(error))
-                    links = {}
-                done += 1
+    def store(self, name: str, wish: Wish, sent: tuple[int, bytes] | None) -> Receipt:
+        """Store the calls of the client with this name: those `sent`, or else its spool's."""
+        with self._lock:
+            self._check_open()
+            inbox = self._inboxes.get(name) or self._admit(name)
+            inbox.receive(sent)
+            while wish.at_once and inbox.waiting:
+                inbox.store_next()
+
+            def is_done() -> bool:
+                if inbox.waiting:
+                    self._store_waiting()
+                return not inbox.waiting and (not wish.needs_room or self._may_add())
+
+            has_ended = self._wait_for(is_done, wish.wait)
+            self._describe()
+            refusals = Refusals()
+            if wish.collects:
+                refusals.take_over(inbox.for_client)
+                inbox.for_server = Refusals()
+            return Receipt(
+                inbox.received, has_ended, inbox.refused_last, refusals, inbox.notices,
+                self._description,
+            )  # fmt: skip
+
+    def _admit(self, name: str) -> Inbox:
+        """A new client's inbox. This is also when those of clients that have ended are let go."""
+        if self._buffer is None:
+            raise TypeError(
+                f"a {type(self._source).__name__} is only drawn from: serve the buffer that actors "
+                "add to as well, and give them that server's clients"
+            )
+        for other, inbox in list(self._inboxes.items()):
+            if inbox.spool is not None and inbox.spool.claim():
+                inbox.receive()
+                inbox.spool = None
+            if self._open_spool and not (inbox.spool or inbox.waiting or inbox.for_server.count):
+                del self._inboxes[other]
+        spool = self._open_spool(name) if self._open_spool else None
+        self._inboxes[name] = Inbox(self._buffer, spool)
+        return self._inboxes[name]
+
+    def _store_waiting(self) -> None:
+        """Clients take turns, while `samples_per_add` allows."""
+        turns = deque(name for name, inbox in self._inboxes.items() if inbox.waiting)
+        while turns and (self._is_closed or self._may_add()):
+            name = turns.popleft()
+            self._inboxes[name] = inbox = self._inboxes.pop(name)
+            inbox.store_next()
+            self._changed.notify_all()
+            if inbox.waiting:
+                turns.append(name)
+
+    def _catch_up(self) -> None:
+        """Have the thread that stores make a round, if that would store anything."""
+        if any(inbox.has_calls for inbox in self._inboxes.values()) and self._may_add():
+            rounds = self._rounds
+            self._asked.notify()
+            self._changed.wait_for(lambda: self._rounds > rounds or self._is_finished)
+
+    def _keep_storing(self) -> None:
+        with self._lock:
+            try:
+                while not self._is_closed:
+                    self._make_round()
+                    self._asked.wait(max(self._terms.delay, _FIRST_POLL))
+            finally:
+                self._is_closed = self._is_finished = True
                 self._changed.notify_all()
-            return Receipt(done, refusals[:REFUSALS_TOLD], len(refusals), links, self.describe())
+                for inbox in self._inboxes.values():
+                    if inbox.spool is not None:
+                        inbox.spool.counters[NOTICES] = CLOSED
+                self._make_round()
+                for inbox in self._inboxes.values():
+                    inbox.spool = None
+                self._open_spool = None  # It refers to the listener, which refers to this.
 
-    def _take(self, parcel: Parcel, links: Links, refusals: list[bytes]) -> None:
-        """Store one parcel. The step after a refused one follows none, since there is a gap."""
-        buffer, (kind, items, as_leaves, errors, options, steps, stops) = self._buffer, parcel
-        added, contents = buffer.sampler.added, contents_of(buffer)
-        name, count, told = steps or (None, 1, None)
-        streams = links.setdefault(name, new_streams(count))
-        try:
-            if as_leaves:
-                layout: Any = buffer.layout
-                items = layout.structure.unflatten(map(_with_usual_dtype, items))
-            if kind == "steps":
-                contents.write_steps(streams, told._replace(items=items, errors=errors))
-            elif kind == "end":
-                contents.core.edit(END, streams["last"].copy())
-            else:
-                given = dict(options)
-                items, n = (
-                    (items, None) if kind == "add" else contents.columns(items, given.pop("rows"))
-                )
-                contents.add(items, n, errors, Options(**given, streams=streams))
-        except Exception as error:
-            if stops is not None and buffer.sampler.added == added:  # Find the calls at fault.
-                for first, stop in pairwise([0, *stops.tolist()]):
-                    own, own_errors, signals = _rows(
-                        (items, errors, options["signals"]), first, stop
-                    )
-                    one = Parcel("extend", own, False, own_errors, options | {"signals": signals})
-                    self._take(one, links, refusals)
-                return
-            refusals.append(pickled_error(error))
-            if steps is None:
-                contents.note_refusal(streams)
-            else:
-                contents.core.edit(END, streams["last"].copy())
+    def _make_round(self) -> None:
+        for inbox in self._inboxes.values():
+            inbox.receive()
+        self._store_waiting()
+        if self._inboxes:
+            self._describe()
+        self._rounds += 1
+        self._changed.notify_all()
 
 
-def _with_usual_dtype(leaf: Any) -> Any:
-    """An unpickled dtype is a copy of NumPy's own object, which is what the kernels look for."""
-    is_numbers = type(leaf) is np.ndarray and leaf.dtype.kind in "fiubc"
-    return leaf.view(leaf.dtype.str) if is_numbers else leaf
-
-
-def _rows(columns: Any, first: int, stop: int) -> Any:
-    return map_leaves(lambda column: None if column is None else column[first:stop], columns)
+def _needs(source: Any, n: int) -> list[tuple[ReplayBuffer, int]]:
+    """Each buffer that a batch of n draws from, and how many drawable items it must have."""
+    if isinstance(source, LaBER):
+        return _needs(source.buffer, n * source.multiple)
+    if isinstance(source, Mix):
+        rows = {name: math.ceil(n * share) for name, share in source.shares.items() if share}
+        return [need for name in rows for need in _needs(source.buffers[name], rows[name])]
+    is_distinct = source.scheme.draw == "without_replacement"
+    return [(source, max(source.sampler.min_size, n if is_distinct else 1))]

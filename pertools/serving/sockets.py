@@ -9,6 +9,7 @@ import secrets
 import shutil
 import socket
 import struct
+import sys
 import tempfile
 import threading
 import time
@@ -19,10 +20,12 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from typing import Any
 
 from pertools.serving.messages import pickled
+from pertools.serving.spool import Spool
 from pertools.support import processes
 
 _LONGEST_FOLDER = 64  # A socket's whole path has about 100 bytes at most.
 _LARGEST_READ = 2**24
+_GONE = "the buffer's server is closed, its process has died, or it is on another machine"
 
 
 class SocketRoute:
@@ -69,13 +72,29 @@ class SocketRoute:
             if isinstance(error, BlockingIOError):
                 raise TimeoutError(f"the server has not answered within {timeout:g} s") from None
             if isinstance(error, OSError | EOFError | AuthenticationError):
-                raise ConnectionError(
-                    "the buffer's server is closed, its process has died, or it is on another "
-                    f"machine ({error!r})"
-                ) from error
+                raise ConnectionError(f"{_GONE} ({error!r})") from error
             raise
         self._idle.append((line, connection))
         return answer
+
+    def new_spool(self, name: str) -> Spool:
+        """A file beside the socket. Its lock tells the server that the client is still there."""
+        path = os.path.join(os.path.dirname(self._path), name)
+        try:
+            spool = Spool(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600))
+        except FileNotFoundError:
+            raise ConnectionError(_GONE) from None
+        spool.claim()
+        return spool
+
+    def check(self) -> None:
+        """An idle connection has something to read only if the server has hung up."""
+        with suppress(IndexError):
+            ends = self._idle.pop()
+            is_gone = ends[1].poll()
+            self._idle.append(ends)
+            if is_gone:
+                raise ConnectionError(_GONE)
 
     def close(self) -> None:
         """Hang up the connections that no call is using."""
@@ -119,6 +138,13 @@ class SocketListener:
         self._socket.setblocking(False)
         self._thread = threading.Thread(target=self._accept, name="pertools server", daemon=True)
         self._thread.start()
+
+    def open_spool(self, name: str) -> Spool:
+        """The spool that a client has made. It loses its name, so a crash leaves no items here."""
+        path = os.path.join(self._folder, name)
+        spool = Spool(os.open(path, os.O_RDWR))
+        os.unlink(path)
+        return spool
 
     def route(self) -> SocketRoute:
         """A new way here."""
@@ -184,9 +210,10 @@ def _ends(line: socket.socket) -> tuple[socket.socket, Connection]:
     """One socket twice: for its settings, and for messages."""
     line.setblocking(True)
     # Each read ends in a wait for the learner's GIL, so let it get all that it asks for.
-    for option in (socket.SO_SNDBUF, socket.SO_RCVLOWAT):
-        with suppress(OSError):  # Some systems refuse a size that others only cap.
-            line.setsockopt(socket.SOL_SOCKET, option, _LARGEST_READ)
+    with suppress(OSError):  # Some systems refuse a size that others only cap.
+        line.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LARGEST_READ)
+        if sys.platform == "linux":  # On macOS the reader would wait for more than can be sent.
+            line.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _LARGEST_READ)
     return line, Connection(os.dup(line.fileno()))
 
 

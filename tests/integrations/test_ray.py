@@ -51,7 +51,7 @@ def an_actor_is_killed_and_then_the_buffer(ray, serve, folder):
             for first in range(first, 3000, 64):  # noqa: B020
                 self.client.extend(own_steps(actor, first, 64))
 
-    buffer = pt.ReplayBuffer(5000, episodes=pt.Episodes(), seed=0)
+    buffer = pt.ReplayBuffer(5000, episodes=pt.Episodes(), end_flags={}, seed=0)
     with serve(buffer, samples_per_add=1, timeout=LONG, actor_options=ON_FIRST) as server:
         learner, doomed = server.client(), ray.remote(**ON_SECOND)(Actor).remote()
         pid, node = ray.get(doomed.add.remote(server.client(), 1, 100), timeout=LONG)
@@ -82,7 +82,9 @@ def an_actor_is_killed_and_then_the_buffer(ray, serve, folder):
         with pytest.raises(ConnectionError, match="dead"):
             while time.monotonic() < deadline:  # The kill takes a moment.
                 len(learner)
-        learner.extend(steps(2, 50, 1))
+        with pytest.raises(ConnectionError):
+            learner.extend(steps(2, 50, 1))
+            learner.flush()
         for call in (learner.flush, lambda: server.wait(1), lambda: server.save(folder / "after")):
             with pytest.raises(ConnectionError):
                 call()
@@ -111,12 +113,48 @@ def a_function_builds_the_buffer_and_bad_input_is_refused(ray, serve, folder):
         assert stored.at(slice(None))["reward"].tolist() == [1.5, 1.5, 1]
 
 
+def a_refusal_that_no_client_has_raised_is_the_servers(serve):
+    with serve(pt.ReplayBuffer(9, storage=pt.Finite())) as server:
+        client = server.client()
+        client.add({"x": 1.0})
+        for raiser in (lambda: server.wait(2, LONG), server.close):
+            client.add({"x": np.nan})  # The first is sent by the client's own thread.
+            if raiser == server.close:
+                assert len(client) == 1
+            with pytest.raises(ValueError, match="must be finite"):
+                raiser()
+            if raiser != server.close:
+                with pytest.raises(ValueError, match="must be finite"):
+                    client.flush()
+
+
 def the_manuals_example_runs(ray, folder, monkeypatch):
     page = (Path(pt.__file__).parents[1] / "docs/scaling.md").read_text(encoding="utf-8")
     (code,) = re.findall(r"actors_on_ray.py -->\n```python\n(.*?)```", page, re.S)
     monkeypatch.setattr(ray, "init", lambda: None)  # It is connected already.
     monkeypatch.chdir(folder)
-    exec(code, {"__name__": "__main__"})
+    exec(code, names := {"__name__": "__main__"})
+
+    class Dying:
+        """A client whose worker dies once its items are safe."""
+
+        def __init__(self, client):
+            self.client = client
+
+        def __enter__(self):
+            return self
+
+        def extend(self, items):
+            self.client.extend(items)
+
+        def __exit__(self, *exception):
+            self.client.flush()
+            os._exit(1)
+
+    with names["serve"](pt.ReplayBuffer(999)) as server:
+        with pytest.raises(ray.exceptions.WorkerCrashedError):
+            ray.get(names["actor"].remote(Dying(server.client()), 0), timeout=LONG)
+        assert len(server.client()) == 100
 
 
 def test_on_two_nodes(tmp_path, monkeypatch):
@@ -126,6 +164,7 @@ def test_on_two_nodes(tmp_path, monkeypatch):
 
         an_actor_is_killed_and_then_the_buffer(ray, serve, tmp_path)
         a_function_builds_the_buffer_and_bad_input_is_refused(ray, serve, tmp_path)
+        a_refusal_that_no_client_has_raised_is_the_servers(serve)
         the_manuals_example_runs(ray, tmp_path, monkeypatch)
     with pytest.raises(ConnectionError, match=r"ray\.init"):
         serve(pt.ReplayBuffer(9))

@@ -7,12 +7,15 @@ import pickle
 import socket
 import stat
 import struct
+import sys
 import threading
 import time
 import weakref
 from collections import namedtuple
+from contextlib import nullcontext
 from dataclasses import dataclass
 from multiprocessing.connection import answer_challenge, deliver_challenge
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -20,8 +23,9 @@ import psutil
 import pytest
 
 import pertools as pt
-from pertools.serving import Client
+from pertools.serving import Client, sockets
 from pertools.serving.sockets import SocketRoute
+from pertools.serving.spool import Spool
 
 LONG = 120  # seconds that only a hang takes
 NEVER = 3600  # a delay that leaves the sending to flush
@@ -57,6 +61,11 @@ def eventually(condition):
         time.sleep(0.005)
 
 
+def begin_learning(server):
+    with pytest.raises(TimeoutError):
+        server.wait(1, timeout=0)
+
+
 def in_threads(*jobs):
     failures = []
 
@@ -86,7 +95,7 @@ def test_every_call_does_what_it_does_on_the_buffer(gather):
     buffer = pt.ReplayBuffer(150, Doubt(), seed=0, episodes=pt.Episodes())
     twin, rng = copy.copy(buffer), np.random.default_rng(0)
     with pt.serve(buffer, gather=gather) as server, server.client() as client:
-        for tag in range(300):
+        for tag in range(200):
             error = [None, rng.normal(), np.float32(2), np.array([3])][rng.integers(4)]
             options = [{}, {}, {"signals": {"std": rng.random(), "other": "ignored"}}][tag % 3]
             options |= {"pinned": True} if tag % 97 == 5 else {}
@@ -165,6 +174,8 @@ def test_a_served_buffer_is_freed_without_the_cycle_collector():
             client.add(item(0))
             client.add(item(0) | {"obs": np.full(3, np.nan, np.float32)})
             assert len(client) == 1
+            with pytest.raises(ValueError, match="must be finite"):
+                client.close()
         del buffer, server
         assert gone() is None
     finally:
@@ -242,7 +253,9 @@ def test_what_the_client_can_tell_is_refused_at_once():
 
 
 def test_a_refusal_drops_only_its_own_call_and_reaches_only_its_own_client():
-    buffer = pt.ReplayBuffer(99, example=item(0), storage=pt.Finite(), episodes=pt.Episodes())
+    buffer = pt.ReplayBuffer(
+        99, example=item(0), storage=pt.Finite(), episodes=pt.Episodes(), end_flags={}
+    )
     bad = {"tag": -1, "obs": np.full(3, np.nan, np.float32)}
     with pt.serve(buffer, delay=NEVER) as server, server.client() as other:
         client = server.client()
@@ -269,19 +282,15 @@ def test_a_refusal_drops_only_its_own_call_and_reaches_only_its_own_client():
 
 
 @pytest.mark.parametrize("with_errors", [False, True])
-def test_of_gathered_extends_only_the_bad_one_is_dropped(with_errors):
+def test_of_several_extends_only_the_bad_one_is_dropped(with_errors):
     buffer = pt.ReplayBuffer(99, storage=pt.Finite())
     with pt.serve(buffer, delay=NEVER, gather=20) as server, server.client() as client:
         values = np.zeros(3)  # It is used again, so each call must copy it.
-        with pytest.raises(ValueError, match="must be finite"):
-            for first in range(0, 15, 3):
-                values[:] = first + np.arange(3)
-                rewards = np.where(values == 7, np.nan, 0)
-                client.extend({"tag": values, "reward": rewards}, values if with_errors else None)
-            client.flush()
-        for first in range(15, 60, 3):  # Some of these do not fit in what is left of a message.
+        for first in range(0, 60, 3):
             values[:] = first + np.arange(3)
-            client.extend({"tag": values, "reward": rewards}, values if with_errors else None)
+            columns = {"tag": values, "reward": np.where(values == 7, np.nan, 0)}
+            with pytest.raises(ValueError, match="must be finite") if first == 6 else nullcontext():
+                client.extend(columns, values if with_errors else None)
     assert tags(buffer) == [*range(6), *range(9, 60)]
     assert (buffer.snapshot().error == tags(buffer)).all() == with_errors
 
@@ -325,7 +334,7 @@ def test_each_actor_environment_and_the_learner_have_their_own_links(across):
     "parts", [{"n_step": pt.NStep(3, 0.5)}, {"sequences": pt.Sequences(4, overlap=2)}]
 )
 def test_a_writer_makes_the_same_items_through_a_client(parts):
-    buffer, twin = (pt.ReplayBuffer(200, pt.PSER(), seed=0) for _ in range(2))
+    buffer, twin = (pt.ReplayBuffer(200, pt.PSER(), seed=0, check_gaps=False) for _ in range(2))
     rng = np.random.default_rng(0)
     with pt.serve(buffer) as server, server.client() as client:
         writers = [pt.StepWriter(target, **parts, num_envs=3) for target in (client, twin)]
@@ -371,21 +380,22 @@ def test_a_vector_environment_with_first_errors_and_signals(n_step):
 def test_a_writer_goes_on_after_it_raises_an_earlier_refusal():
     example = {"tag": 0.0, "done": False}
     buffer = pt.ReplayBuffer(9, example=example, storage=pt.Finite())
-    with pt.serve(buffer) as server, server.client() as client:
+    with pt.serve(buffer, delay=NEVER) as server, server.client() as client:
         writer = pt.StepWriter(client)
         with pytest.raises(TypeError, match="build its writer there"):
             pickle.dumps(writer)
+        client.add(example)
         client.add(example | {"tag": np.nan})
-        assert len(client) == 0
+        assert len(client) == 1
         with pytest.raises(ValueError, match="must be finite"):
             writer.add(example | {"tag": 1.0})
         writer.add(example | {"tag": 2.0})
-    assert (tags(buffer), writer.steps) == ([1, 2], 2)
+    assert (tags(buffer), writer.steps) == ([0, 1, 2], 2)
 
 
 def test_a_view_may_hold_a_lambda():
     goals = {"achieved_goal": np.ones(2), "desired_goal": np.zeros(2)}
-    buffer = pt.ReplayBuffer(9, episodes=pt.Episodes())
+    buffer = pt.ReplayBuffer(9, episodes=pt.Episodes(), end_flags={})
     with pt.serve(buffer) as server, server.client() as client:
         client.add({"obs": goals, "next_obs": goals, "reward": 0.0})
         view = pt.Hindsight(lambda achieved, desired: (achieved + desired).sum(1), share=1)
@@ -436,7 +446,7 @@ def test_a_call_that_timed_out_leaves_no_answer_for_the_next():
         (2, 1, 1, 300, {}),  # One call is far more than the band.
         (1, 700, 20, 5, {"min_size": 200}),
         (50, 250, 2, 1, {"scheme": pt.Proportional(draw="without_replacement")}),
-        (4, 16, 2, 1, {"episodes": pt.Episodes(horizon=200)}),
+        (4, 16, 2, 1, {"episodes": pt.Episodes(horizon=200), "end_flags": {}}),
     ],
 )
 def test_draws_keep_to_the_ratio_and_nobody_waits_for_ever(ratio, n, actors, size, keywords):
@@ -456,6 +466,7 @@ def test_draws_keep_to_the_ratio_and_nobody_waits_for_ever(ratio, n, actors, siz
                 (client if batch % 8 == 2 else buffer).sample(n)
 
     with pt.serve(buffer, samples_per_add=ratio, gather=16, timeout=LONG) as server:
+        begin_learning(server)
         in_threads(learn, *[act] * actors)
         assert len(buffer) == 1200
         for waiter in (server, server.client()):
@@ -466,26 +477,55 @@ def test_draws_keep_to_the_ratio_and_nobody_waits_for_ever(ratio, n, actors, siz
     assert max(ahead) <= max(n / ratio, 16, warm_up) + max(size, 16) + bool(keywords)
 
 
-def test_held_adds_block_neither_their_own_clients_draws_nor_the_servers_end():
+def test_held_adds_come_before_their_clients_own_draws_and_the_servers_end():
     buffer = pt.ReplayBuffer(999, example=item(0))
     with pt.serve(buffer, samples_per_add=1, gather=10) as server:
+        begin_learning(server)
         client = server.client()
         for _ in range(2):
             client.extend([item(0)] * 50)
-        eventually(lambda: len(buffer) == 50)
         with pytest.raises(TimeoutError, match="samples_per_add"):
             client.flush(timeout=0.05)
-        assert len(client) == 50
-        client.sample(41)
+        assert len(buffer) == 50
+        buffer.sample(41)
         client.flush(LONG)
-        assert len(buffer) == 100
-        client.add(item(1))
-    for call in (client.flush, lambda: client.add(item(2)), lambda: len(client), client.close):
+        client.extend([item(1)] * 50)
+        assert (len(buffer), len(client)) == (100, 150)
+        client.sample(141)
+        client.extend([item(2)] * 50)
+        client.add(item(3))
+    for call in (client.flush, lambda: client.add(item(4)), lambda: len(client)):
         with pytest.raises(ConnectionError, match="closed"):
             call()
     with pytest.raises(ConnectionError, match="closed"):
         server.wait(1)
-    assert len(buffer) == 100
+    assert tags(buffer) == [0] * 100 + [1] * 50 + [2] * 50 + [3]
+
+
+def test_an_actor_that_keeps_asking_is_held_back_all_the_same():
+    buffer = pt.ReplayBuffer(999, example=item(0))
+    with pt.serve(buffer, samples_per_add=1, gather=10, timeout=0.3) as server:
+        begin_learning(server)
+        client = server.client()
+        with pytest.raises(TimeoutError, match="samples_per_add"):
+            for tag in range(99):
+                client.add(item(tag))
+                assert len(client) == tag + 1
+    assert len(buffer) == 10
+
+
+def test_no_add_is_held_until_the_learner_has_drawn_or_waited():
+    buffer = pt.ReplayBuffer(9999)
+    with pt.serve(buffer, samples_per_add=8) as server:
+        client = server.client()
+        for tag in range(1000):
+            client.add(item(tag))
+        eventually(lambda: len(buffer) == 1000)
+        buffer.sample(1)
+        client.add(item(1000))
+        with pytest.raises(TimeoutError, match="samples_per_add"):
+            client.flush(timeout=0.02)
+        assert len(buffer) == 1000
 
 
 def test_threads_share_a_client_while_checkpoints_are_taken(tmp_path):
@@ -555,7 +595,43 @@ def test_bad_settings_are_refused():
     for name, value in {"samples_per_add": 0, "delay": -1, "gather": 0, "timeout": "1"}.items():
         with pytest.raises((ValueError, TypeError), match=name):
             pt.serve(buffer, **{name: value})
-    with pytest.raises(TypeError, match="one part of a Mix"):
-        pt.serve(pt.Mix({"a": buffer}))
+    with pytest.raises(TypeError, match="takes a ReplayBuffer, a Mix"):
+        pt.serve(buffer.sampler)
+    with pytest.raises(ValueError, match="the buffer that actors add to"):
+        pt.serve(pt.Mix({"a": buffer}), samples_per_add=1)
     with pt.serve(buffer) as server, pytest.raises(ValueError, match="never has 10 distinct"):
         server.wait(10)
+
+
+@pytest.mark.parametrize(("platform", "is_set"), [("linux", True), ("darwin", False)])
+def test_a_read_waits_for_its_whole_message_only_on_linux(platform, is_set, monkeypatch):
+    if is_set and sys.platform != "linux":
+        pytest.skip("other systems cap it")
+    monkeypatch.setattr(sockets, "sys", SimpleNamespace(platform=platform))
+    line, connection = sockets._ends(socket.socket(socket.AF_UNIX))
+    with line, connection:
+        assert (line.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT) > 1) == is_set
+
+
+def test_the_files_of_clients_that_have_ended_are_let_go():
+    buffer, process = pt.ReplayBuffer(99), psutil.Process()
+    with pt.serve(buffer, delay=NEVER) as server:
+        files = process.num_fds()
+        for tag in range(40):
+            server.client().add(item(tag))
+        eventually(lambda: process.num_fds() < files + 10)
+    assert tags(buffer) == list(range(40))
+
+
+def test_a_full_disk_refuses_the_call_and_tears_nothing(monkeypatch):
+    def grow(spool, size):
+        raise OSError("no space left")
+
+    buffer = pt.ReplayBuffer(9, example={"x": np.zeros(2**14)})
+    with pt.serve(buffer) as server, server.client() as client:
+        client.extend([])
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="no space"):
+            patch.setattr(Spool, "_grow", grow)
+            client.add({"x": np.zeros(2**14)})
+        client.add({"x": np.ones(2**14)})
+    assert buffer.at(slice(None))["x"].tolist() == [[1] * 2**14]

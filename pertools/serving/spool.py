@@ -1,0 +1,89 @@
+"""The bytes of one client's calls, in a file that both sides map, so that they outlive it."""
+
+import mmap
+import os
+import platform
+import threading
+import weakref
+from contextlib import suppress
+
+# The counters at its start. Each has one writer, and a position never goes back.
+WRITTEN = 0  # the position behind the last whole call
+_START = 1  # the position of the first byte that it still holds
+NOTICES = 2  # how often the server has had news for the client, or CLOSED
+CLOSED = -1
+_HEADER, _FIRST_SIZE = 24, 2**16
+_REORDERS_STORES = platform.machine().lower() not in ("x86_64", "amd64")
+
+
+class Spool:
+    """A call counts once `WRITTEN` has moved, which is one store, so no kill tears a call.
+
+    Args:
+        fd: An open file, which it closes. With None it is in this process's memory.
+    """
+
+    def __init__(self, fd: int | None = None) -> None:
+        self._fd = fd
+        self.is_shared = fd is not None
+        self._memory: mmap.mmap | bytearray = bytearray()
+        if fd is not None:
+            weakref.finalize(self, os.close, fd).atexit = False  # The server's last read is then.
+        self._grow(_FIRST_SIZE)
+
+    def _grow(self, size: int) -> None:
+        if self._fd is None:
+            self._memory = bytearray(self._memory).ljust(size, b"\0")
+        else:
+            # Real zeros: on a full disk this raises, while writing to a mapped hole would crash.
+            with open(self._fd, "ab", closefd=False) as file:
+                file.write(bytes(max(size - file.tell(), 0)))
+            self._memory = mmap.mmap(self._fd, 0)
+        self.counters = memoryview(self._memory)[:_HEADER].cast("q")
+
+    def append(self, data: bytes) -> int:
+        """Add whole calls, and return how many bytes it holds."""
+        written = self.counters[WRITTEN]
+        first = _HEADER + written - self.counters[_START]
+        if (stop := first + len(data)) > len(self._memory):
+            self._grow(max(stop, 2 * len(self._memory)))
+        self._memory[first:stop] = data
+        if _REORDERS_STORES:
+            _fence()
+        self.counters[WRITTEN] = written + len(data)
+        return stop
+
+    def rewind(self) -> None:
+        """Use the room again, once the server has all that was written."""
+        self.counters[_START] = self.counters[WRITTEN]
+
+    def read(self, position: int) -> tuple[int, bytes]:
+        """The whole calls that it holds from this position on, and where they begin."""
+        written, start = self.counters[WRITTEN], self.counters[_START]
+        position = max(position, start)
+        if (count := written - position) <= 0:
+            return position, b""
+        if _REORDERS_STORES:
+            _fence()
+        first = _HEADER + position - start
+        if first + count > len(self._memory):
+            self._grow(0)  # The client has made the file longer.
+        return position, bytes(self._memory[first : first + count])
+
+    def claim(self) -> bool:
+        """Lock the file until this object or its process ends. False while another has it."""
+        import fcntl  # Windows lacks it, and has only spools in memory.
+
+        if self._fd is not None:
+            with suppress(BlockingIOError):
+                fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return True
+        return False
+
+
+def _fence() -> None:
+    """Python's only memory barrier: nothing moves across a release and a later acquire."""
+    lock = threading.Lock()
+    with lock:
+        pass
+    lock.acquire()
