@@ -51,13 +51,6 @@ class Writer:
             )
         if not isinstance(name, str | None):
             raise TypeError(f"name must be text, not {name!r}")
-        if not isinstance(shape.n_step, NStep | None) or not isinstance(
-            shape.sequences, Sequences | None
-        ):
-            raise TypeError(
-                "a writer takes n_step=NStep(n, gamma) and sequences=Sequences(length), not "
-                f"n_step={shape.n_step!r:.60} and sequences={shape.sequences!r:.60}"
-            )
         if "" in buffer.object_fields:
             raise ValueError(
                 "a writer makes items with fields, but Objects() stores each item whole: name the "
@@ -95,7 +88,8 @@ class Writer:
         return self._pending.progress.steps
 
     def __repr__(self) -> str:
-        parts = [repr(part) for part in self._pending.shape if part]
+        shape = self._pending.shape
+        parts = [repr(part) for part in (shape.n_step, shape.sequences) if part]
         return f"{type(self).__name__}({', '.join([*parts, f'num_envs={self.num_envs}'])})"
 
     def discard(self) -> None:
@@ -186,8 +180,8 @@ def _upgraded(
 ) -> tuple[Any, dict[str, Any]]:
     """The `NStep` and the pending steps of version 1, in the present form."""
     length = saved["length"]
-    new = {"first": length * 0, "is_open": length > saved["start"], "refused": length < 0}
-    new["gaps"] = length * 0
+    # It kept no step that was already stored, so the next one has none to be held against.
+    new = {"first": np.where(length > saved["start"], 0, length), "refused": None, "gaps": None}
     if "fields" in saved:
         structure = Structure.of(saved["fields"])
         leaves = dict(zip(structure.names(), structure.flatten(saved["fields"]), strict=True))

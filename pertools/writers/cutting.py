@@ -1,7 +1,7 @@
 """How episodes are cut into items: which are complete after a step, and what they hold."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -84,18 +84,27 @@ def sequence_errors(
     return eta * sizes.max(1, initial=0.0) + (1 - eta) * mean
 
 
-class Shape(NamedTuple):
-    """What a writer makes of steps. Without sequences, an item is a sequence of one step."""
+class Shape:
+    """What a writer makes of steps. Without sequences, an item is a sequence of one step.
 
-    n_step: NStep | None
-    sequences: Sequences | None
+    Attributes:
+        reshapes: Whether an item is anything other than its step.
+        span: The most steps that go into one item.
+    """
 
-    @property
-    def span(self) -> int:
-        """The most steps that go into one item."""
-        return (self.sequences.length if self.sequences else 1) + (
-            self.n_step.n - 1 if self.n_step else 0
-        )
+    def __init__(self, n_step: NStep | None, sequences: Sequences | None) -> None:
+        if not isinstance(n_step, NStep | None) or not isinstance(sequences, Sequences | None):
+            raise TypeError(
+                "a writer takes n_step=NStep(n, gamma) and sequences=Sequences(length), not "
+                f"n_step={n_step!r:.60} and sequences={sequences!r:.60}"
+            )
+        self.n_step = n_step
+        self.sequences = sequences
+        self.reshapes = bool(n_step or sequences)
+        length = sequences.length if sequences else 1
+        self.span = length + (n_step.n - 1 if n_step else 0)
+        self._overlap = sequences.overlap if sequences else 0
+        self._stride = length - self._overlap
 
     def due(self, first: Ids, start: Ids, count: Ids, ended: Flags | None) -> tuple[Ids, Ids, Ids]:
         """The complete items' environments and first steps, and where the next items start.
@@ -103,11 +112,12 @@ class Shape(NamedTuple):
         Steps are counted for each environment: its episode began at `first`, its next item starts
         at `start`, and it has had `count`.
         """
-        overlap = self.sequences.overlap if self.sequences else 0
-        stride = self.sequences.length - overlap if self.sequences else 1
+        overlap, stride = self._overlap, self._stride
         full = count - start == self.span
         if ended is None:
             (envs,) = full.nonzero()
+            if len(envs) == len(count):
+                return envs, start, start + stride
             return envs, start[envs], start + full * stride
         # An ended episode gives every item that holds a step which no earlier item held.
         unseen = np.maximum(count - start - overlap, (start == first) & (count > first))
@@ -122,37 +132,68 @@ class Cutter:
     Args:
         shape: What to make.
         markers: Those of the ring's steps.
+        not_markers: The fields that the buffer must not read as markers either.
+        finds_ends: Whether anything depends on where episodes end.
     """
 
-    def __init__(self, shape: Shape, markers: Markers) -> None:
+    def __init__(
+        self, shape: Shape, markers: Markers, not_markers: tuple[str, ...], finds_ends: bool
+    ) -> None:
         self.markers = markers
-        self._n_step, self._sequences = n_step, sequences = shape
+        self.not_markers = not_markers
+        self.finds_ends = finds_ends
+        self._n_step = n_step = shape.n_step
+        self._sequences = sequences = shape.sequences
         layout = markers.layout
         self._nest = as_dict("NStep", layout, ["discount"] if n_step else [])
         as_dict("Sequences", layout, ["mask"] if sequences else [])
         self._returns = n_step and Returns(markers, n_step.reward, n_step.from_last)
         first_only = sequences.first_only if sequences else ()
         self._first_only = leaves_under("Sequences", first_only, layout.names)
+        is_numbers = all(layout.fields[leaf].is_numeric for leaf in markers.leaves)
+        self._expected = markers.expectations() if is_numbers else None
 
-    def items(self, ring: StepRing, cells: Ids, count: Ids) -> tuple[dict[str, Any], Any]:
-        """The items that start in these cells, and their errors if every step of them has one."""
-        n_step, sequences, added = self._n_step, self._sequences, {}
-        links = ring.links_up_to(count) if n_step or sequences else None
+    def just_goes_on(self, ring: StepRing, cells: Ids) -> bool:
+        """Whether the bytes of these steps show at a glance that none ends or begins an episode."""
+        if self._expected is None:
+            return False
+        constants, pairs = self._expected
+        columns = ring.store.rows.columns
+        for leaf, value in constants.items():
+            if columns[leaf][cells].tobytes() != value.tobytes() * len(cells):
+                return False
+        for leaf, before in pairs:
+            if (
+                columns[leaf][cells].tobytes()
+                != columns[before][ring.predecessors[cells]].tobytes()
+            ):
+                return False
+        return True
+
+    def items(self, ring: StepRing, cells: Ids, count: Ids | None) -> tuple[dict[str, Any], Any]:
+        """The items that start in these cells, and their errors: NaN where a step lacks one.
+
+        Unless all items are whole, `count` says how many steps each environment has had.
+        """
+        n_step, sequences = self._n_step, self._sequences
+        added: dict[str, Any] = {}
+        links = ring.links(count) if n_step or sequences else None
         if sequences:
             cells, mask = windows_at(links, cells, 0, sequences.length)
         if n_step and self._returns:
             leaves, discount = self._returns.read(n_step, ring.store, links, cells.ravel())
-            leaves = [leaf.reshape(cells.shape + leaf.shape[1:]) for leaf in leaves]
+            if sequences:
+                leaves = [leaf.reshape(cells.shape + leaf.shape[1:]) for leaf in leaves]
             added["discount"] = discount.reshape(cells.shape)
         else:
             leaves = ring.store.take(cells)
         errors = ring.values["errors"][cells] if "errors" in ring.values else None
-        if errors is not None and np.isnan(errors[cells >= 0]).any():
-            errors = None
         if sequences:
             leaves = [
                 leaf[:, 0] if i in self._first_only else leaf for i, leaf in enumerate(leaves)
             ]
             added["mask"] = mask
-            errors = None if errors is None else sequence_errors(errors, mask, eta=sequences.eta)
+            if errors is not None:
+                mixed = sequence_errors(np.nan_to_num(errors), mask, eta=sequences.eta)
+                errors = np.where((np.isnan(errors) & mask).any(1), np.nan, mixed)
         return self._nest(leaves) | added, errors

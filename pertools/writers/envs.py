@@ -142,7 +142,7 @@ class EnvWriter(Writer):
                 self._check_alike(held["obs"], obs)
                 obs = _merged(held["obs"], obs, shown)
             held |= {"obs": obs, "over": held.get("over", False) & ~chosen}
-            return self._pending.advance(self.buffer, progress._replace(held=held), cut)
+            return self._pending.end_episodes(self.buffer, cut, held)
 
     def step(
         self,
@@ -181,10 +181,17 @@ class EnvWriter(Writer):
             given = action, next_obs, reward, terminated, truncated
             cut = None
             try:
-                if "refused" in (held := pending.progress.held) and not self._repeats(held, given):
-                    held = self._past_refusal(held, self._chosen(None) & False)
-                    progress = pending.progress._replace(held=held)
-                    cut = pending.advance(self.buffer, progress, self._chosen(None))
+                held = pending.progress.held
+                if "refused" in held and not (is_repeat := self._repeats(held, given)):
+                    everyone = self._chosen(None)
+                    held = self._past_refusal(held, ~everyone)
+                    cut = pending.end_episodes(self.buffer, everyone, held)
+                    if is_repeat is None:
+                        raise ValueError(
+                            "this step has the observation of the refused one, but another action, "
+                            "reward or flag, so it could be that step or the next. Both are left "
+                            "out: go on with the next step"
+                        )
                 ids = self._step(*given, info, errors, signals, extra)
             except Exception:
                 held = pending.progress.held | {"refused": self._snapshot(given)}
@@ -237,7 +244,7 @@ class EnvWriter(Writer):
         if ring is None:
             self._check_alike(held["obs"], step["next_obs"])
         try:
-            ring = pending.read(self.buffer, step)
+            read = pending.read(self.buffer, step)
         except (ValueError, TypeError):
             self._check_alike(held["obs"], step["next_obs"])  # the likeliest cause
             raise
@@ -245,9 +252,10 @@ class EnvWriter(Writer):
         resets = resets if active is None else resets & active
         if self.autoreset == "same_step" and np.count_nonzero(resets):
             step["next_obs"] = self._final(step["next_obs"], resets, info, rows)
-            ring, resets = pending.read(self.buffer, step), over
+            read = pending.read(self.buffer, step)
+            resets = over
         after["over"] = resets if rows is None else resets | (over & ~arrived)
-        return pending.write(self.buffer, ring, active, values, after)
+        return pending.write(self.buffer, read, active, values, after)
 
     # After a refused step
 
@@ -259,11 +267,17 @@ class EnvWriter(Writer):
                 copies[i] = self._copied(value, "obs" if i == 1 else "action" if i == 0 else "")
         return copies
 
-    def _repeats(self, held: dict[str, Any], given: tuple[Any, ...]) -> bool:
-        """Whether this is the refused step again: it agrees wherever that one was sound."""
-        pairs = list(zip(held["refused"], self._snapshot(given), strict=True))
-        agreements = [_agreement(*pair) for pair in pairs]
-        return False not in agreements and (agreements[1] is not None or self._is_misshapen(held))
+    def _repeats(self, held: dict[str, Any], given: tuple[Any, ...]) -> bool | None:
+        """Whether this is the refused step again, mended. None if that cannot be told."""
+        refused, envs = held["refused"], len(held["over"])
+        with suppress(ValueError, TypeError):  # No environment ends again before it is reset.
+            again = _ended(*refused[3:], envs) & _ended(*given[3:], envs) & ~held["over"]
+            if again.any() and self.autoreset != "same_step" and "envs" not in held:
+                return True
+        agreements = list(map(_agreement, refused, self._snapshot(given)))
+        if agreements[1] is None:
+            return False not in agreements and self._is_misshapen(held)
+        return None if agreements[1] and False in agreements else agreements[1]
 
     def _is_misshapen(self, held: dict[str, Any]) -> bool:
         try:

@@ -4,23 +4,26 @@ import copy
 import dataclasses
 import weakref
 from collections.abc import Mapping
+from itertools import pairwise
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pertools.buffer.protocols import Sink, Steps
 from pertools.episodes import Markers
-from pertools.episodes.markers import MAX_GAPS, Flags
+from pertools.episodes.markers import GAP_WINDOW, MAX_GAPS, Flags
 from pertools.sampling.arguments import Ids
 from pertools.sampling.episodes import new_streams
 from pertools.schemes.base import declared_signals
-from pertools.storage import Field, Structure
+from pertools.storage import Field, Structure, map_leaves
 from pertools.support.imports import import_path
 from pertools.writers.cutting import Cutter, Shape
 from pertools.writers.ring import StepRing, layout_of
 
 VERSION = 2
 SIGNAL = "signal "  # before a signal's name among a ring's values
+_FIRST_SIZE = 64  # A ring grows past this only for episodes that need it.
 
 
 class Progress(NamedTuple):
@@ -29,9 +32,8 @@ class Progress(NamedTuple):
     length: Ids  # its steps so far
     first: Ids  # the step at which its episode began
     start: Ids  # the step at which its next item starts
-    is_open: Flags  # whether the ring has a step that its next one would follow
-    refused: Flags  # whether a step was refused since that one
-    gaps: Ids  # a bit for each of its last 64 links
+    refused: Flags | None = None  # whether a step was refused since its last; None if nowhere
+    gaps: Ids | None = None  # the steps at which it had its last MAX_GAPS gaps; None before any
     steps: int = 0
     ring: StepRing | None = None  # made at the first step
     held: Any = None  # what an `EnvWriter` keeps from one call to the next
@@ -53,12 +55,15 @@ class Pending:
     """
 
     def __init__(self, kind: Any, name: str, shape: Shape, settings: dict[str, Any]) -> None:
-        self.kind, self.name, self.shape, self.settings = kind, name, shape, settings
+        self.kind = kind
+        self.name = name
+        self.shape = shape
+        self.settings = settings
         self.num_envs: int | None = settings["num_envs"]
         self.own_flags: tuple[str, ...] = kind.OWN_FLAGS
         self.streams = new_streams(self.num_envs or 1)
-        zeros, nowhere = np.zeros(len(self.streams), np.int64), np.zeros(len(self.streams), bool)
-        self.progress = Progress(zeros, zeros, zeros, nowhere, nowhere, zeros)
+        zeros = np.zeros(len(self.streams), np.int64)
+        self.progress = Progress(zeros, zeros, zeros)
         self.notes: dict[str, Any] = {"labels": {}, "tuples": {}, "distinct_signals": []}
         self.is_waiting = False
         self.owner: Any = lambda: None
@@ -72,156 +77,175 @@ class Pending:
         return writer
 
     def hand_to(self, writer: Any, buffer: Sink) -> None:
-        writer.buffer, writer._pending = buffer, self
+        writer.buffer = buffer
+        writer._pending = self
         self.owner = weakref.ref(writer)
 
     def discard(self) -> None:
         count = self.progress.length
-        self.progress = self.progress._replace(first=count, start=count, is_open=count < 0)
+        self.progress = self.progress._replace(first=count, start=count)
         self.streams = new_streams(len(count))
 
     # Taking steps
 
-    def read(self, buffer: Sink, step: Any) -> StepRing:
-        """Check a step and copy it into the ring, where it counts for nothing until `write`."""
+    def read(self, buffer: Sink, step: Any) -> tuple[StepRing, Ids]:
+        """Check a step and copy it into a ring's cells, where it counts for nothing yet."""
         progress = self.progress
         ring = progress.ring or self._ring_for(step, self.num_envs, buffer.object_fields)
-        ring.put(step, self.num_envs, ring.cells(progress.length))
-        return ring
+        if ring.size < self.shape.span and (progress.length - progress.start).max() == ring.size:
+            ring = ring.doubled(*self._needed_steps())
+        cells = ring.cells(progress.length)
+        return ring.put_step(step, self.num_envs, cells), cells
 
     def _ring_for(self, steps: Any, count: int | None, objects: frozenset[str]) -> StepRing:
         layout = layout_of(steps, count, objects, self.notes["labels"])
-        return StepRing(layout, len(self.streams), self.shape.span)
-
-    def _is_linked(self, buffer: Sink) -> bool:
-        return any(self.shape) or buffer.links_steps
+        pending = int((self.progress.length - self.progress.start).max())
+        size = min(self.shape.span, _FIRST_SIZE + pending)
+        return StepRing(layout, len(self.streams), max(size, 2))  # A step is held against the last.
 
     def _cutter_for(self, buffer: Sink, ring: StepRing) -> Cutter:
         layout, flags = ring.store.layout, buffer.end_flags
-        key = layout, flags, self._is_linked(buffer)
+        finds_ends = self.shape.reshapes or buffer.links_steps
+        key = layout, flags, finds_ends
         if self._cutter is None or self._cutter[0] != key:
+            own = self.own_flags or layout.names
+            not_markers = tuple(name for name in layout.names if name not in own)
             if self.own_flags:
-                flags = flags.ignoring(self._not_markers(ring))
-                flags = dataclasses.replace(flags, check_gaps=False)
+                flags = dataclasses.replace(flags.ignoring(not_markers), check_gaps=False)
             objects = [i for i, field in enumerate(layout.fields) if field.kind == "object"]
             cell = ring.cells(self.progress.length)[:1]
-            first = {i: ring.store.take(cell, (i,))[0][0] for i in objects}
-            markers = Markers(flags, layout, first)
-            if key[2]:
+            markers = Markers(
+                flags, layout, {i: ring.store.take(cell, (i,))[0][0] for i in objects}
+            )
+            if finds_ends:
                 markers.check()
-            self._cutter = key, Cutter(self.shape, markers)
+            self._cutter = key, Cutter(self.shape, markers, not_markers, finds_ends)
         return self._cutter[1]
-
-    def _not_markers(self, ring: StepRing) -> tuple[str, ...]:
-        names = ring.store.layout.names if self.own_flags else ()
-        return tuple(name for name in names if name not in self.own_flags)
 
     def write(
         self,
         buffer: Sink,
-        ring: StepRing,
+        read: tuple[StepRing, Ids],
         active: Flags | None,
         values: Mapping[str, Any],
         held: Any,
     ) -> Any:
         """Take the `active` environments' step that was read, and store what it completes."""
-        progress, cutter = self.progress, self._cutter_for(buffer, ring)
-        cells = ring.cells(progress.length)
-        ring.put_values(cells, values)
-        active = np.ones(len(cells), bool) if active is None else active
-        ended, starts, gaps = active & False, None, progress.gaps
-        if self._is_linked(buffer):
-            ended, starts, gaps = self._find_ends(cutter.markers, ring, cells, active)
-        if (self.shape.span > 1 or starts is not None) and self._trusted != (cutter, buffer.layout):
-            self._check_early(buffer, cutter, ring, active)
-        earlier = None if starts is None else self.advance(buffer, progress, starts)
-        ids = self.advance(
-            buffer,
-            self.progress._replace(
-                length=progress.length + active,
-                is_open=self.progress.is_open | active,
-                refused=progress.refused & ~active,
-                gaps=gaps,
-                steps=progress.steps + 1,
-                ring=ring,
-                held=held,
-            ),
-            ended,
-        )
+        ring, cells = read
+        progress = self.progress
+        cutter = self._cutter_for(buffer, ring)
+        if values or ring.values:
+            ring.put_values(cells, values)
+        ended = cut = None
+        gaps, refused = progress.gaps, progress.refused
+        if cutter.finds_ends and (refused is not None or not cutter.just_goes_on(ring, cells)):
+            ended, cut, gaps = self._find_ends(cutter.markers, ring, cells, active)
+        if (self.shape.span > 1 or cut is not None) and self._trusted != (cutter, buffer.layout):
+            self._check_early(buffer, cutter, ring, cells if active is None else cells[active])
+        earlier = None if cut is None else self._advance(buffer, progress, cutter, cut)
+        if refused is not None:
+            refused = None if active is None else _if_any(refused & ~active)
+        length = progress.length + (1 if active is None else active)
+        first, start = self.progress.first, self.progress.start
+        after = Progress(length, first, start, refused, gaps, progress.steps + 1, ring, held)
+        ids = self._advance(buffer, after, cutter, ended)
         return ids if earlier is None else np.concatenate([earlier, ids])
 
-    def _find_ends(
-        self, markers: Markers, ring: StepRing, cells: Ids, active: Flags
-    ) -> tuple[Flags, Flags | None, Ids]:
-        """Whose episodes end with this step, whose ended before it, if any, and the new `gaps`."""
-        progress, count = self.progress, len(cells)
-        leaves = tuple(markers.leaves)
-        step = dict(zip(leaves, ring.store.take(cells, leaves), strict=True))
-        is_open = progress.is_open & active
-        starts, gaps = markers.started(step, count), progress.gaps
-        if markers.leaves_before and np.count_nonzero(is_open):
-            taken = ring.store.take(ring.cells(progress.length - 1), markers.leaves_before)
-            before = dict(zip(markers.leaves_before, taken, strict=True))
-            starts = starts | markers.change_episode(before, step, count)
-            is_gap = markers.leave_gap(before, step, count) & is_open & ~starts
-        else:
-            is_gap = active & False
-        if markers.pairs:
-            is_counted = is_gap & ~progress.refused
-            gaps = np.where(active, gaps << 1 | is_counted, gaps)
-            if (
-                is_counted.any()
-                and np.bitwise_count(gaps.view(np.uint64))[is_counted].max() > MAX_GAPS
-            ):
-                markers.refuse_gaps()
-        starts = (starts | (is_gap if markers.pairs else progress.refused)) & active
-        starts &= progress.length > progress.first
-        return (
-            markers.ended(step, count) & active,
-            starts if np.count_nonzero(starts) else None,
-            gaps,
+    def note_refusal(self, active: Flags) -> None:
+        """These environments have lost a step, so their next one must show that it follows."""
+        refused = self.progress.refused
+        self.progress = self.progress._replace(
+            refused=active.copy() if refused is None else refused | active
         )
 
-    def _check_early(self, buffer: Sink, cutter: Cutter, ring: StepRing, active: Flags) -> None:
+    def _find_ends(
+        self, markers: Markers, ring: StepRing, cells: Ids, active: Flags | None
+    ) -> tuple[Flags | None, Flags | None, Ids | None]:
+        """Whose episodes end with this step, whose ended before it, and the new `gaps`."""
+        progress, count = self.progress, len(cells)
+        active = np.ones(count, bool) if active is None else active
+        refused = np.zeros(count, bool) if progress.refused is None else progress.refused
+        step = ring.leaves(cells, tuple(markers.leaves))
+        cut, gaps = markers.started(step, count), progress.gaps
+        is_open = active & (progress.length > progress.first)
+        if markers.leaves_before and np.count_nonzero(is_open):
+            before = ring.leaves(ring.predecessors[cells], markers.leaves_before)
+            cut = cut | (markers.change_episode(before, step, count) & is_open)
+            is_gap = markers.leave_gap(before, step, count) & is_open & ~cut
+            if np.count_nonzero(is_gap):
+                gaps = self._with_gaps(markers, is_gap & ~refused)
+                cut |= is_gap
+        if progress.refused is not None:
+            cut = cut | (refused & ~is_open if markers.pairs else refused)
+        return _if_any(markers.ended(step, count) & active), _if_any(cut & active), gaps
+
+    def _with_gaps(self, markers: Markers, is_new: Flags) -> Ids:
+        length, known = self.progress.length, self.progress.gaps
+        gaps = np.full((len(length), MAX_GAPS), -GAP_WINDOW) if known is None else known
+        if (is_new & (length - gaps[:, 0] < GAP_WINDOW)).any():
+            markers.refuse_gaps()
+        return np.where(is_new[:, None], np.column_stack([gaps[:, 1:], length]), gaps)
+
+    def _check_early(self, buffer: Sink, cutter: Cutter, ring: StepRing, cells: Ids) -> None:
         """Refuse now a step that the buffer would refuse later, and then again at every step."""
-        if active.any():
-            count, layout = self.progress.length, buffer.layout
-            items, _ = cutter.items(ring, ring.cells(count)[active], count + 1)
+        if len(cells):
+            layout = buffer.layout
+            items, _ = cutter.items(ring, cells, self.progress.length + 1)
             buffer.check(items)
             if layout and all(map(_holds_any, layout.fields, layout.structure.flatten(items))):
                 self._trusted = cutter, layout
 
-    def advance(self, buffer: Sink, progress: Progress, ended: Flags) -> Any:
+    def end_episodes(self, buffer: Sink, ended: Flags, held: Any = None) -> Any:
+        """Cut these environments' episodes, and return the ids of their last items."""
+        ring = self.progress.ring
+        has_steps = ring is not None and (self.progress.length > self.progress.start).any()
+        cutter = self._cutter_for(buffer, ring) if ring and has_steps else None
+        return self._advance(buffer, self.progress._replace(held=held), cutter, _if_any(ended))
+
+    def _advance(
+        self, buffer: Sink, progress: Progress, cutter: Cutter | None, ended: Flags | None
+    ) -> Any:
         """End these episodes, store the items that are due, and make `progress` the writer's."""
         self.check_eviction(buffer)
-        ring, count = progress.ring, progress.length
-        ends = ended if np.count_nonzero(ended) else None
-        envs, times, start = self.shape.due(progress.first, progress.start, count, ends)
-        after = progress._replace(start=start)
-        if ends is not None:
-            first = np.where(ends, count, progress.first)
-            after = after._replace(first=first, is_open=progress.is_open & ~ends)
-        steps = Steps(None, envs, ends)
-        if ring is not None and len(envs):
-            cells = ring.cells(times, envs)
-            items, errors = self._cutter_for(buffer, ring).items(ring, cells, count)
-            steps = Steps(
-                items, envs, ends, errors, *self._signals_and_pins(buffer, ring, cells),
-                self._not_markers(ring), any(self.shape),
-            )  # fmt: skip
+        ring, count, first = progress.ring, progress.length, progress.first
+        envs, times, start = self.shape.due(first, progress.start, count, ended)
+        first = first if ended is None else np.where(ended, count, first)
+        after = Progress(count, first, start, *progress[3:])
+        if cutter and ring and len(envs):
+            cells = ring.cells(times, None if times is progress.start else envs)
+            items, errors = cutter.items(ring, cells, None if ended is None else count)
+            signals, pinned = self._signals_and_pins(buffer, ring, cells)
+            about = cutter.not_markers, self.shape.reshapes
+            steps = Steps(items, envs, ended, errors, signals, pinned, *about)
+        else:
+            steps = Steps(None, envs, ended)
         added = buffer.added
         try:
-            ids = buffer.write_steps(self.name, self.streams, steps)
+            ids = self._store(buffer, steps)
             self.progress, self.is_waiting = after, False
         except BaseException:
-            if buffer.added != added:  # It came once the items were in.
+            if stored := buffer.added - added:  # It came once items were in.
                 self.progress, self.is_waiting = after, False
+                if stored < len(envs):
+                    self._store(buffer, _part(steps, stored, len(envs)))
             raise
         return ids
 
+    def _store(self, buffer: Sink, steps: Steps) -> Any:
+        """A buffer takes errors for all items of a call or for none, so a mixture goes in parts."""
+        if steps.errors is None or not np.count_nonzero(is_missing := np.isnan(steps.errors)):
+            return buffer.write_steps(self.name, self.streams, steps)
+        ids = []
+        for start, stop in pairwise([0, *np.diff(is_missing).nonzero()[0] + 1, len(is_missing)]):
+            part = _part(steps, start, stop)
+            part = part._replace(errors=None) if is_missing[start] else part
+            ids.append(buffer.write_steps(self.name, self.streams, part))
+        return None if ids[0] is None else np.concatenate(ids)
+
     def _signals_and_pins(self, buffer: Sink, ring: StepRing, cells: Ids) -> tuple[Any, Any]:
         """Those of the items whose first steps lie in these cells."""
-        signals, pinned = {}, np.full(len(cells), True) if self.settings.get("pinned") else None
+        signals = {}
+        pinned = np.full(len(cells), True) if self.settings["pinned"] else None
         for name, array in ring.values.items():
             if name == "pinned" and pinned is None:
                 pinned = array[cells] == 1
@@ -243,7 +267,7 @@ class Pending:
 
     def keywords(self) -> dict[str, Any]:
         """Those that build this writer again, apart from the buffer and the name."""
-        parts = self.shape._asdict()
+        parts = {"n_step": self.shape.n_step, "sequences": self.shape.sequences}
         return {
             key: part and dataclasses.asdict(part) for key, part in parts.items()
         } | self.settings
@@ -252,7 +276,8 @@ class Pending:
         saved = self.progress._asdict() | self.notes
         saved |= {"version": VERSION, "previous": self.streams["last"]}
         if (ring := saved.pop("ring")) is not None:
-            cells, layout = self._needed_cells(ring), ring.store.layout
+            cells = ring.cells(*self._needed_steps())
+            layout = ring.store.layout
             saved["fields"] = layout.structure.unflatten(iter(ring.store.take(cells)))
             saved["texts"] = [field.name for field in layout.fields if field.kind == "text"]
             saved["labels"] = saved["labels"] | {
@@ -262,12 +287,13 @@ class Pending:
         state = {"name": self.name, "settings": self.keywords(), "pending": copy.deepcopy(saved)}
         return {"class": import_path(self.kind), "state": state}
 
-    def _needed_cells(self, ring: StepRing) -> Ids:
-        """Those of the pending steps, and of the step that the next one would follow."""
-        progress = self.progress
-        oldest = np.minimum(progress.start, progress.length - progress.is_open)
-        envs, offsets = (np.arange(ring.size) < (progress.length - oldest)[:, None]).nonzero()
-        return ring.cells(oldest[envs] + offsets, envs)
+    def _needed_steps(self) -> tuple[Ids, Ids]:
+        """The times and environments of the pending steps, or of those that the next follow."""
+        length, first, start = self.progress[:3]
+        oldest = np.minimum(start, length - (length > first))
+        counts = length - oldest
+        envs, offsets = (np.arange(counts.max()) < counts[:, None]).nonzero()
+        return oldest[envs] + offsets, envs
 
     def resume(self, saved: dict[str, Any], objects: frozenset[str]) -> None:
         """Hold what `to_data` gave as "pending"."""
@@ -281,11 +307,23 @@ class Pending:
             boxed = {name for name, values in leaves.items() if values.dtype.hasobject}
             count = len(next(iter(leaves.values())))
             ring = self._ring_for(saved["fields"], count, frozenset(boxed - set(saved["texts"])))
-            cells = self._needed_cells(ring)
-            ring.put(saved["fields"], count, cells)
+            cells = ring.cells(*self._needed_steps())
+            ring = ring.put(saved["fields"], count, cells)
             ring.put_values(cells, saved["values"])
             self.progress = self.progress._replace(ring=ring)
         self.is_waiting = True
+
+
+def _part(steps: Steps, start: int, stop: int) -> Steps:
+    """Some of the items. Episodes end with the last part."""
+    names = "items", "envs", "errors", "signals", "pinned"
+    columns = {name: given for name in names if (given := getattr(steps, name)) is not None}
+    ended = steps.ended if stop == len(steps.envs) else None
+    return steps._replace(ended=ended, **map_leaves(itemgetter(slice(start, stop)), columns))
+
+
+def _if_any(flags: Flags) -> Flags | None:
+    return flags if np.count_nonzero(flags) else None
 
 
 def _holds_any(field: Field, leaf: Any) -> bool:

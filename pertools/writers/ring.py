@@ -1,5 +1,6 @@
 """The last few steps of each environment, in a small store with links."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pertools.kernels.bridge import put_rows
 from pertools.kernels.state import Link
 from pertools.sampling.arguments import Ids
 from pertools.storage import Layout, Objects, Store, Structure
 from pertools.storage.fields import has_leading_axis
+from pertools.storage.packed import PackedRows
 from pertools.support.checks import fits_in_memory
 
 Labels = dict[str, tuple[Any, ...]]  # of the fields that came as pandas rows
@@ -25,38 +28,65 @@ class StepRing:
     Args:
         layout: The steps' fields.
         envs: How many environments there are.
-        span: The most steps that go into one item.
+        size: The cells of each.
 
     Attributes:
         values: What came beside each step, by name, with NaN for nothing: its "errors", whether it
             is "pinned", and a "signal NAME" for each signal.
+        predecessors: For each cell, that of the step before.
     """
 
-    def __init__(self, layout: Layout, envs: int, span: int) -> None:
-        self.size = size = max(span, 2)  # A new step is held against the one before.
+    def __init__(self, layout: Layout, envs: int, size: int) -> None:
         what = f"holding {size:,} steps of {envs:,} environments"
         fits_in_memory(
             what, envs * size * layout.item_bytes, "use shorter sequences or a smaller n"
         )
+        self.size = size
         self.store = Store(envs * size, (), None)
         self.store.adopt(layout)
         self.values: dict[str, NDArray[np.float64]] = {}
-        self.origins = np.arange(envs) * size
-        self._successors = (self.origins[:, None] + np.arange(1, size + 1) % size + 1).ravel()
+        self._origins = np.arange(envs) * size
+        grid = np.arange(envs * size).reshape(envs, size)
+        self.predecessors = np.roll(grid, 1, axis=1).ravel()
+        self._next = np.roll(grid, -1, axis=1).ravel() + 1  # A link is a slot plus 1.
         self._links = np.zeros(envs * size, np.dtype(Link))
-        self._links["next"] = self._successors
-        self._newest = self.origins
+        self._links["next"] = self._next
+        self._cut: Ids | None = None
+        self._packed = PackedRows(envs, layout.structure, self.store.rows.fields)
 
-    def cells(self, times: Ids, envs: Ids | slice = slice(None)) -> Ids:
-        return self.origins[envs] + times % self.size
+    def cells(self, times: Ids, envs: Ids | None = None) -> Ids:
+        return (self._origins if envs is None else self._origins[envs]) + times % self.size
 
-    def put(self, steps: Any, count: int | None, cells: Ids) -> None:
-        """Check and copy `count` steps or, for None, one without a leading axis."""
-        store = self.store
+    def put_step(self, step: Any, num_envs: int | None, cells: Ids) -> "StepRing":
+        """`put` for one step of every environment, which mostly needs no converting."""
+        rows = self.store.plain
+        if rows is not None:
+            leaves = step if rows.read_in_place else rows.structure.flatten(step)
+            if len(cells) == 1:
+                if put_rows.run(rows.native, leaves, num_envs or -1, cells.item()) == 0:
+                    return self
+            elif put_rows.run(self._packed.native, leaves, num_envs, 0) == 0:
+                by_cell = rows.bytes.reshape(rows.capacity, rows.stride)
+                by_cell[cells] = self._packed.bytes.reshape(num_envs, rows.stride)
+                return self
+        return self.put(step, num_envs, cells)
+
+    def put(self, steps: Any, count: int | None, cells: Ids) -> "StepRing":
+        """Check and copy `count` steps or, for None, one without a leading axis.
+
+        Returns this ring or, if a field must widen, a copy: the steps may yet be refused.
+        """
+        store = copy.copy(self.store)
         leaves = dict(enumerate(store.layout.structure.flatten(steps)))
         store.encode(leaves, count)
         store.convert(leaves, count, store.capacity)
         store.replace(leaves, cells)
+        if store.layout is self.store.layout:
+            return self
+        wider = StepRing(store.layout, len(self._origins), self.size)
+        wider.store = store
+        wider.values = self.values
+        return wider
 
     def put_values(self, cells: Ids, given: Mapping[str, Any]) -> None:
         for name in given.keys() - self.values.keys():
@@ -64,12 +94,24 @@ class StepRing:
         for name, array in self.values.items():
             array[cells] = given.get(name, np.nan)
 
-    def links_up_to(self, count: Ids) -> NDArray[Any]:
-        """Links that end at each environment's latest step, when it has had `count`."""
-        following = self._links["next"]
-        following[self._newest] = self._successors[self._newest]
-        self._newest = self.cells(count - 1)
-        following[self._newest] = 0
+    def leaves(self, cells: Ids, places: tuple[int, ...]) -> dict[int, Any]:
+        return dict(zip(places, self.store.take(cells, places), strict=True))
+
+    def doubled(self, times: Ids, envs: Ids) -> "StepRing":
+        """A ring of twice the size, which holds these steps."""
+        ring = StepRing(self.store.layout, len(self._origins), 2 * self.size)
+        old, new = self.cells(times, envs), ring.cells(times, envs)
+        ring.store.replace(dict(enumerate(self.store.take(old))), new)
+        ring.put_values(new, {name: array[old] for name, array in self.values.items()})
+        return ring
+
+    def links(self, count: Ids | None) -> NDArray[Any]:
+        """Links that end once each environment has had `count` steps. With None they never do."""
+        if self._cut is not None:
+            self._links["next"][self._cut] = self._next[self._cut]
+        self._cut = None if count is None else self.cells(count - 1)
+        if self._cut is not None:
+            self._links["next"][self._cut] = 0
         return self._links
 
 

@@ -57,22 +57,18 @@ class StepWriter(Writer):
             pinned: With `True` the items that start at this step are pinned.
         """
         with self.buffer.lock:
-            pending, active = self._pending, None
+            pending = self._pending
+            active = None
             try:
                 active = None if mask is None else self._chosen(mask)
-                fields = step._asdict() if hasattr(step, "_asdict") else as_dict(step)
-                if fields is None:
-                    raise TypeError(
-                        f"a step is a dict or a NamedTuple, not a {type(step).__name__}"
-                    )
+                fields = step if type(step) is dict else _fields_of(step)
                 values = self._values(errors, signals, self.num_envs or 1)
                 if pinned is not False:
                     values["pinned"] = true_or_false("pinned", pinned)
-                ring = pending.read(self.buffer, fields)
-                return pending.write(self.buffer, ring, active, values, None)
+                read = pending.read(self.buffer, fields)
+                return pending.write(self.buffer, read, active, values, None)
             except Exception:
-                refused = pending.progress.refused | self._chosen(active)
-                pending.progress = pending.progress._replace(refused=refused)
+                pending.note_refusal(self._chosen(active))
                 raise
 
     def end_episode(self, mask: ArrayLike | None = None) -> Ids:
@@ -82,4 +78,11 @@ class StepWriter(Writer):
             mask: True for the environments whose episodes end; by default all.
         """
         with self.buffer.lock:
-            return self._pending.advance(self.buffer, self._pending.progress, self._chosen(mask))
+            return self._pending.end_episodes(self.buffer, self._chosen(mask))
+
+
+def _fields_of(step: Any) -> Any:
+    fields = step._asdict() if hasattr(step, "_asdict") else as_dict(step)
+    if fields is None:
+        raise TypeError(f"a step is a dict or a NamedTuple, not a {type(step).__name__}")
+    return fields

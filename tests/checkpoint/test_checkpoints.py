@@ -15,7 +15,6 @@ import pytest
 
 import pertools as pt
 from pertools.checkpoint import archive
-from pertools.writers.base import Writer
 from tests.buffer.support import (
     assert_same,
     assert_whole,
@@ -92,7 +91,7 @@ def test_a_named_tuple_whose_class_is_gone_keeps_its_fields(tmp_path):
 
 def feed(writer, start, stop):
     for t in range(start, stop):
-        obs = np.array([t, -t], np.float32)
+        obs = np.array([t, t - 99], np.float32)
         step = {"obs": obs, "reward": obs / 3, "next_obs": obs + 1, "note": [f"a{t}", f"b{t}"]}
         writer.add(step | {"terminated": [t % 9 == 8, False], "truncated": [False, t % 5 == 4]})
         if len(writer.buffer):
@@ -115,45 +114,28 @@ def test_pending_steps_and_the_recorder_come_along(clone, rebuilt):
     assert twin.recorder.batches().equals(buffer.recorder.batches())
 
 
-class Pairs(Writer):
-    """Adds two values at a time."""
+def pairs(buffer, name=None):
+    return pt.StepWriter(buffer, sequences=pt.Sequences(2), name=name)
 
-    def __init__(self, buffer, scale=1, name=None):
-        self.scale, self.held = scale, []
-        super().__init__(buffer, name)
 
-    def add(self, value):
-        self.held.append(value * self.scale)
-        if len(self.held) == 2:
-            self.buffer.add(self.held)
-            self.discard()
-
-    def settings(self):
-        return {"scale": self.scale}
-
-    def pending(self):
-        return list(self.held)
-
-    def resume(self, pending):
-        self.held = list(pending)
-
-    def discard(self):
-        self.held = []
+def add(writer, value):
+    writer.add({"value": value, "done": False})
 
 
 def test_writers_find_their_own_steps_by_name(clone):
     buffer = pt.ReplayBuffer(9)
-    Pairs(buffer).add(1), Pairs(buffer).add(2), Pairs(buffer, name="third").add(3)
+    add(pairs(buffer), 1), add(pairs(buffer), 2), add(pairs(buffer, "third"), 3)
     with pytest.raises(ValueError, match="already has a writer named 'third'"):
-        Pairs(buffer, name="third")
+        pairs(buffer, "third")
     twin = clone(buffer)
-    with pytest.raises(ValueError, match=r"saved with a Pairs of \{'scale': 1\}"):
-        Pairs(twin, scale=2)
-    twin.writers["Pairs"].add(10)  # Now in use, so the next new writer is the second.
-    Pairs(twin).add(20), Pairs(twin, name="third").add(30), Pairs(twin).add(40)
-    assert twin.at(slice(None)).tolist() == [[1, 10], [2, 20], [3, 30]]
+    with pytest.raises(ValueError, match=r"saved with a StepWriter of .*'length': 2"):
+        pt.StepWriter(twin, sequences=pt.Sequences(3))
+    add(twin.writers["StepWriter"], 10)  # Now in use, so the next new writer is the second.
+    add(pairs(twin), 20), add(pairs(twin, "third"), 30), add(pairs(twin), 40)
+    assert twin.at(slice(None))["value"].tolist() == [[1, 10], [2, 20], [3, 30]]
     twin.clear()
-    assert twin.writers["Pairs-3"].held == []
+    add(twin.writers["StepWriter-3"], 50), add(twin.writers["StepWriter-3"], 60)
+    assert twin.at(slice(None))["value"].tolist() == [[50, 60]]
 
 
 class Labelled(pt.ReplayBuffer):
@@ -163,13 +145,13 @@ class Labelled(pt.ReplayBuffer):
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_an_agent_is_copied_with_its_parts_still_joined(duplicate):
     buffer = Labelled(9, recorder=pt.Recorder())
-    buffer.label = writer = Pairs(buffer)
-    writer.add(1)
+    buffer.label = writer = pairs(buffer)
+    add(writer, 1)
     new_writer, new_buffer, new_recorder = duplicate((writer, buffer, buffer.recorder))
     assert (new_writer.buffer, new_buffer.recorder) == (new_buffer, new_recorder)
     assert type(new_buffer) is Labelled
-    assert new_buffer.label is new_buffer.writers["Pairs"] is new_writer
-    new_writer.add(2)
+    assert new_buffer.label is new_buffer.writers["StepWriter"] is new_writer
+    add(new_writer, 2)
     assert (len(new_buffer), len(buffer), len(copy.copy(buffer))) == (1, 0, 0)
 
 
@@ -263,8 +245,8 @@ def test_newer_foreign_and_inconsistent_files_are_named(saved, tmp_path):
     with pytest.raises(ValueError, match="damaged"):
         pt.ReplayBuffer.load(path, storage=pt.Disk(tmp_path / "folder"))
     assert not list((tmp_path / "folder").glob("pertools-*"))
-    edit(path, lambda m: m.update(version=2))
-    with pytest.raises(pt.CheckpointError, match=r"version 2.*upgrade pertools"):
+    edit(path, lambda m: m.update(version=99))
+    with pytest.raises(pt.CheckpointError, match=r"version 99.*upgrade pertools"):
         pt.ReplayBuffer.load(path)
     np.savez(tmp_path / "other.npz", a=1), (tmp_path / "other.pkl").write_bytes(pickle.dumps(1))
     for name in ("other.npz", "other.pkl"):

@@ -1,7 +1,9 @@
 """PrioritizedDQN against the real Stable-Baselines3."""
 
+import itertools
 import shutil
 import sys
+from collections import Counter
 from unittest import mock
 
 import numpy as np
@@ -13,7 +15,12 @@ sb3 = pytest.importorskip("stable_baselines3", reason="needs the sb3 extra")
 
 import gymnasium as gym  # noqa: E402
 import torch  # noqa: E402
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize, VecTransposeImage  # noqa: E402
+from stable_baselines3.common.vec_env import (  # noqa: E402
+    DummyVecEnv,
+    VecFrameStack,
+    VecNormalize,
+    VecTransposeImage,
+)
 
 from pertools.integrations.sb3 import PrioritizedDQN  # noqa: E402
 
@@ -208,6 +215,54 @@ def test_a_new_call_of_learn_joins_no_episodes():
     pushes = (items["next_obs"][:, 1] - items["obs"][:, 1]) / 0.195
     np.testing.assert_allclose((pushes - steps + 1) % 2, 1, atol=0.06)
     assert ((steps < 3) & ~items["terminated"]).sum() >= 2
+
+
+@pytest.mark.parametrize("n_steps", [1, 3])
+@pytest.mark.parametrize(
+    "wrap",
+    [VecNormalize, lambda envs: VecNormalize(VecFrameStack(envs, 3))],
+    ids=["normalized", "stacked"],
+)
+def test_wrappers_a_reset_and_a_loaded_buffer_leave_episodes_whole_and_apart(
+    wrap, n_steps, tmp_path
+):
+    class Clock(gym.Env):
+        """Observes the time, which no reset turns back, and rewards the episode's number."""
+
+        observation_space = gym.spaces.Box(0, 9999, (1,))
+        action_space = gym.spaces.Discrete(2)
+        time = episode = 0
+
+        def reset(self, seed=None, options=None):
+            self.episode = next(numbers)
+            return np.float32([self.time]), {}
+
+        def step(self, action):
+            self.time += 1
+            lengths[self.episode] += 1
+            return np.float32([self.time]), self.episode, self.time % 13 == 0, False, {}
+
+    def new_model():
+        settings = SMALL | {"n_steps": n_steps, "scheme": pt.PSER(), "learning_starts": 999}
+        return PrioritizedDQN("MlpPolicy", wrap(DummyVecEnv([Clock] * 2)), gamma=1, **settings)
+
+    numbers, lengths = itertools.count(1), Counter()
+    new_model().learn(60).learn(20).save_replay_buffer(tmp_path / "buffer")
+    model = new_model()
+    model.load_replay_buffer(tmp_path / "buffer", truncate_last_traj=False)
+    model.learn(40).replay_buffer.writer.end_episode()
+    rewards = model.buffer.at(slice(None))["reward"]
+    expected = [
+        episode * min(n_steps, left) for episode, n in lengths.items() for left in range(1, n + 1)
+    ]
+    assert sorted(rewards if n_steps == 1 else rewards[:, 0].sum(1)) == sorted(expected)
+    episodes = (rewards if n_steps == 1 else rewards[:, 0].max(1)).astype(int)
+    ids = model.buffer.ids()
+    for newest in ids[::5]:
+        model.buffer.sampler.set_priorities(ids, np.zeros(len(ids)))
+        model.buffer.update([newest], [1.0])
+        lifted = model.buffer.sampler.columns()["priority"] > 1e-3
+        assert set(episodes[lifted]) == {episodes[ids == newest][0]}
 
 
 def test_a_saved_model_and_buffer_go_on_as_the_original(tmp_path):

@@ -55,14 +55,25 @@ def random_steps(num_envs, count, seed=0, end_chance=0.08):
     rng = np.random.default_rng(seed)
     for t in range(count):
         obs = np.arange(num_envs) * 10_000 + t + 1
+        terminated, truncated = rng.random((2, num_envs)) < end_chance
         yield {
             "obs": obs,
             "hidden": rng.random((num_envs, 2), np.float32),
             "reward": rng.normal(size=num_envs),
-            "next_obs": -obs,
-            "terminated": rng.random(num_envs) < end_chance,
-            "truncated": rng.random(num_envs) < end_chance,
+            "next_obs": np.where(terminated | truncated, -obs, obs + 1),
+            "terminated": terminated,
+            "truncated": truncated,
         }
+
+
+def stored(buffer):
+    return buffer.get(buffer.ids())
+
+
+def flushed(writer):
+    """All items of a writer's buffer, once its running episodes are cut."""
+    writer.end_episode()
+    return stored(writer.buffer)
 
 
 class Episodes:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import pertools as pt
-from tests.writers.naive import assert_holds, items_of
+from tests.writers.naive import assert_holds, items_of, stored
 
 gym = pytest.importorskip("gymnasium", reason="needs the gym extra")
 spaces = gym.spaces
@@ -167,14 +167,14 @@ def pictures():
 @every_mode
 @every_cut
 def test_shared_frames_and_disk_give_the_same_items_after_the_wrap(mode, parts, tmp_path):
-    stored = []
+    results = []
     for storage in (None, [pt.Frames(), pt.Disk(tmp_path / "buffer")]):
         envs, buffer = vector(mode, pictures), pt.ReplayBuffer(20, storage=storage)
         writer = pt.EnvWriter(buffer, envs, **parts)
         play(start(envs, writer), writer, 70)
         assert buffer.sampler.added > 40
-        stored.append(buffer.get(buffer.ids()))
-    np.testing.assert_equal(*stored)
+        results.append(stored(buffer))
+    np.testing.assert_equal(*results)
 
 
 def test_further_keywords_become_fields():
@@ -217,7 +217,9 @@ def test_a_restored_run_goes_on_as_if_it_had_never_stopped(mode, parts, way, tmp
     else:
         restored = pickle.loads(pickle.dumps(writer)) if way == "pickle" else copy.deepcopy(writer)
     np.testing.assert_equal(list(learn(twins, restored, 20)), list(learn(envs, writer, 20)))
-    np.testing.assert_equal(restored.pending(), writer.pending())
+    obs = envs.reset()[0]
+    np.testing.assert_equal(restored.reset(obs), writer.reset(obs))
+    np.testing.assert_equal(stored(restored.buffer), stored(writer.buffer))
 
 
 def test_mistakes_are_named_and_change_nothing():
@@ -352,13 +354,100 @@ def test_spaces_of_changing_shape_are_stored_as_objects(space, mode):
             np.testing.assert_equal(items[key][step["reward"]], step[key])
 
 
-def test_an_extra_flag_cuts_an_item_but_resets_no_environment():
-    buffer = pt.ReplayBuffer(9)
-    writer = pt.EnvWriter(buffer, None, pt.NStep(2, 1), autoreset="next_step")
+@pytest.mark.parametrize("as_view", [False, True])
+@pytest.mark.parametrize(
+    ("end_flags", "next_obs"), [(None, [2, 3, 4, 4]), ({"done": "done"}, [1, 3, 4, 4])]
+)
+def test_extra_fields_are_markers_only_if_they_are_named(end_flags, next_obs, as_view):
+    buffer, part = pt.ReplayBuffer(9, episodes=pt.Episodes(), end_flags=end_flags), pt.NStep(2, 1)
+    writer = pt.EnvWriter(buffer, None, None if as_view else part, autoreset="next_step")
     writer.reset(0)
     for t in range(4):
-        writer.step(0, t + 1, 1.0, False, False, done=t == 0, terminal=True)
-    assert buffer.at(slice(None))["next_obs"].tolist() == [1, 3, 4]
+        extra = {"done": t == 0, "terminal": True, "masks": 0, "episode": t, "dones": [True] * 2}
+        writer.step(0, t + 1, 1.0, False, False, **extra)
+    writer.reset(0)
+    items = buffer.get(buffer.ids(), view=part if as_view else None)
+    assert items["next_obs"].tolist() == next_obs
+    assert items["discount"].tolist() == [1] * 4
+
+
+def test_a_final_observation_that_the_info_lacks_is_named():
+    """Isaac Lab resets within the step, and reports it only with `compute_final_obs`."""
+    writer = pt.EnvWriter(pt.ReplayBuffer(9), num_envs=2, autoreset="same_step")
+    writer.reset({"policy": np.zeros((2, 1))})
+    result = [0, 0], {"policy": np.ones((2, 1))}, [1, 1], [False, True], [False, False]
+    with pytest.raises(ValueError, match="final observation is missing from the info"):
+        writer.step(*result, {"log": {}})
+    writer.step(*result, {"final_obs": {"policy": np.full((2, 1), 7.0)}})
+    assert stored(writer.buffer)["next_obs"]["policy"].tolist() == [[1], [7]]
+
+
+@every_mode
+@every_cut
+@pytest.mark.parametrize("is_terminal", [True, False])
+@pytest.mark.parametrize("mended", [True, False])
+def test_a_refused_step_is_given_again_or_cuts_the_episodes(mode, parts, is_terminal, mended):
+    envs, buffer = vector(mode), pt.ReplayBuffer(999, storage=pt.Finite())
+    writer = pt.EnvWriter(buffer, envs, **parts)
+    play(start(envs, writer), writer, 3)
+    while True:
+        action, before = envs.action_space.sample(), len(items_of(episodes_of(envs)))
+        obs, reward, terminated, truncated, info = envs.step(action)
+        if terminated.any() == is_terminal:
+            break
+        writer.step(action, obs, reward, terminated, truncated, info)
+    assert len(items_of(episodes_of(envs))) == before + 3
+    with pytest.raises(ValueError, match="finite"):
+        writer.step(action, obs, reward * np.nan, terminated, truncated, info)
+    if mended:
+        writer.step(action, obs, reward, terminated, truncated, info)
+    else:
+        for episodes in envs.get_attr("episodes"):
+            (episodes[-1] or episodes[-2]).pop()
+            episodes.append([])
+    ended = terminated | truncated
+    if writer.autoreset == "disabled" and ended.any():
+        writer.reset(envs.reset(options={"reset_mask": ended})[0], ended)
+    play(envs, writer, 20)
+    writer.reset(envs.reset()[0])
+    assert_holds(buffer, items_of(episodes_of(envs), **parts))
+
+
+def test_a_mended_last_step_is_not_taken_for_the_reset():
+    writer = pt.EnvWriter(pt.ReplayBuffer(9, storage=pt.Finite()), autoreset="next_step")
+    writer.reset(0.0)
+    with pytest.raises(ValueError, match="finite"):
+        writer.step(0, np.nan, 1.0, True, False)
+    writer.step(0, 1.0, 1.0, True, False)
+    writer.step(0, 10.0, 0.0, False, False)
+    writer.step(0, 11.0, 1.0, False, False)
+    items = stored(writer.buffer)
+    assert (items["obs"].tolist(), items["next_obs"].tolist()) == ([0, 10], [1, 11])
+
+
+def test_a_step_that_could_be_the_refused_one_or_the_next_is_refused_too():
+    writer = pt.EnvWriter(pt.ReplayBuffer(9, storage=pt.Finite()), autoreset="disabled")
+    writer.reset(0)
+    with pytest.raises(ValueError, match="finite"):
+        writer.step(0, 1, np.nan, False, False)
+    with pytest.raises(ValueError, match="could be that step or the next"):
+        writer.step(1, 1, 1.0, False, False)
+    writer.step(0, 2, 1.0, False, False)
+    items = stored(writer.buffer)
+    assert (items["obs"].tolist(), items["next_obs"].tolist()) == ([1], [2])
+
+
+@every_mode
+def test_a_run_that_resumes_with_fresh_environments_joins_no_episodes(mode, tmp_path):
+    old, new, part = vector(mode), vector(mode), pt.NStep(3, 0.9)
+    writer = pt.EnvWriter(pt.ReplayBuffer(999), old, part)
+    play(start(old, writer), writer, 5)
+    writer.buffer.save(tmp_path / "buffer")
+    writer = pt.EnvWriter(pt.ReplayBuffer.load(tmp_path / "buffer"), new, part)
+    writer.reset(new.reset(seed=9)[0])
+    play(new, writer, 5)
+    writer.reset(new.reset()[0])
+    assert_holds(writer.buffer, items_of(episodes_of(old) + episodes_of(new), part))
 
 
 class Pool:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import pertools as pt
-from tests.writers.naive import Episodes, assert_holds, items_of, random_steps
+from tests.writers.naive import Episodes, assert_holds, flushed, items_of, random_steps
 
 
 def interrupted(call, line):
@@ -42,17 +42,19 @@ def test_after_ctrl_c_a_step_has_happened_whole_or_not_at_all(scheme):
     for rows in steps[:4]:
         base.add(rows)
 
+    errors = [1.0, 2.0]  # The earlier steps have none, so the items go in several parts.
+
     def finished(writer):
         for rows in steps[writer.steps :]:
-            writer.add(rows)
+            writer.add(rows, errors)
         ids = writer.buffer.ids()
         writer.buffer.update(ids, 10.0 ** np.arange(len(ids)))
-        return writer.buffer.get(ids), writer.buffer.sampler.columns(), writer.pending()
+        return writer.buffer.sampler.columns(), flushed(writer)
 
     expected, happened = finished(copy.deepcopy(base)), set()
     for line in itertools.count():
         writer = copy.deepcopy(base)
-        if not interrupted(lambda writer=writer: writer.add(steps[4]), line):
+        if not interrupted(lambda writer=writer: writer.add(steps[4], errors), line):
             break
         happened.add(writer.steps - 4)
         np.testing.assert_equal(finished(writer), expected)
@@ -66,6 +68,7 @@ def test_actors_write_while_a_learner_samples():
         writer, own = pt.StepWriter(buffer, part, num_envs=2), Episodes(2)
         for rows in random_steps(2, 300, seed=number):
             rows["obs"] += number * 1000
+            rows["next_obs"] += number * 1000
             writer.add(rows)
             own.add(rows)
         writer.end_episode()

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pertools as pt
-from tests.writers.naive import Episodes, assert_holds, items_of, random_steps
+from tests.writers.naive import Episodes, assert_holds, flushed, items_of, random_steps, stored
 
 N_STEPS = st.none() | st.builds(pt.NStep, st.integers(1, 6), st.sampled_from([0, 0.5, 0.99, 1]))
 SEQUENCES = st.none() | st.integers(1, 7).flatmap(
@@ -28,17 +28,17 @@ def step(t, **fields):
     return {"obs": t, "reward": 1.0, "next_obs": t + 1, "terminated": False} | fields
 
 
-def stored(buffer):
-    return buffer.get(buffer.ids())
-
-
 @settings(max_examples=150)
 @given(N_STEPS, SEQUENCES, st.integers(1, 4), st.booleans(), st.integers(0, 99))
 def test_items_equal_those_cut_from_whole_episodes(n_step, sequences, num_envs, uneven, seed):
     buffer, episodes, rng = pt.ReplayBuffer(999), Episodes(num_envs), np.random.default_rng(seed)
     writer, ids = pt.StepWriter(buffer, n_step, sequences, num_envs=num_envs), []
+    skipped = np.zeros(num_envs, int)
     for rows in random_steps(num_envs, 40, seed):
+        rows["obs"] -= skipped
+        rows["next_obs"] -= skipped
         mask = rng.random(num_envs) < 0.7 if uneven else None
+        skipped += ~mask if uneven else 0
         episodes.add(rows, mask)
         ids += writer.add(rows, mask=mask).tolist()
         for array in rows.values():
@@ -148,6 +148,22 @@ def test_a_sequence_starts_with_r2d2s_mix_of_its_steps_errors():
     np.testing.assert_allclose(columns["error"], [0.9 * 4 + 0.1 * 2, 0.9 * 2 + 0.1 * 1.5, np.nan])
 
 
+@pytest.mark.parametrize(
+    ("parts", "errors"),
+    [((pt.NStep(4, 1),), [np.nan, 7, 7] * 2), ((None, pt.Sequences(2, 1)), [np.nan] * 2 + [7] * 2)],
+)
+def test_an_item_keeps_its_error_beside_one_that_has_none(parts, errors):
+    buffer = pt.ReplayBuffer(9, episodes=pt.Episodes())
+    writer = pt.StepWriter(buffer, *parts, num_envs=2)
+    for t, error in enumerate([None, [7, 7], [7, 7]]):
+        writer.add(step(np.array([t, 10 + t]), reward=[1, 1], terminated=[t == 2] * 2), error)
+    np.testing.assert_allclose(buffer.snapshot()["error"], errors)
+    if len(parts) == 1:
+        writer.add(step(np.array([3, 13]), reward=[1, 1], terminated=[True, True]))
+        windows = buffer.get(buffer.ids([0, 3]), view=pt.Window(4))
+        assert windows["obs"].tolist() == [[0, 1, 2, 0], [10, 11, 12, 0]]
+
+
 def test_sequence_errors_look_at_real_steps_alone():
     errors = np.array([[1, -3, np.nan], [0.5, 0.5, -2], [7, 7, 7]])
     mask = np.array([[1, 1, 0], [1, 1, 1], [0, 0, 0]])
@@ -215,20 +231,21 @@ def test_pser_spreads_along_each_environments_own_episode(n_step):
         ({"hidden": np.full((2, 2), 1e300)}, {}, "float32, which cannot hold"),
         ({"goal": [1, 2]}, {}, "extra field 'goal'"),
         ({"obs": [0.5, 1.5]}, {"errors": [1, np.nan]}, "position 1 holds NaN"),
+        ({"obs": [0.5, 1.5], "reward": [np.inf, 0]}, {}, "finite"),
         ({}, {"errors": 1.0}, "one number for each environment"),
         ({}, {"mask": [0, 1]}, "2 booleans"),
     ],
 )
 def test_bad_input_changes_nothing(change, keywords, message):
-    writers = [pt.StepWriter(pt.ReplayBuffer(99), pt.NStep(3, 0.9), num_envs=2) for _ in range(2)]
+    buffers = [pt.ReplayBuffer(99, storage=pt.Finite()) for _ in range(2)]
+    writers = [pt.StepWriter(buffer, pt.NStep(3, 0.9), num_envs=2) for buffer in buffers]
     for t, rows in enumerate(random_steps(2, 12)):
         if t:
             with pytest.raises((ValueError, TypeError), match=message):
                 writers[0].add(rows | change, **keywords)
         for writer in writers:
             writer.add(rows)
-    np.testing.assert_equal(*(writer.pending() for writer in writers))
-    np.testing.assert_equal(*(stored(writer.buffer) for writer in writers))
+    np.testing.assert_equal(*map(flushed, writers))
     assert stored(writers[0].buffer)["obs"].dtype == np.int64
 
 
@@ -253,13 +270,13 @@ def test_what_the_buffer_would_refuse_later_is_refused_at_once(keywords, change,
 @pytest.mark.parametrize(
     ("parts", "first", "message"),
     [
-        ((), {"obs": 0}, "needs a 'terminated'"),
-        ((), step(0, terminated=[False, False]), "give the writer num_envs"),
+        ((None, pt.Sequences(2)), {"obs": 0}, "none of the fields .* mark where an episode ends"),
+        ((pt.NStep(2, 1),), step(0, terminated=[False, False]), "writer with num_envs"),
         ((), (0, 1.0, False), "a step is a dict"),
         ((pt.NStep(2, 1),), {"rew": 1, "next_obs": 1, "done": 0}, "no field 'reward' to add up"),
         ((pt.NStep(2, 1),), {"reward": 1, "obs2": 1, "done": 0}, "from_last"),
         ((pt.NStep(2, 1),), step(0, discount=1), "adds the field 'discount'"),
-        ((None, pt.Sequences(2)), step(0, mask=1), "adds the field 'mask'"),
+        ((None, pt.Sequences(2)), step(0, mask=[1, 1]), "adds the field 'mask'"),
         ((None, pt.Sequences(2, first_only="ob")), step(0), "did you mean 'obs'"),
     ],
 )
@@ -350,9 +367,7 @@ def test_the_end_flags_of_datasets_and_libraries_are_known(flags, discount):
             assert buffer.sampler.columns()["priority"].tolist() == [0, 0, 0.5, 1]
 
 
-@pytest.mark.parametrize(
-    "other", [{"timeout": 1.0}, {"timeouts": 3}, {"dones": np.ones(3, bool)}, {"terminal": "tty"}]
-)
+@pytest.mark.parametrize("other", [{"timeout": 1.0}, {"timeouts": 3}, {"terminal": "tty"}])
 def test_a_field_that_is_only_named_like_a_flag_ends_nothing(other):
     assert two_episodes({"done": False} | other) == (51, 0.25)
 
@@ -375,11 +390,11 @@ def test_other_end_flags_can_be_named(tmp_path):
 @pytest.mark.parametrize(
     ("first", "last"),
     [
-        (["obs"], ["obs_next", "next_action"]),
+        (["obs"], ["obs_next"]),
         (["goal", "time_to_next"], ["goal_next", "next_obs"]),
-        (["obs_t"], ["obs_tp1", "next_action"]),
-        (["obs"], ["obsNext", "Next_action"]),
-        (["obs"], ["new_obs", "next_action"]),
+        (["obs_t", "action"], ["obs_tp1", "next_action"]),
+        (["obs", "action"], ["obsNext", "Next_action"]),
+        (["obs", "action"], ["new_obs", "next_action"]),
         (["obs", "action", "action2"], ["obs2", "next_action"]),
         (["s"], ["s_prime"]),
         (["obs", "obs2"], ["next_obs", "next_obs2"]),
@@ -387,7 +402,7 @@ def test_other_end_flags_can_be_named(tmp_path):
     ],
 )
 def test_what_follows_a_step_comes_from_the_last(first, last):
-    buffer = pt.ReplayBuffer(9)
+    buffer = pt.ReplayBuffer(9, check_gaps=False)
     writer = pt.StepWriter(buffer, pt.NStep(2, 0.5))
     for t in range(2):
         writer.add(dict.fromkeys(first + last, t) | {"reward": 1, "done": False})
@@ -448,13 +463,40 @@ def test_an_item_has_the_signals_and_the_pin_of_its_first_step(tmp_path):
     assert buffer.snapshot()["pinned"].tolist() == [True, False, True, False]
 
 
-def test_an_env_writer_tells_signals_from_a_field_of_that_name():
-    for scheme in (Doubt(), pt.Proportional()):
-        buffer = pt.ReplayBuffer(9, scheme)
-        writer = pt.EnvWriter(buffer, autoreset="disabled", pinned=True)
-        writer.reset(0)
-        writer.step(0, 1, 1.0, False, False, signals={"std": 2.0}, pinned=False)
-        item, snapshot = buffer.at(0), buffer.snapshot()
-        assert (item["pinned"], snapshot["pinned"][0]) == (False, True)
-        assert (snapshot["std"][0] if type(scheme) is Doubt else item["signals"]["std"]) == 2
-        assert ("signals" in item) == (type(scheme) is not Doubt)
+@pytest.mark.parametrize("scheme", [Doubt(), pt.Proportional()], ids=["declared", "undeclared"])
+def test_an_env_writers_signals_are_never_a_field_and_its_pinned_always_is(scheme):
+    buffer = pt.ReplayBuffer(9, scheme)
+    writer = pt.EnvWriter(buffer, autoreset="disabled", pinned=True)
+    writer.reset(0)
+    writer.step(0, 1, 1.0, False, False, signals={"std": 2.0}, pinned=False)
+    item, snapshot = buffer.at(0), buffer.snapshot()
+    assert (item["pinned"], snapshot["pinned"][0]) == (False, True)
+    assert "signals" not in item
+    if type(scheme) is Doubt:
+        assert snapshot["std"][0] == 2
+
+
+def test_memory_follows_the_episodes_and_not_n():
+    buffer = pt.ReplayBuffer(9)
+    writer = pt.StepWriter(buffer, pt.NStep(100_000, 0.5), num_envs=2)
+    for t in range(3):  # Room for 100,000 such steps would be 100 GB.
+        obs = np.full((2, 500, 500), t, np.uint8)
+        writer.add(step(obs, reward=[1, 4], terminated=[t == 2] * 2))
+    assert stored(buffer)["reward"].tolist() == [1.75, 1.5, 1, 7, 6, 4]
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [(pt.NStep(100_000, 0.99), None), (pt.NStep(70, 0.99), pt.Sequences(90, 40))],
+    ids=["n_step", "both"],
+)
+def test_a_writer_makes_room_as_its_episodes_grow(parts):
+    writer, episodes = pt.StepWriter(pt.ReplayBuffer(999), *parts, num_envs=2), Episodes(2)
+    for t, rows in enumerate(random_steps(2, 300, end_chance=0)):
+        rows["terminated"][0] = t in (9, 200)
+        writer = copy.deepcopy(writer) if t == 100 else writer
+        writer.add(rows, errors=np.full(2, 3.0))
+        episodes.add(rows)
+    writer.end_episode()
+    assert_holds(writer.buffer, items_of(episodes.cut(), *parts))
+    np.testing.assert_allclose(writer.buffer.snapshot()["error"], 3)
