@@ -124,6 +124,8 @@ def write_env(buffer, t, **extra):
         writer.reset(obs - 1)
     terminated, truncated = np.array([t % 8 == 7, False]), np.array([False, t % 5 == 4])
     extra = {name: np.array(values) for name, values in extra.items()}
+    if "signals" in extra and not pt.__version__.startswith("0.2"):  # It is an argument now.
+        extra["own_signals"] = extra.pop("signals")
     writer.step(np.array([t % 2, 1]), obs, obs[:, 0] / 4, terminated, truncated, {}, **extra)
 
 

@@ -225,8 +225,8 @@ def test_pser_spreads_along_each_environments_own_episode(n_step):
     ("change", "keywords", "message"),
     [
         ({"hidden": np.zeros((2, 3))}, {}, r"'hidden' must have shape \(2, 2\)"),
-        ({"reward": 1.0}, {}, "'reward' needs a leading axis"),
-        ({"reward": [1.0, 2.0, 3.0]}, {}, "each of the 2 environments"),
+        ({"reward": 1.0}, {}, r"'reward' must have shape \(2,\), not \(\)"),
+        ({"reward": [1.0, 2.0, 3.0]}, {}, r"'reward' must have shape \(2,\), not \(3,\)"),
         ({"reward": ["a", "b"]}, {}, "'reward' must be numbers"),
         ({"hidden": np.full((2, 2), 1e300)}, {}, "float32, which cannot hold"),
         ({"goal": [1, 2]}, {}, "extra field 'goal'"),
