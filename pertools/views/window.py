@@ -78,7 +78,9 @@ def windows_at(links: Any, slots: Ids, before: int, width: int) -> tuple[Ids, ND
 
 @lru_cache(16)
 def _reader(view: Window, layout: Layout) -> Reader:
-    chosen = view.fields and tuple(sorted(set(leaves_under("Window", view.fields, layout.names))))
+    chosen = None
+    if view.fields:
+        chosen = tuple(sorted(set(leaves_under("Window", view.fields, layout.names))))
     nest = as_dict("Window", layout, ["mask", "ids"] if view.ids else ["mask"], chosen)
     before = view.before
     width = before + view.length
