@@ -17,18 +17,21 @@ class PlainSampler:
     dtype: type = np.float64
 
     def __init__(self, scheme: Scheme, capacity: int, seed: int):
-        self.scheme, self.capacity = scheme, capacity
+        self.scheme = scheme
+        self.capacity = capacity
         self.rng = np.random.default_rng(seed)
         self.tags = np.zeros(capacity, np.int64)
         self.ids = np.zeros(capacity, np.int64)
         self.priorities: Array = np.zeros(capacity, self.dtype)
         self.size = self.added = self.calls = 0
+        self.next_ring = np.inf
         self.max_seen = min(1.0, scheme.clip or 1.0)
 
     def add(self, tag: int) -> None:
         priority = self.initial()
         slot = self.size if self.size < self.capacity else self.victim()
-        self.tags[slot], self.ids[slot] = tag, self.added
+        self.tags[slot] = tag
+        self.ids[slot] = self.added
         self.write(slot, priority)
         self.added += 1
         self.size = min(self.added, self.capacity)
@@ -37,6 +40,8 @@ class PlainSampler:
         masses = self.masses()
         chances = masses / masses.sum() if masses.any() else np.full(self.size, 1 / self.size)
         slots = self.choose(chances, n)
+        if self.scheme.draw == "without_replacement":
+            chances = self.inclusion(chances, len(slots)) / len(slots)
         weights = self.weights(chances, slots)
         self.calls += 1
         return self.tags[slots], np.array([slots, self.ids[slots]]).T, weights
@@ -54,7 +59,8 @@ class PlainSampler:
         return np.minimum(np.abs(errors) + self.scheme.eps, self.scheme.clip or np.inf)
 
     def initial(self) -> Any:
-        rule, stored = self.scheme.initial, self.priorities[: self.size]
+        rule = self.scheme.initial
+        stored = self.priorities[: self.size]
         if isinstance(rule, UntilFull):
             rule = rule.priority if self.size < self.capacity else "max_stored"
         if rule == "max_seen":
@@ -69,7 +75,8 @@ class PlainSampler:
         return self.added % self.capacity
 
     def masses(self) -> Array:
-        stored, alpha = self.priorities[: self.size], self.now(self.scheme.alpha)
+        stored = self.priorities[: self.size]
+        alpha = self.now(self.scheme.alpha)
         if isinstance(self.scheme, Uniform):
             return np.ones(self.size)
         if isinstance(self.scheme, RankBased):
@@ -78,10 +85,20 @@ class PlainSampler:
 
     def choose(self, chances: Array, n: int) -> Array:
         if self.scheme.draw == "without_replacement":
-            return self.rng.choice(len(chances), n, replace=False, p=chances)
+            with np.errstate(divide="ignore"):
+                clocks = self.rng.standard_exponential(len(chances)) / chances
+            self.next_ring = np.sort(np.append(clocks, np.inf))[n]
+            return clocks.argsort()[:n]
         running = chances.cumsum()
         found = running.searchsorted(self.uniforms(n) * running[-1], "right")
         return np.minimum(found, running.argmax())
+
+    def inclusion(self, chances: Array, n: int) -> Array:
+        """Each item's chance to be in the batch, given the clocks of the others."""
+        positive = chances > 0
+        if np.ptp(chances[positive]) == 0:
+            return positive * n / positive.sum()
+        return positive * -np.expm1(-np.where(positive, chances, 1) * self.next_ring)
 
     def uniforms(self, n: int) -> Array:
         values = self.rng.random(n)

@@ -9,9 +9,11 @@ import pertools as pt
 
 
 def soak(updates: int, capacity: int, batch: int = 4000) -> dict[str, float]:
-    rng, scheme = np.random.default_rng(0), pt.Proportional(alpha=1, eps=0)
-    sampler, tree = pt.Sampler(capacity, scheme, seed=0), pt.SumTree(capacity)
-    ids, values = sampler.extend(capacity).id, np.ones(capacity)
+    rng = np.random.default_rng(0)
+    sampler = pt.Sampler(capacity, pt.Proportional(alpha=1, eps=0), seed=0)
+    tree = pt.SumTree(capacity)
+    ids = sampler.extend(capacity).id
+    values = np.ones(capacity)
     by_differences = float(capacity)
 
     def write(slots: np.ndarray, errors: np.ndarray) -> None:
@@ -28,7 +30,8 @@ def soak(updates: int, capacity: int, batch: int = 4000) -> dict[str, float]:
     # Rounding left over from large values shows once they are gone.
     for slots in np.array_split(rng.permutation(capacity), max(capacity // batch, 1)):
         write(slots, 10 ** rng.uniform(-12, -11, len(slots)))
-    fresh, exact = pt.SumTree(capacity), math.fsum(values)
+    exact = math.fsum(values)
+    fresh = pt.SumTree(capacity)
     fresh.set(np.arange(capacity), values)
     probabilities = sampler.columns()["probability"]
     return {

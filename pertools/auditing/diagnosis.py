@@ -11,7 +11,7 @@ from pertools.auditing.oracle import Oracle, value_at
 from pertools.auditing.report import Fault
 from pertools.auditing.trial import AuditTrial
 from pertools.schemes import Scheme
-from pertools.schemes.base import DRAWS, EVICTIONS, INITIALS, NORMALIZATIONS, fade_of
+from pertools.schemes.base import DRAWS, EVICTIONS, INITIALS, NORMALIZATIONS
 
 _USUAL: dict[str, tuple[Any, ...]] = {
     "draw": DRAWS,
@@ -19,6 +19,7 @@ _USUAL: dict[str, tuple[Any, ...]] = {
     "initial": (*INITIALS, 1.0),
     "evict": EVICTIONS,
     "eps": (0.0, *(10.0**-power for power in range(1, 11))),
+    "beta": (0.0, 0.4, 0.5, 0.6, 1.0),
     "clip": (None, 1.0, 10.0, 100.0, 1000.0),
 }
 
@@ -34,7 +35,7 @@ def _rivals(scheme: Scheme, trials: list[AuditTrial]) -> Iterator[_Rival]:
     usual: list[tuple[str, Any]] = [
         (name, value) for name, values in _USUAL.items() for value in values
     ]
-    if fade := fade_of(scheme):
+    if fade := scheme.fade:
         fades = [replace(fade, clock="sample" if fade.clock == "add" else "add"), None]
         # The third is exp(-age / half_life), and the last a fade of the priority, not the mass.
         for factor in (0.5, 2, math.log(2), 1 / (value_at(scheme.alpha, 0) or 1)):
@@ -53,7 +54,8 @@ def _rivals(scheme: Scheme, trials: list[AuditTrial]) -> Iterator[_Rival]:
 
 def _explains(rival: _Rival, trial: AuditTrial, threshold: float) -> bool:
     oracle = Oracle(rival.scheme, trial.capacity, older_first=rival.older_first)
-    judge, seen = Judge(oracle, trial.judge.check, trial.judge_seed), 0
+    judge = Judge(oracle, trial.judge.check, trial.judge_seed)
+    seen = 0
     try:
         for method, arguments in trial.log:
             getattr(judge, method)(*arguments)

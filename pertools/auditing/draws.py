@@ -7,12 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.auditing import statistics
-from pertools.auditing.oracle import Floats, Ints, Law, Oracle
+from pertools.auditing.oracle import Distribution, Floats, Ints, Oracle
 from pertools.auditing.report import Counts, Evidence
+from pertools.schemes import RankBased, Schedule, Scheme, Uniform
+from pertools.schemes.base import replaces
 
-# Draws without replacement have no closed form, so they meet this many simulated batches each.
+Guesses = list[tuple[str, float]]
+_ITERATIONS = 30
+# Draws without replacement have no closed form, so each batch is compared with simulated ones.
 TWINS = 2
-# Where the draws so far move the law, a count stops at a time of its own choosing.
+# Widens p-values where earlier draws change the distribution, so that counts are not binomial.
 ADAPTIVE_MARGIN = 10
 _CUTS = np.array([1e-5, 1e-3, 0.02, 0.1, 0.3, 0.5, 0.7, 0.9])
 GROUPS = (
@@ -54,7 +58,7 @@ def name_item(oracle: Oracle, item: int) -> str:
 
 
 class CountTests:
-    """Rows of its tables: observed; nominal (Σ n·P); expected (simulated without replacement)."""
+    """Counts have three rows: observed, nominal (Σ n·P), and expected, which may be simulated."""
 
     def __init__(self, draw: str):
         self.simulated = draw == "without_replacement"
@@ -66,7 +70,7 @@ class CountTests:
         self._groups = np.zeros((3, len(GROUPS)))
 
     def add(self, oracle: Oracle, chances: Floats, counts: Floats, batches: int) -> None:
-        """`counts` has the three rows by slot; `chances` is the law before the first batch."""
+        """`counts` has the three rows by slot; `chances` are those before the first batch."""
         if self._items.shape[1] < oracle.added:
             self._items = np.pad(self._items, ((0, 0), (0, oracle.added)))
         self._items[:, oracle.items[: oracle.size]] += counts
@@ -77,13 +81,14 @@ class CountTests:
         return self._items[0, oracle.items[: oracle.size]]
 
     def evidence(
-        self, oracle: Oracle, law_check: str, reach_check: str, situation: str
+        self, oracle: Oracle, draws_check: str, reach_check: str, situation: str
     ) -> Iterator[Evidence]:
         items = np.flatnonzero(self._items[1] > 0)
         if not len(items):
             return
         observed, nominal, expected = self._items[:, items]
-        counts, draws = Counts(situation, expected, observed), observed.sum()
+        counts = Counts(situation, expected, observed)
+        draws = observed.sum()
         margin = ADAPTIVE_MARGIN if self.adaptive else 1
 
         def found(check: str, text: str, p: float) -> Evidence:
@@ -108,7 +113,7 @@ class CountTests:
         # Tails that underflow to 0 are told apart by the size of the gap.
         worst = int(np.lexsort((-np.abs(np.sqrt(seen) - np.sqrt(due)), p))[0])
         text = f"{GROUPS[worst]} {times(seen[worst], due[worst])}"
-        of_group = found(law_check, text, len(GROUPS) * p[worst])
+        of_group = found(draws_check, text, len(GROUPS) * p[worst])
 
         # Only the furthest few can hold the smallest p, and exact tails are slow.
         far = np.argsort(-np.abs(np.sqrt(observed) - np.sqrt(expected)))[:64]
@@ -119,20 +124,20 @@ class CountTests:
             p = 2 * np.append(p, statistics.stratified(gaps[far[-1]], self.batches, draws))
         worst = far[p.argmin()]
         text = f"{name_item(oracle, items[worst])} is {times(observed[worst], expected[worst])}"
-        of_item = found(law_check, text, len(items) * p.min())
+        of_item = found(draws_check, text, len(items) * p.min())
         yield from sorted([of_group, of_item], key=lambda evidence: evidence.p or 0)
 
         if not self.adaptive:
             cells = statistics.pool(nominal)
-            seen, due = statistics.pooled(cells, observed), statistics.pooled(cells, expected)
+            seen, due = np.bincount(cells, observed), np.bincount(cells, expected)
             fit = (
                 statistics.same_counts(seen, TWINS * due, 1 / (1 + TWINS))
                 if self.simulated
                 else statistics.goodness_of_fit(seen, due)
             )
             moved = np.abs(seen - due).sum() / (2 * draws)
-            text = f"counts stray from the law further than chance allows, by {moved:.1%} of draws"
-            yield found(law_check, text, fit)
+            text = f"counts differ from the expected ones beyond chance, by {moved:.1%} of draws"
+            yield found(draws_check, text, fit)
 
     def _tails(self, observed: Floats, expected: Floats, draws: float) -> Floats:
         if self.simulated:
@@ -142,7 +147,8 @@ class CountTests:
     @staticmethod
     def _starved(observed: Floats, nominal: Floats, items: Ints) -> tuple[str, float]:
         """Rounding starves many small items a little, so count those that were never seen."""
-        small, newer = nominal <= nominal.mean(), items > np.median(items)
+        small = nominal <= nominal.mean()
+        newer = items > np.median(items)
         parts = {
             "items": np.ones(len(items), bool),
             "small items in the older half": small & ~newer,
@@ -158,6 +164,59 @@ class CountTests:
                 )
                 results.append((text, len(parts) * statistics.too_many_unseen(unseen.sum(), due)))
         return min(results, key=lambda result: result[1])
+
+
+def _log_bases(oracle: Oracle) -> Floats | None:
+    """The logarithm of what α is the exponent of, where the mass is a plain power."""
+    scheme = oracle.scheme
+    if replaces(scheme, "plan") or isinstance(scheme.alpha, Schedule) or oracle.fade:
+        return None
+    if type(scheme).mass is RankBased.mass:
+        return -np.log(oracle.ranks)
+    priorities = oracle.priorities[: oracle.size]
+    plain = type(scheme).mass in (Scheme.mass, Uniform.mass)
+    return np.log(priorities) if plain and priorities.all() else None
+
+
+def _inclusion(chances: Floats, n: float) -> Floats:
+    """Nearly the chance to be among n draws without replacement: 1 − e^(−tP), summing to n."""
+    t = n
+    for _ in range(_ITERATIONS):
+        left = np.exp(-t * chances)
+        t += (n - (1 - left).sum()) / max(chances @ left, 1e-300)
+    return -np.expm1(-t * chances)
+
+
+def fit_alpha(oracle: Oracle, tests: CountTests) -> tuple[str, Guesses] | None:
+    """The maximum-likelihood α, if it is not the claimed one and does fit the counts."""
+    bases = _log_bases(oracle)
+    observed = tests.by_slot(oracle)
+    if bases is None or np.ptp(bases) < 1e-3 or not 5 <= len(bases) <= 10_000:
+        return None
+    draws = observed.sum()
+
+    def expected(alpha: float) -> Floats:
+        chances = np.exp(alpha * bases - (alpha * bases).max())
+        chances /= chances.sum()
+        if tests.simulated:
+            return tests.batches * _inclusion(chances, draws / tests.batches)
+        return draws * chances
+
+    low, high = -4.0, 4.0 + 2 * oracle.scheme.alpha
+    for _ in range(_ITERATIONS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if (observed - expected(middle)) @ bases > 0 else (low, middle)
+    fitted = expected(low)
+    information = (expected(low + 1e-3) - fitted) @ bases / 1e-3
+    cells = statistics.pool(fitted)
+    fit = statistics.goodness_of_fit(np.bincount(cells, observed), np.bincount(cells, fitted))
+    error = 1 / math.sqrt(information) if information > 0 else math.inf
+    if not fit > 1e-3 or abs(low - oracle.scheme.alpha) < 3 * error:
+        return None
+    digits = 2 if error >= 0.005 else 3
+    shown = f"{round(low, digits) + 0:.{digits}f} ± {max(error, 0.001):.{digits}f}"
+    guesses = [("alpha", round(max(low, 0), places)) for places in (1, 2)]
+    return f"draws follow α = {shown}, not {oracle.scheme.alpha:g}", guesses
 
 
 MIN_BATCHES = 30
@@ -181,28 +240,28 @@ def _shared(first: Ints, second: Ints) -> Floats:
 class BatchTests:
     """Collects the free draws of batches from one state of the buffer."""
 
-    def __init__(self, rng: np.random.Generator):
-        self._rng = rng
+    def __init__(self) -> None:
         self._drawn: list[Ints] = []
         self._simulated: list[Ints] = []
         self._lowest: Floats | float = np.inf
         self._highest: Floats | float = -np.inf
         self._allowed = self._likeliest = 0.0
 
-    def add(self, law: Law, slots: Ints) -> None:
+    def add(self, distribution: Distribution, slots: Ints, simulated: Ints | None) -> None:
+        """Stratified batches come without `simulated` ones: they have exact bounds."""
         batches, n = slots.shape
-        chances = law.free_chances
+        chances = distribution.free_chances
         self._drawn.append(slots)
         self._likeliest = max(self._likeliest, float(chances.max()))
-        if law.draw != "stratified":
-            self._simulated.append(law.simulate(self._rng, batches, n))
+        if simulated is not None:
+            self._simulated.append(simulated)
         elif batches * len(chances) <= _DENSE_CELLS:
             cells = (slots + len(chances) * np.arange(batches)[:, None]).ravel()
             counts = np.bincount(cells, minlength=batches * len(chances)).reshape(batches, -1)
             self._lowest = np.minimum(self._lowest, counts.min(axis=0) - n * chances)
             self._highest = np.maximum(self._highest, counts.max(axis=0) - n * chances)
             # Strata keep a count within 2 of n·P. A mixture may toss a coin for each draw.
-            coins = law.plan.uniform * n * self._likeliest
+            coins = distribution.plan.uniform * n * self._likeliest
             self._allowed = max(self._allowed, 4.01 + (8 + 12 * math.sqrt(coins) if coins else 0))
 
     def unstratified(self) -> str | None:

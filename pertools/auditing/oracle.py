@@ -5,112 +5,138 @@ It repeats the buffer's logic on purpose: a check that shared its code would sha
 
 import copy
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pertools.schemes import BatchPlan, Schedule, Scheme, ShareOfTotal, UntilFull
-from pertools.schemes.base import declared_signals, fade_of
+from pertools.schemes.base import declared_signals
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Signals = dict[str, Floats]
+Simulated = tuple[Ints, Floats]
 
 _RACE_CELLS = 1 << 20
 _LONGEST_RACE = 5000
 _REDRAW_ROUNDS = 8
 # A faded mass under 1e-200 of the largest may be 0. This leaves a margin.
 _FADED_AWAY = 1e-190
+# Priorities this close may be ordered either way by a sampler that rounds to float32.
+NEAR_TIE = 2e-6
+_ARRAYS = {"priority": "priorities", "replays": "replays", "rank": "ranks"}
 
 
-class Law:
-    """`chances[slot]` is the probability of one free draw. `newest` is a slot forced in."""
+class Distribution:
+    """The sampling distribution of the oracle's next batch.
 
-    def __init__(
-        self, scheme: Scheme, plan: BatchPlan, masses: Floats, items: Ints, *, certain: bool
-    ):
-        self.alpha, self.plan, self.certain = scheme.alpha, plan, certain
-        self.draw, self.normalize = scheme.draw, scheme.normalize
-        size = len(masses)
+    A batch may be forced to hold the slot `newest`. Its other draws are called free, and
+    `chances[slot]` is the probability of one of those.
+    """
+
+    def __init__(self, oracle: "Oracle", plan: BatchPlan):
+        scheme = oracle.active
+        items = oracle.items[: oracle.size]
+        masses = oracle.masses()
+        self.alpha = scheme.alpha
+        self.plan = plan
+        self.distinct = scheme.draw == "without_replacement"
+        self.normalize = scheme.normalize
+        self.certain = "rank" not in oracle.reads or oracle.ranks_are_clear()
         if plan.window is not None:
             masses = (items >= np.sort(items)[-plan.window]).astype(np.float64)
-        largest = masses.max()
-        masses = masses / largest if largest > 0 else np.ones(size)
+        # Uniform draws stand in for priorities that are all 0, but not for a scheme's own mass.
+        self.empty = not masses.any() and plan.uniform < 1 and oracle.priorities.any()
+        masses = masses / masses.max() if masses.any() else np.ones(len(items))
         self.chances: Floats = masses / masses.sum()
         if plan.uniform:
-            self.chances = (1 - plan.uniform) * self.chances + plan.uniform / size
+            self.chances = (1 - plan.uniform) * self.chances + plan.uniform / len(items)
         self.newest = int(items.argmax()) if plan.newest else None
-        least = 0.0 if fade_of(scheme) is None else _FADED_AWAY
-        self.drawable = int(np.count_nonzero(self.chances > least))
-        # Weights over the buffer's largest hang on which of the faded items still count.
-        faded_away = least and ((self.chances > 0) & (self.chances <= least)).any()
+        self.drawable = int(np.count_nonzero(self.chances > (_FADED_AWAY if scheme.fade else 0)))
+        # normalize="buffer" depends on the least likely item, which may or may not have faded to 0.
+        faded_away = self.drawable < np.count_nonzero(self.chances)
         self.weights_certain = not (faded_away and self.normalize == "buffer")
 
     @cached_property
     def free_chances(self) -> Floats:
         """The chances of the first free draw: without replacement the forced item is taken."""
-        if self.newest is None or self.draw != "without_replacement":
+        if self.newest is None or not self.distinct:
             return self.chances
         chances = self.chances.copy()
         chances[self.newest] = 0
         return chances / (chances.sum() or 1)
 
-    def weights(self, slots: Ints, betas: Floats) -> Floats:
-        """The closed form for batches (rows of `slots`), each with its own β."""
-        chances, n = self.chances, slots.shape[1]
-        if self.newest is not None:
+    @cached_property
+    def rates(self) -> Floats:
+        """Without replacement, a batch is the items whose exponential clocks ring first."""
+        return np.where(np.arange(len(self.chances)) == self.newest, np.inf, self.free_chances)
+
+    def weights(self, slots: Ints, betas: Floats, times: Floats | None = None) -> Floats:
+        """The closed form for batches (rows of `slots`), each with its own β.
+
+        `times` are those of `simulate`. An item's inclusion probability is 1 − exp(−rate · time).
+        """
+        n = slots.shape[1]
+        chances = self.chances if times is None else self.rates
+        if times is None and self.newest is not None:
             chances = chances * ((n - 1) / n)
             chances[self.newest] += 1 / n
         drawn = chances[slots]
-        if self.normalize == "batch":
-            unit = drawn.min(axis=1, keepdims=True)
-        elif self.normalize == "buffer":
-            unit = chances[chances > 0].min()
-        else:
-            unit = 1 / len(chances)
+        least = chances[chances > 0].min() if self.normalize == "buffer" else 1.0
         with np.errstate(all="ignore"):
+            if times is not None:
+                drawn = -np.expm1(-drawn * times[:, None]) / n
+                least = -np.expm1(-least * times[:, None]) / n
+            if self.normalize == "batch":
+                least = drawn.min(axis=1, keepdims=True)
+            unit = 1 / len(chances) if self.normalize == "none" else least
             return (drawn / unit) ** -betas[:, None]
 
-    def simulate(self, rng: np.random.Generator, batches: int, n: int) -> Ints:
-        """Free draws as the law makes them: independent, or one after another from the rest."""
+    def independent(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Ints:
+        running = self._running
+        return running.searchsorted(rng.random(shape) * running[-1], "right")
+
+    @cached_property
+    def _running(self) -> Floats:
+        return self.free_chances.cumsum()
+
+    def simulate(self, rng: np.random.Generator, batches: int, n: int) -> Simulated:
+        """Batches of n free draws without replacement, and when each one's next clock rings."""
         chances = self.free_chances
-        if self.draw != "without_replacement":
-            return _independent(rng, chances.cumsum(), (batches, n))
         if len(chances) > max(16 * n, _LONGEST_RACE):
-            running = chances.cumsum()
-            return np.array([_redraw(rng, chances, running, n) for _ in range(batches)])
-        step = max(1, _RACE_CELLS // len(chances))
-        parts = [_race(rng, chances, min(step, batches - at), n) for at in range(0, batches, step)]
-        return np.concatenate(parts)
+            parts = [self._redraw(rng, n) for _ in range(batches)]
+        else:
+            step = max(1, _RACE_CELLS // len(chances))
+            starts = range(0, batches, step)
+            parts = [_race(rng, chances, min(step, batches - start), n) for start in starts]
+        slots, times = map(np.concatenate, zip(*parts, strict=True))
+        positive = self.chances[self.chances > 0]
+        if np.ptp(positive) <= 1e-12 * positive[0]:  # Then the inclusion probability is n / N.
+            size = np.count_nonzero(chances)
+            times[:] = -size * np.log1p(-n / size) if n < size else np.inf
+        return slots, times
+
+    def _redraw(self, rng: np.random.Generator, n: int) -> Simulated:
+        """One batch as from `_race`, without its O(N): repeats are dropped and drawn again."""
+        taken = np.empty(0, np.int64)
+        time = 0.0
+        for _ in range(_REDRAW_ROUNDS):
+            time += rng.gamma(n - len(taken))
+            taken = np.union1d(taken, self.independent(rng, (n - len(taken),)))
+            if len(taken) == n and (left := 1 - self.free_chances[taken].sum()) > 1e-6:
+                return taken[None], time + rng.standard_exponential(1) / left
+        rest = self.free_chances.copy()
+        rest[taken] = 0
+        slots, times = _race(rng, rest, 1, n - len(taken))
+        return np.append(taken, slots)[None], time + times
 
 
-def _independent(rng: np.random.Generator, running: Floats, shape: tuple[int, ...]) -> Ints:
-    return running.searchsorted(rng.random(shape) * running[-1], "right")
-
-
-def _race(rng: np.random.Generator, chances: Floats, batches: int, n: int) -> Ints:
-    """The first n of exponential clocks that run at the rates `chances`."""
+def _race(rng: np.random.Generator, rates: Floats, batches: int, n: int) -> Simulated:
+    """The first n exponential clocks to ring, and the time of the next, which may be infinite."""
     with np.errstate(divide="ignore", over="ignore"):
-        times = rng.standard_exponential((batches, len(chances))) / chances
-    return times.argpartition(n - 1, axis=1)[:, :n].copy()
-
-
-def _redraw(rng: np.random.Generator, chances: Floats, running: Floats, n: int) -> Ints:
-    """The same law as `_race` without its O(N): repeats are dropped and drawn again."""
-    taken = np.empty(0, np.int64)
-    for _ in range(_REDRAW_ROUNDS):
-        taken = np.union1d(taken, _independent(rng, running, (n - len(taken),)))
-        if len(taken) == n:
-            return taken
-    rest = chances.copy()
-    rest[taken] = 0
-    return np.append(taken, _race(rng, rest, 1, n - len(taken)))
-
-
-# Priorities this close may be ordered either way by a sampler that rounds to float32.
-NEAR_TIE = 2e-6
-_ARRAYS = {"priority": "priorities", "replays": "replays", "rank": "ranks"}
+        times = rng.standard_exponential((batches, len(rates) + 1)) / np.append(rates, 0)
+    order = times.argpartition(n, axis=1)
+    return order[:, :n].copy(), times[np.arange(batches), order[:, n]]
 
 
 def value_at(setting: float | Schedule, step: int) -> float:
@@ -121,10 +147,13 @@ class _Columns:
     """The `Items` that a scheme's methods see. Notes which columns they read."""
 
     def __init__(self, oracle: "Oracle", slots: Ints | slice, errors: Floats | None = None):
-        self._oracle, self._slots, self._errors = oracle, slots, errors
+        self._oracle = oracle
+        self._slots = slots
+        self._errors = errors
 
     def __getattr__(self, name: str) -> Floats:
-        oracle, slots = self._oracle, self._slots
+        oracle = self._oracle
+        slots = self._slots
         if name == "error":
             errors = oracle.errors[slots] if self._errors is None else self._errors
             return np.where(np.isnan(errors), oracle.priorities[slots], errors)
@@ -145,7 +174,9 @@ class Oracle:
     """Items are numbered 0, 1, ... as they are added. Its slots need not match the subject's."""
 
     def __init__(self, scheme: Scheme, capacity: int, *, older_first: bool = False):
-        self.scheme, self.capacity, self.older_first = scheme, capacity, older_first
+        self.scheme = scheme
+        self.capacity = capacity
+        self.older_first = older_first
         self.size = self.added = self.steps = 0
         self.items = np.zeros(capacity, np.int64)
         self.priorities = np.zeros(capacity)
@@ -153,7 +184,8 @@ class Oracle:
         self.replays = np.zeros(capacity)
         self.just_updated = np.zeros(capacity, bool)
         self.pinned = np.zeros(capacity, bool)
-        self.fade, self.declared = fade_of(scheme), declared_signals(scheme)
+        self.fade = scheme.fade
+        self.declared = declared_signals(scheme)
         self.signals = {name: np.zeros(capacity) for name in self.declared}
         self._added_at_step = np.zeros(capacity, np.int64)
         self._in_ring = True  # until a pin makes eviction pass an item over
@@ -163,7 +195,7 @@ class Oracle:
         self.max_seen = 1.0 if scheme.clip is None else min(1.0, scheme.clip)
         self.reads: set[str] = set()
         self._active = copy.copy(scheme)
-        self._law: Law | None = None
+        self._distribution: Distribution | None = None
 
     @property
     def active(self) -> Scheme:
@@ -191,13 +223,14 @@ class Oracle:
         self._in_ring &= not pinned
         room = min(count, self.capacity - self.size)
         if room:
-            rule, slots = self.scheme.initial, np.arange(self.size, self.size + room)
+            rule = self.scheme.initial
+            slots = np.arange(self.size, self.size + room)
             shared = isinstance(rule, ShareOfTotal)
             self._admit(slots, self._shares(rule, room) if shared else self.initial(), pinned)
         for _ in range(count - room):
-            victim, priority = self._victim(), self.initial()
+            victim = self._victim()
             self._slot_of[self.items[victim]] = -1
-            self._admit(np.array([victim]), priority, pinned)
+            self._admit(np.array([victim]), self.initial(), pinned)
         if signals:
             self.update(np.arange(first, self.added), None, signals)
 
@@ -209,11 +242,12 @@ class Oracle:
 
     def pin(self, items: Ints, pinned: bool) -> None:
         slots = self.slots(items)
-        self.pinned[slots[slots >= 0]], self._in_ring = pinned, False
+        self.pinned[slots[slots >= 0]] = pinned
+        self._in_ring = False
 
     def initial(self) -> float:
         """The priority of the next new item."""
-        rule, stored = self.scheme.initial, self.priorities[: self.size]
+        rule = self.scheme.initial
         if isinstance(rule, UntilFull):
             rule = rule.priority if self.size < self.capacity else "max_stored"
         if isinstance(rule, ShareOfTotal):
@@ -224,14 +258,15 @@ class Oracle:
             return self.max_seen
         if not self.size:
             return 1.0
+        stored = self.priorities[: self.size]
         return float(stored.max() if rule == "max_stored" else stored.mean())
 
-    def _shares(self, rule: Any, count: int) -> Floats:
+    def _shares(self, rule: ShareOfTotal, count: int) -> Floats:
         """The priorities of the next new items, if none is evicted. The total is a faded one."""
-        alpha, shares = self.active.alpha, np.empty(count)
+        alpha = self.active.alpha
+        shares = np.empty(count)
         total = float((self.priorities[: self.size] ** alpha * 2 ** -self._half_lives()).sum())
-        by_adds = self.fade is not None and self.fade.clock == "add"
-        kept = 2 ** (-1 / self.fade.half_life) if self.fade and by_adds else 1.0
+        kept = 2 ** (-1 / self.fade.half_life) if self.fade and self.fade.clock == "add" else 1.0
         for k in range(count):
             with np.errstate(over="ignore"):
                 share = np.power(total / rule.batch_size, 1 / alpha) if total else 1.0
@@ -249,10 +284,14 @@ class Oracle:
 
     def _admit(self, slots: Ints, priority: float | Floats, pinned: bool) -> None:
         items = np.arange(self.added, self.added + len(slots))
-        self.items[slots], self._slot_of[items] = items, slots
-        self.priorities[slots], self.errors[slots], self.replays[slots] = priority, np.nan, 0
+        self.items[slots] = items
+        self._slot_of[items] = slots
+        self.priorities[slots] = priority
+        self.errors[slots] = np.nan
+        self.replays[slots] = 0
         self._summed[slots] = self.scheme.initial == "mean" and priority != 1
-        self.just_updated[slots], self.pinned[slots] = False, pinned
+        self.just_updated[slots] = False
+        self.pinned[slots] = pinned
         self._added_at_step[slots] = self.steps
         for name, value in self.declared.items():
             self.signals[name][slots] = value
@@ -264,8 +303,8 @@ class Oracle:
         """Signals come first, so that `priority` sees them with the errors of the same call."""
         stored = self.slots(items) >= 0
         slots = self.slots(items[stored])
-        for name in self.signals.keys() & (signals or {}):
-            self.signals[name][slots] = (signals or {})[name][stored]
+        for name, values in (signals or {}).items():
+            self.signals[name][slots] = values[stored]
             self._changed()
         if errors is None or not len(slots):
             return
@@ -274,7 +313,8 @@ class Oracle:
         self.max_seen = max(self.max_seen, float(fresh.max()))
         slots, from_end = np.unique(slots[::-1], return_index=True)
         fresh = fresh[::-1][from_end]
-        self.priorities[slots], self.errors[slots] = fresh, errors[::-1][from_end]
+        self.priorities[slots] = fresh
+        self.errors[slots] = errors[::-1][from_end]
         self._summed[slots] = self.just_updated[:] = False
         self.just_updated[slots] = True
         for share in self.active.spread():
@@ -285,7 +325,7 @@ class Oracle:
         self._changed()
 
     def _changed(self) -> None:
-        self._law = None
+        self._distribution = None
         self.__dict__.pop("ranks", None)
 
     def _checked(self, method: str, columns: _Columns) -> Floats:
@@ -307,23 +347,34 @@ class Oracle:
             logs = np.log2(masses) - self._half_lives()
         return masses.max() * 2 ** (logs - logs.max())
 
-    def law(self) -> Law:
-        """The law of the next batch: the same object for as long as it does not move."""
+    def distribution(self) -> Distribution:
+        """The same object for as long as the sampling distribution does not change."""
         scheme = self.active
         plan = scheme.plan(self.steps, self.size)
         if plan.window is not None and plan.window > self.size:
             plan = plan._replace(window=self.size)
-        if self._law is None or (self._law.alpha, self._law.plan) != (scheme.alpha, plan):
-            masses = self.masses()
-            certain = "rank" not in self.reads or self._ranks_are_clear
-            self._law = Law(scheme, plan, masses, self.items[: self.size], certain=certain)
-        return self._law
+        cached = self._distribution
+        if cached is None or (cached.alpha, cached.plan) != (scheme.alpha, plan):
+            cached = self._distribution = Distribution(self, plan)
+        return cached
 
-    @property
-    def _ranks_are_clear(self) -> bool:
+    def may_refuse_sample(self) -> bool:
+        """Whether there is no mass to draw by, or normalize="buffer" may underflow a float32."""
+        if not self.size:
+            return False
+        distribution = self.distribution()
+        if distribution.empty or self.scheme.normalize != "buffer":
+            return bool(distribution.empty)
+        # The margin covers rounding, and inclusion probabilities, which are random.
+        ratio = distribution.chances[distribution.chances > 0].min() / 10**5
+        return bool(ratio ** value_at(self.scheme.beta, self.steps) < np.finfo(np.float32).tiny)
+
+    def ranks_are_clear(self) -> bool:
+        """Whether rounding could not change any rank."""
         order = np.empty(self.size, np.int64)
         order[self.ranks - 1] = np.arange(self.size)
-        falling, summed = self.priorities[order], self._summed[order]
+        falling = self.priorities[order]
+        summed = self._summed[order]
         gaps = falling[:-1] - falling[1:]
         unsure = (gaps > 0) | summed[:-1] | summed[1:]
         return not np.any(unsure & (gaps < NEAR_TIE * falling[:-1]))
@@ -332,7 +383,7 @@ class Oracle:
         """Count the batches in `slots`, one a row. The caller moves `steps`."""
         np.add.at(self.replays, slots.ravel(), 1)
         if "replays" in self.reads:
-            self._law = None
+            self._distribution = None
 
     def lowest(self) -> NDArray[np.bool_]:
         """The items of a full buffer that a correct sampler may take for the lowest."""

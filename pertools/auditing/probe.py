@@ -1,7 +1,6 @@
-"""Calls a subject, and trusts neither what comes back nor that anything does."""
+"""Calls a subject, checks what it returns, and interrupts it if it hangs."""
 
 import copy
-import inspect
 import reprlib
 import threading
 import time
@@ -19,11 +18,16 @@ from pertools.auditing.report import Fault
 from pertools.native.cpython import raise_in_thread
 from pertools.support.arrays import to_numpy
 
+Drawn = tuple[Any, Any, Any]
 _TICK = 0.1
 
 
 class Hang(BaseException):
     """Not an Exception, so that a subject's own `except Exception` cannot swallow it."""
+
+
+class Raised(Fault):
+    """A call raised an exception, which is right if it had to be refused."""
 
 
 class Watchdog:
@@ -37,7 +41,9 @@ class Watchdog:
     """
 
     def __init__(self, patience: float, on_tick: Callable[[int], None]):
-        self.patience, self.calls, self.in_call, self.fired = patience, 0, False, False
+        self.patience = patience
+        self.calls = 0
+        self.in_call = self.fired = False
         self._done = threading.Event()
         arguments = threading.get_ident(), on_tick
         self._thread = threading.Thread(target=self._watch, args=arguments, daemon=True)
@@ -48,14 +54,17 @@ class Watchdog:
         self._thread.join()
 
     def _watch(self, thread: int, on_tick: Callable[[int], None]) -> None:
-        watched, since = -1, 0.0
+        watched = -1
+        since = 0.0
         while not self._done.wait(_TICK):
             on_tick(self.calls)
             now = time.process_time()
             if not self.in_call or self.calls != watched:
-                watched, since = self.calls, now
+                watched = self.calls
+                since = now
             elif now - since > self.patience:
-                self.fired, since = True, now
+                self.fired = True
+                since = now
                 raise_in_thread(thread, Hang)
 
 
@@ -66,11 +75,14 @@ class Subject(Protocol):
     there is a method `pin(handles, pinned)`.
     """
 
-    def add(self, tag: int) -> object: ...
+    def add(self, tag: int) -> object:
+        """Store an item that carries `tag`."""
 
-    def sample(self, n: int) -> tuple[Any, Any, Any]: ...
+    def sample(self, n: int) -> Drawn:
+        """The tags, handles and weights of `n` draws."""
 
-    def update(self, handles: Any, errors: Floats) -> object: ...
+    def update(self, handles: Any, errors: Floats) -> object:
+        """Give the items of `handles` their signed `errors`."""
 
 
 Make = Callable[[int, int], Subject]
@@ -81,7 +93,7 @@ class Reply(NamedTuple):
 
     tags: Ints
     weights: NDArray | None
-    returned: tuple[Any, Any, Any]
+    returned: Drawn
 
 
 def fingerprint(values: Any) -> bytes | None:
@@ -102,30 +114,16 @@ def _describe(error: BaseException) -> str:
 
 
 class Probe:
-    """One subject. Whatever goes wrong in it is raised as a `Fault`.
+    """One subject. Whatever goes wrong in it is raised as a `Fault`."""
 
-    `declared` are the scheme's signals, with the values that an update gives by default.
-    """
-
-    def __init__(
-        self, make: Make, capacity: int, seed: int, watchdog: Watchdog, declared: dict[str, float]
-    ):
-        self._watchdog, self._declared = watchdog, declared
+    def __init__(self, make: Make, capacity: int, seed: int, watchdog: Watchdog):
+        self._watchdog = watchdog
         subject = self._call(f"make({capacity}, seed)", make, capacity, seed)
         for method in ("add", "sample", "update"):
             if not callable(getattr(subject, method, None)):
                 text = f"make returned a {type(subject).__name__}, which has no {method}()"
                 raise Fault("calls", text)
         self._subject = subject
-        self._update_takes_signals = self.takes_signals("update")
-
-    def takes_signals(self, method: str) -> bool:
-        if not self._declared:
-            return False
-        try:
-            return "signals" in inspect.signature(getattr(self._subject, method)).parameters
-        except ValueError:  # Native code may have no signature.
-            return False
 
     def _call(self, name: str, function: Callable[..., Any], *arguments: object) -> Any:
         self._watchdog.calls += 1
@@ -136,7 +134,7 @@ class Probe:
             text = f"{name} did not return in {self._watchdog.patience:g} s"
             raise Fault("calls", text) from None
         except (Exception, SystemExit) as error:
-            raise Fault("calls", f"{name} raised {_describe(error)}") from error
+            raise Raised("calls", f"{name} raised {_describe(error)}") from error
         finally:
             self._watchdog.in_call = False
 
@@ -144,15 +142,12 @@ class Probe:
         """Whether the call raises."""
         try:
             self._call(method, getattr(self._subject, method), *arguments)
-        except Fault:
-            if self._watchdog.fired:
-                raise
+        except Raised:
             return True
         return False
 
     def add(self, tag: int, **keywords: Any) -> None:
-        add = partial(self._subject.add, **keywords) if keywords else self._subject.add
-        self._call("add", add, tag)
+        self._call("add", partial(self._subject.add, **keywords), tag)
 
     def pin(self, handles: Any, pinned: bool) -> None:
         if not callable(pin := getattr(self._subject, "pin", None)):
@@ -175,9 +170,9 @@ class Probe:
 
     def update(self, handles: Any, errors: Any, signals: Signals | None = None) -> str | None:
         """Returns the name of an argument that the subject changed. `errors` may be None."""
-        update, given, before = self._subject.update, copy.copy(errors), fingerprint(handles)
-        if signals is None and self._update_takes_signals:
-            signals = {name: np.full(len(errors), value) for name, value in self._declared.items()}
+        update = self._subject.update
+        given = copy.copy(errors)
+        before = fingerprint(handles)
         if signals:
             update = partial(update, signals=copy.deepcopy(signals))
         self._call("update", update, handles, given)

@@ -26,10 +26,10 @@ CHECKS = {
     "calls": "every call returned, with sensible values",
     "contents": "nothing evicted or never added came back",
     "reachable": "every item that should be drawn is, and no other",
-    "draws": "draws fit the law",
+    "draws": "draws fit the sampling distribution",
     "batches": "batches are of the claimed kind and independent of each other",
-    "weights": "weights equal the closed form",
-    "unbiased": "a weighted mean equals the plain mean of the buffer",
+    "weights": "weights follow from the probabilities",
+    "unbiased": "the weights correct as much of the bias as claimed",
     "updates": "an update reaches the item that was drawn",
     "duplicates": "of several errors for one item, the last wins",
     "new items": "new items get the claimed priority",
@@ -76,7 +76,8 @@ class Fault(Exception):
 
     def __init__(self, check: str, text: str):
         super().__init__(text)
-        self.check, self.text = check, text
+        self.check = check
+        self.text = text
 
 
 class Verdict(NamedTuple):
@@ -206,7 +207,7 @@ class AuditReport:
         # The square root of a count has a standard deviation near one half.
         low, high = (np.maximum(np.sqrt(line) + side * _BAND / 2, 0) ** 2 for side in (-1, 1))
         ax.fill_between(line, low, high, color="0.9", label=f"±{_BAND:g} σ of independent draws")
-        ax.plot(line, line, color="0.4", linewidth=0.8, label="the claimed law")
+        ax.plot(line, line, color="0.4", linewidth=0.8, label="as claimed")
         ax.scatter(
             expected[::step], observed[::step], s=9, color="#0072b2", label="items", zorder=3
         )

@@ -1,7 +1,6 @@
 """Runs the scenarios and weighs their evidence together."""
 
 import time
-import warnings
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
@@ -46,7 +45,7 @@ def audit(
         make: `make(capacity, seed)` returns a fresh object with `add(tag)`,
             `sample(n) -> (tags, handles, weights)` and `update(handles, errors)`.
         expect: The scheme that it claims to follow. If that declares signals, `add` and `update`
-            should take `signals=` as a buffer's do.
+            must take `signals=` as a buffer's do.
         seed: Decides the errors and the subjects' seeds. Default 0.
         false_alarm: The most that a correct sampler fails, over all checks together. Default 0.001.
         late_updates: Also use handles after further adds. Default False.
@@ -111,13 +110,6 @@ def audit(
     tests = sum(found.p is not None for found in evidence)
     threshold = false_alarm / max(tests, 1)
     due = {*_ALWAYS, *(scenario.check for scenario in planned), *exercised}
-    signalled = [t for t in trials if t.judge.check == "signals" and not t.judge.evidence]
-    if signalled and not exercised["signals"]:
-        due.remove("signals")
-        message = (
-            "the subject's update takes no `signals`, so only their declared values are tested"
-        )
-        warnings.warn(message, stacklevel=2)
     diagnosis = diagnose(expect, trials, threshold)
     if diagnosis is None or "alpha=" in diagnosis:
         evidence = [replace(found, text=found.exponent or found.text) for found in evidence]
@@ -147,7 +139,7 @@ def _verdict(
         # The scenarios run from plain to special, so the first finding is the easiest to act on.
         return Verdict(check, False, against[0].text, p, draws)
     if not draws:
-        return Verdict(check, False, "not reached: an earlier fault stopped its trial", p, 0)
+        return Verdict(check, False, "not reached: a fault or a refusal ended its trial", p, 0)
     return Verdict(check, True, CHECKS[check], p, draws)
 
 

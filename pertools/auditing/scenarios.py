@@ -14,7 +14,7 @@ from pertools.auditing.probe import fingerprint
 from pertools.auditing.report import Fault
 from pertools.auditing.trial import AuditTrial
 from pertools.schemes import Linear, Schedule, Scheme
-from pertools.schemes.base import declared_signals, fade_of
+from pertools.schemes.base import declared_signals
 from pertools.support.arrays import to_numpy
 
 
@@ -24,7 +24,7 @@ class Scenario(NamedTuple):
     script: Callable[[AuditTrial], None]
 
 
-def _law(trial: AuditTrial, *, count: int, size: float, batches: dict[int, int]) -> None:
+def _plain(trial: AuditTrial, *, count: int, size: float, batches: dict[int, int]) -> None:
     trial.load(count)
     trial.assign(trial.around(size, 1.5), rounds=2 if size < 1 else 1)
     for n, calls in batches.items():
@@ -67,7 +67,7 @@ def _extremes(trial: AuditTrial) -> None:
 
 
 def _bounds(trial: AuditTrial) -> None:
-    """Errors where eps and clip decide the law."""
+    """Errors where eps and clip decide the distribution."""
     scheme = trial.scheme
     trial.load(19)
     trial.assign(trial.around(scheme.eps or 1e-10, 1.5), rounds=3)
@@ -135,7 +135,7 @@ def _new_items(trial: AuditTrial, *, count: int) -> None:
     trial.measure("nearly all items added after the last update", 256, 6)
 
 
-def _largest_leaves(trial: AuditTrial) -> None:
+def _largest_is_evicted(trial: AuditTrial) -> None:
     """The oldest item has by far the largest priority when its turn comes to be evicted."""
     trial.load(trial.capacity)
     usual = trial.around(2, 0.3)
@@ -148,7 +148,7 @@ def _largest_leaves(trial: AuditTrial) -> None:
 
 
 def _eviction(trial: AuditTrial) -> None:
-    """Looks at the buffer on both sides of each wrap."""
+    """Measures the buffer on both sides of each wrap."""
     capacity = trial.capacity
     for goal in [*(capacity + k for k in (-1, 0, 1, capacity, capacity + 1)), 5 * capacity]:
         if goal > trial.oracle.added:
@@ -214,7 +214,8 @@ def _late_updates(trial: AuditTrial, *, adds: int) -> None:
 
 def _signals(trial: AuditTrial) -> None:
     """Signals with errors, alone, one at a time, not at all, and for new items."""
-    names, usual = list(trial.oracle.declared), trial.around(1, 0.3)
+    names = list(trial.oracle.declared)
+    usual = trial.around(1, 0.3)
 
     def give(situation: str, given: list[str], *, errors: bool) -> None:
         reply = trial.sample(4 * trial.capacity)
@@ -223,8 +224,6 @@ def _signals(trial: AuditTrial) -> None:
         trial.measure(situation, 256, 8)
 
     trial.load(trial.capacity)
-    if not trial.probe.takes_signals("update"):
-        return
     give("signals given with errors", names, errors=True)
     for name in names:
         give(f"the signal {name!r} given without errors", [name], errors=False)
@@ -232,17 +231,17 @@ def _signals(trial: AuditTrial) -> None:
     trial.add(trial.capacity // 2)
     trial.measure("items added in the place of some that had signals", 256, 8)
     give("signals for items that have had no error", names, errors=False)
-    if trial.probe.takes_signals("add"):
-        trial.add(trial.capacity // 2, signals=names)
-        trial.measure("items added with signals", 256, 8)
-        give("a first error for items that were added with signals", [], errors=True)
+    trial.add(trial.capacity // 2, signals=names)
+    trial.measure("items added with signals", 256, 8)
+    give("a first error for items that were added with signals", [], errors=True)
 
 
 def _fading(trial: AuditTrial, *, most: int) -> None:
     """Ages that differ by half-lives on the claimed clock alone, and then very many half-lives."""
     fade = trial.oracle.fade
     assert fade is not None
-    by_adds, usual = fade.clock == "add", trial.around(1, 0.3)
+    by_adds = fade.clock == "add"
+    usual = trial.around(1, 0.3)
 
     def wait(half_lives: float) -> None:
         ticks = min(math.ceil(half_lives * fade.half_life), most)
@@ -270,7 +269,8 @@ def _fading(trial: AuditTrial, *, most: int) -> None:
 
 def _pins(trial: AuditTrial) -> None:
     """The pinned items are the oldest, or the lowest, so eviction must pass them over."""
-    capacity, usual = trial.capacity, trial.around(0.4, 0.3)
+    capacity = trial.capacity
+    usual = trial.around(0.4, 0.3)
     trial.load(capacity)
     trial.assign(usual)
     reply = trial.sample(capacity // 3)
@@ -299,13 +299,13 @@ def _pins(trial: AuditTrial) -> None:
 def _real_capacity(trial: AuditTrial) -> None:
     """Masses of 1 and 0.02: beyond a total of 2^18, float32 cannot resolve the small ones."""
     trial.keeps_log = False
-    capacity, alpha = trial.capacity, trial.oracle.active.alpha
+    capacity = trial.capacity
     # Some rules scan the buffer on each add, in the oracle if not in the subject.
     trial.load(capacity + max(1, min(capacity // 8, 2**27 // capacity)))
-    small = 0.02 ** (1 / max(alpha, 0.3))
+    small = 0.02 ** (1 / max(trial.oracle.active.alpha, 0.3))
     is_small = trial.rng.random(2 * trial.oracle.added) < 0.5
     trial.assign(lambda items: np.abs(trial.errors(np.where(is_small[items], small, 1.0))), 2)
-    n = max(32, capacity // 16 if trial.law_moves else min(capacity // 32, 4096))
+    n = max(32, capacity // 16 if trial.distribution_moves else min(capacity // 32, 4096))
     trial.measure(f"errors of 1 and {small:.2g} mixed", n, max(100, 16 * capacity // n))
     trial.assign(trial.around(1, 1.5))
     trial.measure("errors near 1", n, max(30, capacity // n))
@@ -357,6 +357,7 @@ def _seed(trial: AuditTrial) -> None:
         n = 1 if trial.scheme.draw == "without_replacement" else 3
         return [tag for _ in range(50) for tag in subject.sample(n).tags.tolist()]
 
+    trial.add(trial.capacity)  # The oracle then knows whether these samples may be refused.
     before = global_state()
     first, again, other = draws(trial.seed), draws(trial.seed), draws(trial.seed + 1)
     trial.judge.exercised["seed"] += 3 * len(first)
@@ -380,7 +381,8 @@ def _bad_input(trial: AuditTrial) -> None:
     if trial.scheme.draw == "without_replacement":
         demand_refusal("a batch of more distinct items than exist", "sample", trial.capacity + 1)
     reply = trial.sample(4)
-    n, handles = len(reply.tags), reply.returned[1]
+    n = len(reply.tags)
+    handles = reply.returned[1]
     for value in (np.nan, np.inf):
         demand_refusal(
             f"an error of {value}", "update", handles, np.append([50.0] * (n - 1), value)
@@ -393,19 +395,19 @@ def _bad_input(trial: AuditTrial) -> None:
 
 
 def scenarios(scheme: Scheme, capacity: int | None) -> Iterator[Scenario]:
-    def law(capacity: int, count: int, size: float, batches: dict[int, int]) -> Scenario:
-        return Scenario("draws", capacity, partial(_law, count=count, size=size, batches=batches))
+    def plain(capacity: int, count: int, size: float, batches: dict[int, int]) -> Scenario:
+        return Scenario("draws", capacity, partial(_plain, count=count, size=size, batches=batches))
 
-    yield law(300, 300, 1, {32: 600, 256: 120})
+    yield plain(300, 300, 1, {32: 600, 256: 120})
     yield Scenario("draws", 1500, _two_levels)
-    yield law(13, 31, 1, {1024: 80, 1: 800, 2: 400, 3: 400, 5: 200})
-    yield law(100, 37, 1e-3, {64: 100, 7: 100})
-    yield law(64, 100, 1e4, {512: 30})
-    yield law(1024, 1024, 20, {128: 80})
-    yield law(1, 1, 1, {1: 3, 4: 3})
-    yield law(2, 2, 1, {1: 100, 32: 30})
-    yield law(3, 4, 0.2, {2: 100, 257: 30})
-    yield law(6000, 6150, 0.5, {1000: 60})
+    yield plain(13, 31, 1, {1024: 80, 1: 800, 2: 400, 3: 400, 5: 200})
+    yield plain(100, 37, 1e-3, {64: 100, 7: 100})
+    yield plain(64, 100, 1e4, {512: 30})
+    yield plain(1024, 1024, 20, {128: 80})
+    yield plain(1, 1, 1, {1: 3, 4: 3})
+    yield plain(2, 2, 1, {1: 100, 32: 30})
+    yield plain(3, 4, 0.2, {2: 100, 257: 30})
+    yield plain(6000, 6150, 0.5, {1000: 60})
     yield Scenario("draws", 257, _batch_sizes)
     yield Scenario("draws", 50, _extremes)
     yield Scenario("draws", 24, _bounds)
@@ -415,7 +417,7 @@ def scenarios(scheme: Scheme, capacity: int | None) -> Iterator[Scenario]:
         yield Scenario("duplicates", 7, _duplicates)
     yield Scenario("new items", 40, partial(_new_items, count=12))
     yield Scenario("new items", 20, partial(_new_items, count=27))
-    yield Scenario("new items", 6, _largest_leaves)
+    yield Scenario("new items", 6, _largest_is_evicted)
     for size in (1, 2, 8, 21):
         yield Scenario("eviction", size, _eviction)
     yield Scenario("updates", 48, partial(_agent, steps=200, n=8))
@@ -429,13 +431,13 @@ def scenarios(scheme: Scheme, capacity: int | None) -> Iterator[Scenario]:
         yield Scenario("late updates", 24, partial(_late_updates, adds=adds))
     if capacity is not None:
         yield Scenario("real capacity", capacity, _real_capacity)
-        yield law(10, 70_000 if scheme.evict == "oldest" else 7000, 1, {256: 40})
+        yield plain(10, 70_000 if scheme.evict == "oldest" else 7000, 1, {256: 40})
         yield Scenario("drift", 32, partial(_drift, count=32, rounds=32_000, n=32))
     yield Scenario("drift", 50, partial(_drift, count=70, rounds=1100, n=48))
     yield Scenario("drift", 50, partial(_drift, count=29, rounds=10, n=32))
     if declared_signals(scheme):
         yield Scenario("signals", 16, _signals)
-    if fade := fade_of(scheme):
+    if fade := scheme.fade:
         size = int(np.clip(4 * fade.half_life, 24, 6000)) if fade.clock == "add" else 24
         yield Scenario("fading", size, partial(_fading, most=10**5 if capacity else 6000))
     yield Scenario("pins", 12, _pins)

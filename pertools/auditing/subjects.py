@@ -14,12 +14,11 @@ from typing import Any
 import numpy as np
 
 from pertools.auditing.oracle import Floats
-from pertools.auditing.probe import Make
+from pertools.auditing.probe import Drawn, Make, Subject
 from pertools.schemes import Scheme, presets
 
 __all__ = ["Cpprb", "Tianshou", "TorchRL", "pertools_subject"]
 
-Drawn = tuple[Any, Any, Any]
 _INSTALL = {"cpprb": "'pertools[peers]'", "tianshou": "'pertools[peers]'"}
 
 
@@ -49,7 +48,8 @@ class _Pertools:
     def __init__(self, scheme: Scheme, capacity: int, seed: int):
         from pertools.buffer import ReplayBuffer
 
-        self.buffer = ReplayBuffer(capacity, scheme, seed=seed)
+        # Where a scheme links steps, the items are one long episode.
+        self.buffer = ReplayBuffer(capacity, scheme, seed=seed, end_flags={})
 
     def add(self, tag: int, signals: Any = None, pinned: bool = False) -> None:
         self.buffer.add({"tag": tag}, signals=signals, pinned=pinned)
@@ -58,7 +58,6 @@ class _Pertools:
         self.buffer.pin(handles, pinned)
 
     def sample(self, n: int) -> Drawn:
-        """The tags, handles and weights of `n` draws."""
         batch = self.buffer.sample(n)
         return batch.data["tag"], batch.ids, batch.weights
 
@@ -77,7 +76,7 @@ def pertools_subject(scheme: Scheme) -> Make:
     return partial(_Pertools, scheme)
 
 
-class Cpprb:
+class Cpprb(Subject):
     """cpprb's PrioritizedReplayBuffer, as a subject of the audit.
 
     Args:
@@ -97,25 +96,23 @@ class Cpprb:
         self.buffer = library(self.needs).PrioritizedReplayBuffer(
             capacity, {"tag": {"dtype": np.int64}}, **options
         )
-        self.beta, self.copy = beta, copy
+        self.beta = beta
+        self.copy = copy
 
     def add(self, tag: int) -> None:
-        """Store an item that carries `tag`."""
         self.buffer.add(tag=tag)
 
     def sample(self, n: int) -> Drawn:
-        """The tags, handles and weights of `n` draws."""
         batch = self.buffer.sample(n, beta=self.beta)
         if self.copy:
             batch = {name: values.copy() for name, values in batch.items()}
         return batch["tag"], batch["indexes"], batch["weights"]
 
     def update(self, handles: Any, errors: Floats) -> None:
-        """Give the items of `handles` their signed `errors`."""
         self.buffer.update_priorities(handles, np.abs(errors))
 
 
-class Tianshou:
+class Tianshou(Subject):
     """Tianshou's PrioritizedReplayBuffer, as a subject of the audit.
 
     Args:
@@ -137,21 +134,18 @@ class Tianshou:
         self.stream = np.random.PCG64(seed)
 
     def add(self, tag: int) -> None:
-        """Store an item that carries `tag`."""
         self.buffer.add(self.data.Batch(obs=tag, act=0, rew=0.0, terminated=False, truncated=False))
 
     def sample(self, n: int) -> Drawn:
-        """The tags, handles and weights of `n` draws."""
         with _as_global(self.stream):
             batch, indices = self.buffer.sample(n)
         return batch.obs, indices, batch.weight
 
     def update(self, handles: Any, errors: Floats) -> None:
-        """Give the items of `handles` their signed `errors`."""
         self.buffer.update_weight(handles, errors)
 
 
-class TorchRL:
+class TorchRL(Subject):
     """TorchRL's ReplayBuffer with a PrioritizedSampler, as a subject of the audit.
 
     Args:
@@ -168,7 +162,8 @@ class TorchRL:
     def __init__(
         self, capacity: int, seed: int, *, alpha: float = 0.6, beta: float = 0.4, **options: Any
     ):
-        data, self.torch = library(self.needs), library("torch")
+        data = library(self.needs)
+        self.torch = library("torch")
         # It would announce each of the audit's storages.
         logging.getLogger("torchrl").setLevel(logging.WARNING)
         self.buffer = data.ReplayBuffer(
@@ -178,17 +173,14 @@ class TorchRL:
         self.stream = np.random.PCG64(seed)
 
     def add(self, tag: int) -> None:
-        """Store an item that carries `tag`."""
         self.buffer.add(self.torch.tensor(tag))
 
     def sample(self, n: int) -> Drawn:
-        """The tags, handles and weights of `n` draws."""
         with _as_global(self.stream):
             tags, info = self.buffer.sample(n, return_info=True)
         return tags, info["index"], info["priority_weight"]
 
     def update(self, handles: Any, errors: Floats) -> None:
-        """Give the items of `handles` their signed `errors`."""
         priorities = self.torch.as_tensor(np.abs(errors), dtype=self.buffer.sampler.dtype)
         self.buffer.update_priority(handles, priorities)
 

@@ -1,4 +1,4 @@
-"""One subject and its judge, driven in step, with the moves that scenarios are written in."""
+"""One subject and its judge, driven in step, and the operations that scenarios use."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 
 from pertools.auditing.judge import Judge
 from pertools.auditing.oracle import NEAR_TIE, Floats, Ints, Oracle, Signals
-from pertools.auditing.probe import Make, Probe, Reply, Watchdog
+from pertools.auditing.probe import Make, Probe, Raised, Reply, Watchdog
 from pertools.auditing.report import Fault
 from pertools.schemes import Schedule, Scheme, ShareOfTotal
 from pertools.schemes.base import declared_signals, replaces
@@ -34,22 +34,25 @@ class Setup:
     signal_ranges: dict[str, tuple[float, float]]
 
 
+def _holding(scheme: Scheme, errors: Floats, signals: Signals | None = None) -> Oracle:
+    """An oracle with an item for each error, to see what the scheme makes of them."""
+    oracle = Oracle(scheme, len(errors))
+    oracle.add(len(errors))
+    oracle.update(np.arange(len(errors)), errors, signals)
+    return oracle
+
+
 def error_range(scheme: Scheme) -> tuple[float, float]:
     """The smallest and largest error to use: those whose mass a float32 sampler can still hold."""
 
     def fits(error: float) -> bool:
-        oracle = Oracle(scheme, 2)
-        oracle.add(2)
         try:
-            oracle.update(np.arange(2), np.array([error, -error]))
+            oracle = _holding(scheme, np.array([error, -error]))
             mass = oracle.masses().max()
         except ValueError:
-            if error == 1:
-                raise
             return False
         return max(mass, oracle.priorities.max()) <= 1e31 and (error > 1 or mass >= 1e-30)
 
-    fits(1)
     low = next((e for e in (1e-12, 1e-6, 1e-3, 0.1) if fits(e)), 0.5)
     return low, next((e for e in (1e30, 1e12, 1e6, 1e3, 30.0, 5.0) if fits(e)), 1.5)
 
@@ -58,10 +61,8 @@ def signal_ranges(scheme: Scheme) -> dict[str, tuple[float, float]]:
     """For each signal, the widest of a few ranges near its declared value that the scheme takes."""
 
     def fits(name: str, ends: tuple[float, float]) -> bool:
-        oracle = Oracle(scheme, 9)
-        oracle.add(9)
         try:
-            oracle.update(np.arange(9), np.ones(9), {name: np.linspace(*ends, 9)})
+            oracle = _holding(scheme, np.ones(9), {name: np.linspace(*ends, 9)})
             return bool(oracle.masses().max() <= 1e31)
         except ValueError:
             return False
@@ -79,7 +80,9 @@ class AuditTrial:
     """`log` holds every call to the judge, so that other schemes can be tried on it."""
 
     def __init__(self, setup: Setup, check: str, capacity: int, seeds: np.random.SeedSequence):
-        self.setup, self.scheme, self.capacity = setup, setup.scheme, capacity
+        self.setup = setup
+        self.scheme = setup.scheme
+        self.capacity = capacity
         self.rng = np.random.default_rng(seeds)
         self.seed, self.judge_seed = self.rng.integers(2**31, size=2).tolist()
         # Tags are not slot numbers, nor the 0 of an empty slot, and float32 holds them exactly.
@@ -88,20 +91,17 @@ class AuditTrial:
         self.judge = Judge(self.oracle, check, self.judge_seed)
         self.log: list[tuple[str, tuple[Any, ...]]] = []
         self.keeps_log = True
-        sample = Oracle(self.scheme, 2)
-        sample.add(2)
-        sample.update(np.arange(1), np.ones(1))
-        sample.masses()
+        sample = _holding(self.scheme, np.array([1.0, -1.0]))
+        sample.masses()  # Shows which columns the scheme reads, or raises if the scheme is broken.
         self._ranked = "rank" in sample.reads
-        self.law_moves = (
+        self.distribution_moves = (
             "replays" in sample.reads
             or isinstance(self.scheme.alpha, Schedule)
             or self.scheme.plan(0, 10**6) != self.scheme.plan(1, 10**6)
         )
 
     def subject(self, seed: int) -> Probe:
-        setup = self.setup
-        return Probe(setup.make, self.capacity, seed, setup.watchdog, self.oracle.declared)
+        return Probe(self.setup.make, self.capacity, seed, self.setup.watchdog)
 
     def _to_judge(self, method: str, *arguments: Any) -> None:
         if self.keeps_log:
@@ -157,9 +157,10 @@ class AuditTrial:
             self.add(count - self.capacity)
 
     def _add_untied(self, wanted: int, pinned: bool, signals: Sequence[str]) -> bool:
-        """Add items whose fate is certain, or else move some priorities and return False."""
+        """Add items if no tie can affect them, or else change some priorities and return False."""
         oracle = self.oracle
-        stored, count = oracle.priorities[: oracle.size], wanted
+        stored = oracle.priorities[: oracle.size]
+        count = wanted
         if self._ranked and self.scheme.initial == "mean" and (stored != 1).any():
             mean = oracle.initial()
             count = int(np.abs(stored - mean).min() > 10 * NEAR_TIE * mean)
@@ -192,7 +193,7 @@ class AuditTrial:
         """The batch size nearest to n that the scheme can draw."""
         if self.scheme.draw != "without_replacement":
             return n
-        return min(n, self.oracle.law().drawable)
+        return min(n, self.oracle.distribution().drawable)
 
     def sample(self, n: int) -> Reply:
         reply = self.probe.sample(self._possible(n))
@@ -216,10 +217,10 @@ class AuditTrial:
     ) -> None:
         """Without `signals`, each that the scheme declares is given its declared value."""
         handles = reply.returned[1] if handles is None else handles
-        if changed := self.probe.update(handles, errors, signals):
-            self.judge.contradict("arrays", f"update changes the caller's {changed} in place")
         if signals is None:
             signals = {n: np.full(len(reply.tags), v) for n, v in self.oracle.declared.items()}
+        if changed := self.probe.update(handles, errors, signals):
+            self.judge.contradict("arrays", f"update changes the caller's {changed} in place")
         self._to_judge("follow", "update", self.items(reply), errors, signals)
 
     def pin(self, reply: Reply, pinned: bool) -> None:
@@ -228,7 +229,8 @@ class AuditTrial:
 
     def signals_for(self, items: Ints, names: Iterable[str]) -> Signals:
         """Values of these signals, exact in float32, and the same wherever an item repeats."""
-        signals, (distinct, places) = {}, np.unique(items, return_inverse=True)
+        signals = {}
+        distinct, places = np.unique(items, return_inverse=True)
         for name in names:
             values = self.rng.uniform(*self.setup.signal_ranges[name], len(distinct))
             signals[name] = values.astype(np.float32).astype(np.float64)[places]
@@ -258,7 +260,7 @@ class AuditTrial:
 
     def draw(self, n: int, batches: int) -> None:
         """Draw batches and do nothing with them."""
-        one_by_one = self.scheme.draw == "without_replacement" and self.law_moves
+        one_by_one = self.scheme.draw == "without_replacement" and self.distribution_moves
         block = 1 if one_by_one else max(1, _BLOCK_DRAWS // n)
         for done in range(0, batches, block):
             size = self._possible(n)
@@ -268,12 +270,13 @@ class AuditTrial:
 
     def measure(self, situation: str, n: int, batches: int) -> None:
         """Judge `batches` batches of n, or of as many as suit draws without replacement."""
-        if self.law_moves and batches > 100:
+        if self.distribution_moves and batches > 100:
             batches = max(100, batches // 3)
         if self.scheme.draw == "without_replacement" and n > self.oracle.size > 1:
-            # A batch of the whole buffer shows nothing of the law.
+            # A batch of the whole buffer shows nothing of the distribution.
             smaller = max(1, self._possible(n) // 3)
-            n, batches = smaller, max(batches, min(batches * n // smaller, 150))
+            batches = max(batches, min(batches * n // smaller, 150))
+            n = smaller
         with self.phase(f"{situation}, batches of {self._possible(n):,}"):
             self.draw(n, self.times(batches))
 
@@ -282,6 +285,9 @@ class AuditTrial:
             self.probe = self.subject(self.seed)
             script(self)
         except Fault as fault:
+            refused = isinstance(fault, Raised) and fault.text.startswith("sample(")
+            if refused and self.oracle.may_refuse_sample():
+                return
             self.judge.contradict(fault.check, fault.text)
             if self.judge.check != "draws":
                 self.judge.contradict(self.judge.check, fault.text)

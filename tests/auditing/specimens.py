@@ -180,6 +180,19 @@ def eps_added_after_the_clip(self, errors):
     return np.minimum(np.abs(errors), 1) + 0.01
 
 
+@dataclass(frozen=True)
+class AboveAThreshold(pt.Scheme):
+    depends_on = ("priority",)
+
+    def mass(self, items):
+        return np.where(items.priority > 1e-4, items.priority**self.alpha, 0.0)
+
+
+@overriding("masses", AboveAThreshold(), "reachable")
+def uniform_when_its_own_mass_is_zero(self):
+    return PlainSampler.masses(self) * (self.priorities[: self.size] > 1e-4)
+
+
 # ---- Batches
 
 misconfigured("independent_but_claims_strata", STRATIFIED, "batches", draw="iid")
@@ -213,7 +226,8 @@ def reseeded_on_every_call(self, n):
 
 @overriding("uniforms", IID, "batches")
 def half_of_each_batch_carried_over(self, n):
-    values, last = self.rng.random(n), getattr(self, "last", ())
+    values = self.rng.random(n)
+    last = getattr(self, "last", ())
     if len(last) == n:
         values[: n // 2] = last[n - n // 2 :]
     self.last = values
@@ -275,6 +289,38 @@ def weights_in_another_order(self, chances, slots):
 
 @overriding("weights", STRATIFIED, "weights")
 def no_weights_though_beta_is_positive(self, chances, slots):
+    return None
+
+
+DISTINCT_UNSCALED = replace(UNSCALED, draw="without_replacement")
+DISTINCT_SCALED = pt.Proportional(draw="without_replacement")
+
+
+class WeighsByTheFirstDraw(PlainSampler):
+    def inclusion(self, chances, n):
+        return n * chances
+
+
+for claim in (DISTINCT_UNSCALED, DISTINCT_SCALED, replace(DISTINCT_SCALED, normalize="buffer")):
+    SPECIMENS[f"weights_from_the_first_draw_{claim.normalize}"] = Specimen(
+        partial(WeighsByTheFirstDraw, claim), claim, "unbiased"
+    )
+misconfigured("beta_off_by_0.01_without_replacement", DISTINCT_SCALED, "unbiased", beta=0.39)
+misconfigured("distinct_and_wrongly_normalized", DISTINCT_SCALED, "unbiased", normalize="buffer")
+
+
+@overriding("inclusion", DISTINCT_UNSCALED, "unbiased")
+def inclusion_two_percent_too_large(self, chances, n):
+    return 1.02 * PlainSampler.inclusion(self, chances, n)
+
+
+@overriding("weights", DISTINCT_SCALED, "weights")
+def distinct_weights_in_another_order(self, chances, slots):
+    return PlainSampler.weights(self, chances, np.sort(slots))
+
+
+@overriding("weights", DISTINCT_SCALED, "unbiased")
+def no_weights_for_distinct_items(self, chances, slots):
     return None
 
 
@@ -504,7 +550,8 @@ def cycles_through_a_pool_of_uniforms(self, n):
 @overriding("choose", BLIND, "updates")
 def running_sums_cached_until_the_next_add(self, chances, n):
     if getattr(self, "cached_at", None) != self.added:
-        self.cached_at, self.cached = self.added, chances
+        self.cached_at = self.added
+        self.cached = chances
     return PlainSampler.choose(self, self.cached, n)
 
 

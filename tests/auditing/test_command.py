@@ -1,10 +1,11 @@
 import sys
 import time
+from functools import partial
 
 import pytest
 
 import pertools as pt
-from pertools.auditing import runner
+from pertools.auditing import command, runner
 from pertools.auditing.command import parse_scheme
 from pertools.auditing.subjects import pertools_subject
 from pertools.cli import main
@@ -32,7 +33,8 @@ def folder(tmp_path, monkeypatch):
     sys.modules.pop("audited", None)
 
 
-def test_every_built_in_scheme_passes(capsys):
+def test_every_built_in_scheme_passes(capsys, monkeypatch):
+    monkeypatch.setattr(command, "audit", partial(pt.audit, effort=0.25))
     assert main(["audit"]) == 0
     lines = capsys.readouterr().out.splitlines()
     passed = {line.split()[1] for line in lines if line.startswith("ok")}

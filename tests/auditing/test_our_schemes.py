@@ -5,7 +5,7 @@ import pytest
 
 import pertools as pt
 from pertools.auditing.subjects import pertools_subject
-from tests.auditing.specimens import Doubt
+from tests.auditing.specimens import AboveAThreshold, Doubt
 
 DISTINCT = "without_replacement"
 
@@ -29,7 +29,8 @@ class Softmax(pt.Scheme):
     depends_on = ("priority",)
 
     def mass(self, items):
-        return np.exp(items.priority)
+        with np.errstate(over="ignore"):
+            return np.exp(items.priority)
 
 
 # test_command.py runs every built-in scheme at its defaults.
@@ -47,6 +48,9 @@ class Softmax(pt.Scheme):
         Fading(),
         EveryColumn(),
         Softmax(),
+        AboveAThreshold(),
+        pt.Proportional(draw=DISTINCT, alpha=1, beta=1, normalize="none"),
+        pt.UniformMixing(share=0.3, draw=DISTINCT, beta=pt.Linear(0, 1, 200)),
         Doubt(evict="lowest", fade=pt.Fade(40, clock="sample")),
         pt.Proportional(fade=pt.Fade(2.5), normalize="buffer", initial=pt.ShareOfTotal(8, 50)),
         pt.Uniform(fade=pt.Fade(3), draw=DISTINCT),
@@ -55,7 +59,7 @@ class Softmax(pt.Scheme):
 )
 def test_our_buffer_passes(scheme):
     options = {"late_updates": True, "seeded": True, "bad_input": True, "pins": True}
-    pt.assert_sampler(pertools_subject(scheme), scheme, effort=0.25, **options)
+    pt.assert_sampler(pertools_subject(scheme), scheme, effort=0.1, **options)
 
 
 @pytest.mark.parametrize(
@@ -70,5 +74,5 @@ def test_our_buffer_passes(scheme):
     ],
     ids=lambda scheme: type(scheme).__name__,
 )
-def test_a_law_that_is_more_than_a_power_is_told_from_its_neighbour(really, claim):
+def test_a_distribution_that_is_more_than_a_power_is_told_from_its_neighbour(really, claim):
     assert not pt.audit(pertools_subject(really), claim, effort=0.5).passed

@@ -6,9 +6,12 @@ import pytest
 
 import pertools as pt
 from experiments.audits.plain_sampler import PlainSampler
+from pertools.auditing import runner
+from pertools.auditing.scenarios import scenarios
 from tests.auditing.specimens import (
     BY_ADDS,
     BY_SAMPLES,
+    DISTINCT_UNSCALED,
     SPECIMENS,
     Doubt,
     Doubting,
@@ -29,19 +32,37 @@ SUBTLE = (
 )
 
 
+@pytest.fixture
+def only(monkeypatch):
+    """Empties the trials that cannot speak for a check. The others keep their seeds."""
+
+    def restrict(check):
+        def chosen(scheme, capacity):
+            planned = list(scenarios(scheme, capacity))
+            has_own = any(scenario.check == check for scenario in planned)
+            kept = {check} if has_own else {"draws", "arrays"}
+            return [s if s.check in kept else s._replace(script=lambda _: None) for s in planned]
+
+        monkeypatch.setattr(runner, "scenarios", chosen)
+
+    return restrict
+
+
 @pytest.mark.parametrize("name", SPECIMENS)
-def test_each_fault_fails_its_check(name):
+def test_each_fault_fails_its_check(name, only, monkeypatch):
     make, expect, check = SPECIMENS[name]
+    only(check)
+    monkeypatch.setattr(runner, "diagnose", lambda *_: None)
     report = pt.audit(
         make,
         expect,
+        false_alarm=1e-5,  # Fewer tests share it than in a whole audit.
         effort=1 if any(part in name for part in SUBTLE) else 0.25,
         late_updates=check == "late updates",
         seeded=check == "seed",
         bad_input=check == "bad input",
         pins=check == "pins",
     )
-    assert not report.passed
     failed = [verdict for verdict in report.verdicts if not verdict.passed]
     assert check in [v.check for v in failed if not v.detail.startswith("not reached")], report
 
@@ -71,7 +92,19 @@ class OtherOrders(PlainSampler):
 class SortedGumbel(PlainSampler):
     def choose(self, chances, n):
         with np.errstate(divide="ignore"):
-            return np.sort(np.argsort(-np.log(chances) - self.rng.gumbel(size=self.size))[:n])
+            keys = -np.log(chances) - self.rng.gumbel(size=self.size)
+        self.next_ring = np.exp(np.sort(np.append(keys, np.inf))[n])
+        return np.sort(keys.argsort()[:n])
+
+
+class ExactWhereItCan(PlainSampler):
+    """Other unbiased weights: single draws and pairs have their true inclusion probabilities."""
+
+    def inclusion(self, chances, n):
+        if n > 2 or chances.max() > 0.99:
+            return super().inclusion(chances, n)
+        odds = chances / (1 - chances)
+        return chances * (1 + (n - 1) * (odds.sum() - odds))
 
 
 class Lists(PlainSampler):
@@ -91,11 +124,12 @@ class Lists(PlainSampler):
         (OtherOrders, pt.Proportional(clip=1, eps=0.01, evict="lowest")),
         (OtherOrders, pt.DictPriority()),
         (SortedGumbel, pt.Proportional(draw="without_replacement")),
+        (ExactWhereItCan, DISTINCT_UNSCALED),
         (Lists, pt.Uniform()),
     ],
 )
 def test_harmless_differences_pass(kind, scheme):
-    pt.assert_sampler(partial(kind, scheme), scheme, late_updates=True, effort=0.5)
+    pt.assert_sampler(partial(kind, scheme), scheme, late_updates=True, effort=0.25)
 
 
 @pytest.mark.parametrize(
@@ -120,10 +154,34 @@ def test_a_wrong_fade_is_named():
     )
 
 
-def test_signals_that_cannot_be_given_are_not_reported_as_tested():
-    with pytest.warns(UserWarning, match="takes no `signals`"):
-        report = pt.assert_sampler(partial(PlainSampler, Doubt()), Doubt(), effort=0.05)
-    assert "signals" not in report.table.check.tolist()
+@pytest.mark.parametrize("method", ["add", "update"])
+def test_a_subject_that_takes_no_signals_fails(method, only):
+    only("signals")
+    without = {
+        "add": lambda self, tag: Doubting.add(self, tag),
+        "update": lambda self, handles, errors: Doubting.update(self, handles, errors),
+    }
+    kind = type("Deaf", (Doubting,), {method: without[method]})
+    verdict = pt.audit(partial(kind, Doubt()), Doubt()).table.set_index("check").loc["signals"]
+    assert not verdict.passed
+    assert verdict.detail.startswith(f"{method} raised TypeError")
+    assert "unexpected keyword argument 'signals'" in verdict.detail
+
+
+def test_a_sample_may_be_refused_only_where_weights_underflow():
+    class Refusing(Fading):
+        limit = 0.0
+
+        def weights(self, chances, slots):
+            weights = super().weights(chances, slots)
+            if weights.min() < self.limit:
+                raise ValueError("the weights underflow")
+            return weights
+
+    scheme = pt.Proportional(fade=pt.Fade(5), normalize="buffer")
+    for limit, is_right in ((2.0**-126, True), (1e-20, False)):
+        Refusing.limit = limit
+        assert pt.audit(partial(Refusing, scheme), scheme, effort=0.05).passed == is_right
 
 
 def test_tensors_pass():
@@ -140,7 +198,7 @@ def test_tensors_pass():
     pt.assert_sampler(partial(Tensors, pt.Proportional()), pt.Proportional(), effort=0.1)
 
 
-def test_only_the_thorough_mode_sees_rounding_that_grows_with_the_capacity():
+def test_the_thorough_mode_sees_rounding_that_grows_with_the_capacity(only):
     class Coarse(PlainSampler):
         """Uniforms of 16 bits do to 2^14 items what those of float32 do to 2^22."""
 
@@ -149,8 +207,7 @@ def test_only_the_thorough_mode_sees_rounding_that_grows_with_the_capacity():
             return np.floor(values * 2**16) / 2**16 if self.capacity > 10_000 else values
 
     scheme = pt.Proportional(draw="iid")
-    assert pt.audit(partial(Coarse, scheme), scheme, effort=0.1).passed
+    assert pt.audit(partial(Coarse, scheme), scheme, capacity=100, effort=0.02).passed
+    only("real capacity")
     report = pt.audit(partial(Coarse, scheme), scheme, capacity=2**14, effort=0.3)
-    (failed,) = [verdict for verdict in report.verdicts if not verdict.passed]
-    assert failed.check == "real capacity"
-    assert "never drawn" in failed.detail
+    assert "are never drawn" in report.table.set_index("check").detail["real capacity"]

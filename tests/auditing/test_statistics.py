@@ -8,7 +8,7 @@ from scipy import stats
 
 import pertools as pt
 from pertools.auditing import statistics
-from pertools.auditing.oracle import Law
+from pertools.auditing.oracle import Oracle
 
 
 @pytest.mark.parametrize("hits", [0, 3, 20, 41, 100])
@@ -37,13 +37,29 @@ def test_the_pooled_fit_has_uniform_p_values():
     assert stats.kstest(values, "uniform").pvalue > 0.001
 
 
-@pytest.mark.parametrize("dust", [0, 6000], ids=["race", "redraw"])
-def test_simulated_distinct_draws_have_the_exact_law(dust):
+def distinct_draws(masses, zeros):
+    scheme = pt.Proportional(alpha=1, eps=0, beta=1, normalize="none", draw="without_replacement")
+    oracle = Oracle(scheme, len(masses) + zeros)
+    oracle.add(oracle.capacity)
+    oracle.update(np.arange(oracle.capacity), np.append(masses, np.zeros(zeros)))
+    return oracle.distribution()
+
+
+@pytest.mark.parametrize("zeros", [0, 6000], ids=["race", "redraw"])
+@pytest.mark.parametrize("large", [1, 100, 1e9])
+def test_the_weights_of_simulated_batches_are_unbiased(zeros, large):
+    distribution = distinct_draws(np.repeat([large, 1], [5, 95]), zeros)
+    slots, times = distribution.simulate(np.random.default_rng(0), 600, 32)
+    weights = distribution.weights(slots, np.ones(600), times) * (100 + zeros)
+    for group, size in ((slots < 5, 5), (slots >= 5, 95)):
+        counted = (weights * group).mean(axis=1)
+        assert counted.mean() == pytest.approx(size, abs=4 * stats.sem(counted) + 1e-9)
+
+
+@pytest.mark.parametrize("zeros", [0, 6000], ids=["race", "redraw"])
+def test_simulated_pairs_have_the_exact_distribution(zeros):
     masses = np.array([0.8, 0.1, 0.06, 0.04])
-    scheme = pt.Proportional(draw="without_replacement")
-    padded = np.append(masses, np.zeros(dust))
-    law = Law(scheme, pt.BatchPlan(), padded, np.arange(len(padded)), certain=True)
-    batches = np.sort(law.simulate(np.random.default_rng(0), 3000, 2))
+    batches = np.sort(distinct_draws(masses, zeros).simulate(np.random.default_rng(0), 3000, 2)[0])
     pairs = list(itertools.combinations(range(4), 2))
     seen = [(batches == pair).all(axis=1).sum() for pair in pairs]
     due = [masses[i] * masses[j] * (1 / (1 - masses[i]) + 1 / (1 - masses[j])) for i, j in pairs]
