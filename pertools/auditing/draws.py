@@ -129,7 +129,7 @@ class CountTests:
 
         if not self.adaptive:
             cells = statistics.pool(nominal)
-            seen, due = np.bincount(cells, observed), np.bincount(cells, expected)
+            seen, due = statistics.pooled(cells, observed), statistics.pooled(cells, expected)
             fit = (
                 statistics.same_counts(seen, TWINS * due, 1 / (1 + TWINS))
                 if self.simulated
@@ -209,7 +209,9 @@ def fit_alpha(oracle: Oracle, tests: CountTests) -> tuple[str, Guesses] | None:
     fitted = expected(low)
     information = (expected(low + 1e-3) - fitted) @ bases / 1e-3
     cells = statistics.pool(fitted)
-    fit = statistics.goodness_of_fit(np.bincount(cells, observed), np.bincount(cells, fitted))
+    fit = statistics.goodness_of_fit(
+        statistics.pooled(cells, observed), statistics.pooled(cells, fitted)
+    )
     error = 1 / math.sqrt(information) if information > 0 else math.inf
     if not fit > 1e-3 or abs(low - oracle.scheme.alpha) < 3 * error:
         return None

@@ -224,9 +224,8 @@ class Oracle:
         room = min(count, self.capacity - self.size)
         if room:
             rule = self.scheme.initial
-            slots = np.arange(self.size, self.size + room)
-            shared = isinstance(rule, ShareOfTotal)
-            self._admit(slots, self._shares(rule, room) if shared else self.initial(), pinned)
+            initial = self._shares(rule, room) if isinstance(rule, ShareOfTotal) else self.initial()
+            self._admit(np.arange(self.size, self.size + room), initial, pinned)
         for _ in range(count - room):
             victim = self._victim()
             self._slot_of[self.items[victim]] = -1

@@ -46,6 +46,10 @@ def pool(expected: Floats) -> Ints:
     return cells
 
 
+def pooled(cells: Ints, counts: Floats) -> Floats:
+    return np.bincount(cells, counts).astype(np.float64)
+
+
 def goodness_of_fit(observed: Floats, expected: Floats) -> float:
     """The G test of pooled counts (asymptotic)."""
     if len(observed) < 2:
