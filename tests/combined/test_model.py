@@ -4,22 +4,12 @@ A seed chooses a setup (`setups.py`) and some moves (`runs.py`). After each move
 seen of the buffers must be as the oracle has it (`world.py`), also where the call was refused.
 """
 
-from functools import cache
-
-import pytest
-
 from tests.combined.features import FEATURES
 from tests.combined.runs import HAS_TORCH, check
 
 SEEDS = range(60)
-reached_by = cache(check)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_run_agrees_with_the_oracle(seed):
-    assert reached_by(seed) <= FEATURES
-
-
-def test_the_seeds_reach_every_feature():
-    missing = FEATURES.difference(*map(reached_by, SEEDS))
-    assert missing == (set() if HAS_TORCH else {"storage device"})
+def test_runs_agree_with_the_oracle_and_reach_every_feature():
+    reached = set().union(*map(check, SEEDS))
+    assert reached == (FEATURES if HAS_TORCH else FEATURES - {"storage device"})
