@@ -181,7 +181,8 @@ def _upgraded(
     """The `NStep` and the pending steps of version 1, in the present form."""
     length = saved["length"]
     # It kept no step that was already stored, so the next one has none to be held against.
-    new = {"first": np.where(length > saved["start"], 0, length), "refused": None, "gaps": None}
+    first = np.where(length > saved["start"], 0, length)
+    new: dict[str, Any] = {"first": first, "refused": None, "gaps": None}
     if "fields" in saved:
         structure = Structure.of(saved["fields"])
         leaves = dict(zip(structure.names(), structure.flatten(saved["fields"]), strict=True))

@@ -271,7 +271,8 @@ class EnvWriter(Writer):
         """Whether this is the refused step again, mended. None if that cannot be told."""
         refused, envs = held["refused"], len(held["over"])
         with suppress(ValueError, TypeError):  # No environment ends again before it is reset.
-            again = _ended(*refused[3:], envs) & _ended(*given[3:], envs) & ~held["over"]
+            ended = _ended(refused[3], refused[4], envs) & ~held["over"]
+            again = ended & _ended(given[3], given[4], envs)
             if again.any() and self.autoreset != "same_step" and "envs" not in held:
                 return True
         agreements = list(map(_agreement, refused, self._snapshot(given)))

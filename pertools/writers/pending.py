@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from pertools.episodes import Markers
 from pertools.episodes.markers import GAP_WINDOW, MAX_GAPS, Flags
 from pertools.sampling.arguments import Ids
 from pertools.sampling.episodes import new_streams
+from pertools.sampling.signals import SignalNames
 from pertools.schemes.base import declared_signals
 from pertools.storage import Field, Structure, map_leaves
 from pertools.support.imports import import_path
@@ -235,7 +237,7 @@ class Pending:
         """A buffer takes errors for all items of a call or for none, so a mixture goes in parts."""
         if steps.errors is None or not np.count_nonzero(is_missing := np.isnan(steps.errors)):
             return buffer.write_steps(self.name, self.streams, steps)
-        ids = []
+        ids: list[Any] = []
         for start, stop in pairwise([0, *np.diff(is_missing).nonzero()[0] + 1, len(is_missing)]):
             part = _part(steps, start, stop)
             part = part._replace(errors=None) if is_missing[start] else part
@@ -250,9 +252,13 @@ class Pending:
             if name == "pinned" and pinned is None:
                 pinned = array[cells] == 1
             elif name.startswith(SIGNAL) and not np.isnan(values := array[cells]).all():
-                default = declared_signals(buffer.scheme).get(signal := name.removeprefix(SIGNAL))
-                if default is not None:
-                    signals[signal] = np.where(np.isnan(values), default, values)
+                signal, declared = name.removeprefix(SIGNAL), declared_signals(buffer.scheme)
+                if signal in declared:
+                    signals[signal] = np.where(np.isnan(values), declared[signal], values)
+                elif not np.isnan(values).any():  # A client may lag behind the buffer's scheme.
+                    with suppress(ValueError):  # It is too late to refuse a likely typo.
+                        SignalNames(declared, (), ()).check({signal: values})
+                        signals[signal] = values
         return signals or None, pinned
 
     def check_eviction(self, buffer: Sink) -> None:

@@ -65,9 +65,9 @@ class StepRing:
             if len(cells) == 1:
                 if put_rows.run(rows.native, leaves, num_envs or -1, cells.item()) == 0:
                     return self
-            elif put_rows.run(self._packed.native, leaves, num_envs, 0) == 0:
+            elif put_rows.run(self._packed.native, leaves, len(cells), 0) == 0:
                 by_cell = rows.bytes.reshape(rows.capacity, rows.stride)
-                by_cell[cells] = self._packed.bytes.reshape(num_envs, rows.stride)
+                by_cell[cells] = self._packed.bytes.reshape(len(cells), rows.stride)
                 return self
         return self.put(step, num_envs, cells)
 

@@ -11,13 +11,15 @@ import pytest
 import pertools as pt
 from tests.writers.naive import Episodes, assert_holds, flushed, items_of, random_steps
 
+WRITING = ("pertools.writers.pending", "pertools.writers.steps", "pertools.buffer.contents")
+
 
 def interrupted(call, line):
-    """Run `call` with a KeyboardInterrupt before this line of pertools; say whether it came."""
+    """Run `call` with a KeyboardInterrupt before this line of WRITING; say whether it came."""
     lines = itertools.count()
 
     def trace(frame, event, _):
-        if not frame.f_globals.get("__name__", "").startswith("pertools"):
+        if not frame.f_globals.get("__name__", "").startswith(WRITING):
             return None
         if event == "line" and next(lines) == line:
             raise KeyboardInterrupt

@@ -476,6 +476,18 @@ def test_an_env_writers_signals_are_never_a_field_and_its_pinned_always_is(schem
         assert snapshot["std"][0] == 2
 
 
+def test_a_clients_signals_reach_a_scheme_that_was_just_set():
+    buffer = pt.ReplayBuffer(9)
+    with pt.serve(buffer) as server, server.client() as client:
+        writer = pt.StepWriter(client)
+        writer.add({"x": 1}, signals={"std": 2.0})
+        client.flush()
+        buffer.set_scheme(Doubt())
+        writer.add({"x": 1}, signals={"std": 2.0})
+        client.flush()
+    assert buffer.snapshot()["std"].tolist() == [9, 2]
+
+
 def test_memory_follows_the_episodes_and_not_n():
     buffer = pt.ReplayBuffer(9)
     writer = pt.StepWriter(buffer, pt.NStep(100_000, 0.5), num_envs=2)
