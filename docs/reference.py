@@ -58,7 +58,7 @@ def names_of(topic: Topic) -> dict[str, Any]:
 
 
 def is_top_level(name: str, value: Any) -> bool:
-    return name in pt.__all__ and getattr(pt, name) is value
+    return name in dir(pt) and getattr(pt, name) is value
 
 
 def summary(value: Any) -> str:

@@ -60,7 +60,7 @@ NODES = {
     module_name(path): list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
     for path in sorted(ROOT.glob("pertools/**/*.py"))
 }
-INDEX = NODES.pop("pertools")
+del NODES["pertools"]
 
 
 def layer(name):
@@ -185,12 +185,12 @@ def test_a_public_docstring_names_each_argument(topic):
     assert not missing, "\n".join(missing)
 
 
-def test_every_public_name_has_a_topic_and_is_known_to_type_checkers():
+def test_every_public_name_has_a_topic():
     topics = [topic for topic in reference.TOPICS if topic.module == "pertools"]
     listed = {name for topic in topics for name in reference.names_of(topic)}
-    assert listed == set(pt._HOME_OF)
-    assert set(pt.__all__) == {*pt._HOME_OF, *pt._MODULES}
-    assert set(pt.__all__) <= {name.rpartition(".")[2] for name in used_names(INDEX)}
+    modules = {name for name in pt.__all__ if inspect.ismodule(getattr(pt, name))}
+    assert modules == {"plots", "presets", "study"}
+    assert listed == set(pt.__all__) - modules
 
 
 def test_heavy_libraries_load_only_when_used():

@@ -15,18 +15,9 @@ from pertools.support.imports import find_imported, import_object, import_path
 _BASES = (Scheme, Schedule, UntilFull, ShareOfTotal, Fade)
 BUILT_IN: dict[str, type] = {
     name: kind
-    for name in schemes.__all__
-    if (kind := getattr(schemes, name)) not in (Scheme, Schedule)
-    and isinstance(kind, type)
-    and issubclass(kind, _BASES)
+    for name, kind in sorted(vars(schemes).items())
+    if isinstance(kind, type) and issubclass(kind, _BASES) and kind not in (Scheme, Schedule)
 }
-
-
-def type_name(kind: type) -> str:
-    """`Proportional` for a class of ours, `package.module:Class` for anyone else's."""
-    if BUILT_IN.get(kind.__name__) is kind:
-        return kind.__name__
-    return import_path(kind)
 
 
 def keywords(value: Any) -> dict[str, Any]:
@@ -40,7 +31,9 @@ def to_spec(value: Any) -> Any:
         settings = {name: to_spec(setting) for name, setting in keywords(value).items()}
         if isinstance(value, Scheme) and value.fade is None:
             del settings["fade"]  # Stored checkpoints have none, and their specs are compared.
-        return {"type": type_name(type(value)), **settings}
+        kind = type(value)
+        is_ours = kind in BUILT_IN.values()
+        return {"type": kind.__name__ if is_ours else import_path(kind), **settings}
     if isinstance(value, tuple | list):
         return [to_spec(part) for part in value]
     if isinstance(value, Mapping) and all(type(key) is str and key != "type" for key in value):

@@ -9,18 +9,3 @@ from pertools.storage.layout import Layout, leaves_under
 from pertools.storage.parts import Device, Disk, Finite, Frames, Objects, Storage
 from pertools.storage.store import Store
 from pertools.storage.structure import Structure, map_leaves
-
-__all__ = [
-    "Device",
-    "Disk",
-    "Field",
-    "Finite",
-    "Frames",
-    "Layout",
-    "Objects",
-    "Storage",
-    "Store",
-    "Structure",
-    "leaves_under",
-    "map_leaves",
-]

@@ -1,0 +1,55 @@
+# The public names, for lazy_loader as well as for type checkers. `as` marks each as exported.
+
+from . import plots as plots
+from . import study as study
+from .auditing import AuditReport as AuditReport
+from .auditing import assert_sampler as assert_sampler
+from .auditing import audit as audit
+from .buffer import Batch as Batch
+from .buffer import LaBER as LaBER
+from .buffer import Mix as Mix
+from .buffer import ReplayBuffer as ReplayBuffer
+from .checkpoint import CheckpointError as CheckpointError
+from .record import Recorder as Recorder
+from .sampling import Draw as Draw
+from .sampling import Episodes as Episodes
+from .sampling import Placement as Placement
+from .sampling import Sampler as Sampler
+from .sampling import SumTree as SumTree
+from .schemes import presets as presets
+from .schemes.base import BatchPlan as BatchPlan
+from .schemes.base import Items as Items
+from .schemes.base import LearnerLoss as LearnerLoss
+from .schemes.base import Scheme as Scheme
+from .schemes.keywords import Fade as Fade
+from .schemes.keywords import Linear as Linear
+from .schemes.keywords import Schedule as Schedule
+from .schemes.keywords import ShareOfTotal as ShareOfTotal
+from .schemes.keywords import UntilFull as UntilFull
+from .schemes.published import CER as CER
+from .schemes.published import ERE as ERE
+from .schemes.published import LAP as LAP
+from .schemes.published import PSER as PSER
+from .schemes.published import CuriousReplay as CuriousReplay
+from .schemes.published import ReLo as ReLo
+from .schemes.published import UniformMixing as UniformMixing
+from .schemes.standard import DequePriority as DequePriority
+from .schemes.standard import DictPriority as DictPriority
+from .schemes.standard import Proportional as Proportional
+from .schemes.standard import RankBased as RankBased
+from .schemes.standard import Uniform as Uniform
+from .serving import serve as serve
+from .storage.parts import Device as Device
+from .storage.parts import Disk as Disk
+from .storage.parts import Finite as Finite
+from .storage.parts import Frames as Frames
+from .storage.parts import Objects as Objects
+from .views import Hindsight as Hindsight
+from .views import NStep as NStep
+from .views import Window as Window
+from .writers import EnvWriter as EnvWriter
+from .writers import Sequences as Sequences
+from .writers import StepWriter as StepWriter
+from .writers import sequence_errors as sequence_errors
+
+__version__: str
