@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.kernels.labels import CELLS, DONE, OUTSIDE, count_labels
 from pertools.record import tables
 from pertools.record.tables import Columns, Floats, Rows
 from pertools.storage import Store
@@ -48,40 +47,20 @@ class ItemReader:
     """
 
     def __init__(self, fetch: Any, slot_mask: int) -> None:
-        owner = getattr(fetch, "__self__", None)
         self._fetch = fetch
-        self.slot_mask = slot_mask
-        self._store = owner if isinstance(owner, Store) else None
-        self._in_rows: dict[str, tuple[Any, Any]] = {}
+        self._slot_mask = slot_mask
+        self._is_store = isinstance(getattr(fetch, "__self__", None), Store)
 
     def data(self, ids: Ints) -> Any:
         """Shaped like a batch's data. A bare sampler has only ids."""
         if self._fetch is None:
             return ids.copy()
-        return self._fetch(ids if self._store is None else ids & self.slot_mask)
+        return self._fetch(ids & self._slot_mask if self._is_store else ids)
 
     def field(self, ids: Ints, name: str) -> Any:
         if self._fetch is None:
             raise ValueError(NO_FIELDS)
-        if self._store is None:
-            return self._fetch(ids)[name]
-        return self._fetch(ids & self.slot_mask, name)
-
-    def in_rows(self, name: str) -> tuple[NDArray[Any], NDArray[np.uint8]] | None:
-        """A scalar field's column and the rows' bytes from its start, if it lies there as it is."""
-        if (store := self._store) is None:
-            return None
-        rows, found = self._in_rows.get(name, (self, None))
-        if rows is not store.rows:  # The rows are replaced when a field widens.
-            index = store.layout.place(name)
-            rows = store.rows
-            found = None
-            field = store.layout.fields[index]
-            if rows.fields.get(index) == field and not field.shape and _fits_a_key(field.dtype):
-                column = rows.columns[index]
-                found = column, rows.bytes[column.ctypes.data - rows.bytes.ctypes.data :]
-            self._in_rows[name] = rows, found
-        return found
+        return self._fetch(ids & self._slot_mask, name) if self._is_store else self.data(ids)[name]
 
 
 class Grouping:
@@ -94,22 +73,28 @@ class Grouping:
         self.draws = np.zeros(MAX_GROUPS, np.int64)
         self.weights = np.zeros(MAX_GROUPS, np.float64)
         self.refusal = ""  # why it has stopped counting
-        self._tables: dict[np.dtype[Any], Ints] = {}
 
     def add(self, reader: ItemReader, ids: Ints, weights: NDArray[np.float32]) -> None:
         """Count a batch now, since its items may be gone by the next snapshot."""
-        if not self.refusal and not self._count(reader, ids, weights, self.draws):
+        if self.refusal:
+            return
+        if self.source is None:
             raise UncountedError(
                 f"draws cannot be counted by {self.name!r}, whose function a copy or checkpoint "
                 "does not hold: call recorder.connect(by=...) before sampling"
             )
+        codes = self._codes(reader, ids)
+        self.draws += np.bincount(codes, minlength=MAX_GROUPS)
+        self.weights += np.bincount(codes, weights, MAX_GROUPS)
 
     def totals(self, index: int, step: int, reader: ItemReader, ids: Ints) -> Rows:
         """A snapshot's rows, from the stored items' `ids`, with running totals for `columns_of`."""
         counts = np.zeros_like(self.draws)
+        known = not self.refusal and self.source is not None
         stride = _CHUNK if callable(self.source) else 2**16
-        chunks = (ids[start : start + stride] for start in range(0, len(ids), stride))
-        known = not self.refusal and all(self._count(reader, some, None, counts) for some in chunks)
+        for start in range(0, len(ids), stride) if known else ():
+            codes = self._codes(reader, ids[start : start + stride])
+            counts += np.bincount(codes, minlength=MAX_GROUPS)
         used = len(self.codes)
         return tables.make(
             "groups", step=step, by=index, group=np.arange(used),
@@ -117,42 +102,8 @@ class Grouping:
             draws=self.draws[:used], drawn=np.nan, weight_mean=self.weights[:used],
         )  # fmt: skip
 
-    def _count(self, reader: ItemReader, ids: Ints, weights: Any, counts: Ints) -> bool:
-        """False if the function is not there."""
-        found = type(self.source) is str and reader.in_rows(self.source)
-        mask = reader.slot_mask
-        if found:
-            labels, rows = found
-        elif (labels := self._labels(reader, ids)) is None:
-            return False
-        elif _fits_a_key(labels.dtype):
-            rows = labels
-            ids = np.arange(len(ids))
-            mask = -1
-        else:
-            codes = np.array([self._code(label) for label in labels.tolist()])
-            np.add.at(counts, codes, 1)
-            if weights is not None:
-                np.add.at(self.weights, codes, weights.astype(np.float64))
-            return True
-        if (table := self._tables.get(labels.dtype)) is None:
-            table = self._tables[labels.dtype] = np.zeros(2 * CELLS, np.int64)
-        layout = rows, labels.strides[0], labels.itemsize
-        while True:
-            stop = count_labels.run(table, *layout, ids, mask, weights, counts, self.weights)
-            if stop == DONE:
-                return True
-            if stop == OUTSIDE:
-                raise ValueError("an id names no slot of this buffer")
-            at, cell = divmod(stop, CELLS)
-            ids, weights = ids[at:], None if weights is None else weights[at:]
-            table[CELLS + cell] = self._code(labels[ids[0] & mask]) + 1
-            if np.count_nonzero(table[CELLS:]) > CELLS // 2:  # NaN has many bit patterns.
-                table[:] = 0
-
-    def _labels(self, reader: ItemReader, ids: Ints) -> Any:
-        if self.source is None:
-            return None
+    def _codes(self, reader: ItemReader, ids: Ints) -> Ints:
+        """Each item's group, as an index into `draws` and `weights`."""
         is_field = isinstance(self.source, str)
         result = reader.field(ids, self.source) if is_field else self.source(reader.data(ids))
         labels = to_numpy(result, f"by={self.name!r}")
@@ -161,7 +112,12 @@ class Grouping:
                 f"by={self.name!r} must give one label for each of {len(ids)} items, not shape "
                 f"{labels.shape}: name a scalar field, or a function that returns a label a row"
             )
-        return labels.flatten()
+        labels = labels.ravel()
+        if labels.dtype.hasobject:  # These may be of types that do not sort together.
+            return np.array([self._code(label) for label in labels], np.int64)
+        distinct = np.unique(labels)
+        codes = np.array([self._code(label) for label in distinct.tolist()], np.int64)
+        return codes[distinct.searchsorted(labels)]
 
     def _code(self, label: Any) -> int:
         """Labels are kept as JSON holds them. NaN, which equals nothing, becomes None."""
@@ -246,7 +202,3 @@ def _since_previous(rows: Rows, labels: list[Any]) -> Rows:
             draws=draws[at, code], drawn=draws[at, code] / draws.sum(axis=1)[at],
             weight_mean=weights[at, code] / draws[at, code],
         )  # fmt: skip
-
-
-def _fits_a_key(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "biuf" and dtype.itemsize <= 8
