@@ -14,7 +14,7 @@ import numpy as np
 
 from pertools.record import tables
 from pertools.record.tables import LAYOUTS, MICROSCOPE_TABLES, MOMENT_TABLES, Columns, Rows
-from pertools.support.files import atomic_write, check_free_folder
+from pertools.support.files import atomic_write, check_free_folder, file_path
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,9 +30,7 @@ class Stream:
 
     def __init__(self, folder: str | os.PathLike[str], identity: str | None, step: int) -> None:
         """Start in an empty folder, or go on from `step` in the recording called `identity`."""
-        if not isinstance(folder, str | os.PathLike):
-            raise TypeError(f"folder must be a path, not {folder!r}")
-        self.folder = Path(folder).expanduser().absolute()
+        self.folder = file_path(folder).absolute()
         self.identity = identity or uuid.uuid4().hex
         self._open: dict[str, Columns] = {}  # the rows of each table's newest part
         self._tails: dict[str, Path] = {}
@@ -134,7 +132,7 @@ def load(folder: str | os.PathLike[str]) -> "dict[str, pd.DataFrame]":
     """
     import pandas as pd
 
-    root = Path(folder).expanduser()
+    root = file_path(folder)
     scheme = str(_read_marker(root).get("scheme", ""))
     loaded = {}
     for table in LAYOUTS:

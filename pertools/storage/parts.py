@@ -2,12 +2,11 @@
 
 import dataclasses
 import os
-import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from pertools.support.checks import real_number, true_or_false, whole_number
+from pertools.support.files import file_path
 
 
 def _names(part: str, fields: tuple[Any, ...]) -> tuple[str, ...]:
@@ -15,13 +14,6 @@ def _names(part: str, fields: tuple[Any, ...]) -> tuple[str, ...]:
         if not isinstance(name, str | int):
             raise TypeError(f'{part} takes names of fields, as in {part}("obs"), not {name!r}')
     return tuple(map(str, fields))
-
-
-def local_folder(path: str | os.PathLike[str], instead: str) -> Path:
-    """Refuse a URL, which `Path` would turn into a local folder such as `gs:`."""
-    if re.match(r"[a-zA-Z][\w+.-]+:[/\\]", os.fspath(path)):
-        raise ValueError(f"{os.fspath(path)!r} is a URL, and a local folder is needed: {instead}")
-    return Path(path).expanduser()
 
 
 @dataclass(frozen=True, init=False)
@@ -96,8 +88,7 @@ class Disk:
         folder: A new or empty folder, which belongs to this buffer alone.
         overwrite: Replace the buffer that the folder holds, if it is not in use. It stays if the
             new buffer or its first item is refused. By default such a folder is refused.
-        flush_every: An add flushes first if the last flush is this many seconds ago, 300 by
-            default.
+        flush_every: The most seconds between a change and its flush, 300 by default.
     """
 
     folder: str | os.PathLike[str]
@@ -106,13 +97,9 @@ class Disk:
     flush_every: float = 300.0
 
     def __post_init__(self) -> None:
-        if not isinstance(self.folder, str | os.PathLike):
-            raise TypeError(f"Disk needs the path of a folder, not {self.folder!r}")
-        if not os.fspath(self.folder):
-            raise ValueError("Disk needs the path of a folder, not an empty string")
         true_or_false("overwrite", self.overwrite)
         vars(self).update(
-            folder=local_folder(self.folder, "its files are memory-mapped"),
+            folder=file_path(self.folder, "the files of a Disk are memory-mapped"),
             flush_every=real_number("flush_every", self.flush_every),
         )
 

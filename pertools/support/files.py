@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 # What a file system, a file manager or git leaves in a folder that its user calls empty.
 _LITTER = ("lost+found", ".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep")
@@ -20,9 +20,14 @@ class ForeignFolderError(FileExistsError, NotADirectoryError, ValueError):
     """A path that holds something else, and is therefore left alone."""
 
 
-def file_path(path: Any) -> Path:
+def file_path(path: object, instead: str = "use a local copy") -> Path:
+    """A local file or folder, with `~` expanded. `instead` says what to do about a URL."""
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"expected the path of a file, not {path!r:.80}")
+        raise TypeError(f"expected the path of a file or folder, not {path!r:.80}")
+    if not (text := os.fspath(path)):
+        raise ValueError("expected the path of a file or folder, not an empty string")
+    if re.match(r"[a-zA-Z][\w+.-]+:[/\\]", text):  # `Path` would make a local folder `gs:` of it.
+        raise ValueError(f"{text!r} is a URL, and a local path is needed: {instead}")
     return Path(path).expanduser()
 
 

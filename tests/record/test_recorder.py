@@ -218,7 +218,7 @@ def test_empty_buffers_and_zero_priorities(loop):
         ({"max_batches": 1.5}, "max_batches must be a whole number"),
         ({"true_errors": [1.0]}, "true_errors must be a function"),
         ({"exact": "no"}, "exact must be True or False"),
-        ({"folder": 3}, "folder must be a path"),
+        ({"folder": 3}, "the path of a file or folder"),
     ],
 )
 def test_bad_settings(options, message):

@@ -1,7 +1,10 @@
 import sys
+from pathlib import Path
 
 import pytest
 
+import pertools as pt
+from pertools import record
 from pertools.support.checks import cgroup_limits
 from pertools.support.files import atomic_write, check_free_folder
 from pertools.support.imports import find_imported, import_object, import_path
@@ -55,3 +58,22 @@ def test_only_import_object_imports(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="did you mean 'Outer'"):
         import_object("looked_up:outer")
     del sys.modules["looked_up"]
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+@pytest.mark.parametrize(
+    "use",
+    [
+        pt.Disk,
+        pt.ReplayBuffer.load,
+        record.load,
+        lambda path: pt.ReplayBuffer(4).save(path),
+        lambda path: pt.Recorder(folder=path),
+        lambda path: pt.Recorder().report(path),
+    ],
+)
+def test_a_url_is_refused_and_makes_no_local_folder(use, kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="is a URL"):
+        use(kind("gs://bucket/run"))
+    assert not list(tmp_path.iterdir())
