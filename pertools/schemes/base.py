@@ -82,7 +82,7 @@ class BatchPlan(NamedTuple):
     Args:
         uniform: Each draw is uniform with this probability, and by mass otherwise. Default: 0.
         window: Draw uniformly from this many newest items; masses play no part. Default: None.
-        newest: The last index of the batch holds the newest item. Default: False.
+        newest: One row of the batch, at random, holds the newest item. Default: False.
     """
 
     uniform: float = 0.0

@@ -147,8 +147,8 @@ KEYWORD_HELP = {
     "eps": "Added to the size of each error, so that an error of 0 can be drawn again.",
     "clip": "The largest priority that an error can give, or None for no limit.",
     "draw": "'stratified' draws once from each of n equal slices of the mass, 'iid' draws "
-    "independently, and 'without_replacement' gives distinct items, whose weights correct only "
-    "roughly.",
+    "independently, and 'without_replacement' gives distinct items, with weights from each one's "
+    "chance of being in the batch.",
     "initial": "The priority of an item added without an error: 'max_seen' (the largest so far), "
     "'max_stored', 'mean' (of those stored), a number, `UntilFull(...)` or `ShareOfTotal(...)`.",
     "normalize": "Weights are divided by the largest in the 'batch', by the largest possible in "
