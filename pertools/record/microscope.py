@@ -15,7 +15,7 @@ from pertools.record.tables import Columns, Floats, Rows
 from pertools.sampling import Sampler
 from pertools.schemes import Scheme
 from pertools.schemes.base import declared_signals
-from pertools.support.arrays import to_numpy
+from pertools.support.arrays import reals
 
 BETAS = np.arange(11) / 10
 CHUNK = 1024  # items given to `true_errors` at once
@@ -68,26 +68,17 @@ def _half_lives(scheme: Scheme, items: Columns) -> Floats:
 
 def measure_errors(true_errors: Callable[[Any], Any], ids: NDArray[np.int64]) -> Floats | None:
     """The current errors of these items, or None (and a warning) if some are not finite."""
-    chunks = np.split(ids.copy(), range(CHUNK, len(ids), CHUNK))
-    errors = np.concatenate([_as_errors(true_errors(chunk), len(chunk)) for chunk in chunks])
+    errors = np.empty(len(ids))
+    for start in range(0, len(ids), CHUNK):
+        chunk = ids[start : start + CHUNK].copy()
+        result = reals(true_errors(chunk), "the result of true_errors", len(chunk), "item")
+        errors[start : start + CHUNK] = result
     if np.isfinite(errors).all():
         return errors
     # A diverged network is a result. It must not cost the user the other tables.
     message = "true_errors returned NaN or infinity, so the microscope leaves this snapshot out"
     warnings.warn(message, RuntimeWarning, stacklevel=2)
     return None
-
-
-def _as_errors(result: Any, count: int) -> Floats:
-    errors = to_numpy(result, "the result of true_errors")
-    if errors.dtype.kind not in "fiu":
-        raise TypeError(f"true_errors must return an array of numbers, not {result!r:.60}")
-    if errors.shape not in ((count,), (count, 1)):
-        raise ValueError(
-            f"true_errors was given {count} items and must return one error for each, "
-            f"not an array of shape {errors.shape}"
-        )
-    return errors.reshape(count).astype(np.float64)
 
 
 def _mean_ranks(values: Floats) -> Floats:

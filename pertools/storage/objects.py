@@ -1,6 +1,7 @@
 """Text and Python objects, in memory or on disk. A batch has them in an array of dtype object."""
 
 import copy
+import json
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -12,8 +13,6 @@ from pertools.storage.backend import Backend, Leaves, Slots
 from pertools.storage.fields import Field, is_numbers
 from pertools.storage.folder import Folder
 from pertools.storage.streams import from_bytes, to_bytes
-
-_DELETED_AT_ONCE = 4096
 
 
 class _ObjectBackend(Backend):
@@ -43,12 +42,8 @@ class MemoryObjects(_ObjectBackend):
     def __init__(self, fields: dict[int, Field], capacity: int) -> None:
         super().__init__(fields, {})
         self._capacity = capacity
-        self._columns = {i: self._empty_column(i) for i in fields}
-
-    def _empty_column(self, i: int) -> Any:
-        """The cycle collector must see objects, and would only waste time on text."""
-        is_text = self.fields[i].kind == "text"
-        return np.empty(self._capacity, object) if is_text else [None] * self._capacity
+        # Lists, since the cycle collector does not look into arrays.
+        self._columns: dict[int, list[Any]] = {i: [None] * capacity for i in fields}
 
     def encode(self, leaves: Leaves, count: int | None) -> None:
         for i in self.own(leaves):
@@ -63,17 +58,13 @@ class MemoryObjects(_ObjectBackend):
 
     def read(self, leaves: Leaves, slots: Slots) -> None:
         for i in self.own(leaves):
-            field = self.fields[i]
             column = self._columns[i]
-            if field.kind == "text":
-                leaves[i] = column[slots]
-            else:
-                values = _copies(field, [column[slot] for slot in slots.tolist()])
-                leaves[i] = np.fromiter(values, object, len(values))
+            values = _copies(self.fields[i], [column[slot] for slot in slots.tolist()])
+            leaves[i] = np.fromiter(values, object, len(values))
 
     def sweep(self, slots: Slots, handles: Iterable[NDArray[Any]]) -> None:
         for i, column in self._columns.items() if len(slots) < self._capacity else ():
-            kept = self._empty_column(i)
+            kept = [None] * self._capacity
             for slot in slots.tolist():
                 kept[slot] = column[slot]
             self._columns[i] = kept
@@ -125,7 +116,6 @@ class DiskObjects(_ObjectBackend):
         dead = held[~np.isin(held, kept)].tolist()
         if len(held) - len(dead) != len(kept):
             raise ValueError("the buffer's folder is damaged: objects are missing from it")
-        for start in range(0, len(dead), _DELETED_AT_ONCE):
-            listed = ",".join(map(str, dead[start : start + _DELETED_AT_ONCE]))
-            self._query(f"DELETE FROM objects WHERE handle IN ({listed})")
+        statement = "DELETE FROM objects WHERE handle IN (SELECT value FROM json_each(?))"
+        self._query(statement, json.dumps(dead))
         self._room = max(1024, len(kept) // 16)

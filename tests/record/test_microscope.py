@@ -181,7 +181,7 @@ def test_a_large_buffer_is_asked_in_chunks_about_a_sample(loop):
 
 
 @pytest.mark.parametrize(
-    ("result", "message"), [(0.5, "one error for each"), (None, "array of numbers")]
+    ("result", "message"), [(0.5, "one number for each"), (None, "real numbers")]
 )
 def test_a_wrong_result_names_the_function(loop, result, message):
     with pytest.raises((TypeError, ValueError), match=f"true_errors.*{message}"):
