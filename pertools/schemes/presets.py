@@ -6,6 +6,7 @@ Tianshou and TorchRL have no default α or β; their presets take the usual 0.6 
 'buffer'
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,7 @@ def cpprb(**overrides: Any) -> Proportional:
     Args:
         overrides: Any keywords of `Proportional`.
     """
-    chosen: dict[str, Any] = {"eps": 1e-4, "draw": "stratified", "normalize": "buffer"}
-    return Proportional(**chosen | overrides)
+    return replace(Proportional(eps=1e-4, draw="stratified", normalize="buffer"), **overrides)
 
 
 def tianshou(**overrides: Any) -> Proportional:
@@ -33,8 +33,7 @@ def tianshou(**overrides: Any) -> Proportional:
         overrides: Any keywords of `Proportional`.
     """
     eps = float(np.finfo(np.float32).eps)
-    chosen: dict[str, Any] = {"eps": eps, "draw": "iid", "normalize": "batch"}
-    return Proportional(**chosen | overrides)
+    return replace(Proportional(eps=eps, draw="iid", normalize="batch"), **overrides)
 
 
 def torchrl(**overrides: Any) -> Proportional:
@@ -43,8 +42,7 @@ def torchrl(**overrides: Any) -> Proportional:
     Args:
         overrides: Any keywords of `Proportional`.
     """
-    chosen: dict[str, Any] = {"eps": 1e-8, "draw": "iid", "normalize": "buffer"}
-    return Proportional(**chosen | overrides)
+    return replace(Proportional(eps=1e-8, draw="iid", normalize="buffer"), **overrides)
 
 
 def dqn_zoo(**overrides: Any) -> UniformMixing:
@@ -55,5 +53,4 @@ def dqn_zoo(**overrides: Any) -> UniformMixing:
     Args:
         overrides: Any keywords of `UniformMixing`.
     """
-    chosen: dict[str, Any] = {"share": 1e-3, "eps": 0.0, "draw": "iid", "normalize": "batch"}
-    return UniformMixing(**chosen | overrides)
+    return replace(UniformMixing(share=1e-3, eps=0.0, draw="iid", normalize="batch"), **overrides)
