@@ -1,4 +1,4 @@
-"""What a recorder adds to a cycle, and what grouping by one field (`done`) adds to that."""
+"""What a recorder adds to a cycle, with exact and with sampled snapshots, and with groups."""
 
 from collections.abc import Iterator
 
@@ -13,8 +13,9 @@ from experiments.benchmark.work import STANDARD
 
 def measure(rounds: int) -> Rows:
     field = {"Proportional": Ours(STANDARD), "Recorder": Ours(STANDARD, recorder=pt.Recorder())}
+    field["Recorder(exact=False)"] = Ours(STANDARD, recorder=pt.Recorder(exact=False))
     field["Recorder(by=)"] = Ours(STANDARD, recorder=pt.Recorder(by=["done"]))
-    # Many rounds and their mean, since a median would miss the rare looks at the whole buffer.
+    # Many rounds and their mean, since a median would miss the rare snapshots of the whole buffer.
     for name, times in race({name: c.cycle(256) for name, c in field.items()}, 4 * rounds):
         means = np.reshape(times, (4, -1)).mean(axis=1).tolist()
         yield row("cycle", name, means, "µs", capacity=STANDARD.capacity, batch=256)
@@ -23,5 +24,7 @@ def measure(rounds: int) -> Rows:
 def targets(median: Medians) -> Iterator[Target]:
     cost = median.ratios("cycle", "Recorder", "Proportional")
     yield Target("with a Recorder ÷ without, cycle of 256", cost, at_most=1.25)
+    cost = median.ratios("cycle", "Recorder(exact=False)", "Proportional")
+    yield Target("with Recorder(exact=False) ÷ without, cycle of 256", cost, at_most=1.25)
     cost = median.ratios("cycle", "Recorder(by=)", "Recorder")
     yield Target("grouped by one field ÷ recorded, cycle of 256", cost, at_most=1.25)
