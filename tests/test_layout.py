@@ -198,7 +198,7 @@ def test_heavy_libraries_load_only_when_used():
 import sys
 import pertools as pt
 print(*{"numba", "pandas", "scipy", "matplotlib", "torch"} & set(sys.modules))
-buffer = pt.ReplayBuffer(4, recorder=pt.Recorder())
+buffer = pt.ReplayBuffer(4, recorder=pt.Recorder(true_errors=lambda data: data["x"], by="x"))
 buffer.add({"x": 1.0})
 buffer.update(buffer.sample(2).ids, [1, 2])
 print(*{"pandas", "matplotlib", "torch", "pyarrow"} & set(sys.modules))

@@ -214,3 +214,19 @@ def test_the_parts_of_a_mix_record_the_steps_that_their_windows_start_at(on_devi
         assert tables["batches"].batch_size.sum() == len(drawn)
         assert tables["distribution"][["size", "looked"]].values.tolist() == [[20, 12]] * 5
         assert tables["staleness"].total_variation.max() < 1e-12
+
+
+def test_the_parts_of_a_mix_record_the_weights_that_the_learner_gets():
+    def part(errors):
+        buffer = pt.ReplayBuffer(9, pt.Proportional(), seed=0, recorder=pt.Recorder(by="task"))
+        buffer.extend({"task": [0, 0, 0]}, errors)
+        return buffer
+
+    parts = {"even": part([1, 1, 1]), "skewed": part([1, 3, 20])}
+    mix = pt.Mix(parts, shares={"even": 1, "skewed": 1}, seed=0)
+    batch = mix.sample(64)
+    for name, buffer in parts.items():
+        mean = batch.weights[np.array(mix.parts(batch.ids)) == name].mean()
+        assert mean < 0.9  # Scaled apart, the even part's weights would all be 1.
+        assert buffer.recorder.batches().weight_mean.tolist() == pytest.approx([mean])
+        assert buffer.recorder.groups().weight_mean.tolist() == pytest.approx([mean])

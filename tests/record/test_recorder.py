@@ -1,8 +1,6 @@
 import copy
 import gc
 import pickle
-import subprocess
-import sys
 import weakref
 
 import numpy as np
@@ -234,17 +232,6 @@ def test_misuse_names_the_fix(loop):
         recorder.staleness()
     with pytest.raises(ValueError, match="folder="):
         recorder.flush()
-
-
-def test_recording_loads_no_table_library():
-    code = """
-import sys, pertools as pt
-buffer = pt.ReplayBuffer(9, recorder=pt.Recorder(true_errors=lambda data: data["x"]))
-buffer.add({"x": 1.0})
-buffer.sample(2)
-assert not {"pandas", "matplotlib", "torch"} & set(sys.modules)
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize("order", ["add sample update", "sample update add", "add update sample"])

@@ -93,13 +93,6 @@ for number in range(10**9):
     assert_rows_match_priorities(buffer)
 
 
-def test_a_buffer_that_is_never_closed_flushes_at_exit(tmp_path):
-    code = "buffer = pt.ReplayBuffer(5, storage=pt.Disk(sys.argv[1]))\nbuffer.add(numbered(3), 3)"
-    with start(code, tmp_path) as child:
-        assert child.wait() == 0
-    assert pt.ReplayBuffer.load(tmp_path).at(0)["note"] == "step №3"
-
-
 def test_a_buffer_that_is_dropped_flushes_and_frees_its_folder(tmp_path):
     buffer = pt.ReplayBuffer(5, storage=pt.Disk(tmp_path), recorder=pt.Recorder())
     train(buffer, 0, 8)
@@ -177,7 +170,7 @@ try:
     pt.ReplayBuffer.load(sys.argv[1])
 except ValueError as error:
     print(error)
-buffer.add({"note": "last"})
+buffer.add({"note": "last"})  # Only the flush at exit writes this.
 """
     with start(code, tmp_path) as parent:
         assert "in use" in parent.stdout.read()
