@@ -1,7 +1,6 @@
 """One client's calls in the buffer's own process: stored in order, as the buffer would."""
 
 import pickle
-import re
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -25,6 +24,7 @@ from pertools.serving.spool import NOTICES, WRITTEN, Spool
 from pertools.storage import Field
 
 _FEW_ROWS = 4  # Fewer are stored sooner one at a time.
+_MOST_ROWS = 2048  # in one run, which then fits the processor's cache
 
 
 class Inbox:
@@ -76,8 +76,9 @@ class Inbox:
             stop = PARCEL_HEAD.size + PARCEL_HEAD.unpack_from(data)[1]
             self._attempt(self._store_parcel, data[PARCEL_HEAD.size : stop])
         else:
-            run: Any = self._run_of_rows.match(data)
-            stop = run.end()
+            size = self._edges[-1]
+            kinds = np.frombuffer(data, np.uint8)[: size * _MOST_ROWS : size].tobytes()
+            stop = size * (len(kinds) - len(kinds.lstrip(kinds[:1])))
             self._attempt(self._store_rows, data[:stop])
         self.waiting = data[stop:] or memoryview(b"")  # An empty slice would keep the bytes.
 
@@ -142,8 +143,6 @@ class Inbox:
         self._fields = [Field.from_data(field) for field in fields]
         self._signals = signals
         self._edges = np.cumsum([1, 8 + 8 * len(signals), *(f.size for f in self._fields)]).tolist()
-        rest = self._edges[-1] - 1
-        self._run_of_rows = re.compile(rb"(.).{%d}(?:\1.{%d})*" % (rest, rest), re.DOTALL)
 
     def _store_rows(self, data: memoryview) -> None:
         rows = np.frombuffer(data, np.uint8).reshape(-1, self._edges[-1])

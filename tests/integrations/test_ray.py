@@ -114,18 +114,17 @@ def a_function_builds_the_buffer_and_bad_input_is_refused(ray, serve, folder):
 
 
 def a_refusal_that_no_client_has_raised_is_the_servers(serve):
-    with serve(pt.ReplayBuffer(9, storage=pt.Finite())) as server:
+    with serve(pt.ReplayBuffer(9, storage=pt.Finite(), min_size=2)) as server:
         client = server.client()
         client.add({"x": 1.0})
-        for raiser in (lambda: server.wait(2, LONG), server.close):
-            client.add({"x": np.nan})  # The first is sent by the client's own thread.
-            if raiser == server.close:
-                assert len(client) == 1
+        client.add({"x": np.nan})  # The client's own thread sends it.
+        for call in (lambda: server.wait(2, LONG), client.flush):
             with pytest.raises(ValueError, match="must be finite"):
-                raiser()
-            if raiser != server.close:
-                with pytest.raises(ValueError, match="must be finite"):
-                    client.flush()
+                call()
+        client.add({"x": np.nan})
+        assert len(client) == 1
+        with pytest.raises(ValueError, match="must be finite"):
+            server.close()
 
 
 def the_manuals_example_runs(ray, folder, monkeypatch):

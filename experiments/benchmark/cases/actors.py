@@ -80,7 +80,7 @@ def measure(rounds: int) -> Rows:
 
 def targets(median: Medians) -> Iterator[Target]:
     for label, other, size, least in (
-        ("one at a time, ÷ cpprb's", "cpprb", 1, 10),
+        ("one at a time, ÷ cpprb's", "cpprb", 1, 50),
         ("one at a time, ÷ `add` in the buffer's own process", OWN, 1, 0.1),
         ("in calls of 64, ÷ cpprb's", "cpprb", 64, 3),
     ):
