@@ -65,7 +65,7 @@ def _follow(part, actor, calls, returned):
     """`calls` has the items of each call, and `returned` what the real ones gave back."""
     if actor.client is not None:
         actor.client.flush()
-    part.store(calls)
+    part.store(calls, may_be_split=actor.is_writer)
     part.compare()
     if actor.client is not None:
         agree("a client's ids", returned, [None] * len(returned))

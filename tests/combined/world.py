@@ -81,11 +81,11 @@ class Part:
     def stored(self):
         return rows_of(self.buffer.get(self.buffer.ids())) if len(self.buffer) else []
 
-    def store(self, calls):
+    def store(self, calls, may_be_split):
         """Follow calls that the buffer has already taken, each a list of items."""
         kept = set(map(tag_of, self.stored()))
         for items in calls:
-            if self.model.store(items, kept):
+            if self.model.store(items, kept, may_be_split):
                 self.world.reach(f"evict {self.model.law.evict}")
                 if self.model.room < self.model.capacity:
                     self.world.reach("evict past a pin")

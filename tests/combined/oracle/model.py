@@ -32,8 +32,11 @@ class Model:
         if self.room < (count if pinned else 1):
             raise Refused("pins leave no room")
 
-    def store(self, items, kept):
-        """One call's items. Returns those that had to leave."""
+    def store(self, items, kept, may_be_split):
+        """One call's items. Returns those that had to leave.
+
+        Those of one `extend` never evict each other, but a writer may make several of them.
+        """
         first_safe = self.added + max(len(items) - self.room, 0)
         left = []
         for item in items:
@@ -44,8 +47,10 @@ class Model:
             else:
                 item.priority = self.law.priority(item.error)
             if is_full:
-                free = [it for it in self.items if not it.pinned and it.number < first_safe]
-                left.append(leaver(self.law, free, kept))
+                unpinned = [it for it in self.items if not it.pinned]
+                splits = range(self.added, first_safe, -1) if may_be_split else []
+                pools = [[it for it in unpinned if it.number < at] for at in [*splits, first_safe]]
+                left.append(leaver(self.law, pools, kept))
                 self.remove(left[-1:])
             if self.law.kind != "signal":
                 item.doubt = None

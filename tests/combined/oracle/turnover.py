@@ -19,7 +19,7 @@ def lowest(items):
 EVICTIONS = {"oldest": oldest, "lowest": lowest}
 
 
-def leaver(law, unpinned, kept):
-    """`kept` are the tags that the real buffer holds after the call."""
-    allowed = EVICTIONS[law.evict](unpinned)
+def leaver(law, pools, kept):
+    """The rule may apply to any of the `pools`. `kept` are the tags that the real buffer holds."""
+    allowed = [item for pool in pools for item in EVICTIONS[law.evict](pool)]
     return next((item for item in allowed if item.tag not in kept), allowed[0])
