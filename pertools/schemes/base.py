@@ -225,10 +225,6 @@ def _check_reserved(scheme: Scheme) -> None:
             )
 
 
-def fade_of(scheme: Scheme) -> Fade | None:
-    return scheme.fade
-
-
 def declared_signals(scheme: Scheme) -> dict[str, float]:
     """Each signal's name and default value."""
     given = getattr(scheme, "signals", None) or {}
