@@ -19,9 +19,10 @@ from pertools.buffer.writers import Writers
 from pertools.checkpoint import archive
 from pertools.episodes import EndFlags
 from pertools.sampling import DEFAULT_SCHEME, Draw, Episodes, Sampler
-from pertools.sampling.arguments import Ids, as_errors, unmasked, unmasked_update
+from pertools.sampling.arguments import Ids, as_errors, unmasked
 from pertools.sampling.core import Observer
 from pertools.sampling.episodes import Streams
+from pertools.sampling.prioritized import Prioritized
 from pertools.sampling.signals import Signals
 from pertools.schemes import Scheme
 from pertools.storage import Device, Disk, Layout, Storage, Store, map_leaves, parts
@@ -35,7 +36,7 @@ from pertools.support.files import file_path
 _OWN_STATE = ("_contents", "_sampler", "_core", "_store", "lock")
 
 
-class ReplayBuffer:
+class ReplayBuffer(Prioritized):
     """Stores up to `capacity` items and replays them as `scheme` says. Threads may share it.
 
     An item is a dict, tuple or NamedTuple of arrays, scalars and text, nested as you like. A call
@@ -110,29 +111,9 @@ class ReplayBuffer:
         return self._sampler
 
     @property
-    def capacity(self) -> int:
-        """How many items it holds before it evicts one."""
-        return self._sampler.capacity
-
-    @property
-    def scheme(self) -> Scheme:
-        """The scheme that it follows."""
-        return self._sampler.scheme
-
-    @property
     def schemes(self) -> tuple[Scheme, ...]:
         """Its one scheme, in the form in which a `Mix` gives those of its parts."""
         return (self.scheme,)
-
-    @property
-    def steps(self) -> int:
-        """Calls of `sample` so far."""
-        return self._sampler.steps
-
-    @property
-    def added(self) -> int:
-        """Items added so far."""
-        return self._sampler.added
 
     @property
     def links_steps(self) -> bool:
@@ -165,11 +146,6 @@ class ReplayBuffer:
         self._sampler.attach(recorder, self._store.fetch)
 
     @property
-    def stale_updates(self) -> int:
-        """Errors that came for an item which was no longer stored."""
-        return self._sampler.stale_updates
-
-    @property
     def full(self) -> bool:
         """Whether the next item evicts one."""
         return len(self) == self.capacity
@@ -195,12 +171,6 @@ class ReplayBuffer:
         """The fields that `Objects` names. The whole item is ""."""
         return parts.object_fields(self._store.parts)
 
-    def __len__(self) -> int:
-        return len(self._sampler)
-
-    def __repr__(self) -> str:
-        return f"ReplayBuffer({len(self):,} of {self.capacity:,}, {self.scheme!r})"
-
     # Adding
 
     def add(
@@ -219,7 +189,8 @@ class ReplayBuffer:
             error: Its signed error. By default it gets the scheme's `initial` priority.
             drawable: With `False` it is held back until `sampler.set_drawable`.
             signals: A number for each of the scheme's signals that it names. The others start from
-                their declared values, and a name that the scheme does not declare is ignored.
+                their declared values, and a name that the scheme does not declare is ignored,
+                unless it is a near miss.
             pinned: With `True` it is never evicted. If every slot is pinned, an add is an error.
         """
         with self.lock:
@@ -298,11 +269,7 @@ class ReplayBuffer:
         with self.lock:
             self._store.check(self._contents.columns(items, None)[0])
 
-    def end_episode(self) -> None:
-        """End the episode of the last `add` or `extend`. A writer ends its own episodes."""
-        self._sampler.end_episode()
-
-    # Drawing and updating
+    # Drawing
 
     def sample(self, n: int, *, beta: float | None = None, view: View | None = None) -> Batch:
         """Draw n items, with their ids, importance weights and probabilities.
@@ -332,34 +299,6 @@ class ReplayBuffer:
         self._store.check_open()
         return self._sampler.sample(n, beta=beta)
 
-    def update(
-        self,
-        ids: ArrayLike,
-        errors: ArrayLike | None,
-        *,
-        reduce: str | None = None,
-        signals: Signals = None,
-        mask: ArrayLike | None = None,
-    ) -> None:
-        """Give items new signed errors.
-
-        Args:
-            ids: As `sample` gave them. Of duplicates the last wins, and an item that has since
-                been evicted is passed over and counted in `stale_updates`.
-            errors: Real numbers of shape (n,) or (n, 1), as an array or a tensor. With None only
-                the `signals` change.
-            reduce: With "mean" or "max" an item may have several errors, and gets the mean or the
-                largest of their sizes.
-            signals: For each of the scheme's signals that it names, a number an item. The others
-                stay, and a name that the scheme does not declare is ignored.
-            mask: A window's mask. The ids, errors and signals then begin with its shape, and
-                entries where it is false are passed over.
-        """
-        if mask is not None:
-            ids, errors, signals = unmasked_update(ids, errors, signals, mask)
-        with self.lock:
-            self._core.update(ids, errors, reduce, signals)
-
     def recompute(
         self, errors_of: Callable[[Any], Any], chunk_size: int = 1024, *, reduce: str | None = None
     ) -> None:
@@ -384,14 +323,6 @@ class ReplayBuffer:
                 errors.append(as_errors(errors_of(data), len(chunk), "item", reduce).copy())
                 ids.append(chunk)
         self._sampler.update(np.concatenate(ids), np.concatenate(errors))
-
-    def set_scheme(self, scheme: Scheme) -> None:
-        """Follow another scheme from now on, from the stored errors. O(N).
-
-        Args:
-            scheme: Any scheme. With `Frames` it must evict the oldest item.
-        """
-        self._sampler.set_scheme(scheme)
 
     def reseed(self, seed: Any) -> None:
         """Start the random stream that a new buffer with this seed has.
@@ -439,18 +370,6 @@ class ReplayBuffer:
             change = self._contents.prepare_set(self._core.state.issued_ids(ids), leaves)
             change_all([(self._contents, change)])
 
-    def ids(self, positions: ArrayLike | slice | None = None) -> Ids:
-        """The ids of stored items.
-
-        Args:
-            positions: One, several or a slice; 0 is the oldest and -1 the newest. By default all,
-                oldest first.
-        """
-        with self.lock:
-            if isinstance(positions, slice):
-                positions = np.arange(*positions.indices(len(self)))
-            return self._sampler.ids(positions)
-
     def at(self, positions: ArrayLike | slice) -> Any:
         """A copy of the item at one position; for several or a slice, with a leading axis.
 
@@ -461,33 +380,6 @@ class ReplayBuffer:
             with self.lock:
                 return self.get(self.ids(positions))
         return map_leaves(lambda leaf: leaf[0], self.at(integers(positions, "positions")))
-
-    def snapshot(self) -> Any:
-        """A DataFrame with one row for each stored item, oldest first.
-
-        Its columns are `id`, `slot`, `age` (items added since), `error` (NaN before the first),
-        `priority`, `probability`, `replays`, `since_update` (calls of `sample`) and `drawable`;
-        then one for each of the scheme's signals, `pinned` while any item is, and `sample_age` if
-        items fade by that clock.
-        """
-        return self._sampler.snapshot()
-
-    def pin(self, ids: ArrayLike, pinned: bool = True) -> None:
-        """Keep items from eviction. They are drawn as ever, and leave by `remove` or `clear`.
-
-        Args:
-            ids: One id or several. An item that is no longer stored is passed over.
-            pinned: `True`, the default, pins them, and `False` lets them be evicted again.
-        """
-        self._sampler.pin(ids, pinned)
-
-    def remove(self, ids: ArrayLike) -> None:
-        """Drop these items. New items fill their slots before anything is evicted.
-
-        Args:
-            ids: One id or several. An item that is no longer stored is passed over.
-        """
-        self._sampler.remove(ids)
 
     def clear(self) -> None:
         """Drop every item, and the writers' pending steps. Schedules and layout stay."""

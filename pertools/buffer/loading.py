@@ -1,5 +1,6 @@
 """Reads a buffer's contents from a checkpoint, a folder on disk or a pickle."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from pertools.sampling import Sampler
 from pertools.sampling.arguments import checked_scheme
 from pertools.sampling.sampler import core_of
 from pertools.schemes import Scheme
+from pertools.schemes.base import migrate_settings
 from pertools.schemes.spec import from_spec, to_spec
 from pertools.storage import Device, Disk, Store, parts
 from pertools.storage.device import torch_device, usable_here
@@ -122,12 +124,19 @@ def _scheme_and_recorder(
             raise CheckpointError(
                 f"cannot build the saved scheme: {error}, or pass it as load(path, scheme=...)"
             ) from error
-    elif _without_modules(to_spec(checked_scheme(scheme))) != _without_modules(spec):
+    elif not _is_saved_as(checked_scheme(scheme), spec):
         raise ValueError(
             f"the buffer was saved under {spec}, not {scheme!r}; load it with that, and then call "
             "set_scheme"
         )
     return scheme, saved and archive.saved_class(saved, _RECORDER).from_state(saved["state"])
+
+
+def _is_saved_as(scheme: Scheme, spec: dict[str, Any]) -> bool:
+    """A keyword that is newer than the file must have its default."""
+    defaults = {field.name: field.default for field in dataclasses.fields(Scheme)}
+    saved = _without_modules(migrate_settings(type(scheme), spec))
+    return defaults | saved == defaults | _without_modules(to_spec(scheme))
 
 
 def _without_modules(spec: Any) -> Any:

@@ -200,7 +200,7 @@ class Mix:
             for p, rows, own_ids in groups:
                 cores[p].after_draw(own_ids, weights[rows])
             if data is None:
-                data = self._read(groups, readers, are_drawn=True)
+                data = self._read(groups, view, readers, are_drawn=True)
                 weights = self._contents[groups[0][0]].store.like(weights)
         return tuple.__new__(Batch, (data, ids, weights, probabilities))
 
@@ -210,13 +210,15 @@ class Mix:
             self._normalization = schemes, common_normalization(self.buffers)
         return self._normalization[1]
 
-    def _read(self, groups: list[Group], readers: dict[int, Any], *, are_drawn: bool) -> Any:
-        data = [
-            self._contents[p].read(
-                readers.get(p), ids & self._cores[p].state.slot_mask, are_drawn=are_drawn
-            )
-            for p, _, ids in groups
-        ]
+    def _read(
+        self, groups: list[Group], view: View | None, readers: dict[int, Any], *, are_drawn: bool
+    ) -> Any:
+        data = []
+        for p, _, ids in groups:
+            slots = ids & self._cores[p].state.slot_mask
+            data.append(self._contents[p].read(readers.get(p), slots, are_drawn=are_drawn))
+            if getattr(view, "ids", False):  # A window's ids must name their part too.
+                data[-1]["ids"] |= (p + 1) << PART_SHIFT
         return merged(data, [rows for _, rows, _ in groups])
 
     def reseed(self, seed: Any) -> None:
@@ -320,7 +322,7 @@ class Mix:
                 self._cores[p].state.slots_of(own_ids)
         except ValueError as error:
             raise self._naming(p, error) from None
-        return self._read(groups, readers, are_drawn=False)
+        return self._read(groups, view, readers, are_drawn=False)
 
     def set(self, ids: ArrayLike, fields: Any, *, mask: ArrayLike | None = None) -> None:
         """Overwrite the named fields of stored items, each in its own part.

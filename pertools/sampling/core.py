@@ -71,6 +71,7 @@ class Core:
     """
 
     state: SamplerState
+    native: Any  # the kernels' part of it
 
     def __init__(
         self, scheme: Scheme, history: SamplerHistory, tracker: DrawTracker | None = None

@@ -49,8 +49,9 @@ class SamplerHistory:
     def blank(cls, capacity: int, min_size: int, **counters: Any) -> Self:
         # Until a batch is drawn, its size counts as endless: no row of it weighs anything.
         counters = dict.fromkeys(COUNTERS, 0) | {"in_ring": 1, "batch_size": 2**53} | counters
-        slots = np.zeros(0, _RECORD), np.zeros(0, np.float64), np.zeros(0, np.int32)
-        return cls(*_checked_sizes(capacity, min_size), (0, 0), counters, *slots, new_streams(1))
+        sizes = _checked_sizes(capacity, min_size)
+        records, serials, free = np.zeros(0, _RECORD), np.zeros(0, float), np.zeros(0, np.int32)
+        return cls(*sizes, (0, 0), counters, records, serials, free, new_streams(1))
 
     def with_episodes(self, episodes: Episodes | None) -> Self:
         """For a blank history."""
@@ -180,7 +181,7 @@ def _upgraded(data: dict[str, Any]) -> dict[str, Any]:
     if links is not None:
         links = links | {"in_windows": np.zeros(len(links["next"]), np.uint32)}
     last = -1 if links is None else slots["counters"]["last_id"]
-    absent = {
+    absent: dict[str, Any] = {
         "episodes": None,
         "signals": {},
         "unseen_signals": (),

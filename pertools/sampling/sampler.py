@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pertools.kernels.episodes import link_steps
-from pertools.kernels.slots import END, HOLD, PIN, RELEASE, REMOVE, SET_PRIORITY, UNPIN
+from pertools.kernels.slots import HOLD, RELEASE, REMOVE, SET_PRIORITY
 from pertools.kernels.state import STORED, TRACKED
 from pertools.sampling.arguments import (
     Ids,
@@ -21,19 +21,19 @@ from pertools.sampling.arguments import (
     as_marks,
     checked_scheme,
     stream_position,
-    unmasked_update,
 )
 from pertools.sampling.core import NO_ROWS, Arrival, Core, Observer
 from pertools.sampling.episodes import Episodes
-from pertools.sampling.evaluator import carried_over, first_max_seen
+from pertools.sampling.evaluator import first_max_seen
 from pertools.sampling.eviction import check_eviction
 from pertools.sampling.history import SamplerHistory
+from pertools.sampling.prioritized import Prioritized
 from pertools.sampling.signals import Signals
 from pertools.sampling.tracking import DrawTracker
 from pertools.schemes import Proportional, Scheme
 from pertools.support import processes
-from pertools.support.arrays import check_range, integers, reals
-from pertools.support.checks import fits_in_memory, true_or_false, whole_number
+from pertools.support.arrays import check_range, reals
+from pertools.support.checks import fits_in_memory, whole_number
 
 DEFAULT_SCHEME = Proportional()
 _PLAIN = frozenset({type(None), int, float, np.float32, np.float64})  # These never fail to convert.
@@ -67,7 +67,7 @@ class Draw(NamedTuple):
     probabilities: NDArray[np.float64]
 
 
-class Sampler:
+class Sampler(Prioritized):
     """Says which slot of your own arrays to write and which to read. Threads may share it.
 
     It can be passed to an `@numba.njit` function, where it has `add`, `sample`, `update` and `len`.
@@ -119,19 +119,9 @@ class Sampler:
         self.attach(recorder)
 
     @property
-    def capacity(self) -> int:
-        """The number of slots."""
-        return self._core.native.capacity
-
-    @property
     def min_size(self) -> int:
         """The drawable items below which `sample` refuses."""
         return self._core.native.min_size
-
-    @property
-    def scheme(self) -> Scheme:
-        """The scheme that it follows."""
-        return self._core.state.scheme
 
     @property
     def active_scheme(self) -> Scheme:
@@ -154,35 +144,14 @@ class Sampler:
         return self._core.recorder
 
     @property
-    def steps(self) -> int:
-        """Calls of `sample` so far."""
-        return self._core.state.counters.steps
-
-    @property
-    def added(self) -> int:
-        """Items added so far."""
-        return self._core.state.counters.added
-
-    @property
     def drawn(self) -> int:
         """Items drawn since this sampler was built or loaded."""
         return self._core.native.drawn
 
     @property
-    def stale_updates(self) -> int:
-        """Errors that came for an item which was no longer stored."""
-        return self._core.state.counters.stale_updates
-
-    @property
     def drawable(self) -> int:
         """Stored items that are not held back."""
         return self._core.native.drawable
-
-    def __len__(self) -> int:
-        return self._core.native.size
-
-    def __repr__(self) -> str:
-        return f"Sampler({len(self):,} of {self.capacity:,}, {self.scheme!r})"
 
     # Adding
 
@@ -200,7 +169,8 @@ class Sampler:
             error: Its signed error. By default it gets the scheme's `initial` priority.
             drawable: False holds it back from draws until `set_drawable`. The default is True.
             signals: A number for each of the scheme's signals that it names. The others start from
-                their declared values, and a name that the scheme does not declare is ignored.
+                their declared values, and a name that the scheme does not declare is ignored,
+                unless it is a near miss.
             pinned: True keeps it from eviction. The default is False.
         """
         with self.lock:
@@ -264,18 +234,6 @@ class Sampler:
             core.thread = threading.current_thread()
         return ids
 
-    def end_episode(self, ids: ArrayLike | None = None) -> None:
-        """Say that an episode has ended, for `episodes` and for schemes that spread priorities.
-
-        Args:
-            ids: The last steps of their episodes. By default the newest item is one.
-        """
-        with self.lock:
-            state = self._core.state
-            self._core.edit(
-                END, state.stream["last"].copy() if ids is None else state.issued_ids(ids)
-            )
-
     def link(self, ids: ArrayLike, previous: ArrayLike) -> None:
         """Say afterwards which step each item follows.
 
@@ -314,33 +272,7 @@ class Sampler:
         with self.lock:
             self._core.reseed(seed)
 
-    # Updating
-
-    def update(
-        self,
-        ids: ArrayLike,
-        errors: ArrayLike | None,
-        *,
-        reduce: str | None = None,
-        signals: Signals = None,
-        mask: ArrayLike | None = None,
-    ) -> None:
-        """Give items new errors. Of duplicate ids the last wins; a late one is ignored.
-
-        Args:
-            ids: Ids as `add`, `extend` and `sample` returned them.
-            errors: One signed error each, of shape (n,) or (n, 1). None changes only `signals`.
-            reduce: With `"mean"` or `"max"` an item may have several errors, and gets the mean or
-                the largest of their sizes. The default is None.
-            signals: For each of the scheme's signals that it names, a number an item. The others
-                stay, and a name that the scheme does not declare is ignored.
-            mask: With it the ids may have any shape, which the errors and signals then begin with.
-                Entries where it is false are passed over.
-        """
-        if mask is not None:
-            ids, errors, signals = unmasked_update(ids, errors, signals, mask)
-        with self.lock:
-            self._core.update(ids, errors, reduce, signals)
+    # Editing
 
     def set_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
         """Write priorities as they are, without `eps` or `clip`. The items' errors are dropped.
@@ -371,47 +303,11 @@ class Sampler:
         with self.lock:
             self._core.edit(RELEASE if drawable else HOLD, self._core.state.issued_ids(ids))
 
-    def pin(self, ids: ArrayLike, pinned: bool = True) -> None:
-        """Keep items from eviction. They are drawn like any other, and leave by `remove`.
-
-        Args:
-            ids: The items. One that is no longer stored is passed over.
-            pinned: True, the default, pins them, and False lets them be evicted again.
-        """
-        with self.lock:
-            checked = self._core.state.issued_ids(ids)
-            if true_or_false("pinned", pinned):
-                self._core.allow_pins()
-            self._core.edit(PIN if pinned else UNPIN, checked)
-
-    def remove(self, ids: ArrayLike) -> None:
-        """Free items' slots, which new items fill before anything is evicted.
-
-        Args:
-            ids: The items. One that is no longer stored is passed over.
-        """
-        with self.lock:
-            self._core.edit(REMOVE, self._core.state.issued_ids(ids))
-
     def clear(self) -> None:
         """Remove every item. The schedules, the random stream and `max_seen` go on."""
         with self.lock:
             state = self._core.state
             self._core.edit(REMOVE, state.ids_in(state.slots_with(STORED)))
-
-    def set_scheme(self, scheme: Scheme) -> None:
-        """Follow another scheme from now on, from the stored errors. O(N).
-
-        Args:
-            scheme: The new scheme. A schedule that is equal in both goes on.
-        """
-        with self.lock:
-            core = self._core
-            core.before_change()
-            check_eviction(checked_scheme(scheme), self.episodes)
-            if core.storage is not None:
-                core.storage.check_scheme(scheme)
-            core.rebuild(scheme, carried_over(core.state.history(), self.scheme, scheme))
 
     @property
     def progress(self) -> tuple[int, int, int]:
@@ -447,23 +343,6 @@ class Sampler:
         with self.lock:
             return self._core.state.slots_of(ids)
 
-    def ids(self, positions: ArrayLike | None = None) -> Ids:
-        """The ids of stored items, by age.
-
-        Args:
-            positions: 0 is the oldest and -1 the newest. By default all, oldest first.
-        """
-        with self.lock:
-            state, size = self._core.state, len(self)
-            checked = None
-            if positions is not None:
-                checked = integers(positions, "positions")
-                outside = (checked < -size) | (checked >= size)
-                if outside.any():
-                    raise ValueError(f"position {checked[outside][0]} is outside {size} items")
-                checked = checked % max(size, 1)
-            return state.ids_in(state.slots_by_age(checked))
-
     def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
         """Priorities before the exponent.
 
@@ -491,12 +370,6 @@ class Sampler:
             else:
                 chosen = self._core.state.scattered_slots(int(at_most))
             return self._core.state.columns(chosen)
-
-    def snapshot(self) -> Any:
-        """A DataFrame with one row for each stored item, oldest first."""
-        import pandas as pd
-
-        return pd.DataFrame(self.columns())
 
     # A recorder
 

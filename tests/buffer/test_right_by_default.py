@@ -115,9 +115,10 @@ def test_an_own_mass_of_zero_everywhere_is_refused_but_priorities_of_zero_are_no
 def test_weights_that_underflow_are_refused_and_change_nothing():
     scheme = pt.Proportional(fade=pt.Fade(1), normalize="buffer")
     buffer, other = filled(scheme, np.ones(1000)), filled(pt.Uniform(), np.ones(1000))
+    buffer.snapshot()  # Reading may rescale the faded masses.
     before = buffer.sampler.state(), other.sampler.state()
     for source in (buffer, pt.Mix({"other": other, "fading": buffer})):
-        with pytest.raises(ValueError, match='underflow.*normalize="batch"'):
+        with pytest.raises(ValueError, match=r'underflow.*normalize="batch"'):
             source.sample(8)
     np.testing.assert_equal((buffer.sampler.state(), other.sampler.state()), before)
     assert filled(scheme, np.ones(100)).sample(8).weights.min() > 0

@@ -220,7 +220,7 @@ CALLS = {
     "update": lambda b: b.update(b.ids([1, -1]), [7, 8]),
     "set priorities": lambda b: b.priorities.update(dict.fromkeys(b.ids([0, 2]), 9.0)),
     "recompute": lambda b: b.recompute(lambda data: data["number"], 3),
-    "set": lambda b: b.set(b.ids([0, 2]), stacked(ITEMS[20:22])),
+    "set": lambda b: b.set(b.ids([0, 2]), stacked(ITEMS[20:22]) | {"done": [True, True]}),
     "remove": lambda b: b.remove(b.ids([0, 2])),
     "clear": lambda b: b.clear(),
     "set_scheme": lambda b: b.set_scheme(pt.RankBased()),

@@ -15,7 +15,11 @@ RELEASES = {
     for path in sorted(Path(__file__).parent.glob("release_*/names.json"))
 }
 # The changelog has the step for each.
-CORRECTED_DEFAULTS = {("pertools:CuriousReplay", "initial"), ("pertools:NStep", "from_last")}
+CORRECTED_DEFAULTS = {
+    ("pertools:CuriousReplay", "initial"),
+    ("pertools:NStep", "from_last"),
+    ("pertools:Recorder", "exact"),
+}
 # These were marked as private, and the manual only named them where it explains the inside.
 NEVER_PUBLIC = {"pertools:Sampler.add_row", "pertools:Sampler.sample_rows"}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
@@ -60,6 +64,8 @@ def test_every_name_takes_the_calls_that_it_took(release, module):
     found = []
     for path, released in RELEASES[release].items():
         if path.startswith(f"{module}:") and path not in NEVER_PUBLIC:
+            if path.endswith("Writer.buffer"):  # It is set on each instance.
+                continue
             value = pkgutil.resolve_name(path)
             if released is not None:
                 found += [f"{path} {how}" for how in breaks(path, released, parameters(value))]
