@@ -10,7 +10,7 @@ from docs.reference import TOPICS, names_of
 project = html_title = "pertools"
 release = pertools.__version__
 root_doc = "README"
-include_patterns = ["README.md", "docs/*.md", "docs/api/*.rst"]
+include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md", "docs/api/*.rst"]
 exclude_patterns = [".*", "build", "experiments", "results", "tests"]
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 

@@ -120,6 +120,8 @@ def test_no_modules_import_each_other_in_a_circle():
 def private_names(nodes, context):
     """Those that the code defines, for `ast.Store`, or those that it reads off an object."""
     for node in nodes:
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "np":
+            continue  # NumPy's own
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, context):
             name = node.attr
         elif context is ast.Store and isinstance(node, ast.FunctionDef | ast.ClassDef):

@@ -31,10 +31,7 @@ def test_ids_are_those_of_the_steps_with_minus_one_as_padding():
     assert windows.tolist() == [[-1, c, -1], [-1, d, e], [d, e, f], [-1, g, -1]]
 
 
-OWN_IDS = pytest.mark.xfail(raises=ValueError, reason="a mix's windows hold its parts' own ids")
-
-
-@pytest.mark.parametrize("where", ["memory", "device", pytest.param("mix", marks=OWN_IDS)])
+@pytest.mark.parametrize("where", ["memory", "device", "mix"])
 def test_a_padded_window_is_written_back_to_its_real_steps_alone(where):
     if where == "device":
         pytest.importorskip("torch")
