@@ -139,7 +139,7 @@ class Trial:
             min_size: Items needed before the first batch, if that is more than the study's.
             by: Fields or functions to group the draws by, as for `Recorder`, unless the study
                 names its own.
-            **options: Further keywords of `ReplayBuffer`, such as `storage`.
+            **options: Further keywords of `ReplayBuffer`, such as `storage` or `end_flags`.
         """
         settings = self._buffer_settings
         watching = self._recorder_settings

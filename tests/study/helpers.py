@@ -3,9 +3,12 @@
 import sys
 import textwrap
 from importlib import invalidate_caches
+from unittest import mock
 
+import numpy as np
 import pandas as pd
 
+import pertools as pt
 from pertools import study
 
 QUIET = {"enabled": False}
@@ -47,3 +50,24 @@ def assert_same_tables(first, second):
     assert first.names == second.names
     for name in set(first.names) - {"timings"}:
         pd.testing.assert_frame_equal(first.table(name), second.table(name), check_exact=True)
+
+
+def assert_pser_spreads_within_episodes(workload, ends, envs=1):
+    """After a run, a large error lifts the step before it, unless `ends(data)` marks that one."""
+    definition = study.Study(workload, [pt.PSER(window=1, eta=0)], buffer={"capacity": 999})
+    (point,) = definition.points
+    trial = study.Trial(point.scheme, 0, point.buffer, definition.recorder)
+    made, make = [], trial.buffer
+    with mock.patch.object(trial, "buffer", lambda *a, **k: made.append(make(*a, **k)) or made[0]):
+        workload.run(trial)
+    (buffer,) = made
+    ids = np.sort(buffer.sampler.columns()["id"])
+    lifted = []
+    for earlier, later in zip(ids, ids[envs:], strict=False):
+        buffer.update(ids, np.zeros(len(ids)))
+        buffer.update([later], [1000.0])
+        columns = buffer.sampler.columns()
+        lifted.append(columns["priority"][columns["id"] == earlier].item() > 1)
+    ended = np.ravel(ends(buffer.get(ids)))[:-envs].astype(bool)
+    assert 0 < ended.sum() < len(ended)
+    assert lifted == (~ended).tolist()

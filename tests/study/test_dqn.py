@@ -6,7 +6,12 @@ import pytest
 
 import pertools as pt
 from pertools.study import DQN, Study
-from tests.study.helpers import assert_same_tables, one_run, run
+from tests.study.helpers import (
+    assert_pser_spreads_within_episodes,
+    assert_same_tables,
+    one_run,
+    run,
+)
 
 torch = pytest.importorskip("torch", reason="the DQN workload needs PyTorch")
 gym = pytest.importorskip("gymnasium", reason="the DQN workload needs Gymnasium")
@@ -183,3 +188,9 @@ def test_images_of_any_layout(shape):
 def test_what_cannot_work_is_refused_before_any_run(workload, message):
     with pytest.raises(ValueError, match=message):
         Study(workload)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_episode_steps": 5}])
+def test_pser_spreads_within_episodes(options):
+    workload = DQN(env_options=options, **SHORT)
+    assert_pser_spreads_within_episodes(workload, lambda d: d["terminated"] | d["truncated"])

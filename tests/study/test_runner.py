@@ -367,3 +367,15 @@ def test_a_runs_buffer_in_a_mix_is_recorded_and_refreshed(tmp_path):
     row = one_run(train, pt.Proportional(alpha=1, eps=0), tmp_path, buffer={"refresh_every": 1})
     assert row.score == pytest.approx(0.5 * 0.75)
     assert pt.study.load(tmp_path).table("batches").step.tolist() == [0]
+
+
+def test_a_training_function_declares_where_its_episodes_end(tmp_path):
+    def train(trial, **options):
+        buffer = trial.buffer(20, **options)
+        steps = {"obs": np.zeros(20), "next_obs": np.ones(20), "over": np.arange(20) == 17}
+        buffer.update(buffer.extend(steps, np.zeros(20))[-1:], [1000.0])
+        return np.count_nonzero(buffer.sampler.columns()["priority"] > 1)
+
+    declared = Custom(train, end_flags={"over": "done"}, check_gaps=False)
+    assert one_run(declared, pt.PSER(), tmp_path).score == 2
+    assert "end_flags=" in run(Study(train, ["PSER"], seeds=1), tmp_path).table("runs").error[0]

@@ -5,7 +5,13 @@ import pytest
 
 import pertools as pt
 from pertools.study import SB3, Arm, Study, read
-from tests.study.helpers import assert_same_tables, one_run, run, write
+from tests.study.helpers import (
+    assert_pser_spreads_within_episodes,
+    assert_same_tables,
+    one_run,
+    run,
+    write,
+)
 
 pytest.importorskip("stable_baselines3", reason="needs the sb3 extra")
 
@@ -154,3 +160,9 @@ def test_hindsight(tmp_path):
     with mock.patch.object(pt.Hindsight, "check", autospec=True, side_effect=real) as check:
         one_run(SB3("DQN", "Bits-v0", hindsight=True, **settings), pt.Proportional(), tmp_path)
     assert check.call_args.args[0].share == 0.5
+
+
+@pytest.mark.parametrize("envs", [1, 2])
+def test_pser_spreads_within_episodes(envs):
+    fifth_steps = np.arange(40) // envs % 5 == 4
+    assert_pser_spreads_within_episodes(SB3(n_envs=envs, **SHORT), lambda _: fifth_steps, envs)

@@ -9,31 +9,54 @@ import pytest
 import pertools as pt
 from pertools.study import Arm, Cliffwalk, NoisyChain, Study, Trace, alpha_for_ess, read
 from pertools.study.workloads.cliffwalk import QLearner, transitions, true_values
-from tests.study.helpers import QUIET, one_run, run
+from tests.study.helpers import QUIET, assert_pser_spreads_within_episodes, one_run, run
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 TRACE = EXPERIMENTS / "data" / "cartpole_td.csv"
 
 
 @pytest.mark.parametrize("n", [2, 5])
-def test_cliffwalk_holds_every_step_of_every_action_sequence(n):
+def test_cliffwalk_holds_the_episode_of_every_action_sequence(n):
     walked = Counter()
     for actions in itertools.product((0, 1), repeat=n):
+        episode = []
         for state, action in enumerate(actions):
             right = action == state % 2
             ends = not right or state == n - 1
             after = (0, 0) if ends else (1 - 1 / n, state + 1)
-            walked[2 * state + action, float(right and ends), *after] += 1
+            episode.append((2 * state + action, float(right and ends), *after))
             if ends:
                 break
-    assert Counter(zip(*transitions(n).values(), strict=True)) == walked
-    assert walked.total() == 2 ** (n + 1) - 2
+        walked[tuple(episode)] += 1
+    data = transitions(n, np.random.default_rng(0))
+    steps = np.column_stack(list(data.values()))
+    episodes = np.split(steps, np.flatnonzero(data["discount"] == 0)[:-1] + 1)
+    assert Counter(tuple(map(tuple, episode)) for episode in episodes) == walked
+    assert len(steps) == 2 ** (n + 1) - 2
+
+
+@pytest.mark.parametrize(
+    ("workload", "ends"),
+    [
+        (Cliffwalk(states=4, max_updates=3), lambda data: data["next_state"] == 0),
+        (NoisyChain(states=3, updates=20), lambda data: data["state"] == 2),
+    ],
+)
+def test_pser_spreads_within_the_episodes_of_a_chain(workload, ends):
+    assert_pser_spreads_within_episodes(workload, ends)
+
+
+def test_pser_spreads_within_each_pass_through_a_trace(tmp_path):
+    np.save(tmp_path / "errors.npy", np.arange(7.0))
+    trace = Trace(tmp_path / "errors.npy", passes=3)
+    assert_pser_spreads_within_episodes(trace, lambda data: data["position"] == 6)
+    assert one_run(trace, pt.PSER(), tmp_path / "out").status == "ok"
 
 
 @pytest.mark.parametrize(("linear", "kappa"), [(False, np.inf), (True, np.inf), (True, 0.05)])
 def test_the_learner_is_gradient_descent_on_the_weighted_mean(linear, kappa):
     n, rng = 4, np.random.default_rng(0)
-    learner, data = QLearner(n, linear, rng, kappa), transitions(n)
+    learner, data = QLearner(n, linear, rng, kappa), transitions(n, rng)
     features = np.hstack([np.eye(2 * n), np.full((2 * n, 1), float(linear))])
     theta = np.array([*learner.weights, learner.bias])
     for _ in range(50):
@@ -69,7 +92,9 @@ def test_a_learner_without_a_target_network_refuses_relo(workload):
 def test_the_true_values_have_no_td_error():
     learner = QLearner(5, False, np.random.default_rng(0))
     learner.weights = true_values(5)
-    np.testing.assert_allclose(learner.errors(transitions(5)), 0, atol=1e-15)
+    np.testing.assert_allclose(
+        learner.errors(transitions(5, np.random.default_rng(0))), 0, atol=1e-15
+    )
 
 
 def test_cliffwalk_medians_lie_within_an_independent_implementations_quartiles(tmp_path):

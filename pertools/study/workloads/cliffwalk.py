@@ -25,19 +25,20 @@ CURVE_RATIO = 1.1
 DIVERGED = 1e12
 
 
-def transitions(states: int) -> dict[str, NDArray[Any]]:
-    """Every step of all 2^n action sequences. `pair` is 2 · state + action."""
-    state = np.repeat(np.arange(states), 2)
-    right = np.tile([0, 1], states) == state % 2
-    last = state == states - 1
-    moves_on = right & ~last
-    distinct = {
-        "pair": np.arange(2 * states),
-        "reward": (right & last).astype(np.float64),
+def transitions(states: int, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
+    """The episodes of all 2^n action sequences, in random order. `pair` is 2 · state + action."""
+    counts = np.append(2 ** np.arange(states)[::-1], 1)
+    right_actions = rng.permutation(np.repeat(np.arange(states + 1), counts))
+    lengths = np.minimum(right_actions + 1, states)
+    state = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+    right = state < np.repeat(right_actions, lengths)
+    moves_on = right & (state < states - 1)
+    return {
+        "pair": 2 * state + (state + ~right) % 2,
+        "reward": (right & ~moves_on).astype(np.float64),
         "discount": np.where(moves_on, 1 - 1 / states, 0.0),
         "next_state": np.where(moves_on, state + 1, 0),
     }
-    return {name: np.repeat(column, 2 ** (states - 1 - state)) for name, column in distinct.items()}
 
 
 def true_values(states: int) -> list[float]:
@@ -167,9 +168,10 @@ class Cliffwalk(Workload):
         items = self.default_capacity()
         kappa = LearnerLoss.of(trial.scheme).kappa
         learner = QLearner(self.states, self.features == "linear", trial.rng, kappa)
-        buffer = trial.buffer(items, true_errors=learner.errors, every=max(items // 2, 50))
-        order = trial.rng.permutation(items)
-        buffer.extend({name: column[order] for name, column in transitions(self.states).items()})
+        every = max(items // 2, 50)
+        end_flags = {"discount": "continues"}
+        buffer = trial.buffer(items, true_errors=learner.errors, every=every, end_flags=end_flags)
+        buffer.extend(transitions(self.states, trial.rng))
 
         cap = self.max_updates or UPDATES_PER_ITEM * max(items, 100)
         size = self.batch_size

@@ -49,7 +49,8 @@ def _load(path: Path, column: Column) -> _Content:
 class Trace(Workload):
     """Streams recorded TD errors through a buffer, with no learning.
 
-    The score is the mean |δ| of what was replayed over the mean |δ| of the trace.
+    The score is the mean |δ| of what was replayed over the mean |δ| of the trace. For a scheme
+    that spreads priorities, as `PSER` does, each pass is one episode.
 
     Args:
         path: A CSV, NPY or Parquet file.
@@ -128,7 +129,8 @@ class Trace(Workload):
         stride = self.adds_per_batch
         total = len(errors) * self.passes
         batches = -(-total // stride)
-        buffer = trial.buffer(true_errors=lambda data: data["error"], every=max(batches // 25, 1))
+        every = max(batches // 25, 1)
+        buffer = trial.buffer(true_errors=lambda data: data["error"], every=every)
         needed = enough_items(trial, self.batch_size)
         sizes = np.abs(errors)
         mean_size = sizes.mean() or 1.0
@@ -139,7 +141,8 @@ class Trace(Workload):
         for step, first in enumerate(range(0, total, stride), 1):
             positions = np.arange(first, min(first + stride, total)) % len(errors)
             new = errors[positions]
-            buffer.extend({"position": positions, "error": new}, new if self.known_errors else None)
+            items = {"position": positions, "error": new, "done": positions == len(errors) - 1}
+            buffer.extend(items, new if self.known_errors else None)
             if len(buffer) < needed:
                 continue
             batch = buffer.sample(self.batch_size)
@@ -181,7 +184,7 @@ def _filled(errors: ArrayLike, scheme: Scheme) -> ReplayBuffer:
     values = np.asarray(errors)
     if values.ndim != 1 or not len(values):
         raise ValueError(f"errors must have one axis and some values, not shape {values.shape}")
-    buffer = ReplayBuffer(len(values), scheme, seed=0)
+    buffer = ReplayBuffer(len(values), scheme, seed=0, end_flags={})
     buffer.extend({"position": np.arange(len(values))}, values)
     return buffer
 
