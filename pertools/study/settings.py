@@ -1,10 +1,12 @@
 """The plain sections of a study, and how their keys are checked."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
+
+import numpy as np
 
 from pertools.support.checks import (
     TooLargeError,
@@ -21,6 +23,33 @@ def store(frozen: object, **checked: object) -> None:
     """Keep checked values on a frozen dataclass, so that 1e3 and 1000 are the same setting."""
     for name, value in checked.items():
         object.__setattr__(frozen, name, value)
+
+
+def setting(default: Any, check: Callable[..., Any], *limits: Any, **options: Any) -> Any:
+    """A field of a `Checked` class, which keeps `check(name, value, *limits, **options)`."""
+    return dataclasses.field(default=default, metadata={"check": (check, limits, options)})
+
+
+@dataclass(frozen=True)
+class Checked:
+    """Checks each field that is a `setting`. One whose default is None may stay None."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if "check" in field.metadata:
+                check, limits, options = field.metadata["check"]
+                value = getattr(self, field.name)
+                if value is not None or field.default is not None:
+                    store(self, **{field.name: check(field.name, value, *limits, **options)})
+
+
+def count(name: str, value: object) -> int:
+    return whole_number(name, value, 1, 2**62)
+
+
+def several(name: str, values: Any, check: Callable[[str, Any], T]) -> tuple[T, ...]:
+    """A checked list, for which a single value may stand."""
+    return tuple(check(name, value) for value in (values if np.ndim(values) else [values]))
 
 
 def counted(number: int, noun: str) -> str:
@@ -80,44 +109,29 @@ def build(kind: type[T], where: str, settings: object) -> T:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BufferSettings:
+class BufferSettings(Checked):
     """`[buffer]`. With `refresh_every` = k, every priority is made fresh before each k-th batch."""
 
-    capacity: int | None = None
-    min_size: int = 1
-    refresh_every: int = 0
+    capacity: int | None = setting(None, count)
+    min_size: int = setting(1, count)
+    refresh_every: int = setting(0, whole_number, 0, 2**62)
 
     def __post_init__(self) -> None:
-        if self.capacity is not None:
-            store(self, capacity=whole_number("capacity", self.capacity, 1, 2**62))
-        store(
-            self,
-            min_size=whole_number("min_size", self.min_size, 1, self.capacity or 2**62),
-            refresh_every=whole_number("refresh_every", self.refresh_every, 0, 2**62),
-        )
+        super().__post_init__()
+        whole_number("min_size", self.min_size, high=self.capacity)
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecorderSettings:
+class RecorderSettings(Checked):
     """`[recorder]`: how closely each run is watched. None of it changes a draw."""
 
-    enabled: bool = True
-    microscope: bool = True
-    every: int | None = None
-    max_batches: int = 256
-    max_looks: int = 64
-    max_histograms: int = 8
-    by: tuple[str, ...] = ()
-
-    def __post_init__(self) -> None:
-        fields = self.by if isinstance(self.by, list | tuple) else [self.by]
-        store(self, by=tuple(text("a field of the recorder's by", name) for name in fields))
-        for name in ("enabled", "microscope"):
-            store(self, **{name: true_or_false(name, getattr(self, name))})
-        for name in ("max_batches", "max_looks", "max_histograms"):
-            store(self, **{name: whole_number(name, getattr(self, name), 2, 10**6)})
-        if self.every is not None:
-            store(self, every=whole_number("every", self.every, 1, 2**62))
+    enabled: bool = setting(True, true_or_false)
+    microscope: bool = setting(True, true_or_false)
+    every: int | None = setting(None, count)
+    max_batches: int = setting(256, whole_number, 2, 10**6)
+    max_looks: int = setting(64, whole_number, 2, 10**6)
+    max_histograms: int = setting(8, whole_number, 2, 10**6)
+    by: tuple[str, ...] = setting((), several, text)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,19 +151,13 @@ class Resources:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Labels:
+class Labels(Checked):
     """`[report]`: what the score and the curve are, and which way is better."""
 
-    score_label: str = "score"
-    curve_label: str = "value"
-    step_label: str = "step"
-    higher_is_better: bool = True
-    log_scale: bool = False
+    score_label: str = setting("score", text)
+    curve_label: str = setting("value", text)
+    step_label: str = setting("step", text)
+    higher_is_better: bool = setting(True, true_or_false)
+    log_scale: bool = setting(False, true_or_false)
     # Whether the curve is in the score's units, so that a task's range applies to it.
-    curve_is_score: bool = True
-
-    def __post_init__(self) -> None:
-        for name in ("score_label", "curve_label", "step_label"):
-            text(name, getattr(self, name))
-        for name in ("higher_is_better", "log_scale", "curve_is_score"):
-            store(self, **{name: true_or_false(name, getattr(self, name))})
+    curve_is_score: bool = setting(True, true_or_false)

@@ -23,15 +23,10 @@ SHORT = {"steps": 200, "learning_starts": 50, "batch_size": 8, "hidden": [16], "
 
 def agent_and_batch(reducible=False, **options):
     space, rng = gym.spaces.Box(-9, 9, (3,)), np.random.default_rng(0)
-    settings = {
-        "hidden": (8,),
-        "step_size": 0.01,
-        "discount": 0.9,
-        "loss": pt.LearnerLoss(reducible=reducible),
-        **options,
-    }
-    agent = DQNAgent(space, 4, seed=0, **settings)
-    agent.target = DQNAgent(space, 4, seed=1, **settings).target
+    settings = DQN(hidden=8, step_size=0.01, discount=0.9, **options).settings()
+    loss = pt.LearnerLoss(reducible=reducible)
+    agent = DQNAgent(space, 4, settings, loss, seed=0)
+    agent.target = DQNAgent(space, 4, settings, loss, seed=1).target
     return agent, {
         "obs": rng.normal(size=(32, 3)).astype("f4"),
         "action": rng.integers(4, size=32),
@@ -182,6 +177,7 @@ def test_images_of_any_layout(shape):
     [
         (DQN("Pendulum-v1"), "needs discrete actions"),
         (DQN("CartPol-v1"), "Did you mean: `CartPole`"),
+        (DQN(steps=1000), "learning_starts"),
         (DQN(hidden=[10**6, 10**6]), "GiB"),
     ],
 )

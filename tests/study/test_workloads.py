@@ -58,7 +58,7 @@ def test_the_learner_is_gradient_descent_on_the_weighted_mean(linear, kappa):
     n, rng = 4, np.random.default_rng(0)
     learner, data = QLearner(n, linear, rng, kappa), transitions(n, rng)
     features = np.hstack([np.eye(2 * n), np.full((2 * n, 1), float(linear))])
-    theta = np.array([*learner.weights, learner.bias])
+    theta = np.array([*learner.q, 0.0])
     for _ in range(50):
         batch = {name: column[rng.integers(30, size=6)] for name, column in data.items()}
         weights, q = rng.random(6), features @ theta
@@ -70,8 +70,7 @@ def test_the_learner_is_gradient_descent_on_the_weighted_mean(linear, kappa):
         np.testing.assert_allclose(
             learner.learn(batch, list(weights), 0.25 / 6), errors, atol=1e-12
         )
-    expected = np.mean((features @ theta - true_values(n)) ** 2)
-    assert learner.mean_squared_error() == pytest.approx(expected)
+    np.testing.assert_allclose(learner.q, features @ theta, atol=1e-12)
 
 
 def test_the_chains_use_the_huber_loss_that_a_scheme_asks_for(tmp_path):
@@ -89,9 +88,16 @@ def test_a_learner_without_a_target_network_refuses_relo(workload):
         Study(workload, ["ReLo"])
 
 
+def test_cliffwalks_error_is_the_mean_square_over_all_pairs(tmp_path):
+    # Q starts within about 0.1 of 0, and hardly moves.
+    frozen = Study(Cliffwalk(states=2, step_size=1e-12, max_updates=1), ["Uniform"], seeds=40)
+    mean = run(frozen, tmp_path).table("runs").final_mse.mean()
+    assert mean == pytest.approx((0.5**2 + 1) / 4 + 0.1**2, abs=0.03)
+
+
 def test_the_true_values_have_no_td_error():
-    learner = QLearner(5, False, np.random.default_rng(0))
-    learner.weights = true_values(5)
+    learner = QLearner(5, False, np.random.default_rng(0), np.inf)
+    learner.q = true_values(5)
     np.testing.assert_allclose(
         learner.errors(transitions(5, np.random.default_rng(0))), 0, atol=1e-15
     )

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from pertools.schemes import LearnerLoss, Scheme
-from pertools.study.settings import BufferSettings, Labels, field_names
+from pertools.study.settings import BufferSettings, Checked, Labels, field_names
 from pertools.study.trial import Trial
 
 # A slot's record, its share of the trees, and the recorder's working copies.
@@ -19,7 +19,7 @@ BYTES_PER_SLOT = 160
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workload:
+class Workload(Checked):
     """A frozen set of settings that can run one trial. A subclass's fields are its settings.
 
     Attributes:
@@ -59,7 +59,7 @@ class Workload:
         Args:
             settings: The new values, by names of `settings_known`.
         """
-        return dataclasses.replace(self, **settings) if settings else self
+        return dataclasses.replace(self, **settings)
 
     def identity(self) -> dict[str, Any]:
         """All that decides a run's results, as plain data."""
@@ -83,7 +83,7 @@ class Workload:
         Args:
             buffer: The arm's `[buffer]`, with its capacity resolved.
         """
-        return {}
+        return buffer_sizes(buffer, item_bytes=0, batch_size=0)
 
 
 def buffer_sizes(buffer: BufferSettings, *, item_bytes: int, batch_size: int) -> dict[str, int]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.schemes import LearnerLoss, Scheme
-from pertools.study.settings import BufferSettings, Labels, store
+from pertools.study.settings import BufferSettings, Labels, count, setting
 from pertools.study.trial import Trial
 from pertools.study.workloads.base import (
     BYTES_PER_SLOT,
@@ -51,61 +51,38 @@ def true_values(states: int) -> list[float]:
 
 
 class QLearner:
-    """Q = one weight a pair, plus a shared bias if linear.
+    """Q = one weight a pair, plus a shared bias if linear. The Huber loss bends at `kappa`.
 
     It works on lists: at these batch sizes NumPy's calls would cost more than the buffer's.
     """
 
-    def __init__(
-        self, states: int, linear: bool, rng: np.random.Generator, kappa: float | None = None
-    ) -> None:
-        self.kappa = kappa  # where the Huber loss bends; None for a squared loss
-        self.weights: list[float] = rng.normal(0, 0.1, 2 * states).tolist()
-        self.bias = float(rng.normal(0, 0.1)) if linear else 0.0
+    def __init__(self, states: int, linear: bool, rng: np.random.Generator, kappa: float) -> None:
+        weights = rng.normal(0, 0.1, 2 * states)
+        self.q: list[float] = (weights + rng.normal(0, 0.1) if linear else weights).tolist()
         self.linear = linear
-        self.truth = true_values(states)
-        gaps = [weight - true for weight, true in zip(self.weights, self.truth, strict=True)]
-        self._gap_sum = sum(gaps)
-        self._gap_squares = sum(gap * gap for gap in gaps)
+        self.kappa = kappa
 
     def errors(self, data: dict[str, NDArray[Any]]) -> NDArray[np.float64]:
-        q = np.array(self.weights) + self.bias
+        q = np.array(self.q)
         best = q.reshape(-1, 2).max(axis=1)
         return data["reward"] + data["discount"] * best[data["next_state"]] - q[data["pair"]]
 
     def learn(self, data: dict[str, Any], importance: list[float], rate: float) -> list[float]:
         """One step on the weighted batch. Returns the errors from before it."""
-        q = self.weights
-        bias = self.bias
-        pairs = data["pair"].tolist()
+        q = self.q
+        columns = [data[name].tolist() for name in ("pair", "reward", "discount", "next_state")]
         errors = [
-            reward + discount * (max(q[2 * to], q[2 * to + 1]) + bias) - q[pair] - bias
-            for pair, reward, discount, to in zip(
-                pairs,
-                data["reward"].tolist(),
-                data["discount"].tolist(),
-                data["next_state"].tolist(),
-                strict=True,
-            )
+            reward + discount * max(q[2 * to], q[2 * to + 1]) - q[pair]
+            for pair, reward, discount, to in zip(*columns, strict=True)
         ]
-        truth = self.truth
-        moved = 0.0
-        squares = 0.0
-        for pair, error, weight in zip(pairs, errors, importance, strict=True):
-            slope = error if self.kappa is None else min(max(error, -self.kappa), self.kappa)
-            change = rate * weight * slope
-            squares += change * (2 * (q[pair] - truth[pair]) + change)
-            q[pair] += change
-            moved += change
-        self._gap_sum += moved
-        self._gap_squares += squares
+        bias_change = 0.0
+        for pair, error, weight in zip(columns[0], errors, importance, strict=True):
+            slope = error if abs(error) <= self.kappa else math.copysign(self.kappa, error)
+            q[pair] += rate * weight * slope
+            bias_change += rate * weight * slope
         if self.linear:
-            self.bias += moved
+            self.q = [value + bias_change for value in q]
         return errors
-
-    def mean_squared_error(self) -> float:
-        bias = self.bias
-        return (self._gap_squares + 2 * bias * self._gap_sum) / len(self.truth) + bias * bias
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,12 +99,12 @@ class Cliffwalk(Workload):
             By default 200 a transition, and at least 20,000.
     """
 
-    states: int = 8
-    features: str = "tabular"
-    batch_size: int = 1
-    step_size: float = 0.25
-    tolerance: float = 1e-3
-    max_updates: int | None = None
+    states: int = setting(8, whole_number, 2, 62)
+    features: str = setting("tabular", one_of, ("tabular", "linear"))
+    batch_size: int = setting(1, count)
+    step_size: float = setting(0.25, real_number, high=1e6, above=True)
+    tolerance: float = setting(1e-3, real_number, above=True)
+    max_updates: int | None = setting(None, count)
 
     kind = "cliffwalk"
     labels = Labels(
@@ -138,18 +115,6 @@ class Cliffwalk(Workload):
         log_scale=True,
         curve_is_score=False,
     )
-
-    def __post_init__(self) -> None:
-        store(
-            self,
-            states=whole_number("states", self.states, 2, 62),
-            features=one_of("features", self.features, ("tabular", "linear")),
-            batch_size=whole_number("batch_size", self.batch_size, 1, 2**62),
-            step_size=real_number("step_size", self.step_size, high=1e6, above=True),
-            tolerance=real_number("tolerance", self.tolerance, above=True),
-        )
-        if self.max_updates is not None:
-            store(self, max_updates=whole_number("max_updates", self.max_updates, 1))
 
     def default_capacity(self) -> int:
         return 2 ** (self.states + 1) - 2
@@ -166,7 +131,7 @@ class Cliffwalk(Workload):
 
     def run(self, trial: Trial) -> dict[str, Any]:
         items = self.default_capacity()
-        kappa = LearnerLoss.of(trial.scheme).kappa
+        kappa = LearnerLoss.of(trial.scheme).kappa or math.inf
         learner = QLearner(self.states, self.features == "linear", trial.rng, kappa)
         every = max(items // 2, 50)
         end_flags = {"discount": "continues"}
@@ -174,23 +139,19 @@ class Cliffwalk(Workload):
         buffer.extend(transitions(self.states, trial.rng))
 
         cap = self.max_updates or UPDATES_PER_ITEM * max(items, 100)
-        size = self.batch_size
+        truth = true_values(self.states)
         rate = self.step_size / self.batch_size
-        tolerance = self.tolerance
-        updates = 0
         next_point = 1
-        error = math.inf
-        while updates < cap:
-            batch = buffer.sample(size)
+        for updates in range(1, cap + 1):
+            batch = buffer.sample(self.batch_size)
             errors = learner.learn(batch.data, batch.weights.tolist(), rate)
             buffer.update(batch.ids, np.array(errors))
-            updates += 1
-            error = learner.mean_squared_error()
-            if not tolerance <= error < DIVERGED:
+            error = math.dist(learner.q, truth) ** 2 / len(truth)
+            if not self.tolerance <= error < DIVERGED:
                 break
             if updates == next_point and updates < cap:
                 trial.log(updates, error)
                 next_point = math.ceil(updates * CURVE_RATIO)
         trial.log(updates, error)
-        converged = error < tolerance
+        converged = error < self.tolerance
         return {"score": updates if converged else cap, "converged": converged, "final_mse": error}

@@ -9,7 +9,7 @@ from typing import Any
 from pertools.schemes import Scheme
 from pertools.study.settings import BufferSettings, check_keys, store
 from pertools.study.trial import Trial
-from pertools.study.workloads.base import Workload, buffer_sizes, seeded_globals
+from pertools.study.workloads.base import Workload, seeded_globals
 from pertools.support.imports import import_object, import_path
 
 
@@ -45,43 +45,36 @@ class Custom(Workload):
             inspect.signature(found).bind_partial(None)
         except TypeError:
             raise TypeError(f"{self.name} must take the trial as its first argument") from None
-        if not self._takes_any():
-            check_keys(self.name, settings, self.settings_known())
+        check_keys(self.name, settings, self.settings_known())
 
     @property
     def name(self) -> str:
         return import_path(self.function)
 
-    def _parameters(self) -> list[inspect.Parameter]:
-        return list(inspect.signature(self.function).parameters.values())[1:]
-
-    def _named(self) -> list[inspect.Parameter]:
-        return [
-            p for p in self._parameters() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
-        ]
-
-    def _takes_any(self) -> bool:
-        return any(p.kind is p.VAR_KEYWORD for p in self._parameters())
+    def _defaults(self) -> dict[str, Any]:
+        """Of each keyword. A function with **keywords has those given here, so typos still show."""
+        defaults = {}
+        for p in list(inspect.signature(self.function).parameters.values())[1:]:
+            if p.kind is p.VAR_KEYWORD:
+                defaults |= self.given
+            elif p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
+                defaults[p.name] = p.default
+        return defaults
 
     def settings_known(self) -> list[str]:
-        # A function with **keywords knows those that the study gives it, so typos still show.
-        named = [p.name for p in self._named()]
-        return [*named, *(name for name in self.given if self._takes_any() and name not in named)]
+        return list(self._defaults())
 
     def settings(self) -> dict[str, Any]:
-        defaults = {p.name: p.default for p in self._named() if p.default is not p.empty}
-        return {**defaults, **self.given}
+        values = self._defaults() | self.given
+        return {name: v for name, v in values.items() if v is not inspect.Parameter.empty}
 
     def changed(self, settings: dict[str, Any]) -> "Custom":
-        return Custom(self.function, **{**self.given, **settings}) if settings else self
+        return Custom(self.function, **{**self.given, **settings})
 
     def check(self, scheme: Scheme, buffer: BufferSettings) -> None:
         missing = [name for name in self.settings_known() if name not in self.settings()]
         if missing:
             raise ValueError(f"{self.name} needs a value for {', '.join(missing)}")
-
-    def sizes(self, buffer: BufferSettings) -> dict[str, int]:
-        return buffer_sizes(buffer, item_bytes=0, batch_size=0)
 
     def run(self, trial: Trial) -> Any:
         with seeded_globals(trial.seed):

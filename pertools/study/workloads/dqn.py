@@ -8,16 +8,19 @@ from typing import Any
 import numpy as np
 
 from pertools.schemes import LearnerLoss, Scheme
-from pertools.study.settings import BufferSettings, Labels, store, table, text
-from pertools.study.trial import Trial
-from pertools.study.workloads.base import Workload, buffer_sizes, check_enough, enough_items
-from pertools.study.workloads.environments import (
-    make_env,
-    network_sizes,
-    observation_size,
-    require,
-    spaces_of,
+from pertools.study.settings import (
+    BufferSettings,
+    Labels,
+    count,
+    setting,
+    several,
+    store,
+    table,
+    text,
 )
+from pertools.study.trial import Trial
+from pertools.study.workloads.base import Workload, check_enough, enough_items
+from pertools.study.workloads.environments import agent_sizes, check_agent, make_env, require
 from pertools.support.checks import one_of, real_number, true_or_false, whole_number
 
 CURVE_POINTS = 50
@@ -67,24 +70,24 @@ class DQN(Workload):
 
     env: str = field(default="CartPole-v1", kw_only=False)
     env_options: dict[str, Any] = field(default_factory=dict)
-    steps: int = 40_000
-    batch_size: int = 64
-    step_size: float = 1e-3
-    discount: float = 0.99
-    hidden: tuple[int, ...] = (64, 64)
-    learning_starts: int = 1000
-    train_every: int = 2
-    target_every: int = 250
-    explore_share: float = 0.2
-    final_epsilon: float = 0.05
-    score_share: float = 0.25
-    double: bool = True
-    optimizer: str = "adam"
-    optimizer_decay: float | None = None
-    optimizer_eps: float = 1e-8
-    explore_from: int = 0
-    priority: str = "error"
-    smoothing: float = 0.0
+    steps: int = setting(40_000, count)
+    batch_size: int = setting(64, count)
+    step_size: float = setting(1e-3, real_number, above=True)
+    discount: float = setting(0.99, real_number, high=1)
+    hidden: tuple[int, ...] = setting((64, 64), several, count)
+    learning_starts: int = setting(1000, whole_number)
+    train_every: int = setting(2, count)
+    target_every: int = setting(250, count)
+    explore_share: float = setting(0.2, real_number, high=1)
+    final_epsilon: float = setting(0.05, real_number, high=1)
+    score_share: float = setting(0.25, real_number, high=1, above=True)
+    double: bool = setting(True, true_or_false)
+    optimizer: str = setting("adam", one_of, ("adam", "centered_rmsprop"))
+    optimizer_decay: float | None = setting(None, real_number, above=True)
+    optimizer_eps: float = setting(1e-8, real_number, above=True)
+    explore_from: int = setting(0, whole_number)
+    priority: str = setting("error", one_of, ("error", "loss"))
+    smoothing: float = setting(0.0, real_number)
 
     kind = "dqn"
     labels = Labels(
@@ -95,74 +98,30 @@ class DQN(Workload):
     packages = ("torch", "gymnasium", "minatar")
 
     def __post_init__(self) -> None:
-        widths = self.hidden if np.ndim(self.hidden) else [self.hidden]
-        counts = ("steps", "batch_size", "train_every", "target_every")
-        shares = ("discount", "explore_share", "final_epsilon", "smoothing")
-        store(
-            self,
-            env=text("env", self.env),
-            env_options=table("env_options", self.env_options),
-            hidden=tuple(whole_number("hidden", width, 1, 2**31) for width in widths),
-            step_size=real_number("step_size", self.step_size, above=True),
-            score_share=real_number("score_share", self.score_share, high=1, above=True),
-            learning_starts=whole_number("learning_starts", self.learning_starts),
-            explore_from=whole_number("explore_from", self.explore_from),
-            double=true_or_false("double", self.double),
-            optimizer=one_of("optimizer", self.optimizer, ("adam", "centered_rmsprop")),
-            optimizer_eps=real_number("optimizer_eps", self.optimizer_eps, above=True),
-            priority=one_of("priority", self.priority, ("error", "loss")),
-            **{name: whole_number(name, getattr(self, name), 1, 2**62) for name in counts},
-            **{name: real_number(name, getattr(self, name), high=1) for name in shares},
-        )
-        if self.optimizer_decay is not None:
-            decay = real_number("optimizer_decay", self.optimizer_decay, above=True)
-            store(self, optimizer_decay=decay)
+        super().__post_init__()
+        store(self, env=text("env", self.env), env_options=table("env_options", self.env_options))
         for name in ("optimizer_decay", "smoothing"):
             if (getattr(self, name) or 0) >= 1:
                 raise ValueError(f"{name} must be below 1, not {getattr(self, name)}")
-        if self.learning_starts >= self.steps:
-            raise ValueError(
-                f"learning_starts ({self.learning_starts:,}) must be below steps ({self.steps:,})"
-            )
 
     def default_capacity(self) -> int:
         return min(self.steps, 100_000)
 
     def check(self, scheme: Scheme, buffer: BufferSettings) -> None:
         require("torch", "agents")
-        actions = spaces_of(self.env, self.env_options).actions
-        from gymnasium.spaces import Discrete
-
-        if not isinstance(actions, Discrete):
-            raise ValueError(f"DQN needs discrete actions, and {self.env!r} has {actions}")
+        check_agent("DQN", self.settings())
         check_enough(scheme, buffer, items=self.steps, batch_size=self.batch_size)
 
     def sizes(self, buffer: BufferSettings) -> dict[str, int]:
-        values, size = observation_size(spaces_of(self.env, self.env_options).observations)
-        return {
-            **buffer_sizes(buffer, item_bytes=2 * size + 24, batch_size=self.batch_size),
-            **network_sizes(values, self.hidden, self.batch_size),
-        }
+        return agent_sizes(self.settings(), buffer, networks=1)
 
     def run(self, trial: Trial) -> dict[str, Any]:
-        require("torch", "agents")
         from pertools.study.workloads.dqn_agent import DQNAgent
 
         with self._make_env() as env:
-            agent = DQNAgent(
-                env.observation_space,
-                int(env.action_space.n),
-                hidden=self.hidden,
-                step_size=self.step_size,
-                discount=self.discount,
-                loss=LearnerLoss.of(trial.scheme),
-                double=self.double,
-                optimizer=self.optimizer,
-                optimizer_decay=self.optimizer_decay,
-                optimizer_eps=self.optimizer_eps,
-                priority=self.priority,
-                seed=int(trial.rng.integers(2**62)),
-            )
+            seed = int(trial.rng.integers(2**62))
+            loss = LearnerLoss.of(trial.scheme)
+            agent = DQNAgent(env.observation_space, env.action_space.n, self.settings(), loss, seed)
             # Importing PyTorch is no part of the run.
             trial.clock.start = perf_counter()
             episodes = self._train(trial, env, agent)

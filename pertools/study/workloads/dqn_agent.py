@@ -7,6 +7,7 @@ import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.special import huber
 from torch import nn
 
 from pertools.schemes import LearnerLoss
@@ -90,36 +91,22 @@ class DQNAgent:
     """The settings are the `DQN` workload's, and `loss` is what the scheme asks for."""
 
     def __init__(
-        self,
-        space: Any,
-        actions: int,
-        *,
-        hidden: tuple[int, ...],
-        step_size: float,
-        discount: float,
-        loss: LearnerLoss,
-        seed: int,
-        double: bool = True,
-        optimizer: str = "adam",
-        optimizer_decay: float | None = None,
-        optimizer_eps: float = 1e-8,
-        priority: str = "error",
+        self, space: Any, actions: int, settings: dict[str, Any], loss: LearnerLoss, seed: int
     ) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            self.online = QNetwork(space, actions, hidden)
+            self.online = QNetwork(space, int(actions), settings["hidden"])
         self.target = copy.deepcopy(self.online).requires_grad_(False)
         parameters = self.online.parameters()
-        decay = optimizer_decay
-        eps = optimizer_eps
+        step_size = settings["step_size"]
+        decay = settings["optimizer_decay"]
+        eps = settings["optimizer_eps"]
         self.optimizer = (
             torch.optim.Adam(parameters, step_size, (0.9, decay or 0.999), eps, fused=True)
-            if optimizer == "adam"
+            if settings["optimizer"] == "adam"
             else CenteredRMSprop(parameters, lr=step_size, decay=decay or 0.95, eps=eps)
         )
-        self.discount = discount
-        self.double = double
-        self.priority = priority
+        self.settings = settings
         self.kappa = loss.kappa or 1.0
         self.reducible = loss.reducible
 
@@ -160,23 +147,18 @@ class DQNAgent:
         next_obs = np.asarray(data["next_obs"], dtype=np.float32)
         with torch.no_grad():
             later = self.target.forward(next_obs)
-            chooser = self.online.forward(next_obs) if self.double else later
+            chooser = self.online.forward(next_obs) if self.settings["double"] else later
             value = _taken(later, chooser.numpy().argmax(axis=1))
         # A truncated episode would have gone on, so only termination stops the bootstrap.
-        return data["reward"] + self.discount * value * ~data["terminated"]
+        return data["reward"] + self.settings["discount"] * value * ~data["terminated"]
 
     def _priority_errors(
         self, data: dict[str, NDArray[Any]], targets: NDArray[Any], td_errors: NDArray[Any]
     ) -> NDArray[Any]:
         if self.reducible:
             lagging = targets - _taken(self.target.forward(data["obs"]), data["action"])
-            return self._huber(td_errors) - self._huber(lagging)
-        return self._huber(td_errors) if self.priority == "loss" else td_errors
-
-    def _huber(self, errors: Floats) -> Floats:
-        size = np.abs(errors)
-        kappa = self.kappa
-        return np.where(size < kappa, 0.5 * size * size, kappa * (size - 0.5 * kappa))
+            return huber(self.kappa, td_errors) - huber(self.kappa, lagging)
+        return huber(self.kappa, td_errors) if self.settings["priority"] == "loss" else td_errors
 
 
 def _taken(q: torch.Tensor, actions: NDArray[Any]) -> NDArray[np.float32]:

@@ -5,7 +5,10 @@ import json
 import warnings
 from functools import lru_cache
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any
+
+from pertools.study.settings import BufferSettings
+from pertools.study.workloads.base import buffer_sizes
 
 
 def require(package: str, extra: str) -> None:
@@ -31,34 +34,38 @@ def make_env(name: str, options: dict[str, Any]) -> Any:
         raise ValueError(f"cannot make the environment {name!r}: {error}") from error
 
 
-class Spaces(NamedTuple):
-    observations: Any
-    actions: Any
-
-
-def spaces_of(name: str, options: dict[str, Any]) -> Spaces:
-    """Remembered, since every arm of a study asks."""
-    return _spaces(name, json.dumps(options))
-
-
 @lru_cache(maxsize=64)
-def _spaces(name: str, options: str) -> Spaces:
+def _spaces(name: str, options: str) -> tuple[Any, Any]:
+    """Of the observations and the actions. Remembered, since every arm of a study asks."""
     with make_env(name, json.loads(options)) as env:
-        return Spaces(env.observation_space, env.action_space)
+        return env.observation_space, env.action_space
 
 
-def observation_size(space: Any) -> tuple[int, int]:
-    """The values and the bytes of one observation, flattened."""
-    from gymnasium.spaces import flatdim, flatten_space
+def check_agent(algorithm: str, settings: dict[str, Any]) -> None:
+    """Refuse an agent that could not act in its environment, or would never learn."""
+    env, starts, steps = (settings[name] for name in ("env", "learning_starts", "steps"))
+    _, actions = _spaces(env, json.dumps(settings["env_options"]))
+    from gymnasium.spaces import Box, Discrete
 
-    return flatdim(space), flatdim(space) * flatten_space(space).dtype.itemsize  # type: ignore[union-attr]
+    kind, needed = (Discrete, "discrete") if algorithm == "DQN" else (Box, "continuous")
+    if not isinstance(actions, kind):
+        raise ValueError(f"{algorithm} needs {needed} actions, and {env!r} has {actions}")
+    if starts >= steps:
+        raise ValueError(f"learning_starts ({starts:,}) must be below steps ({steps:,})")
 
 
-def network_sizes(
-    inputs: int, hidden: tuple[int, ...], batch_size: int, networks: int = 1
-) -> dict[str, int]:
-    """The bytes of dense layers with their target copy, gradient, optimizer and activations."""
-    widths = (inputs, *hidden)
+def agent_sizes(settings: dict[str, Any], buffer: BufferSettings, networks: int) -> dict[str, int]:
+    """The bytes of the buffer, and of dense layers with all that training keeps beside them."""
+    from gymnasium.spaces import flatten_space
+
+    spaces = _spaces(settings["env"], json.dumps(settings["env_options"]))
+    observation, action = (flatten_space(space).low for space in spaces)
+    batch_size = settings["batch_size"]
+    widths = [observation.size, *(settings["hidden"] or ())]
     parameters = sum(a * b for a, b in itertools.pairwise(widths))
-    name = f"a network with hidden = {list(hidden)} on batches of {batch_size:,}"
-    return {name: networks * (20 * parameters + 16 * batch_size * sum(widths))}
+    network = f"a network with hidden = {widths[1:]} on batches of {batch_size:,}"
+    item_bytes = 2 * observation.nbytes + action.nbytes + 8
+    return {
+        **buffer_sizes(buffer, item_bytes=item_bytes, batch_size=batch_size),
+        network: networks * (20 * parameters + 16 * batch_size * sum(widths)),
+    }

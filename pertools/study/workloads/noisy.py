@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.schemes import LearnerLoss, Scheme
-from pertools.study.settings import BufferSettings, Labels, store
+from pertools.study.settings import BufferSettings, Labels, count, setting
 from pertools.study.trial import Trial
 from pertools.study.workloads.base import (
     Workload,
@@ -47,14 +47,14 @@ class NoisyChain(Workload):
         step_size: Of the step along the batch's mean gradient. Default 0.25.
     """
 
-    states: int = 10
-    noisy_states: int = 2
-    noise: float = 1.0
-    noise_shape: str = "skewed"
-    discount: float = 0.9
-    updates: int = 4000
-    batch_size: int = 16
-    step_size: float = 0.25
+    states: int = setting(10, count)
+    noisy_states: int = setting(2, whole_number)
+    noise: float = setting(1.0, real_number, high=1e3)
+    noise_shape: str = setting("skewed", one_of, NOISE_SHAPES)
+    discount: float = setting(0.9, real_number, high=1)
+    updates: int = setting(4000, count)
+    batch_size: int = setting(16, count)
+    step_size: float = setting(0.25, real_number, high=1e6, above=True)
 
     kind = "noisy_chain"
     labels = Labels(
@@ -66,17 +66,8 @@ class NoisyChain(Workload):
     )
 
     def __post_init__(self) -> None:
-        store(self, states=whole_number("states", self.states, 1, 2**62))
-        store(
-            self,
-            noisy_states=whole_number("noisy_states", self.noisy_states, 0, self.states),
-            noise=real_number("noise", self.noise, high=1e3),
-            noise_shape=one_of("noise_shape", self.noise_shape, NOISE_SHAPES),
-            discount=real_number("discount", self.discount, high=1),
-            updates=whole_number("updates", self.updates, 1),
-            batch_size=whole_number("batch_size", self.batch_size, 1, 2**62),
-            step_size=real_number("step_size", self.step_size, high=1e6, above=True),
-        )
+        super().__post_init__()
+        whole_number("noisy_states", self.noisy_states, high=self.states)
 
     def default_capacity(self) -> int:
         return 2000

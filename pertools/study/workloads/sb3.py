@@ -13,16 +13,19 @@ import numpy as np
 
 from pertools.sampling import Episodes
 from pertools.schemes import Scheme, Uniform
-from pertools.study.settings import BufferSettings, Labels, check_keys, store, table, text
-from pertools.study.trial import Trial
-from pertools.study.workloads.base import Workload, buffer_sizes, check_enough, seeded_globals
-from pertools.study.workloads.environments import (
-    make_env,
-    network_sizes,
-    observation_size,
-    require,
-    spaces_of,
+from pertools.study.settings import (
+    BufferSettings,
+    Labels,
+    check_keys,
+    count,
+    several,
+    store,
+    table,
+    text,
 )
+from pertools.study.trial import Trial
+from pertools.study.workloads.base import Workload, check_enough, seeded_globals
+from pertools.study.workloads.environments import agent_sizes, check_agent, make_env, require
 from pertools.support.checks import one_of, real_number, true_or_false, whole_number
 
 ALGORITHMS = ("SAC", "TD3", "DDPG", "DQN")
@@ -98,16 +101,14 @@ class SB3(Workload):
         hindsight: bool = False,
         **hyperparameters: Any,
     ) -> None:
-        if hidden is not None:
-            hidden = tuple(whole_number("hidden", width, 1, 2**31) for width in np.ravel(hidden))
         store(
             self,
             algorithm=one_of("algorithm", text("algorithm", algorithm).upper(), ALGORITHMS),
             env=text("env", env),
             env_options=table("env_options", env_options or {}),
-            steps=whole_number("steps", steps, 1, 2**62),
+            steps=count("steps", steps),
             n_envs=whole_number("n_envs", n_envs, 1, 1024),
-            hidden=hidden,
+            hidden=None if hidden is None else several("hidden", hidden, count),
             evaluations=whole_number("evaluations", evaluations, 1, 2000),
             eval_episodes=whole_number("eval_episodes", eval_episodes, 1, 10**6),
             hindsight=true_or_false("hindsight", hindsight),
@@ -129,26 +130,14 @@ class SB3(Workload):
         return list(dict.fromkeys([*self._given(), *every]))
 
     def changed(self, settings: dict[str, Any]) -> "SB3":
-        return SB3(**self._given() | settings) if settings else self
+        return SB3(**self._given() | settings)
 
     def default_capacity(self) -> int:
         return min(self.steps, 1_000_000)
 
     def check(self, scheme: Scheme, buffer: BufferSettings) -> None:
-        from gymnasium.spaces import Box, Discrete
-
         settings = self.settings()
-        actions = spaces_of(self.env, self.env_options).actions
-        if not isinstance(actions, Discrete if self.algorithm == "DQN" else Box):
-            needed = "discrete" if self.algorithm == "DQN" else "continuous"
-            raise ValueError(
-                f"{self.algorithm} needs {needed} actions, and {self.env!r} has {actions}"
-            )
-        if settings["learning_starts"] >= self.steps:
-            raise ValueError(
-                f"learning_starts ({settings['learning_starts']:,}) must be below steps "
-                f"({self.steps:,})"
-            )
+        check_agent(self.algorithm, settings)
         if self.hidden is not None and "net_arch" in (settings["policy_kwargs"] or {}):
             raise ValueError("hidden and the net_arch in policy_kwargs are one setting: give one")
         if settings["laber"] and not isinstance(scheme, Uniform):
@@ -160,14 +149,7 @@ class SB3(Workload):
             pass
 
     def sizes(self, buffer: BufferSettings) -> dict[str, int]:
-        spaces = spaces_of(self.env, self.env_options)
-        values, size = observation_size(spaces.observations)
-        item_bytes = 2 * size + observation_size(spaces.actions)[1] + 8
-        batch_size = self.settings()["batch_size"]
-        return {
-            **buffer_sizes(buffer, item_bytes=item_bytes, batch_size=batch_size),
-            **network_sizes(values, self.hidden or (), batch_size, networks=3),
-        }
+        return agent_sizes(self.settings(), buffer, networks=3)
 
     def run(self, trial: Trial) -> dict[str, Any]:
         seed = int(trial.rng.integers(2**30))
@@ -200,18 +182,20 @@ class SB3(Workload):
 
     @contextmanager
     def _model(self, seed: int) -> Iterator[Any]:
-        kind = _algorithms()[self.algorithm]
         from stable_baselines3.common.logger import Logger
 
+        from pertools.integrations import sb3
+
+        kind = getattr(sb3, f"Prioritized{self.algorithm}")
         with seeded_globals(seed), closing(self._envs(self.n_envs)) as envs:
             model = kind(env=envs, seed=seed, buffer_size=1, **self._keywords(envs))
             model.set_logger(Logger(None, []))  # The default one makes a folder for every run.
             yield model
 
-    def _envs(self, count: int) -> Any:
+    def _envs(self, n_envs: int) -> Any:
         from stable_baselines3.common.env_util import make_vec_env
 
-        return make_vec_env(lambda: make_env(self.env, self.env_options), count)
+        return make_vec_env(lambda: make_env(self.env, self.env_options), n_envs)
 
     def _keywords(self, envs: Any) -> dict[str, Any]:
         """The settings as the algorithm takes them."""
@@ -261,17 +245,10 @@ def _evaluate(model: Any, envs: Any, episodes: int) -> dict[str, float]:
     return result | {"success": float(np.mean(successes))} if successes else result
 
 
-def _algorithms() -> dict[str, Any]:
-    require("stable_baselines3", "sb3")
-    from pertools.integrations import sb3
-
-    return {name: getattr(sb3, f"Prioritized{name}") for name in ALGORITHMS}
-
-
 @cache
 def _defaults(algorithm: str) -> dict[str, Any]:
     """The keywords that a study may give the algorithm, and their defaults."""
-    _algorithms()
+    require("stable_baselines3", "sb3")
     import stable_baselines3
 
     parameters = inspect.signature(getattr(stable_baselines3, algorithm)).parameters.values()

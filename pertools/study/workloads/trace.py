@@ -3,7 +3,7 @@
 import hashlib
 import os
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,13 @@ from numpy.typing import ArrayLike, NDArray
 from pertools.buffer import ReplayBuffer
 from pertools.schemes import Scheme
 from pertools.schemes.spec import keywords
-from pertools.study.settings import BufferSettings, Labels, store, text
+from pertools.study.settings import BufferSettings, Labels, count, setting, several, store, text
 from pertools.study.trial import Trial
 from pertools.study.workloads.base import Workload, buffer_sizes, check_enough, enough_items
 from pertools.study.workloads.trace_file import Column, read_errors
 from pertools.support.checks import real_number, true_or_false, whole_number
 
 CURVE_POINTS = 50
-MAX_ALPHA = 16.0
 
 
 @dataclass(frozen=True)
@@ -36,13 +35,6 @@ def _parse(path: Path, column: Column, file_digest: str) -> _Content:
     errors = read_errors(path, column)
     errors.flags.writeable = False
     return _Content(hashlib.sha256(errors.data).hexdigest(), errors)
-
-
-def _load(path: Path, column: Column) -> _Content:
-    if not path.is_file():
-        raise FileNotFoundError(f"there is no trace file at {path}")
-    with path.open("rb") as file:
-        return _parse(path, column, hashlib.file_digest(file, "sha256").hexdigest())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,11 +60,13 @@ class Trace(Workload):
 
     path: str | os.PathLike[str] = field(kw_only=False)
     column: Column = None
-    batch_size: int = 32
-    adds_per_batch: int = 4
-    passes: int = 1
-    known_errors: bool = False
-    target_ess: tuple[float, ...] = (0.05, 0.1, 0.25, 0.5)
+    batch_size: int = setting(32, count)
+    adds_per_batch: int = setting(4, count)
+    passes: int = setting(1, whole_number, 1, 2**31)
+    known_errors: bool = setting(False, true_or_false)
+    target_ess: tuple[float, ...] = setting(
+        (0.05, 0.1, 0.25, 0.5), several, partial(real_number, high=1, above=True)
+    )
     # Where a relative path starts: a study file's folder. It is not a setting.
     folder: str | os.PathLike[str] = field(default=".", compare=False, repr=False)
     content: _Content = field(init=False, repr=False)
@@ -85,23 +79,19 @@ class Trace(Workload):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         path = os.fspath(self.path) if isinstance(self.path, os.PathLike) else self.path
-        targets = self.target_ess if np.ndim(self.target_ess) else [self.target_ess]
-        store(
-            self,
-            path=text("path", path),
-            batch_size=whole_number("batch_size", self.batch_size, 1, 2**62),
-            adds_per_batch=whole_number("adds_per_batch", self.adds_per_batch, 1, 2**62),
-            passes=whole_number("passes", self.passes, 1, 2**31),
-            known_errors=true_or_false("known_errors", self.known_errors),
-            target_ess=tuple(real_number("target_ess", t, high=1, above=True) for t in targets),
-        )
+        store(self, path=text("path", path))
         if self.column is not None and not isinstance(self.column, str):
             store(self, column=whole_number("column", self.column))
         given = Path(self.path).expanduser()
         beside = Path(self.folder, given)
         found = given if given.exists() and not beside.exists() else beside
-        store(self, content=_load(found, self.column))
+        if not found.is_file():
+            raise FileNotFoundError(f"there is no trace file at {found}")
+        with found.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        store(self, content=_parse(found, self.column, digest))
 
     @property
     def errors(self) -> NDArray[np.float64]:
@@ -155,24 +145,18 @@ class Trace(Workload):
 
         if "alpha" in keywords(trial.scheme) and self.target_ess:
             trial.tables["alphas"] = lambda: self._alphas(trial.scheme)
+        largest = np.sort(sizes)[-max(len(sizes) // 100, 1) :]
         return {
             "score": np.nanmean(lifts),
             "never_replayed": 1 - replayed.mean(),
             "final_ess_fraction": _stored_ess_fraction(buffer),
             "trace_ess_fraction": ess_fraction(errors, trial.scheme),
-            "trace_top1_share": _top_percent_share(sizes),
+            "trace_top1_share": largest.sum() / sizes.sum() if sizes.any() else np.nan,
         }
 
     def _alphas(self, scheme: Scheme) -> dict[str, list[float]]:
         alphas = [alpha_for_ess(self.errors, scheme, target) for target in self.target_ess]
         return {"target_ess": list(self.target_ess), "alpha": alphas}
-
-
-def _top_percent_share(sizes: NDArray[np.float64]) -> float:
-    count = max(len(sizes) // 100, 1)
-    return (
-        float(np.partition(sizes, -count)[-count:].sum() / sizes.sum()) if sizes.any() else np.nan
-    )
 
 
 def _stored_ess_fraction(buffer: ReplayBuffer) -> float:
@@ -224,11 +208,9 @@ def alpha_for_ess(errors: ArrayLike, scheme: Scheme, target: float) -> float:
         return _stored_ess_fraction(buffer) - target
 
     # Some rules for new items refuse an α of exactly 0.
-    low, high = 1e-9, 1.0
+    low = 1e-9
     if (at_zero := excess(low)) < 1e-9:
         return 0.0 if at_zero > -1e-9 else np.nan
-    while excess(high) > 0:
-        if high >= MAX_ALPHA:
-            return np.nan
-        low, high = high, 2 * high
-    return float(brentq(excess, low, high, xtol=1e-6))
+    # The smallest bracket, since a needlessly large α may overflow.
+    high = next((alpha for alpha in (1.0, 2.0, 4.0, 8.0, 16.0) if excess(alpha) <= 0), None)
+    return np.nan if high is None else float(brentq(excess, low, high, xtol=1e-6))
