@@ -13,17 +13,14 @@ from pertools.plots.text import distinct, level, number, plain, setting
 
 _SUMMARY = "statistics.summary(runs)"
 _INK = "#222222"
+_ROW_LABEL_SIZE = 46, 2  # characters and lines
 MAX_TICKS = 16
 
 
 def rows_height(labels: Sequence[object]) -> float:
     """Inches for a figure with a row for each label."""
-    wraps = any("\n" in label for label in _row_labels(labels))
+    wraps = any("\n" in label for label in distinct(labels, *_ROW_LABEL_SIZE))
     return 1.0 + max(len(labels), 2) * (0.38 if wraps else 0.27)
-
-
-def _row_labels(labels: Sequence[object]) -> list[str]:
-    return distinct(labels, 46, 2)
 
 
 def _labels(table: pd.DataFrame) -> list[str]:
@@ -46,7 +43,7 @@ def _interval_rows(
     values, low, high = (table[name].to_numpy(float) for name in (column, "low", "high"))
     ax.hlines(rows, low, high, colors=colors, linewidth=5, alpha=0.4)
     ax.scatter(values, rows, c=colors, s=30, zorder=3, clip_on=False)
-    ax.set_yticks(rows, _row_labels(labels), fontsize="small")
+    ax.set_yticks(rows, distinct(labels, *_ROW_LABEL_SIZE), fontsize="small")
     ax.set_ylim(len(table) - 0.4, -0.6)
     ax.tick_params(axis="y", length=0)
     ax.spines["left"].set_visible(False)
@@ -153,6 +150,14 @@ def _levels(column: pd.Series) -> tuple[Any, list[str]]:
     return indices, [level(value) for value in values]
 
 
+def _check_one_row_each(summary: pd.DataFrame, *by: str) -> None:
+    if summary.duplicated(by).any():
+        raise ValueError(
+            f"several rows have the same {' and '.join(by)}: select one arm for each, or pool them "
+            f"with statistics.summary(runs, by={list(by)}, strata='arm')"
+        )
+
+
 def heat_map(
     summary: pd.DataFrame,
     ax: Axes | None = None,
@@ -177,11 +182,7 @@ def heat_map(
         limits: The ends of the colour scale, for maps that are to share one.
     """
     style.require(summary, [x, y, "iqm"], f"statistics.summary(runs, by=[{x!r}, {y!r}])")
-    if summary.duplicated([x, y]).any():
-        raise ValueError(
-            f"several rows have the same {x} and {y}: select one arm for each, or pool them with "
-            f"statistics.summary(runs, by=[{x!r}, {y!r}], strata='arm')"
-        )
+    _check_one_row_each(summary, x, y)
     ax = style.prepare(ax, setting(x), setting(y), (5.6, 4.0))
     if summary["iqm"].isna().all():
         return style.nothing(ax)
@@ -195,7 +196,7 @@ def heat_map(
     )  # fmt: skip
     bar = ax.figure.colorbar(mesh, ax=ax, pad=0.02, label=plain(label, 38))
     if log:
-        style.log_ticks(bar.ax.yaxis)
+        style.scale(bar.ax, "y", log=True)
     bar.outline.set_visible(False)  # type: ignore[operator]
     ax.grid(False)
     ax.spines[:].set_visible(False)
@@ -281,11 +282,8 @@ def score_by(
         raise ValueError(f"{x} is not a number in every row: use comparison() for such a setting")
     shown = summary.dropna(subset=["iqm", x])
     arms = style.arms(shown, by)
-    if any(arm.rows[x].duplicated().any() for arm in arms):
-        raise ValueError(
-            f"several rows have the same {by} and {x}: select one arm for each, or pool them with "
-            f"statistics.summary(runs, by=[{by!r}, {x!r}], strata='arm')"
-        )
+    for arm in arms:
+        _check_one_row_each(arm.rows.assign(**{by: arm.label}), by, x)
     ax = style.prepare(ax, setting(x), label)
     if not arms:
         return style.nothing(ax)

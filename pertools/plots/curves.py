@@ -101,10 +101,8 @@ def draw_lines(
     style.scale(ax, "x", log=log_x)
     style.scale(ax, "y", log=log_y and heights.max() > 0)
     for arm, *columns in lines:
-        xs, middle, low, high = (column[(columns[0] > 0) | (not log_x)] for column in columns)
-        arm.plot(ax, xs, middle)
-        if len(lines) <= style.MAX_LEGEND and np.isfinite(low).any():
-            ax.fill_between(xs, low, high, color=arm.color, alpha=0.16, linewidth=0)
+        shown = np.array(columns)[:, (columns[0] > 0) | (not log_x)]
+        arm.plot(ax, *(shown if len(lines) <= style.MAX_LEGEND else shown[:2]))
     if log_x:
         # The first few steps would take up most of the axis.
         shortest = min(line[1][-1] for line in lines)
@@ -216,8 +214,7 @@ def bias(bias: pd.DataFrame, ax: Axes | None = None, *, column: str = "bias") ->
     keys = style.keys_of(bias, "beta")
     typical = bias.groupby(keys, sort=False, observed=True)[column].median().reset_index()
     typical.attrs = bias.attrs
-    if draw_lines(
-        ax, typical, "beta", column, log_x=False, log_y=None if column[-4:] != "bias" else False
-    ):
-        ax.axhline(0 if column.endswith("bias") else 1, **style.GUIDE)
+    is_bias = column.endswith("bias")
+    if draw_lines(ax, typical, "beta", column, log_x=False, log_y=False if is_bias else None):
+        ax.axhline(0 if is_bias else 1, **style.GUIDE)
     return ax

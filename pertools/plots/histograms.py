@@ -1,6 +1,5 @@
 """Figures of the recorder's `histograms` table."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -49,22 +48,14 @@ def _log_limits(edges: Any) -> tuple[float, float]:
     return low / margin, high * margin
 
 
-@dataclass(frozen=True)
 class _Histogram:
     """One arm's bins, with each seed counting alike, and the numbers that are marked on them."""
 
-    arm: style.Series
-    edges: Floats
-    heights: Floats
-    zeros: float
-    median: float
-    ess: float
-
-    @classmethod
-    def of(
-        cls, arm: style.Series, quantity: str, distribution: pd.DataFrame | None, floor: float
-    ) -> "_Histogram":
+    def __init__(
+        self, arm: style.Series, quantity: str, distribution: pd.DataFrame | None, floor: float
+    ) -> None:
         """Bins up to `floor` count as `zeros`."""
+        self.arm = arm
         runs = style.runs_of(arm.rows)
         if quantity == "priority":
             runs = [run[run["step"] == run["step"].max()] for run in runs]
@@ -73,16 +64,17 @@ class _Histogram:
         pooled["share"] /= len(runs)
         low = pooled["high"] <= floor
         bins = _drawable(pooled[~low])
-        edges = _edges(bins)
-        heights: Any = np.bincount(np.searchsorted(edges, bins["low"]), bins["share"].astype(float))
-        median, ess = np.median([_median_and_ess(run) for run in runs], axis=0)
+        self.zeros = pooled["share"][low].sum()
+        self.edges = _edges(bins)
+        indices = np.searchsorted(self.edges, bins["low"])
+        self.heights = np.bincount(indices, bins["share"].astype(float))
+        self.median, self.ess = np.median([_median_and_ess(run) for run in runs], axis=0)
         if distribution is not None:
             keys = [name for name in ("arm", "seed", "step") if name in pooled]
             last = pooled[keys].drop_duplicates().merge(distribution, on=keys)
             if last.empty:
-                raise ValueError("distribution has no row for the histograms' last look")
-            median, ess = last[["priority_median", "ess_fraction"]].median()
-        return cls(arm, edges, heights, pooled["share"][low].sum(), median, ess)
+                raise ValueError("distribution has no row for the histograms' last snapshot")
+            self.median, self.ess = last[["priority_median", "ess_fraction"]].median()
 
 
 def _median_and_ess(run: pd.DataFrame) -> tuple[float, float]:
@@ -103,7 +95,7 @@ def _draw_histograms(
 ) -> Axes:
     arms = style.arms(_select(table, quantity))
     floor = style.NOISE * min(arm.rows["high"].max() for arm in arms) if len(arms) > 1 else 0
-    found = [_Histogram.of(arm, quantity, distribution, floor) for arm in arms]
+    found = [_Histogram(arm, quantity, distribution, floor) for arm in arms]
     if quantity == "weight":
         height, ess = "share of draws", "ESS / n"
     else:

@@ -102,13 +102,16 @@ def lorenz_curve(lorenz: pd.DataFrame, ax: Axes | None = None, *, column: str = 
     return ax
 
 
-def _staircases(ax: Axes, steps: list[tuple[style.Series, Any, Any]]) -> None:
+def _staircases(ax: Axes, steps: list[tuple[style.Series, Any, Any]]) -> Axes:
+    if not steps:
+        return style.nothing(ax)
     largest = max(max(x[-1] for _, x, _ in steps), 1)
     for arm, x, y in steps:
         ax.plot(np.append(0, x), np.append(0, y), drawstyle="steps-post", **arm.line)
     style.count_scale(ax, "x", largest)
     ax.set(xlim=(-0.02 * min(largest, 5), largest * 1.05), ylim=(0, 1.03))
     style.legend(ax, [arm.entry() for arm, _, _ in steps])
+    return ax
 
 
 def time_to_first_replay(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
@@ -132,10 +135,7 @@ def time_to_first_replay(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
         shares = np.append(0, 1 - np.cumprod(1 - replayed / waiting))
         end = times[-1] if shares[-1] == 1 else max(lifetime.max(), times.max(initial=0))
         steps.append((arm, np.append(times, end), np.append(shares[1:], shares[-1])))
-    if not steps:
-        return style.nothing(ax)
-    _staircases(ax, steps)
-    return ax
+    return _staircases(ax, steps)
 
 
 def replays_by_eviction(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
@@ -153,7 +153,4 @@ def replays_by_eviction(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
     for arm in style.arms(evicted if len(evicted) else items):
         replays, counts = np.unique(arm.rows["observed"], return_counts=True)
         steps.append((arm, replays, np.cumsum(counts) / counts.sum()))
-    if not steps:
-        return style.nothing(ax)
-    _staircases(ax, steps)
-    return ax
+    return _staircases(ax, steps)

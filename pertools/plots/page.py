@@ -56,11 +56,12 @@ class Page:
         self._subtitle = subtitle
         self._folder = figures
         self._parts: list[str] = []
-        self._sections: list[str] = []
+        self._links: list[str] = []
 
     def section(self, title: str) -> None:
-        self._parts.append(f'<h2 id="part-{len(self._sections)}">{escape(title)}</h2>')
-        self._sections.append(title)
+        anchor = f"part-{len(self._links)}"
+        self._parts.append(f'<h2 id="{anchor}">{escape(title)}</h2>')
+        self._links.append(f'<a href="#{anchor}">{escape(title)}</a>')
 
     def text(self, text: str, *, warning: bool = False) -> None:
         self._parts.append(f"""<p{' class="warning"' * warning}>{escape(text)}</p>""")
@@ -122,10 +123,7 @@ class Page:
         )
 
     def write(self, path: str | os.PathLike[str]) -> Path:
-        links = "".join(
-            f'<a href="#part-{index}">{escape(title)}</a>'
-            for index, title in enumerate(self._sections)
-        )
+        links = "".join(self._links)
         lines = [
             '<!doctype html><html lang="en"><head><meta charset="utf-8">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',

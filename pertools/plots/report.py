@@ -19,6 +19,16 @@ Tables = Mapping[str, pd.DataFrame]
 MAX_LINES = 9
 MAX_GROUPS = 12
 _OVERVIEW = ("ess_fraction", "entropy", "gini", "top1_mass", "never_replayed", "age_drawn")
+_LATEST = {
+    "distribution": {
+        "step": "sample calls",
+        "size": "items",
+        "ess_fraction": "ESS / N",
+        "top1_mass": "top 1%",
+        "never_replayed": "never replayed",
+    },
+    "staleness": {"rank_correlation": "rank correlation", "total_variation": "total variation"},
+}
 _STALENESS = ("rank_correlation", "total_variation", "since_update_mean")
 
 
@@ -44,30 +54,15 @@ def run_report(
     page = Page(title, subtitle)
     if not len(tables.get("batches", ())):
         page.text("No batch has been drawn yet.", warning=True)
-    latest = _latest(tables)
-    if latest:
-        page.table(pd.DataFrame([latest]), "At the last look")
-    add_recorded(page, tables)
-    return page.write(path)
-
-
-def _latest(tables: Tables) -> dict[str, Any]:
-    wanted = {
-        "distribution": {
-            "step": "sample calls",
-            "size": "items",
-            "ess_fraction": "ESS / N",
-            "top1_mass": "top 1%",
-            "never_replayed": "never replayed",
-        },
-        "staleness": {"rank_correlation": "rank correlation", "total_variation": "total variation"},
-    }
-    return {
+    if latest := {
         label: tables[name][column].iloc[-1]
-        for name, labels in wanted.items()
+        for name, labels in _LATEST.items()
         if len(tables.get(name, ()))
         for column, label in labels.items()
-    }
+    }:
+        page.table(pd.DataFrame([latest]), "At the last snapshot")
+    add_recorded(page, tables)
+    return page.write(path)
 
 
 def _by_column(plot: Callable[..., Axes], table: pd.DataFrame, *columns: str) -> list[Draw]:
@@ -214,8 +209,8 @@ def _warn_of_crowding(page: Page, distribution: pd.DataFrame, batches: pd.DataFr
         if arm.label in sizes and unique < 0.7 * n / (1 + n / sizes[arm.label]):
             page.text(
                 f"{arm.label and arm.label + ': '}the draws are far more concentrated than these "
-                f"looks show. A typical batch of {n:,.0f} holds {unique:,.0f} distinct items, as "
-                "when new items start far above the others' priorities.",
+                f"snapshots show. A typical batch of {n:,.0f} holds {unique:,.0f} distinct "
+                "items, as when new items start far above the others' priorities.",
                 warning=True,
             )
 

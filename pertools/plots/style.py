@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from pertools.plots.text import distinct, plain, tick
 from pertools.support.checks import suggestion
@@ -74,10 +74,12 @@ class Series:
     def point(self) -> dict[str, Any]:
         return {"color": self.color, "marker": self.marker, "linestyle": "none"}
 
-    def plot(self, ax: Axes, x: Any, y: Any) -> None:
-        """Its line, or a marker where one point would not show."""
+    def plot(self, ax: Axes, x: Any, y: Any, *interval: Any) -> None:
+        """Its line, or a marker where one point would not show, and a band from low to high."""
         lone: dict[str, Any] = {"marker": self.marker, "markevery": None} if len(x) == 1 else {}
         ax.plot(x, y, **self.line | lone)
+        if np.isfinite(interval).any():
+            ax.fill_between(x, *interval, color=self.color, alpha=0.16, linewidth=0)
 
     def entry(self, *, points: bool = False) -> LegendEntry:
         style = self.point if points else self.line | {"markevery": None}
@@ -169,32 +171,22 @@ class _LogTicks(LogLocator):
         return ticks[np.round(np.log10(ticks)) % -(-len(ticks) // room) == 0]
 
 
-def log_ticks(axis: Any) -> None:
-    axis.set_major_locator(_LogTicks())
-    axis.set_minor_locator(NullLocator())
-    axis.set_major_formatter(FuncFormatter(tick))
-
-
 def scale(ax: Axes, which: str, *, log: bool = False) -> None:
     """Give an axis its scale, and short tick labels."""
     axis = getattr(ax, f"{which}axis")
     if log:
-        getattr(ax, f"set_{which}scale")("log")
-        log_ticks(axis)
-    else:
-        axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], min_n_ticks=3))
-        axis.set_major_formatter(FuncFormatter(tick))
+        ax.set(**{f"{which}scale": "log"})
+    linear = MaxNLocator("auto", steps=[1, 2, 5, 10], min_n_ticks=3)
+    axis.set(major_locator=_LogTicks() if log else linear, major_formatter=tick)
+    axis.minorticks_off()
 
 
 def count_scale(ax: Axes, which: str, largest: float) -> None:
     """An axis for counts from 0: logarithmic above 1 where they are large."""
-    if largest <= 30:
-        scale(ax, which)
-        return
-    getattr(ax, f"set_{which}scale")("symlog", linthresh=1, linscale=0.5)
-    axis = getattr(ax, f"{which}axis")
-    axis.set_minor_locator(NullLocator())
-    axis.set_major_formatter(FuncFormatter(tick))
+    scale(ax, which)
+    if largest > 30:
+        getattr(ax, f"set_{which}scale")("symlog", linthresh=1, linscale=0.5)
+        getattr(ax, f"{which}axis").set(major_formatter=tick, minor_locator=NullLocator())
 
 
 def legend(ax: Axes, entries: Sequence[LegendEntry], most: int = MAX_LEGEND) -> None:

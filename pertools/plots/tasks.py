@@ -46,9 +46,7 @@ def _bands(ax: Axes, table: pd.DataFrame, x: str, y: str) -> Axes:
     if not arms:
         return style.nothing(ax)
     for arm in arms:
-        rows = arm.rows
-        arm.plot(ax, rows[x], rows[y])
-        ax.fill_between(rows[x], rows["low"], rows["high"], color=arm.color, alpha=0.14, lw=0)
+        arm.plot(ax, *arm.rows[[x, y, "low", "high"]].to_numpy(float).T)
     style.scale(ax, "x")
     style.scale(ax, "y")
     style.legend(ax, [arm.entry() for arm in arms])

@@ -1,10 +1,11 @@
 """What `pertools run` and `pertools report` do and print."""
 
 import sys
-from collections import Counter
 
 import pandas as pd
 
+from pertools.plots.text import number
+from pertools.study import statistics
 from pertools.study.definition import Study
 from pertools.study.definition.file import read
 from pertools.study.folder import FAILURES
@@ -74,29 +75,20 @@ def _print_scores(results: Results) -> None:
     runs = _labelled(results)
     better = "higher" if meta["higher_is_better"] else "lower"
     print(f"{meta['name']}: {len(runs):,} runs")
-    print(f"{meta['score_label']}, median [quartiles]; {better} is better")
-    arms = runs["arm"].unique().tolist()
-    shown = arms[:SHOWN_ROWS]
-    width = max(map(len, shown))
-    for arm in shown:
-        own = runs[runs["arm"] == arm]
-        low, median, high = (_number(value) for value in own["score"].quantile([0.25, 0.5, 0.75]))
-        counts = Counter(status for status in own["status"] if status != "ok")
-        notes = "".join(f"  {count} {status}" for status, count in counts.items())
-        scores = f"{median:>9} [{low}, {high}]" if own["score"].notna().any() else ""
-        print(f"  {arm:<{width}} {scores}{notes}")
-    if len(arms) > len(shown):
-        print(f"  and {len(arms) - len(shown):,} more")
+    print(f"{meta['score_label']}, as the IQM with its 95% interval; {better} is better")
+    arms = runs["arm"].unique()
+    shown = runs[runs["arm"].isin(arms[:SHOWN_ROWS])]
+    table = statistics.summary(shown, higher_is_better=meta["higher_is_better"])
+    columns = ["iqm", "low", "high", "failed", "unconverged"]
+    print(table.set_index("arm").rename_axis(None)[columns].to_string(float_format=number))
+    if len(arms) > SHOWN_ROWS:
+        print(f"and {len(arms) - SHOWN_ROWS:,} more")
 
 
 def _print_findings(results: Results) -> None:
     print("Findings")
     for sentence in results.findings():
         print(f"- {sentence}")
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e10 else f"{value:.4g}"
 
 
 def _print_failures(results: Results) -> bool:

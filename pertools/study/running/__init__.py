@@ -204,7 +204,7 @@ def _begin(folder: Path, meta: Meta) -> None:
 def _start(
     runs: list[backends.Run], manifest: Manifest, jobs: int | None, ray: str | None
 ) -> backends.Finished:
-    sources = manifest.code.all_sources()
+    sources = manifest.sources
     if ray is not None:
         return backends.on_ray(runs, sources, ray, jobs, manifest.study.resources)
     if jobs is not None and jobs > 1:

@@ -13,7 +13,6 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -36,18 +35,11 @@ COMPILE_WAIT_SECONDS = 120
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 Run = tuple[Point, int, RecorderSettings]
 Finished = Generator[tuple[int, bytes], None, None]
+# All that a worker needs, so that it shares no disk with the driver: pertools' version, the user's
+# code, and the run, which is pickled apart since it loads only once that code is in place.
+Parcel = tuple[str, tuple[Sources, ...], bytes]
 RAY_RETRIES = 3
 DIED = "the process that ran it died: a crash, a kill, or too little memory"
-
-
-@dataclass(frozen=True)
-class Parcel:
-    """A run with all it needs, so that a worker shares no disk with the driver."""
-
-    version: str
-    sources: tuple[Sources, ...]
-    # The arguments of `execute`, pickled apart: they load only once the sources are in place.
-    arguments: bytes
 
 
 def in_this_process(runs: Sequence[Run]) -> Finished:
@@ -165,20 +157,21 @@ def _warn_if_no_node_has(needs: dict[str, float], nodes: list[dict[str, Any]]) -
 
 def _parcel(run: Run, sources: tuple[Sources, ...]) -> Parcel:
     try:
-        return Parcel(pertools.__version__, sources, cloudpickle.dumps(run))
+        return pertools.__version__, sources, cloudpickle.dumps(run)
     except Exception as error:
         raise TypeError(f"arm {run[0].label!r} cannot be sent to a worker: {error}") from error
 
 
 def work(parcel: Parcel) -> bytes:
     """The packed outcome of one run."""
+    version, code, run = parcel
     try:
-        if parcel.version != pertools.__version__:
-            raise ImportError(f"it has pertools {pertools.__version__}, not {parcel.version}")
+        if version != pertools.__version__:
+            raise ImportError(f"it has pertools {pertools.__version__}, not {version}")
         _prepare_process()
-        for sources in parcel.sources:
+        for sources in code:
             make_importable(sources)
-        arguments = pickle.loads(parcel.arguments)
+        arguments = pickle.loads(run)
     except Exception as error:
         return pack(Outcome.failure(f"a worker could not start: {error!r}", traceback.format_exc()))
     return pack(execute(*arguments))

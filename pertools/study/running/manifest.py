@@ -16,7 +16,7 @@ from pertools.schemes.spec import columns, keywords, to_spec
 from pertools.study.definition import Study
 from pertools.study.definition.grid import Key, Point
 from pertools.study.folder import FORMAT, FORMAT_VERSION, Meta, run_path
-from pertools.study.running.usercode import Sources, find_sources, fingerprint, is_ours
+from pertools.study.running.usercode import read_code
 from pertools.study.settings import RecorderSettings
 from pertools.study.workloads import Custom
 
@@ -47,33 +47,6 @@ def plain(value: Any) -> Any:
     )
 
 
-class CodeIndex:
-    """The user's code behind a study's points, each piece read once."""
-
-    def __init__(self) -> None:
-        self._sources: dict[str, Sources | None] = {}
-        self._fingerprints: dict[Any, str] = {}
-
-    def all_sources(self) -> tuple[Sources, ...]:
-        return tuple(sources for sources in self._sources.values() if sources)
-
-    def digests(self, point: Point) -> list[str]:
-        found = []
-        for thing in _user_objects(point):
-            module = thing if isinstance(thing, str) else thing.__module__
-            if is_ours(module):
-                continue
-            if module not in self._sources:
-                self._sources[module] = find_sources(module)
-            if thing not in self._fingerprints:
-                sources = self._sources[module]
-                # What is loaded counts too: a file may have been edited since its import.
-                loaded = "" if thing is module else fingerprint(thing, with_globals=not sources)
-                self._fingerprints[thing] = (sources.digest() if sources else "") + loaded
-            found.append(self._fingerprints[thing])
-        return found
-
-
 def _user_objects(point: Point) -> Iterator[Any]:
     """Classes, functions and module names that the point's results may depend on."""
     values = [point.scheme]
@@ -94,9 +67,9 @@ class Manifest:
 
     def __init__(self, study: Study) -> None:
         self.study = study
-        self.code = CodeIndex()
         self.candidates = [candidate for point in study.points for candidate in point.candidates]
         every = [*study.points, *self.candidates]
+        self.sources, self._digests = read_code(t for point in every for t in _user_objects(point))
         settings = [_settings(point) for point in every]
         self._names = _column_names(dict.fromkeys(key for row in settings for key in row))
         self._scored = {}
@@ -120,7 +93,7 @@ class Manifest:
             "buffer": vars(point.buffer),
             "workload": plain(point.workload.identity()),
             "recorder": vars(recorder),
-            "code": self.code.digests(point),
+            "code": [self._digests[t] for t in _user_objects(point) if t in self._digests],
         }
         return {
             "key": hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24],

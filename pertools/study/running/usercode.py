@@ -10,6 +10,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
@@ -32,10 +33,6 @@ class Sources:
         # Line ends differ between checkouts of the same code.
         return _digest((name, content.replace(b"\r\n", b"\n")) for name, content in self.files)
 
-    @property
-    def installed(self) -> bool:
-        return _is_installed(Path(self.root))
-
 
 def _digest(parts: Iterable[object]) -> str:
     return hashlib.sha256(repr(list(parts)).encode()).hexdigest()
@@ -45,11 +42,25 @@ def _is_installed(root: Path) -> bool:
     return root.name in ("site-packages", "dist-packages")
 
 
-def is_ours(module_name: str) -> bool:
+def read_code(things: Iterable[Any]) -> tuple[tuple[Sources, ...], dict[Any, str]]:
+    """The sources behind classes, functions and module names, and a digest of each but ours."""
+    modules = {thing: getattr(thing, "__module__", thing) for thing in things}
+    sources = {m: _find_sources(m) for m in dict.fromkeys(modules.values()) if not _is_ours(m)}
+    digests = {}
+    for thing, module in modules.items():
+        if module in sources:
+            own = sources[module]
+            # What is loaded counts too: a file may have been edited since its import.
+            loaded = "" if thing == module else _fingerprint(thing, with_globals=not own)
+            digests[thing] = (own.digest() if own else "") + loaded
+    return tuple(filter(None, sources.values())), digests
+
+
+def _is_ours(module_name: str) -> bool:
     return module_name.partition(".")[0] == "pertools"
 
 
-def find_sources(module_name: str) -> Sources | None:
+def _find_sources(module_name: str) -> Sources | None:
     """None for a script, a notebook or a module without a readable source."""
     file = getattr(sys.modules.get(module_name), "__file__", None)
     if module_name == "__main__" or not file or not file.endswith(".py"):
@@ -64,7 +75,7 @@ def find_sources(module_name: str) -> Sources | None:
     waiting = [module_name]
     while waiting:
         name = waiting.pop()
-        if is_ours(name) or (_is_installed(root) and name.partition(".")[0] != package):
+        if _is_ours(name) or (_is_installed(root) and name.partition(".")[0] != package):
             continue
         for relative in _files_of(name):
             if relative not in files and (root / relative).is_file():
@@ -96,7 +107,7 @@ def _imports(source: bytes, package: tuple[str, ...]) -> Iterator[str]:
                 yield ".".join(base)
 
 
-def fingerprint(thing: Any, *, with_globals: bool) -> str:
+def _fingerprint(thing: Any, *, with_globals: bool) -> str:
     """A digest of a function or class as loaded, which in a notebook is all that there is.
 
     `with_globals` takes in the plain data, functions and classes of its module that it names.
@@ -138,10 +149,8 @@ def fingerprint(thing: Any, *, with_globals: bool) -> str:
 
 def _named_values(function: Any, with_globals: bool) -> Iterator[Any]:
     for cell in function.__closure__ or ():
-        try:
+        with suppress(ValueError):  # The variable has no value yet.
             yield cell.cell_contents
-        except ValueError:
-            continue
     codes = [function.__code__] if with_globals else []
     for code in codes:
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
@@ -153,9 +162,9 @@ _in_use: dict[str, bytes] = {}
 
 def make_importable(sources: Sources) -> None:
     """In a worker: import these very files, from `root` if it has them and else from a copy."""
-    if sources.installed or all(_in_use.get(name) == content for name, content in sources.files):
-        return
     root = Path(sources.root)
+    if _is_installed(root) or _in_use.items() >= set(sources.files):
+        return
     if not all(
         (root / name).is_file() and (root / name).read_bytes() == content
         for name, content in sources.files

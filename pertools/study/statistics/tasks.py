@@ -38,13 +38,11 @@ def normalize(
     """
     scores = checked(runs, [by])["score"]
     normalized = np.full(len(runs), np.nan)
-    for members in positions(codes_of(runs, [by])):
-        own = scores.iloc[members]
-        ends = (ranges or {}).get(runs[by].iloc[members[0]])
-        zero, one = (
-            (own.min(), own.max())[:: 1 if higher_is_better else -1] if ends is None else ends
-        )
-        normalized[members] = own * 0 + 0.5 if zero == one else (own - zero) / (one - zero) + 0.0
+    for task, own in scores.groupby(runs[by].to_numpy(), dropna=False):
+        ends = (ranges or {}).get(task)
+        seen = (own.min(), own.max()) if higher_is_better else (own.max(), own.min())
+        zero, one = seen if ends is None else ends
+        normalized[own.index] = own * 0 + 0.5 if zero == one else (own - zero) / (one - zero) + 0.0
     return pd.Series(normalized, runs.index, name="normalized")
 
 
