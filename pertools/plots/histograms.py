@@ -67,7 +67,7 @@ class _Histogram:
         self.zeros = pooled["share"][low].sum()
         self.edges = _edges(bins)
         indices = np.searchsorted(self.edges, bins["low"])
-        self.heights = np.bincount(indices, bins["share"].astype(float))
+        self.heights: Any = np.bincount(indices, bins["share"].astype(float))
         self.median, self.ess = np.median([_median_and_ess(run) for run in runs], axis=0)
         if distribution is not None:
             keys = [name for name in ("arm", "seed", "step") if name in pooled]

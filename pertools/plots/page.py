@@ -15,7 +15,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-from pertools.plots.text import cell
+from pertools.plots.text import cell, plain
 from pertools.support.files import atomic_write
 
 WIDTH = 9.0  # inches
@@ -46,6 +46,17 @@ summary { cursor: pointer; color: #0072b2; margin-top: .6rem }
 pre { background: #f6f6f6; padding: .8rem; overflow: auto; max-height: 30rem; font-size: .8rem }
 @media print { .table, pre { max-height: none } nav { display: none } }
 """
+
+
+def titled(title: object, draw: Draw, width: int = 40) -> Draw:
+    """A panel under a title, which takes the place of its note."""
+
+    def panel(ax: Axes) -> None:
+        draw(ax)
+        ax.set_title("", loc="right")
+        ax.set_title(plain(title, width), loc="left")
+
+    return panel
 
 
 class Page:

@@ -4,12 +4,15 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import ArrayLike
 
 from pertools.study.folder import FAILURES, Meta, Outcome, run_path, unpack, write_meta, write_whole
 from pertools.support.files import atomic_write
@@ -26,39 +29,33 @@ def assemble(folder: Path, meta: Meta) -> Meta:
     """Write the tables of the runs that `meta` plans and the folder has, then `study.json`."""
     tuning = meta["tuning"]
     scored = _Survey(folder, meta)
-    tuned = _Survey(folder, tuning) if tuning["points"] else None
-    if failures := {**(tuned.failures if tuned else {}), **scored.failures}:
+    tuned = _Survey(folder, tuning)
+    if failures := tuned.failures | scored.failures:
         blocks = [f"First in {run}:\n{traceback}" for traceback, run in failures.items()]
         write_whole(folder / FAILURES, "\n".join(blocks).encode(errors="replace"))
 
     runs = _table(scored.rows, RUN_COLUMNS)
     if meta["tasks"]:
         runs = runs.add_column(1, "normalized", _normalized(runs, scored, meta))
-    whole = {"runs": (scored, runs), "timings": (scored, _table(scored.timings, TIMING_COLUMNS))}
-    if tuned:
+    whole = {"runs": runs, "timings": _table(scored.timings, TIMING_COLUMNS)}
+    whole = {name: scored.labelled(table, scored.run_ids) for name, table in whole.items()}
+    if tuning["points"]:
         chosen = {repr(point["columns"]) for point in meta["points"]}
         is_chosen = [repr(point["columns"]) in chosen for point in tuning["points"]]
         marks = pa.array([is_chosen[index] for index, _ in tuned.run_ids], pa.bool_())
         tried = _table(tuned.rows, RUN_COLUMNS).drop_columns(["ess_fraction", "weight_mean"])
-        whole["tuning"] = tuned, tried.add_column(3, "chosen", marks)
+        whole["tuning"] = tuned.labelled(tried.add_column(3, "chosen", marks), tuned.run_ids)
     # Named before they exist, so that a kill in between leaves no table that nobody would clear.
     meta = {"report_files": [], **meta, "tables": [*whole, *scored.schemas], "finished": None}
     write_meta(folder, meta)
     with ExitStack() as stack:
-        for name, (survey, table) in whole.items():
-            writer = _TableWriter(stack, folder / f"{name}.parquet", table.schema, survey.settings)
-            writer.add(table, np.array(survey.run_ids, dtype=np.int64).reshape(-1, 2))
-        writers = {
-            name: _TableWriter(stack, folder / f"{name}.parquet", schema, scored.settings)
-            for name, schema in scored.schemas.items()
-        }
-        described = set()
-        for run_id, outcome in _stored(folder, meta):
-            for name, table in outcome.tables.items():
-                if name in ONCE_AN_ARM and (name, run_id[0]) in described:
-                    continue
-                described.add((name, run_id[0]))
-                writers[name].add(table, np.broadcast_to(run_id, (len(table), 2)))
+        writers = {}
+        for name, table in chain(whole.items(), scored.long_tables()):
+            if name not in writers:
+                file = stack.enter_context(atomic_write(folder / f"{name}.parquet", durable=False))
+                writer = pq.ParquetWriter(file, table.schema, compression="zstd")
+                writers[name] = stack.enter_context(writer)
+            writers[name].write_table(table)
 
     listed = {package: ", ".join(sorted(found)) for package, found in scored.versions.items()}
     meta = {**meta, "finished": len(runs), "versions": listed}
@@ -70,6 +67,7 @@ class _Survey:
     """All but the long tables of the stored runs of a plan, which has `points` and `seeds`."""
 
     def __init__(self, folder: Path, plan: Meta) -> None:
+        self.stored = partial(_stored, folder, plan)
         columns = [point["columns"] for point in plan["points"]]
         self.settings = _table(columns, ["arm"])
         self.run_ids = []
@@ -79,7 +77,7 @@ class _Survey:
         self.schemas: dict[str, pa.Schema] = {}
         self.failures: dict[str, str] = {}
         taken = {*self.settings.column_names, "seed", "task", "normalized", "chosen"}
-        for (index, seed), outcome in _stored(folder, plan):
+        for (index, seed), outcome in self.stored():
             self.run_ids.append((index, seed))
             self.rows.append(_apart(outcome.row, taken))
             self.timings.append(outcome.timings)
@@ -91,6 +89,36 @@ class _Survey:
                 if (known := self.schemas.setdefault(name, table.schema)) != table.schema:
                     both = [known, table.schema]
                     self.schemas[name] = pa.unify_schemas(both, promote_options="permissive")
+
+    def labelled(self, table: pa.Table, run_ids: ArrayLike) -> pa.Table:
+        """With the seed and settings of each row, which `run_ids` gives as (point, seed)."""
+        points, seeds = np.array(run_ids, np.int64).reshape(-1, 2).T
+        settings = self.settings.take(points)
+        for name in settings.column_names[1:]:
+            free = f"{name}_setting" if name in table.column_names else name
+            table = table.append_column(free, settings[name])
+        return table.add_column(0, "arm", settings["arm"]).add_column(1, "seed", pa.array(seeds))
+
+    def long_tables(self) -> Iterator[tuple[str, pa.Table]]:
+        """The runs' own tables by name, labelled, and joined a few runs at a time."""
+        waiting: dict[str, dict[tuple[int, int], pa.Table]] = defaultdict(dict)
+
+        def joined(name: str) -> tuple[str, pa.Table]:
+            parts = waiting.pop(name)
+            tables = [self.schemas[name].empty_table(), *parts.values()]
+            run_ids = np.repeat(list(parts), list(map(len, parts.values())), axis=0)
+            table = pa.concat_tables(tables, promote_options="permissive")
+            return name, self.labelled(table, run_ids)
+
+        first_seeds: dict[tuple[str, int], int] = {}
+        for (index, seed), outcome in self.stored():
+            for name, table in outcome.tables.items():
+                if name not in ONCE_AN_ARM or first_seeds.setdefault((name, index), seed) == seed:
+                    parts = waiting[name]
+                    parts[index, seed] = table
+                    if len(parts) >= RUNS_A_WRITE or sum(map(len, parts.values())) >= ROWS_A_WRITE:
+                        yield joined(name)
+        yield from map(joined, list(waiting))
 
 
 def _normalized(runs: pa.Table, survey: _Survey, meta: Meta) -> pa.Array:
@@ -130,42 +158,3 @@ def _column(name: str, values: list[Any]) -> pa.Array:
         return pa.array([None if value is None else float(value) for value in values], pa.float64())
     texts = [v if v is None or isinstance(v, str) else json.dumps(v) for v in values]
     return pa.array(texts, pa.string())
-
-
-class _TableWriter:
-    """Appends runs' rows, each with its seed and settings, to a file that ends with `stack`."""
-
-    def __init__(self, stack: ExitStack, path: Path, schema: pa.Schema, settings: pa.Table) -> None:
-        names = [f"{n}_setting" if n in schema.names else n for n in settings.column_names]
-        self.schema = schema
-        self.settings = settings.rename_columns(names)
-        self.tables: list[pa.Table] = []
-        self.run_ids: list[Any] = []
-        self.rows = 0
-        empty = self._labelled(schema.empty_table(), np.empty((0, 2), dtype=np.int64))
-        file = stack.enter_context(atomic_write(path, durable=False))
-        self.file = stack.enter_context(pq.ParquetWriter(file, empty.schema, compression="zstd"))
-        stack.callback(self._flush)
-
-    def add(self, table: pa.Table, run_ids: Any) -> None:
-        """`run_ids` has each row's arm (by position) and seed."""
-        self.tables.append(table)
-        self.run_ids.append(run_ids)
-        self.rows += len(table)
-        if self.rows >= ROWS_A_WRITE or len(self.tables) >= RUNS_A_WRITE:
-            self._flush()
-
-    def _flush(self) -> None:
-        if self.rows:
-            parts = [self.schema.empty_table(), *self.tables]
-            joined = pa.concat_tables(parts, promote_options="permissive")
-            self.file.write_table(self._labelled(joined, np.concatenate(self.run_ids)))
-        self.tables = []
-        self.run_ids = []
-        self.rows = 0
-
-    def _labelled(self, table: pa.Table, run_ids: Any) -> pa.Table:
-        settings = self.settings.take(run_ids[:, 0])
-        own = {name: table[name] for name in self.schema.names}
-        rest = {name: settings[name] for name in settings.column_names[1:]}
-        return pa.table({"arm": settings["arm"], "seed": run_ids[:, 1], **own, **rest})

@@ -9,11 +9,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 
 from pertools.plots import scheme_color
-from pertools.plots.page import Draw, Page
-from pertools.plots.text import plain
+from pertools.plots.page import Draw, Page, titled
 from pertools.study import export
 from pertools.study.folder import Meta
 from pertools.study.report.standings import Standings
@@ -81,11 +79,5 @@ class Draft(Standings):
         """`draw(rows, ax)` for each task's rows under its name, or for all if there is no task."""
         if not self.task:
             return [partial(draw, table)]
-
-        def titled(task: object, rows: pd.DataFrame, ax: Axes) -> None:
-            draw(rows, ax)
-            ax.set_title("", loc="right")
-            ax.set_title(plain(task, 40), loc="left")
-
         tasks = table.groupby(self.task, sort=False, dropna=False)
-        return [partial(titled, task, rows) for task, rows in islice(tasks, MAX_TASKS)]
+        return [titled(task, partial(draw, rows)) for task, rows in islice(tasks, MAX_TASKS)]

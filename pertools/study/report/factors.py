@@ -6,8 +6,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from pertools.plots import ablation, scheme_color
-from pertools.plots.page import Draw
-from pertools.plots.text import plain, setting
+from pertools.plots.page import Draw, titled
+from pertools.plots.text import setting
 from pertools.study import statistics
 from pertools.study.folder import read_table
 from pertools.study.report.draft import MAX_LINES, MAX_ROWS, MAX_TASKS, Draft
@@ -69,12 +69,11 @@ def add_ablation(draft: Draft) -> None:
         keys = ["arm", *draft.strata]
         alphas = read_table(draft.folder, "alphas").drop_duplicates([*keys, "target_ess"])
         wide = alphas.pivot(index=keys, columns="target_ess", values="alpha")
-        wide = wide.loc[alphas.set_index(keys).index.unique()].rename(
-            columns="ESS / N = {:g}".format
-        )
-        draft.export("alphas", alphas, printed=wide.reset_index())
+        wide = wide.loc[alphas.set_index(keys).index.unique()]
+        wide = wide.rename(columns="ESS / N = {:g}".format).reset_index()
         draft.page.table(
-            wide.reset_index(), "The α that gives a wanted effective sample size",
+            draft.export("alphas", alphas, printed=wide),
+            "The α that gives a wanted effective sample size",
             "Compare schemes at these values, not at equal α. A dash means out of reach.",
         )  # fmt: skip
 
@@ -114,13 +113,6 @@ def _heat_maps(draft: Draft) -> None:
     if len(draft.factors) < 2:
         return
     x, y = ("alpha", "beta") if {"alpha", "beta"} <= {*draft.factors} else draft.factors[:2]
-
-    def draw(name: str, cells: pd.DataFrame, ax: Axes) -> None:
-        ablation.heat_map(
-            cells, ax, x=x, y=y, higher_is_better=draft.higher, limits=limits, **draft.scale
-        )
-        ax.set_title(plain(name, 44), loc="left")
-
     maps = [
         (name, cells)
         for name, cells in _pooled(draft, x, y).groupby("name", sort=False, observed=True)
@@ -128,12 +120,13 @@ def _heat_maps(draft: Draft) -> None:
     ][:MAX_FACTOR_PANELS]
     if maps:
         scores = pd.concat([cells["iqm"] for _, cells in maps])
-        limits = scores.min(), scores.max()
+        options = {"x": x, "y": y, "limits": (scores.min(), scores.max()), **draft.scale}
+        draw = partial(ablation.heat_map, higher_is_better=draft.higher, **options)
         draft.page.figure(
             "heat_map", f"{setting(x)} × {setting(y)}",
             "Brighter is better. A star marks failed or unconverged runs."
             + " Other factors are pooled." * (len(draft.factors) > 2),
-            [partial(draw, *named) for named in maps], columns=2, height=3.5,
+            [titled(name, partial(draw, cells), 44) for name, cells in maps], columns=2, height=3.5,
         )  # fmt: skip
 
 

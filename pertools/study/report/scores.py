@@ -3,7 +3,6 @@
 from functools import partial
 
 import pandas as pd
-from matplotlib.axes import Axes
 
 from pertools.plots import ablation, tasks
 from pertools.study import statistics
@@ -48,14 +47,9 @@ def add_comparison(draft: Draft) -> None:
     means = {"ess_fraction": "ESS / N", "weight_mean": "mean weight"}
     recorded = draft.ranked.filter(means).dropna(axis=1, how="all")
     page.table(draft.export("summary", draft.ranked, "arm", *SCORES, *recorded, **means))
-    failures = runs[runs["status"] == "failed"]
+    failures = runs.loc[runs["status"] == "failed", ["arm", *draft.strata, "seed", "error"]]
     if len(failures):
-        page.table(
-            failures[["arm", *draft.strata, "seed"]].assign(
-                error=failures["error"].astype(str).str[-400:]
-            ),
-            "Failed runs",
-        )
+        page.table(failures.assign(error=failures["error"].astype(str).str[-400:]), "Failed runs")
 
 
 def _warnings(draft: Draft) -> list[str]:
@@ -137,10 +131,7 @@ def add_tasks(draft: Draft) -> None:
     arms = draft.chosen(20)
     # Long names take most of half a page.
     columns = 2 if max(map(len, arms)) <= 20 and len(draft.tasks) > 1 else 1
-
-    def draw(rows: pd.DataFrame, ax: Axes) -> None:
-        ablation.comparison(rows, ax, **draft.raw_scale)
-
+    draw = partial(ablation.comparison, **draft.raw_scale)
     draft.page.figure(
         "tasks", "Each task's own scores",
         f"{'Higher' if higher else 'Lower'} is better. These scores are not normalised."

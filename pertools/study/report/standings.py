@@ -21,7 +21,10 @@ class Standings:
     """
 
     def __init__(self, folder: Path, meta: Meta) -> None:
-        self.folder, self.meta, self.tables = folder, meta, table_names(folder, meta)
+        self.folder = folder
+        self.meta = meta
+        self.tables = table_names(folder, meta)
+        self.tuned = meta["tuning"]["factors"] if "tuning" in self.tables else []
         raw = read_table(folder, "runs")
         self.factors = [f for f in meta["factors"] if f in raw and raw[f].nunique(False) > 1]
         self.task = "task" if meta["tasks"] else "env" if "env" in self.factors else None
@@ -95,10 +98,6 @@ class Standings:
             runs, by=["arm", *self.strata, *self.tuned], resamples=500,
             higher_is_better=self.meta["higher_is_better"],
         )  # fmt: skip
-
-    @property
-    def tuned(self) -> list[str]:
-        return self.meta["tuning"]["factors"] if "tuning" in self.tables else []
 
     def tried(self, setting: str) -> pd.DataFrame:
         """The rows of `tuning` in which only this setting differs from the chosen point."""

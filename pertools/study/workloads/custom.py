@@ -53,7 +53,7 @@ class Custom(Workload):
 
     def _defaults(self) -> dict[str, Any]:
         """Of each keyword. A function with **keywords has those given here, so typos still show."""
-        defaults = {}
+        defaults: dict[str, Any] = {}
         for p in list(inspect.signature(self.function).parameters.values())[1:]:
             if p.kind is p.VAR_KEYWORD:
                 defaults |= self.given
