@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from pertools.cli import main
+from pertools.plots import page
 
 STUDY = 'seeds = 3\narms = ["Uniform", "RankBased"]\n[workload]\ntype = "cliffwalk"\nstates = 3\n'
 STUDY += "[recorder]\nenabled = false\n"
@@ -12,6 +13,7 @@ STUDY += "[recorder]\nenabled = false\n"
 @pytest.fixture(autouse=True)
 def in_a_folder_with_a_study(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(page, "DPI", 30)
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "study.toml").write_text(STUDY)
 

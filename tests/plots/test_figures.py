@@ -279,9 +279,10 @@ def test_without_axes_a_figure_is_made_with_pyplot(runs):
     pyplot.close(ax.figure)
 
 
-def test_a_run_report_is_one_page_and_leaves_matplotlib_alone(runs, tmp_path):
+def test_a_run_report_is_one_page_and_leaves_matplotlib_alone(runs, tmp_path, monkeypatch):
     from matplotlib import pyplot
 
+    monkeypatch.setattr("pertools.plots.page.DPI", 30)
     with matplotlib.rc_context({"text.usetex": True, "font.size": 40}):
         settings, figures = dict.copy(matplotlib.rcParams), pyplot.get_fignums()
         page = plots.run_report(runs["ordinary"], tmp_path / "new" / "run.html", title=AWKWARD)
