@@ -12,7 +12,6 @@ from pertools.plots import style
 from pertools.plots.text import distinct, level, number, plain, setting
 
 _SUMMARY = "statistics.summary(runs)"
-_INK = "#222222"
 _ROW_LABEL_SIZE = 46, 2  # characters and lines
 MAX_TICKS = 16
 
@@ -36,17 +35,19 @@ def _labels(table: pd.DataFrame) -> list[str]:
 
 
 def _interval_rows(
-    ax: Axes, table: pd.DataFrame, column: str, labels: list[str], colors: list[str]
-) -> None:
+    ax: Axes | None, table: pd.DataFrame, column: str, axis_label: str, labels: list[str]
+) -> Axes:
     """A point and a bar in each row, with the label on the left and the value on the right."""
+    ax = style.prepare(ax, axis_label, "", (7.0, rows_height(labels)))
+    if table.empty:
+        return style.nothing(ax)
     rows = np.arange(len(table))
+    colors = style.INK if column == "effect" else style.colors_of(table)
     values, low, high = (table[name].to_numpy(float) for name in (column, "low", "high"))
     ax.hlines(rows, low, high, colors=colors, linewidth=5, alpha=0.4)
     ax.scatter(values, rows, c=colors, s=30, zorder=3, clip_on=False)
-    ax.set_yticks(rows, distinct(labels, *_ROW_LABEL_SIZE), fontsize="small")
+    style.name_rows(ax, rows, distinct(labels, *_ROW_LABEL_SIZE))
     ax.set_ylim(len(table) - 0.4, -0.6)
-    ax.tick_params(axis="y", length=0)
-    ax.spines["left"].set_visible(False)
     for row, record in enumerate(table.to_dict("records")):
         troubles = [
             f"{record[kind]} {kind}" for kind in ("failed", "unconverged") if record.get(kind)
@@ -58,6 +59,7 @@ def _interval_rows(
         )  # fmt: skip
     if "enough_seeds" in table and not table["enough_seeds"].all():
         style.note(ax, "too few seeds to conclude")
+    return ax
 
 
 def _can_log(table: pd.DataFrame, column: str) -> bool:
@@ -81,11 +83,7 @@ def comparison(
         log_scale: A logarithmic score axis, if all scores are positive. Default False.
     """
     style.require(summary, ["iqm", "low", "high"], _SUMMARY)
-    labels = _labels(summary)
-    ax = style.prepare(ax, label, "", (7.0, rows_height(labels)))
-    if summary.empty:
-        return style.nothing(ax)
-    _interval_rows(ax, summary, "iqm", labels, style.colors_of(summary))
+    ax = _interval_rows(ax, summary, "iqm", label, _labels(summary))
     style.scale(ax, "x", log=log_scale and _can_log(summary, "iqm"))
     if summary["iqm"].isna().all():
         ax.set_xticks([])
@@ -101,13 +99,12 @@ def improvement(improvement: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """
     columns = ["baseline", "probability", "low", "high"]
     style.require(improvement, columns, "statistics.improvement(runs, baseline)")
-    labels = _labels(improvement)
     baselines = improvement["baseline"].unique()
     rival = baselines[0] if len(baselines) == 1 else "its baseline"
-    ax = style.prepare(ax, f"probability of beating {rival}", "", (7.0, rows_height(labels)))
+    axis_label = f"probability of beating {rival}"
+    ax = _interval_rows(ax, improvement, "probability", axis_label, _labels(improvement))
     if improvement.empty:
-        return style.nothing(ax)
-    _interval_rows(ax, improvement, "probability", labels, style.colors_of(improvement))
+        return ax
     ax.axvline(0.5, **style.GUIDE)
     ax.set(xlim=(-0.02, 1.02), xticks=[0, 0.25, 0.5, 0.75, 1])
     return ax
@@ -130,10 +127,9 @@ def factor_effects(
         f"{setting(f)} = {v}" for f, v in zip(effects["factor"], effects["level"], strict=True)
     ]
     axis_label = f"{label}: {'ratio to' if ratio else 'difference from'} the average"
-    ax = style.prepare(ax, axis_label, "", (7.0, rows_height(labels)))
+    ax = _interval_rows(ax, effects, "effect", axis_label, labels)
     if effects.empty:
-        return style.nothing(ax)
-    _interval_rows(ax, effects, "effect", labels, [_INK] * len(effects))
+        return ax
     style.scale(ax, "x", log=ratio and _can_log(effects, "effect"))
     ax.axvline(float(ratio), **style.GUIDE)
     ax.grid(False, axis="y")
@@ -254,7 +250,7 @@ def score_vs_ess(
     style.scale(ax, "y", log=log_scale and _can_log(shown, "iqm"))
     if not log:
         ax.set_xlim(0, 1.05)
-    style.legend(ax, [arm.entry(points=True) for arm in arms], most=20)
+    style.legend(ax, [arm.entry(**arm.point) for arm in arms], most=20)
     return ax
 
 
@@ -287,15 +283,12 @@ def score_by(
     ax = style.prepare(ax, setting(x), label)
     if not arms:
         return style.nothing(ax)
-    entries = []
     for arm in arms:
         rows = arm.rows.sort_values(x)
         _points_with_bars(ax, arm, rows[x], rows, linestyle=arm.line["linestyle"])
-        entries.append(arm.entry())
-        entries[-1][0].set_marker(arm.marker)
     style.scale(ax, "x", log=shown[x].min() > 0 and style.spans_decades(shown[x], 15))
     style.scale(ax, "y", log=log_scale and _can_log(shown, "iqm"))
     if shown[x].nunique() <= 8:
         ax.set_xticks(shown[x].unique())
-    style.legend(ax, entries)
+    style.legend(ax, [arm.entry(**arm.line | {"marker": arm.marker}) for arm in arms])
     return ax

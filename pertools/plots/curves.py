@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from pertools.plots import style
@@ -181,9 +180,8 @@ def weights_over_time(batches: pd.DataFrame, ax: Axes | None = None) -> Axes:
         batches: `recorder.batches()`, or a study's table of that name.
         ax: The axes to draw on. By default a new pyplot figure's.
     """
-    style.require(
-        batches, ["step", "weight_min", "weight_mean", "weight_max"], "recorder.batches()"
-    )
+    columns = ["step", "weight_min", "weight_mean", "weight_max"]
+    style.require(batches, columns, "recorder.batches()")
     arms = style.arms(batches)
     if len(arms) != 1:
         return over_time(batches, ax, column="weight_mean")
@@ -196,7 +194,7 @@ def weights_over_time(batches: pd.DataFrame, ax: Axes | None = None) -> Axes:
         ax.fill_between(steps, smallest, largest, **fill)
         if not log:
             ax.set_ylim(0, 1.05 * largest.max())
-        mean = Line2D([], [], **arms[0].line)
+        mean, _ = arms[0].entry()
         style.legend(ax, [(mean, "mean"), (Patch(**fill), "smallest to largest")])
     return ax
 

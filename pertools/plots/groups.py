@@ -92,7 +92,6 @@ def group_shares(
                 bands += ax.plot(steps, shares, color=line.color, zorder=1.5, **_STORED | lone)
         line.plot(ax, *over_seeds(line.rows, "step", "drawn")[:2])
     style.scale(ax, "x", log=style.spans_decades([line.rows["step"].max() for line in lines], 6))
-    style.scale(ax, "y")
     low, high = ax.get_ylim()
     top = float(np.clip(high * 1.05, 1e-3, 1.03))
     ax.set_ylim(max(low - 0.25 * top, -0.03 * top), top)

@@ -13,7 +13,6 @@ from pertools.plots.text import distinct, number
 from pertools.support.bootstrap import Floats
 from pertools.support.checks import one_of
 
-_INK = "#222222"
 _LABELS = {"priority": "priority", "weight": "importance weight", "age": "age (items added since)"}
 
 
@@ -128,7 +127,7 @@ def _draw_one(ax: Axes, histogram: _Histogram, ess: str) -> None:
     low, high = max(heights.min(), 1e-7), heights.max()
     ax.set_ylim((low / 2, high * 2) if log else (0, high * 1.08))
     if histogram.median > 0:
-        ax.axvline(histogram.median, color=_INK, linewidth=1.1)
+        ax.axvline(histogram.median, color=style.INK, linewidth=1.1)
     marks = f"median {_short(histogram.median)}, {ess}: {_short(histogram.ess)}"
     ax.set_title(marks, loc="left", fontsize="small")
     if histogram.zeros:
@@ -159,14 +158,12 @@ def _draw_ridges(ax: Axes, histograms: list[_Histogram], ess: str) -> None:
             ax.fill_between(x, row, row + y, color=histogram.arm.color, alpha=0.45, linewidth=0)
             ax.plot(x, row + y, color=histogram.arm.color, linewidth=0.9)
         if histogram.median > 0:
-            ax.vlines(histogram.median, row, row + 0.88, color=_INK, linewidth=1.1, zorder=3)
+            ax.vlines(histogram.median, row, row + 0.88, color=style.INK, linewidth=1.1, zorder=3)
         ax.axhline(row, color="#CCCCCC", linewidth=0.6, zorder=1)
     labels = distinct([histogram.arm.label for histogram in histograms], 30, 2)
-    ax.set_yticks(rows + 0.4, labels, fontsize="small")
+    style.name_rows(ax, rows + 0.4, labels)
     ax.set_ylim(0, len(rows))
-    ax.tick_params(axis="y", length=0)
     ax.grid(False, axis="y")
-    ax.spines["left"].set_visible(False)
     columns = {
         "median": [_short(histogram.median) for histogram in histograms],
         ess.replace(" at ", "\nat "): [_short(histogram.ess) for histogram in histograms],
@@ -178,7 +175,7 @@ def _draw_ridges(ax: Axes, histograms: list[_Histogram], ess: str) -> None:
             ax.annotate(
                 text, (1, level), (4.4 * column, 0), ax.get_yaxis_transform(), "offset fontsize",
                 ha="right", va="bottom" if text is heading else "center", fontsize="small",
-                color="#666666" if text is heading else _INK, annotation_clip=False,
+                color="#666666" if text is heading else style.INK, annotation_clip=False,
             )  # fmt: skip
 
 
@@ -255,7 +252,6 @@ def histogram_over_time(
         cmap=shades, norm=LogNorm(1e-3, 1), rasterized=True,
     )  # fmt: skip
     ax.grid(False)
-    style.scale(ax, "x")
     style.scale(ax, "y", log=True)
     ax.set_ylim(_log_limits(edges))
     bar = ax.figure.colorbar(mesh, ax=ax, pad=0.02, aspect=25)

@@ -43,14 +43,14 @@ def expected_vs_observed(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
     for arm in arms:
         _scatter(ax, arm, arm.rows["expected"].to_numpy(), arm.rows["observed"].to_numpy())
     smallest = min(items["expected"].min(), items["observed"].min())
-    for which in "xy":
-        if smallest >= 1:
-            style.scale(ax, which, log=largest > 30 * smallest)
-        else:
-            style.count_scale(ax, which, largest)
+    if smallest >= 1:
+        style.scale(ax, "xy", log=largest > 30 * smallest)
+    else:
+        style.count_scale(ax, "xy", largest)
     limits = 0.8 * smallest if smallest >= 1 else -0.02 * min(largest, 10), largest
     ax.set(xlim=limits, ylim=limits)
-    style.legend(ax, [*(arm.entry(points=True) for arm in arms), (Patch(**shade), "95% by chance")])
+    entries = [arm.entry(**arm.point) for arm in arms]
+    style.legend(ax, [*entries, (Patch(**shade), "95% by chance")])
     return ax
 
 
@@ -76,13 +76,13 @@ def stored_vs_true(errors: pd.DataFrame, ax: Axes | None = None) -> Axes:
     margin = 0.04 * (high - low) or 0.1 * high or 0.1
     limits = (low / 1.6, high * 1.6) if log else (low - margin, high + margin)
     ax.plot(limits, limits, **style.GUIDE)
-    for which, column, line in zip("xy", values.T, (ax.axvline, ax.axhline), strict=True):
-        style.scale(ax, which, log=log)
+    style.scale(ax, "xy", log=log)
+    for column, line in zip(values.T, (ax.axvline, ax.axhline), strict=True):
         if log and (column < floor).any():
             line(floor, **style.GUIDE, linestyle=":")
             style.note(ax, "dotted line: ≈ 0")
     ax.set(xlim=limits, ylim=limits)
-    style.legend(ax, [arm.entry(points=True) for arm in arms])
+    style.legend(ax, [arm.entry(**arm.point) for arm in arms])
     return ax
 
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from html import escape
 from pathlib import Path
+from string import Template
 from typing import Any
 
 import matplotlib.style
@@ -24,28 +25,6 @@ MAX_TABLE_ROWS = 500
 Draw = Callable[[Axes], object]
 
 _RC = {"font.size": 9.5, "axes.titlesize": 9.5, "pdf.fonttype": 42, "axes.edgecolor": "#444444"}
-_CSS = """
-body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff;
-  max-width: 62rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
-h1 { margin-bottom: .2rem; line-height: 1.2 }
-h2 { margin: 2.4rem 0 0; border-bottom: 1px solid #ddd }
-h3 { margin: 1.5rem 0 .1rem; font-size: 1.05rem }
-p { margin: .3rem 0; color: #4a4a4a }
-p.warning { color: #1c1c1c; background: #fff4dc; border-left: 4px solid #e69f00;
-  padding: .4rem .8rem; margin: .6rem 0 }
-nav { margin-top: .5rem } nav a { margin-right: 1.1rem; color: #0072b2; display: inline-block }
-figure { margin: 0; break-inside: avoid }
-img { width: 100%; height: auto; margin-top: .4rem }
-.table { overflow: auto; max-height: 30rem; margin: .6rem 0 }
-table { border-collapse: collapse; font-size: .875rem; font-variant-numeric: tabular-nums;
-  overflow-wrap: normal }
-th, td { padding: .25rem .7rem; text-align: left; border-bottom: 1px solid #e8e8e8 }
-th { position: sticky; top: 0; background: #f4f4f4 }
-.number { text-align: right; white-space: nowrap }
-summary { cursor: pointer; color: #0072b2; margin-top: .6rem }
-pre { background: #f6f6f6; padding: .8rem; overflow: auto; max-height: 30rem; font-size: .8rem }
-@media print { .table, pre { max-height: none } nav { display: none } }
-"""
 
 
 def titled(title: object, draw: Draw, width: int = 40) -> Draw:
@@ -63,8 +42,7 @@ class Page:
     """Collects a report. All text is escaped. With `figures`, each is saved as PNG and PDF too."""
 
     def __init__(self, title: str, subtitle: str = "", figures: Path | None = None) -> None:
-        self._title = title
-        self._subtitle = subtitle
+        self._heading = {"title": escape(title), "subtitle": escape(subtitle)}
         self._folder = figures
         self._parts: list[str] = []
         self._links: list[str] = []
@@ -124,9 +102,8 @@ class Page:
             if self._folder is not None:
                 self._folder.mkdir(exist_ok=True)
                 (self._folder / f"{name}.png").write_bytes(image.getvalue())
-                figure.savefig(
-                    self._folder / f"{name}.pdf", dpi=200, metadata={"CreationDate": None}
-                )
+                pdf = self._folder / f"{name}.pdf"
+                figure.savefig(pdf, dpi=200, metadata={"CreationDate": None})
         source = "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
         self._parts.append(
             f'<figure id="{name}"><figcaption><h3>{escape(title)}</h3><p>{escape(reading)}</p>'
@@ -134,18 +111,12 @@ class Page:
         )
 
     def write(self, path: str | os.PathLike[str]) -> Path:
-        links = "".join(self._links)
-        lines = [
-            '<!doctype html><html lang="en"><head><meta charset="utf-8">',
-            '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            f'<title>{escape(self._title)}</title><link rel="icon" href="data:,">',
-            f"<style>{_CSS}</style></head><body>",
-            f"<h1>{escape(self._title)}</h1><p>{escape(self._subtitle)}</p><nav>{links}</nav>",
-            *self._parts,
-            "</body></html>\n",
-        ]
+        template = Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+        html = template.substitute(
+            self._heading, links="".join(self._links), parts="\n".join(self._parts)
+        )
         with atomic_write(path) as file:
-            file.write("\n".join(lines).encode(errors="replace"))
+            file.write(html.encode(errors="replace"))
         return Path(path).expanduser()
 
 
@@ -156,9 +127,8 @@ def _draw(
     layout = ConstrainedLayoutEngine(w_pad=0.08, h_pad=0.07)
     figure = Figure(figsize=(WIDTH, height * rows), dpi=DPI, layout=layout)
     FigureCanvasAgg(figure)
-    grid = figure.add_gridspec(rows, columns)
     entries: dict[str, Any] = {}
-    axes = [figure.add_subplot(grid[divmod(index, columns)]) for index in range(len(panels))]
+    axes = [figure.add_subplot(rows, columns, index + 1) for index in range(len(panels))]
     for ax, draw in zip(axes, panels, strict=True):
         draw(ax)
         if len(panels) > 1 and (box := ax.get_legend()):

@@ -1,6 +1,7 @@
 """The recorder's figures as parts of a page, for a single run and for a study's arms."""
 
 import os
+import tomllib
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -10,10 +11,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from pertools.plots import curves, groups, histograms, items, style
-from pertools.plots.page import Draw, Page
-from pertools.plots.text import distinct, plain
+from pertools.plots.page import Draw, Page, titled
+from pertools.plots.text import distinct
 
 Tables = Mapping[str, pd.DataFrame]
+_FIGURES = tomllib.loads(Path(__file__).with_name("report.toml").read_text(encoding="utf-8"))
 
 # Histograms get a row for every arm. A figure with a line or a panel for each takes the first few.
 MAX_LINES = 9
@@ -49,8 +51,6 @@ def run_report(
     """
     if not isinstance(tables, Mapping):
         raise TypeError(f"tables must be recorder.tables(), not {type(tables).__name__}")
-    if Path(path).is_dir():
-        raise ValueError(f"{path} is a folder: name a file, such as {Path(path) / 'report.html'}")
     page = Page(title, subtitle)
     if not len(tables.get("batches", ())):
         page.text("No batch has been drawn yet.", warning=True)
@@ -63,6 +63,13 @@ def run_report(
         page.table(pd.DataFrame([latest]), "At the last snapshot")
     add_recorded(page, tables)
     return page.write(path)
+
+
+def _add(page: Page, name: str, panels: list[Draw], remark: str = "", **layout: Any) -> None:
+    """The figure of this name in report.toml, with `remark` after its caption."""
+    figure = _FIGURES[name] | layout
+    figure["reading"] += remark
+    page.figure(name, panels=panels, **figure)
 
 
 def _by_column(plot: Callable[..., Axes], table: pd.DataFrame, *columns: str) -> list[Draw]:
@@ -103,17 +110,12 @@ def add_recorded(page: Page, tables: Tables) -> None:
     if "groups" in tables:
         page.section("Groups")
         _add_groups(page, tables["groups"])
-    if tables.keys() & {"items", "lorenz"}:
-        page.section("Items")
-        _add_items(page, tables)
-    if tables.keys() & {"staleness", "errors", "bias"}:
-        page.section("Microscope")
-        _add_microscope(page, tables)
+    _add_items(page, tables)
+    _add_microscope(page, tables)
 
 
 def _add_histograms(page: Page, tables: Tables) -> None:
     bins = tables["histograms"]
-    distribution = tables.get("distribution")
     arms = len(style.arms(bins))
     if arms > MAX_LINES:  # They come in the order of choice, which parts those of one name.
         bins = bins.sort_values("arm", key=lambda names: names.astype(str), kind="stable")
@@ -123,81 +125,47 @@ def _add_histograms(page: Page, tables: Tables) -> None:
         if arms == len(style.arms(bins[bins["quantity"] == "weight"])) > 1:
             ax.tick_params(labelleft=False)  # The priorities' rows are named already.
 
-    page.figure(
-        "histograms", "Priorities and weights",
-        "Stored priorities at the end, and the weights of all draws; a black line is the median. "
-        "ESS / N is the share of the items that the draws are in effect spread over, and ESS / n "
-        "the share of the draws that uneven weights leave."
-        + " Each row has its own scale; a triangle tops a bin that is cut short." * (arms > 1),
-        [partial(histograms.priority_histogram, bins, distribution=distribution), weights],
-        height=histograms.ridge_height(arms) if arms > 1 else 3.0,
-    )  # fmt: skip
+    priorities = partial(
+        histograms.priority_histogram, bins, distribution=tables.get("distribution")
+    )
+    remark = " Each row has its own scale; a triangle tops a bin that is cut short." * (arms > 1)
+    height = histograms.ridge_height(arms) if arms > 1 else 3.0
+    _add(page, "histograms", [priorities, weights], remark, height=height)
 
 
 def _add_groups(page: Page, table: pd.DataFrame) -> None:
-    def draw(rows: pd.DataFrame, by: str, label: str, ax: Axes) -> None:
-        groups.group_shares(rows, ax, group=label)
-        ax.set_ylabel("share")
-        ax.set_title(plain(f"{by} = {label}", 34), loc="left")
+    def draw(rows: pd.DataFrame, label: str, ax: Axes) -> None:
+        groups.group_shares(rows, ax, group=label).set_ylabel("share")
 
     for number, (by, rows) in enumerate(table.groupby("by", sort=False, observed=True), 1):
         labels = groups.most_skewed(rows, MAX_GROUPS)
         count = rows["group"].map(str).nunique()
-        reading = (
-            "A line is the group's share of the draws, and a pale band its share of the stored "
-            "items. A line below its band is a group that the scheme starves."
-        )
-        if count > len(labels):
-            reading += (
-                f" These {len(labels)} of the {count} groups are drawn least like their share."
-            )
+        title, reading = _FIGURES["groups"]["title"], _FIGURES["groups"]["reading"]
+        if count > MAX_GROUPS:
+            reading += f" Of {count} groups, these {MAX_GROUPS} are drawn least like their share."
         page.figure(
-            f"groups_{number}", f"Which items are replayed, by {by}", reading,
-            [partial(draw, rows, by, label) for label in labels],
+            f"groups_{number}", f"{title}, by {by}", reading,
+            [titled(f"{by} = {label}", partial(draw, rows, label), 34) for label in labels],
             columns=2 if len(labels) == 4 else 3, height=2.8 if len(labels) <= 3 else 2.1,
         )  # fmt: skip
 
 
 def _add_sampling(page: Page, tables: Tables) -> None:
     if "distribution" in tables:
-        page.figure(
-            "distribution", "How concentrated the draws are",
-            "Uniform replay has an effective sample size of N, a Gini of 0 and 1% of the "
-            "probability in its top 1%; the further from those, the fewer items do the teaching. "
-            "Each snapshot follows an update, by which the newest items have had a first error.",
-            _by_column(curves.over_time, tables["distribution"], *_OVERVIEW), height=2.5,
-        )  # fmt: skip
-        if "batches" in tables:
-            _warn_of_crowding(page, tables["distribution"], tables["batches"])
-    if "batches" in tables:
-        batches = tables["batches"]
-        page.figure(
-            "weights", "Weights and batches",
-            "A mean weight below 1 shrinks the step by that factor, and uneven weights or repeated "
-            "items make a batch count for less than its size.",
-            [
-                partial(curves.weights_over_time, batches),
-                *_by_column(curves.over_time, batches, "weight_ess", "unique"),
-            ],
-            height=2.7,
-        )  # fmt: skip
-    if "histograms" not in tables:
-        return
-    bins = tables["histograms"]
-    over_time = {
-        quantity: _by_arm(histograms.histogram_over_time, bins, quantity=quantity)
-        for quantity in ("priority", "weight")
-    }
-    reading = "Each column is one histogram, darker where it holds more"
-    if "arm" not in bins:
-        panels = [*over_time["priority"], *over_time["weight"]]
-        page.figure("histograms_over_time", "Their change over time", f"{reading}.", panels)
-        return
-    for quantity, title in (("priority", "Priorities"), ("weight", "Weights")):
-        page.figure(
-            f"{quantity}_over_time", f"{title} over time", f"{reading}; one seed of each arm.",
-            over_time[quantity], height=2.4, shared_y=True,
-        )  # fmt: skip
+        _add(page, "distribution", _by_column(curves.over_time, tables["distribution"], *_OVERVIEW))
+    if (batches := tables.get("batches")) is not None:
+        if "distribution" in tables:
+            _warn_of_crowding(page, tables["distribution"], batches)
+        sizes = _by_column(curves.over_time, batches, "weight_ess", "unique")
+        _add(page, "weights", [partial(curves.weights_over_time, batches), *sizes])
+    if (bins := tables.get("histograms")) is not None:
+        priorities = _by_arm(histograms.histogram_over_time, bins, quantity="priority")
+        weights = _by_arm(histograms.histogram_over_time, bins, quantity="weight")
+        if "arm" in bins:
+            _add(page, "priority_over_time", priorities)
+            _add(page, "weight_over_time", weights)
+        else:
+            _add(page, "histograms_over_time", priorities + weights)
 
 
 def _warn_of_crowding(page: Page, distribution: pd.DataFrame, batches: pd.DataFrame) -> None:
@@ -216,55 +184,29 @@ def _warn_of_crowding(page: Page, distribution: pd.DataFrame, batches: pd.DataFr
 
 
 def _add_items(page: Page, tables: Tables) -> None:
+    if tables.keys() & {"items", "lorenz"}:
+        page.section("Items")
     if "items" in tables:
-        followed = tables["items"]
-        panels = _by_arm(items.expected_vs_observed, followed)
-        page.figure(
-            "expected_vs_observed", "Expected against observed draws",
-            "Each point is an item. If draws follow the reported probabilities, about 95% or more "
-            "lie in the grey band around the diagonal.",
-            panels, height=2.7 if len(panels) > 1 else 3.6, shared_legend=False,
-        )  # fmt: skip
-        page.figure(
-            "lives", "An item's life",
-            "Left: the sooner a curve rises, the sooner new items are first seen. Right: its "
-            "height at 0 is the share of items that were never replayed.",
-            [
-                partial(items.time_to_first_replay, followed),
-                partial(items.replays_by_eviction, followed),
-            ],
-        )  # fmt: skip
+        panels = _by_arm(items.expected_vs_observed, tables["items"])
+        _add(page, "expected_vs_observed", panels, height=2.7 if len(panels) > 1 else 3.6)
+        lives = items.time_to_first_replay, items.replays_by_eviction
+        _add(page, "lives", [partial(plot, tables["items"]) for plot in lives])
     if "lorenz" in tables:
         panels = [partial(items.lorenz_curve, tables["lorenz"])]
-        reading = (
-            "The further the Lorenz curve sags below the diagonal, the fewer items get the replays."
-        )
         if "histograms" in tables:
             panels.append(partial(histograms.age_of_draws, tables["histograms"]))
-            reading += " On the right, 1 is the rate at which uniform replay draws that age."
-        page.figure("replays", "Which items get the replays", reading, panels)
+        remark = " On the right, 1 is the rate at which uniform replay draws that age."
+        _add(page, "replays", panels, remark if len(panels) > 1 else "")
 
 
 def _add_microscope(page: Page, tables: Tables) -> None:
+    if tables.keys() & {"staleness", "errors", "bias"}:
+        page.section("Microscope")
     if "staleness" in tables:
-        page.figure(
-            "staleness", "How stale the priorities are",
-            "Fresh priorities have a rank correlation of 1 with the true errors. The total "
-            "variation is the share of draws that fresh priorities would send elsewhere.",
-            _by_column(curves.staleness, tables["staleness"], *_STALENESS), height=2.8,
-        )  # fmt: skip
+        _add(page, "staleness", _by_column(curves.staleness, tables["staleness"], *_STALENESS))
     if "errors" in tables:
         panels = _by_arm(items.stored_vs_true, tables["errors"])
-        page.figure(
-            "stored_vs_true", "Stored against true error",
-            "Each point is an item at the end. Below the diagonal its error has grown unnoticed; "
-            "above it, the priority outlived the error or is still that of a new item.",
-            panels, height=2.7 if len(panels) > 1 else 3.6, shared_legend=False,
-        )  # fmt: skip
+        _add(page, "stored_vs_true", panels, height=2.7 if len(panels) > 1 else 3.6)
     if "bias" in tables:
-        page.figure(
-            "bias", "What β buys",
-            "For the weighted estimate of the mean absolute error: β = 1 removes the bias, at "
-            "this variance; the scale is what normalisation does besides, like a smaller step.",
-            _by_column(curves.bias, tables["bias"], "bias", "variance_ratio", "scale"), height=2.8,
-        )  # fmt: skip
+        panels = _by_column(curves.bias, tables["bias"], "bias", "variance_ratio", "scale")
+        _add(page, "bias", panels)

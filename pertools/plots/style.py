@@ -35,6 +35,7 @@ _SPARE_COLORS = ("#AA4499", "#DDAA33", "#000000", "#997700", "#EE6677")
 DASHES: tuple[Any, ...] = ("-", (0, (4, 1.6)), (0, (1, 1.3)), (0, (5, 1.4, 1, 1.4)))
 MARKERS = "os^DvPX<>*h"
 GUIDE: dict[str, Any] = {"color": "#999999", "linewidth": 0.9, "zorder": 1}
+INK = "#222222"
 MAX_LEGEND = 14
 NOISE = 1e-12  # of the largest value: smaller ones would take up most of a log axis
 LegendEntry = tuple[Any, str]
@@ -81,8 +82,9 @@ class Series:
         if np.isfinite(interval).any():
             ax.fill_between(x, *interval, color=self.color, alpha=0.16, linewidth=0)
 
-    def entry(self, *, points: bool = False) -> LegendEntry:
-        style = self.point if points else self.line | {"markevery": None}
+    def entry(self, **style: Any) -> LegendEntry:
+        """For a legend: its line, unless another style is given."""
+        style = (style or self.line) | {"markevery": None}
         return Line2D([], [], **style), self.label
 
 
@@ -140,6 +142,7 @@ def prepare(ax: Axes | None, x: str, y: str, size: tuple[float, float] = (7.0, 3
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(True, color="#888888", alpha=0.18, linewidth=0.6)
     ax.set_axisbelow(True)
+    scale(ax, "xy")
     return ax
 
 
@@ -172,21 +175,28 @@ class _LogTicks(LogLocator):
 
 
 def scale(ax: Axes, which: str, *, log: bool = False) -> None:
-    """Give an axis its scale, and short tick labels."""
-    axis = getattr(ax, f"{which}axis")
-    if log:
-        ax.set(**{f"{which}scale": "log"})
-    linear = MaxNLocator("auto", steps=[1, 2, 5, 10], min_n_ticks=3)
-    axis.set(major_locator=_LogTicks() if log else linear, major_formatter=tick)
-    axis.minorticks_off()
+    """Give the axes in `which` ("x", "y" or "xy") their scale, and short tick labels."""
+    for name in which:
+        if log:
+            ax.set(**{f"{name}scale": "log"})
+        linear = MaxNLocator("auto", steps=[1, 2, 5, 10], min_n_ticks=3)
+        locator = _LogTicks() if log else linear
+        axis = getattr(ax, f"{name}axis")
+        axis.set(major_locator=locator, major_formatter=tick, minor_locator=NullLocator())
 
 
 def count_scale(ax: Axes, which: str, largest: float) -> None:
-    """An axis for counts from 0: logarithmic above 1 where they are large."""
-    scale(ax, which)
-    if largest > 30:
-        getattr(ax, f"set_{which}scale")("symlog", linthresh=1, linscale=0.5)
-        getattr(ax, f"{which}axis").set(major_formatter=tick, minor_locator=NullLocator())
+    """Axes for counts from 0: logarithmic above 1 where they are large."""
+    for name in which if largest > 30 else "":
+        getattr(ax, f"set_{name}scale")("symlog", linthresh=1, linscale=0.5)
+        getattr(ax, f"{name}axis").set(major_formatter=tick, minor_locator=NullLocator())
+
+
+def name_rows(ax: Axes, rows: Any, labels: list[str]) -> None:
+    """Labels at these heights, in place of the y axis."""
+    ax.set_yticks(rows, labels, fontsize="small")
+    ax.tick_params(axis="y", length=0)
+    ax.spines["left"].set_visible(False)
 
 
 def legend(ax: Axes, entries: Sequence[LegendEntry], most: int = MAX_LEGEND) -> None:

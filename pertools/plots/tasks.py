@@ -47,7 +47,5 @@ def _bands(ax: Axes, table: pd.DataFrame, x: str, y: str) -> Axes:
         return style.nothing(ax)
     for arm in arms:
         arm.plot(ax, *arm.rows[[x, y, "low", "high"]].to_numpy(float).T)
-    style.scale(ax, "x")
-    style.scale(ax, "y")
     style.legend(ax, [arm.entry() for arm in arms])
     return ax

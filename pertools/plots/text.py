@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 _SYMBOLS = {"alpha": "α", "beta": "β", "eps": "ε", "name": "arm"}
+_EXPONENT = r"\.?0*e\+?(-?)0?"  # with its padding: 1.500e+07 is 1.5e7
 
 
 def number(value: float) -> str:
@@ -21,20 +22,15 @@ def number(value: float) -> str:
         return "–" if math.isnan(value) else str(value)
     if 100 <= abs(value) < 1e9:
         return f"{value:,.0f}"
-    return f"{value + 0.0:.3g}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
+    return re.sub(_EXPONENT, r"e\1", f"{value + 0.0:.3g}")
 
 
 def tick(value: float, _position: object = None) -> str:
     """A short tick label: 0.01, 500, 20k, 3M, 1e-6."""
-    for size, suffix in ((1e9, ""), (1e6, "M"), (1e3, "k")):
-        if abs(value) >= size:
-            text = f"{value / size:.6g}{suffix}" if suffix else f"{value:.6g}"
-            break
-    else:
-        text = f"{value + 0.0:.6g}"
-        if 0 < abs(value) < 0.00099:
-            text = np.format_float_scientific(value, precision=4, trim="-").replace(".e", "e")
-    return text.replace("e-0", "e-").replace("e+0", "e").replace("e+", "e").replace("-", "−")
+    text = f"{value:.4e}" if 0 < abs(value) < 0.00099 else f"{value + 0.0:.6g}"
+    if 1e3 <= abs(value) < 1e9:
+        text = f"{value / 1e3:.6g}k" if abs(value) < 1e6 else f"{value / 1e6:.6g}M"
+    return re.sub(_EXPONENT, r"e\1", text).replace("-", "−")
 
 
 def cell(value: Any) -> str:
