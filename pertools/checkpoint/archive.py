@@ -6,6 +6,7 @@ import os
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import IO, Any
@@ -235,14 +236,8 @@ def _stream_values(archive: zipfile.ZipFile, name: str, kind: str) -> ValueStrea
             while file.read(CHUNK_BYTES):  # Damaged bytes must not reach pickle.
                 pass
         with archive.open(name) as file:
-            piece, size = [], 0
-            while length := file.read(8):
-                data = file.read(int.from_bytes(length, "little"))
-                piece.append(_value(data, kind))
-                if (size := size + len(data) + 256) > CHUNK_BYTES:
-                    yield piece
-                    piece, size = [], 0
-            if piece:
+            lengths = (int.from_bytes(head, "little") for head in iter(lambda: file.read(8), b""))
+            while piece := [_value(file.read(size), kind) for size in islice(lengths, 256)]:
                 yield piece
 
     return ValueStream(kind, pieces())

@@ -34,19 +34,18 @@ def torch_device(part: Device) -> Any:
 
 def usable_here(parts: tuple[Any, ...]) -> tuple[Any, ...]:
     """A saved buffer's parts, with the nearest thing in place of a device that is not here."""
-    others = tuple(part for part in parts if not isinstance(part, Device))
-    if len(others) == len(parts):
+    saved = next((part for part in parts if isinstance(part, Device)), None)
+    if saved is None:
         return parts
-    saved = next(part for part in parts if isinstance(part, Device))
+    usable = tuple(part for part in parts if part != saved)
     try:
         torch_device(saved)
         return parts
     except ImportError:
         instead = "NumPy arrays"
-        usable = others
     except ValueError:
         instead = "tensors on the CPU"
-        usable = (*others, Device("cpu"))
+        usable += (Device("cpu"),)
     warnings.warn(
         f"the buffer was saved with {saved!r}, which this machine lacks, so its items are now "
         f"{instead}; load(path, storage=Device(...)) chooses another device",

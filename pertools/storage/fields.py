@@ -19,31 +19,18 @@ _PLAIN_SETTINGS = ("name", "kind", "may_widen", "copy", "finite")
 
 @dataclass(frozen=True)
 class Field:
-    """How one leaf of an item is stored.
+    """How one leaf of an item is stored."""
 
-    Attributes:
-        name: Its path in the item, such as `obs.image`.
-        dtype: `object` for text and objects.
-        shape: That of one item's value.
-        may_widen: Whether an integer or flag becomes a wider dtype rather than refuse a value.
-        labels: What names the last axis, if the values came as pandas rows.
-        kind: "numbers", "frames", "text" or "object".
-        axes: The axes along which frames are stacked.
-        copy: Whether objects are copied in and out.
-        finite: Whether NaN and infinities are refused.
-        began_as_none: Whether it holds objects only because its first value was None.
-    """
-
-    name: str
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    may_widen: bool = False
-    labels: tuple[Any, ...] = ()
-    kind: str = "numbers"
-    axes: tuple[int, ...] = ()
-    copy: bool = True
-    finite: bool = False
-    began_as_none: bool = False
+    name: str  # its path in the item, such as `obs.image`
+    dtype: np.dtype[Any]  # `object` for text and objects
+    shape: tuple[int, ...]  # of one item's value
+    may_widen: bool = False  # An integer or flag takes a wider dtype rather than refuse a value.
+    labels: tuple[Any, ...] = ()  # of the last axis, if the values came as pandas rows
+    kind: str = "numbers"  # or "frames", "text" or "object"
+    axes: tuple[int, ...] = ()  # along which frames are stacked
+    copy: bool = True  # Objects are copied in and out.
+    finite: bool = False  # NaN and infinities are refused.
+    began_as_none: bool = False  # It holds objects only because its first value was None.
 
     @classmethod
     def like(cls, name: str, value: Any, *, batched: bool, declared: bool) -> "Field":
@@ -80,30 +67,26 @@ class Field:
         tuples: Any = {name: tuple(data.get(name, ())) for name in ("shape", "labels", "axes")}
         plain = {name: data[name] for name in _PLAIN_SETTINGS}
         field = cls(**plain, dtype=np.dtype(data["dtype"]), **tuples)
-        known = (
-            field.dtype.kind in "fiubc" if field.is_numeric else field.kind in ("text", "object")
-        )
-        require_intact(known)
+        require_intact(field.kind in ("numbers", "frames", "text", "object"))
+        require_intact(not field.is_numeric or field.dtype.kind in "fiubc")
         return field
 
     def objects(self, value: Any, count: int | None) -> list[Any]:
         """The `count` values of a text or object field, or for None its one value, as a list."""
         name = self.name
-        if count is None and type(value) is str:
-            return [value]
         if count is not None and length_of(name, value) != count:
             raise ValueError(f"field {name!r} must hold {count} values, not {len(value)}")
         values = [value] if count is None else listed(value)
-        if self.kind == "text":
-            values = [v[()] if isinstance(v, np.ndarray) else v for v in values]
-            for text in values:
-                if not isinstance(text, str):
-                    raise TypeError(
-                        f"field {name!r} holds text, like the first item, not {text!r:.80}; to "
-                        f"mix types, use storage=Objects({name!r})"
-                    )
-            return [str.__str__(text) for text in values]
-        return values
+        return [self._text(text) for text in values] if self.kind == "text" else values
+
+    def _text(self, value: Any) -> str:
+        text = value[()] if isinstance(value, np.ndarray) else value
+        if not isinstance(text, str):
+            raise TypeError(
+                f"field {self.name!r} holds text, like the first item, not {text!r:.80}; to mix "
+                f"types, use storage=Objects({self.name!r})"
+            )
+        return str.__str__(text)
 
     def check_finite(self, value: Any) -> None:
         if is_tensor(value) and value.isfinite().all():
@@ -178,10 +161,8 @@ def listed(values: Any) -> list[Any]:
 
 
 def has_leading_axis(value: Any) -> bool:
-    if isinstance(value, str | bytes):
-        return False
     if isinstance(value, Sequence | ValuesView):
-        return True
+        return not isinstance(value, str | bytes)
     return is_array(value) and np.ndim(value) > 0
 
 
@@ -211,9 +192,7 @@ def unboxed(array: NDArray[Any]) -> Any:
 
 def numbers(name: str, value: Any) -> NDArray[Any]:
     array = to_numpy(value, f"field {name!r}")
-    if (
-        array.dtype.hasobject and array.ndim
-    ):  # a pandas row of floats and flags, or column of vectors
+    if array.dtype.hasobject and array.ndim:  # a pandas row of floats and flags, or of vectors
         value = unboxed(array)
         array = to_numpy(value, f"field {name!r}")
     if array.dtype.kind not in "fiubc":
@@ -221,21 +200,16 @@ def numbers(name: str, value: Any) -> NDArray[Any]:
         raise TypeError(
             f"field {name!r} must be numbers of at most 64 bits, not {value!r:.80}{missing}"
         )
-    if array is not value and array.ndim and array.dtype.char in "dD":
-        _check_joined_exactly(name, value, array)
-    return array
-
-
-def _check_joined_exactly(name: str, value: Any, array: NDArray[Any]) -> None:
-    """NumPy makes floats of the integers in a list or frame that also holds floats."""
-    if np.count_nonzero(abs(array) >= _EXACT):
+    # NumPy makes floats of the integers in a list or frame that also holds floats.
+    is_joined = array is not value and array.ndim and array.dtype.char in "dD"
+    if is_joined and np.count_nonzero(abs(array) >= _EXACT):
         for part in _parts_of_one_dtype(value):
-            changed = first_changed(to_numpy(part, name), array.dtype)
-            if changed is not None:
+            if (changed := first_changed(to_numpy(part, name), array.dtype)) is not None:
                 raise ValueError(
                     f"field {name!r} mixes {changed!r} with floats, which would round it; give "
                     "such integers a field of their own"
                 )
+    return array
 
 
 def _parts_of_one_dtype(value: Any) -> Iterator[Any]:

@@ -6,7 +6,7 @@ nothing but garbage. A sweep frees whatever no stored row refers to.
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,12 +23,6 @@ HANDLE = np.dtype(np.int32)
 _KEPT_IN_ROWS = 16  # bytes; a smaller field is hardly larger than its handle
 _MAX_CELLS = 2**31 - 2
 _BUCKETS = 2**16  # With WAYS entries each, these remember the last quarter of a million frames.
-
-
-class _Block(NamedTuple):
-    cells: int
-    address: int
-    memory: NDArray[np.uint8] | None = None  # A file's map belongs to its folder.
 
 
 class _Stack:
@@ -56,10 +50,9 @@ class Pool(Backend):
 
     def __init__(self, fields: dict[int, Field], number: int, folder: Folder | None) -> None:
         self._stacks = stacks = {i: _Stack(field) for i, field in fields.items()}
-        super().__init__(
-            fields, {i: Field(fields[i].name, HANDLE, stacks[i].shape) for i in fields}
-        )
-        self.number = number
+        handles = {i: Field(fields[i].name, HANDLE, stacks[i].shape) for i in fields}
+        super().__init__(fields, handles)
+        self._number = number
         self._folder = folder
         first = min(fields)
         self._dtype = fields[first].dtype
@@ -68,14 +61,15 @@ class Pool(Backend):
         self.per_item = sum(math.prod(stack.shape) for stack in stacks.values())
         self.is_shared = fields[first].kind == "frames"
         self._index = np.zeros(_BUCKETS * WAYS if self.is_shared else 0, np.int64)
+        self._arrays: list[NDArray[np.uint8]] = []  # the blocks in memory; a folder owns its maps
         # Each pair is replaced as a whole, so that an interrupt cannot leave it inconsistent.
-        self._memory: tuple[tuple[_Block, ...], NDArray[np.int64]] = (), _table(())
+        self._memory: tuple[list[int], NDArray[np.int64]] = [], np.zeros(0, np.int64)
         self._usage = _usage(np.zeros(0, np.uint8))
 
     @property
     def blocks(self) -> list[int]:
         """How many cells each block has."""
-        return [block.cells for block in self._memory[0]]
+        return self._memory[0]
 
     @property
     def limit(self) -> int:
@@ -149,25 +143,24 @@ class Pool(Backend):
         if limit > held:
             more = max(limit - held, held // 8)
             if self._folder is None:
-                memory = zeros(more * self.size, np.uint8)
-                self._adopt(_Block(more, memory.ctypes.data, memory))
+                self._arrays.append(zeros(more * self.size, np.uint8))
+                address = self._arrays[-1].ctypes.data
             else:
-                address = self._folder.new_cells(self.number, len(self.blocks), more * self.size)
-                self._adopt(_Block(more, address))
+                address = self._folder.new_cells(self._number, len(self.blocks), more * self.size)
+            self._add_block(more, address)
         self._usage = _usage(np.concatenate([self._usage[0], np.zeros(cells, np.uint8)]))
 
     def reopen(self, blocks: list[int]) -> None:
         """Map files that exist. Nothing is free until the next sweep."""
         assert self._folder is not None
         for block, cells in enumerate(blocks):
-            self._adopt(
-                _Block(cells, self._folder.old_cells(self.number, block, cells * self.size))
-            )
+            self._add_block(cells, self._folder.old_cells(self._number, block, cells * self.size))
         self._usage = _usage(np.ones(sum(blocks), np.uint8))
 
-    def _adopt(self, block: _Block) -> None:
-        blocks = (*self._memory[0], block)
-        self._memory = blocks, _table(blocks)
+    def _add_block(self, cells: int, address: int) -> None:
+        """The kernels' table has each block's first handle and address, the last block first."""
+        blocks, table = self._memory
+        self._memory = [*blocks, cells], np.append([sum(blocks), address], table)
 
     def _put(self, cells: NDArray[Any], shape: tuple[int, ...]) -> NDArray[np.int32]:
         """Handles of this shape for the cells that a contiguous array consists of."""
@@ -219,13 +212,3 @@ def pools_for(fields: dict[int, Field], folder: Folder | None) -> list[Pool]:
 def _usage(used: NDArray[np.uint8]) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """Which cells are taken, and the kernel's counters: where to look next, and the free cells."""
     return used, np.array([0, len(used) - np.count_nonzero(used)], np.int64)
-
-
-def _table(blocks: tuple[_Block, ...]) -> NDArray[np.int64]:
-    """Each block's first handle and its address, the last block first."""
-    table: list[int] = []
-    first = 0
-    for block in blocks:
-        table[:0] = first, block.address
-        first += block.cells
-    return np.array(table, np.int64)

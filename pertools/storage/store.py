@@ -29,11 +29,6 @@ class Store:
     An add is `encode`, the sampler's compiled call on `rows` (after `convert` if that call cannot
     take the leaves as they are), and `write`. A sample is the compiled call, and `fetch`. Where
     `plain` is set, the compiled calls are all there is to either.
-
-    Args:
-        capacity: The number of slots.
-        parts: The `Frames`, `Objects`, `Finite` and `Device` that the user asked for.
-        folder: Where the items lie, or None for memory.
     """
 
     def __init__(self, capacity: int, parts: tuple[Any, ...], folder: Folder | None) -> None:
@@ -167,13 +162,10 @@ class Store:
 
     def is_crowded(self, items: int) -> bool:
         """Whether to flush and sweep before this many items are encoded."""
-        for backend in self.backends:
-            if backend.is_crowded(items):
-                return True
         folder = self.folder
-        if folder is None:
-            return False
-        return folder.is_due or (folder.has_backup and self.layout is not None)
+        if folder and (folder.is_due or (folder.has_backup and self.layout is not None)):
+            return True
+        return any(backend.is_crowded(items) for backend in self.backends)
 
     def sweep(self, slots: Slots) -> None:
         """Free all that the items in these slots do not need. On disk, a flush comes first."""
@@ -195,10 +187,8 @@ class Store:
         """
         held = tuple(filter(self.rows.fields.__contains__, places)) if self.backends else places
         columns = self.rows.take(slots, held) if gathered is None else gathered
-        leaves = dict.fromkeys(places)
-        leaves.update(
-            zip(held, columns.values() if type(columns) is dict else columns, strict=True)
-        )
+        values = columns.values() if type(columns) is dict else columns
+        leaves = dict.fromkeys(places) | dict(zip(held, values, strict=True))
         for backend in self.backends:
             backend.read(leaves, slots)
         return [leaves[i] for i in places]
