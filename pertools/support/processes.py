@@ -16,7 +16,7 @@ _forking = threading.local()
 class _InterruptSafeLock(_thread.RLock):  # type: ignore[misc]
     """Python 3.14 may handle Ctrl-C right after a C `__enter__`, and then skips `__exit__`."""
 
-    def __enter__(self) -> bool:
+    def __enter__(self) -> bool:  # type: ignore[override]
         try:
             return self.acquire()
         except BaseException:
