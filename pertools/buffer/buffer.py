@@ -14,7 +14,7 @@ from pertools.buffer import loading
 from pertools.buffer.batch import Batch
 from pertools.buffer.contents import Contents, Options, change_all
 from pertools.buffer.priorities import Priorities
-from pertools.buffer.protocols import Steps, View
+from pertools.buffer.protocols import Source, Steps, View
 from pertools.buffer.writers import Writers
 from pertools.checkpoint import archive
 from pertools.episodes import EndFlags
@@ -36,7 +36,7 @@ from pertools.support.files import file_path
 _OWN_STATE = ("_contents", "_sampler", "_core", "_store", "lock")
 
 
-class ReplayBuffer(Prioritized):
+class ReplayBuffer(Prioritized, Source):
     """Stores up to `capacity` items and replays them as `scheme` says. Threads may share it.
 
     An item is a dict, tuple or NamedTuple of arrays, scalars and text, nested as you like. A call
@@ -272,14 +272,6 @@ class ReplayBuffer(Prioritized):
     # Drawing
 
     def sample(self, n: int, *, beta: float | None = None, view: View | None = None) -> Batch:
-        """Draw n items, with their ids, importance weights and probabilities.
-
-        Args:
-            n: The batch size.
-            beta: The exponent of the weights for this call. By default the scheme's.
-            view: A `Window`, `NStep` or `Hindsight` that shapes each drawn step, in a buffer with
-                `episodes=`. Ids, weights and probabilities stay the drawn steps'.
-        """
         with self.lock:
             rows = self._store.plain
             if rows is None or view is not None:
@@ -337,34 +329,11 @@ class ReplayBuffer(Prioritized):
     # The stored items
 
     def get(self, ids: ArrayLike, *, view: View | None = None) -> Any:
-        """Copies of stored items, with a leading axis.
-
-        Args:
-            ids: One id or several. An item that is no longer stored is an error.
-            view: As in `sample`.
-        """
         with self.lock:
             reader = self._contents.reader(view, for_draws=False)
             return self._contents.read(reader, self._core.state.slots_of(ids), are_drawn=False)
 
     def set(self, ids: ArrayLike, fields: Any, *, mask: ArrayLike | None = None) -> None:
-        """Overwrite some fields of stored items. Their ids and priorities stay.
-
-        A flag that is raised ends its step's episode. Taking an end back is refused.
-
-        >>> buffer = ReplayBuffer(10)
-        >>> ids = buffer.extend({"obs": [1.0, 2.0], "state": [0.0, 0.0]})
-        >>> buffer.set(ids[1:], {"state": [0.5]})
-        >>> buffer.get(ids)["state"]
-        array([0. , 0.5])
-
-        Args:
-            ids: Of duplicates the last wins, and an item that is no longer stored is passed over.
-            fields: A dict of the new values, each with a leading axis; for one integer id they
-                need none. A nested field is `{"obs": {"image": ...}}` or `{"obs.image": ...}`.
-            mask: A window's mask. The ids and the values then begin with its shape, and entries
-                where it is false are passed over.
-        """
         with self.lock:
             ids, leaves = new_values(self._store.known_layout(), ids, fields, mask)
             change = self._contents.prepare_set(self._core.state.issued_ids(ids), leaves)

@@ -52,13 +52,7 @@ class Change(NamedTuple):
 
 
 class Contents:
-    """Callers hold `core.lock`.
-
-    Args:
-        sampler: Says which slot an item goes to, and which are drawn.
-        store: The items, by slot.
-        end_flags: What the buffer has been told about its markers.
-    """
+    """Callers hold `core.lock`."""
 
     def __init__(self, sampler: Sampler, store: Store, end_flags: EndFlags) -> None:
         self.sampler, self.store = sampler, store

@@ -18,12 +18,7 @@ _on_disk: "weakref.WeakSet[StorageGuard]" = weakref.WeakSet()
 
 
 class StorageGuard:
-    """What a buffer's sampler asks before it changes. It keeps neither of the two alive.
-
-    Args:
-        store: The buffer's items.
-        flush: The method that flushes the buffer.
-    """
+    """What a buffer's sampler asks before it changes. It keeps neither of the two alive."""
 
     def __init__(self, store: Store, flush: Callable[[], None]) -> None:
         self._store = store

@@ -1,15 +1,13 @@
 """Large batch experience replay (Lahire et al. 2022): a pattern for wrapping a buffer."""
 
-import hashlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from pertools.buffer.batch import Batch
 from pertools.buffer.protocols import Source, View
-from pertools.kernels.draws import resample
 from pertools.kernels.trees import MAX_MASS
 from pertools.sampling.signals import Signals
 from pertools.schemes import Scheme, Uniform
@@ -20,7 +18,7 @@ from pertools.support.arrays import check_range, reals
 from pertools.support.checks import real_number, whole_number
 
 
-class LaBER:
+class LaBER(Source):
     """Draws `multiple` × n items uniformly, and n of those in proportion to their fresh errors.
 
     With G the errors' sizes, a row of the large batch has the probability G / ΣG and the weight
@@ -81,18 +79,21 @@ class LaBER:
             view: Shapes the large batch, so `errors_of` sees what the learner will.
         """
         self._check_scheme()
-        if type(n) is not int or n < 1:
-            n = whole_number("the batch size", n, 1)
+        n = whole_number("the batch size", n, 1)
         if beta is not None:
             beta = real_number("beta", beta, high=MAX_EXPONENT)
         count = self.multiple * n
         large: Any = self.buffer.sample(count, view=view)
         errors = reals(self.errors_of(large.data), "what errors_of returns", count, "item")
-        rows, running = np.empty(n, np.int64), np.empty(count, np.float64)
-        weights, probabilities = np.empty(n, np.float32), np.empty(n, np.float64)
-        if resample.run(errors, self._position(large.ids), running, rows, weights, probabilities):
-            check_range(errors, "the errors from errors_of", -MAX_MASS, MAX_MASS)
-            raise ValueError("the errors from errors_of changed while they were being read")
+        check_range(errors, "the errors from errors_of", -MAX_MASS, MAX_MASS)
+        sizes = np.abs(errors) if errors.any() else np.ones(count)
+        # A stream that follows from the buffer's progress needs no state.
+        own_seed = 0 if self.seed is None else self.seed + 1
+        random = np.random.default_rng([own_seed, self.steps, *large.ids[:4].tolist()])
+        running = np.cumsum(sizes / sizes.max())
+        rows = running.searchsorted(random.random(n) * running[-1], "right")
+        probabilities = sizes[rows] / sizes.sum()
+        weights = (1 / (count * probabilities)).astype(np.float32)
         if beta is not None:
             weights **= beta
         if type(large.weights) is np.ndarray:
@@ -111,15 +112,12 @@ class LaBER:
         signals: Signals = None,
         mask: ArrayLike | None = None,
     ) -> None:
-        """Pass `ids`, `errors`, `reduce`, `signals` and `mask` to the buffer. No draw uses them."""
         self.buffer.update(ids, errors, reduce=reduce, signals=signals, mask=mask)
 
     def get(self, ids: ArrayLike, *, view: View | None = None) -> Any:
-        """The buffer's `get`, with these `ids` and this `view`."""
         return self.buffer.get(ids, view=view)
 
     def set(self, ids: ArrayLike, fields: Any, *, mask: ArrayLike | None = None) -> None:
-        """The buffer's `set`, with these `ids`, `fields` and `mask`."""
         self.buffer.set(ids, fields, mask=mask)
 
     def _check_scheme(self) -> None:
@@ -129,8 +127,3 @@ class LaBER:
                     f"LaBER's first batch is uniform, but this buffer follows {scheme!r}; build it "
                     "with Uniform(), or call set_scheme(Uniform())"
                 )
-
-    def _position(self, ids: NDArray[np.int64]) -> int:
-        """Where to draw in the random stream: a hash of the buffer's progress needs no state."""
-        key = f"{self.seed} {self.buffer.steps}".encode() + ids[:4].tobytes()
-        return int.from_bytes(hashlib.blake2b(key, digest_size=7).digest())

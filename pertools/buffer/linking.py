@@ -17,13 +17,7 @@ from pertools.support.arrays import is_tensor, to_numpy
 
 
 class Linker:
-    """The kernels link a step that plainly just goes on. Every other one comes here first.
-
-    Args:
-        core: The buffer's sampler.
-        store: Its items.
-        flags: What it has been told about its markers.
-    """
+    """The kernels link a step that plainly just goes on. Every other one comes here first."""
 
     def __init__(self, core: Core, store: Store, flags: EndFlags) -> None:
         self._core = core

@@ -20,7 +20,7 @@ from pertools.buffer.buffer import ReplayBuffer, contents_of, new_values, restor
 from pertools.buffer.contents import change_all
 from pertools.buffer.loading import loading
 from pertools.buffer.mix_parts import MixedLayout, check_parts, common_normalization, merged
-from pertools.buffer.protocols import View
+from pertools.buffer.protocols import Source, View
 from pertools.checkpoint import CheckpointError, archive
 from pertools.kernels.mixing import PART_SHIFT, draw_parts, split_ids, update_parts
 from pertools.native.memory import CHUNK
@@ -48,11 +48,12 @@ _OWN_STREAM = 0x5DEECE66D1CE4E5B  # A part with the same seed must not draw the 
 Group = tuple[int, Ids, Ids]  # a part, the indices of its rows, and its own ids for those
 
 
-class Mix:
+class Mix(Source):
     """Draws each batch from several buffers, in set shares. Threads may share it.
 
     Add items to the parts themselves. Each keeps its own scheme, storage, writers and recorder. A
-    call that is refused changes no part.
+    call that is refused changes no part. `update`, `get` and `set` take the ids that the mix's own
+    `sample` gave. `set` widens no field, since it would in one part only.
 
     >>> demos, online = ReplayBuffer(100), ReplayBuffer(100)
     >>> ids = demos.extend({"reward": [1.0, 1.0]}), online.extend({"reward": [0.0, 0.0]})
@@ -259,15 +260,6 @@ class Mix:
         signals: Signals = None,
         mask: ArrayLike | None = None,
     ) -> None:
-        """Give items new signed errors, each in its own part.
-
-        Args:
-            ids: As this mix's `sample` gave them.
-            errors: As in `ReplayBuffer.update`.
-            reduce: As in `ReplayBuffer.update`.
-            signals: As in `ReplayBuffer.update`. A part ignores those that it does not declare.
-            mask: As in `ReplayBuffer.update`.
-        """
         if mask is not None:
             ids, errors, signals = unmasked_update(ids, errors, signals, mask)
         _holding(self._locks, self._update, ids, errors, reduce, signals)
@@ -303,12 +295,6 @@ class Mix:
             cores[p].after_update(signals)
 
     def get(self, ids: ArrayLike, *, view: View | None = None) -> Any:
-        """Copies of stored items, with a leading axis.
-
-        Args:
-            ids: As this mix's `sample` gave them. An item that is no longer stored is an error.
-            view: A view, which every part applies to its rows.
-        """
         return _holding(self._locks, self._get, self._split(ids)[1], view)
 
     def _get(self, groups: list[Group], view: View | None) -> Any:
@@ -325,13 +311,6 @@ class Mix:
         return self._read(groups, view, readers, are_drawn=False)
 
     def set(self, ids: ArrayLike, fields: Any, *, mask: ArrayLike | None = None) -> None:
-        """Overwrite the named fields of stored items, each in its own part.
-
-        Args:
-            ids: As this mix's `sample` gave them. An item that is no longer stored is passed over.
-            fields: As in `ReplayBuffer.set`, but no field widens, since it would in one part only.
-            mask: As in `ReplayBuffer.set`.
-        """
         _holding(self._locks, self._set, ids, fields, mask)
 
     def _set(self, ids: Any, fields: Any, mask: Any) -> None:

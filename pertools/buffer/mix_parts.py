@@ -34,7 +34,8 @@ def check_parts(buffers: Mapping[str, ReplayBuffer]) -> None:
                 f"the part {name!r} must be a ReplayBuffer of this process, since a mix draws from "
                 f"all of its parts in one step, not {part!r:.60}"
             )
-        for method in ("sample", "update", "get", "set"):
+        is_only_timed = getattr(part, "is_only_timed", False)  # as a study's buffer is
+        for method in () if is_only_timed else ("sample", "update", "get", "set"):
             if getattr(type(part), method) is not getattr(ReplayBuffer, method):
                 raise TypeError(
                     f"the part {name!r} has its own {method}, which a mix would pass by: wrap the "
@@ -61,10 +62,6 @@ def common_normalization(buffers: Mapping[str, ReplayBuffer]) -> int:
 
 class MixedLayout:
     """The layout that all parts share. A part gets it with its first item, and a field may widen.
-
-    Args:
-        names: The parts' names.
-        stores: Their items.
 
     Attributes:
         first: The first part that has a layout, or 0.

@@ -50,9 +50,45 @@ class Source(Protocol):
     @property
     def steps(self) -> int: ...
     def __len__(self) -> int: ...
-    def sample(self, n: int, *, beta: float | None = None, view: View | None = None) -> Batch: ...
-    def get(self, ids: ArrayLike, *, view: View | None = None) -> Any: ...
-    def set(self, ids: ArrayLike, fields: Any, *, mask: ArrayLike | None = None) -> None: ...
+
+    def sample(self, n: int, *, beta: float | None = None, view: View | None = None) -> Batch:
+        """Draw n items, with their ids, importance weights and probabilities.
+
+        Args:
+            n: The batch size.
+            beta: The exponent of the weights for this call. By default the scheme's.
+            view: A `Window`, `NStep` or `Hindsight` that shapes each drawn step, in a buffer with
+                `episodes=`. Ids, weights and probabilities stay the drawn steps'.
+        """
+
+    def get(self, ids: ArrayLike, *, view: View | None = None) -> Any:
+        """Copies of stored items, with a leading axis.
+
+        Args:
+            ids: One id or several. An item that is no longer stored is an error.
+            view: As in `sample`.
+        """
+
+    def set(self, ids: ArrayLike, fields: Any, *, mask: ArrayLike | None = None) -> None:
+        """Overwrite some fields of stored items. Their ids and priorities stay.
+
+        A flag that is raised ends its step's episode. Taking an end back is refused.
+
+        >>> from pertools import ReplayBuffer
+        >>> buffer = ReplayBuffer(10)
+        >>> ids = buffer.extend({"obs": [1.0, 2.0], "state": [0.0, 0.0]})
+        >>> buffer.set(ids[1:], {"state": [0.5]})
+        >>> buffer.get(ids)["state"]
+        array([0. , 0.5])
+
+        Args:
+            ids: Of duplicates the last wins, and an item that is no longer stored is passed over.
+            fields: A dict of the new values, each with a leading axis; for one integer id they
+                need none. A nested field is `{"obs": {"image": ...}}` or `{"obs.image": ...}`.
+            mask: A window's mask. The ids and the values then begin with its shape, and entries
+                where it is false are passed over.
+        """
+
     def update(
         self,
         ids: ArrayLike,
@@ -61,7 +97,8 @@ class Source(Protocol):
         reduce: str | None = None,
         signals: Signals = None,
         mask: ArrayLike | None = None,
-    ) -> None: ...
+    ) -> None:
+        """Give new `errors` to `ids`. `ReplayBuffer.update` has `reduce`, `signals` and `mask`."""
 
 
 class Steps(NamedTuple):

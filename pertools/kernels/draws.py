@@ -3,7 +3,6 @@
 import math
 
 from pertools.kernels.state import (
-    BAD_VALUE,
     BY_BATCH,
     BY_BUFFER,
     IID,
@@ -17,8 +16,8 @@ from pertools.kernels.state import (
     State,
     id_in,
 )
-from pertools.kernels.trees import MAX_MASS, find, select_members
-from pertools.native.compile import entry, hook, kernel
+from pertools.kernels.trees import find, select_members
+from pertools.native.compile import hook, kernel
 from pertools.native.memory import AHEAD, CHUNK, prefetch, scratch_floats, scratch_ints
 from pertools.native.power import TINY, raise_to
 from pertools.native.structs import (
@@ -227,39 +226,3 @@ def _count_replays(state: State, slots: Ints) -> None:
         record = records[slots[i]]
         record.replays += record.replays < MAX_REPLAYS
         slots[i] = id_in(record.tag, slots[i], shift)
-
-
-@entry
-def resample(
-    values: Floats,
-    position: int,
-    running: Floats,
-    indices: Ints,
-    weights: Float32s,
-    probabilities: Floats,
-) -> int:
-    """Independent draws by the sizes of values that are used once, so that no tree pays.
-
-    All 0 means all alike. `running` is scratch of the values' length, and the draws start at
-    this `position` of the random stream. Returns 0 or BAD_VALUE.
-    """
-    largest, total = 0.0, 0.0
-    for i in range(len(values)):
-        if not abs(values[i]) <= MAX_MASS:
-            return BAD_VALUE
-        largest = abs(values[i]) if abs(values[i]) > largest else largest
-    for i in range(len(values)):  # Scaled, so that a uniform below 1 gives a target below total.
-        total += abs(values[i]) / largest if largest else 1.0
-        running[i] = total
-    targets, width = probabilities, len(values)
-    for i in range(len(indices)):
-        targets[i], indices[i] = uniform(position + i) * total, 0
-    while width > 1:  # A step of every search at a time, so that none waits for its own loads.
-        half = width >> 1
-        for i in range(len(indices)):
-            indices[i] += half * (running[indices[i] + half - 1] <= targets[i])
-        width -= half
-    for i in range(len(indices)):
-        probabilities[i] = (abs(values[indices[i]]) / largest if largest else 1.0) / total
-        weights[i] = 1 / len(values) / probabilities[i]
-    return 0

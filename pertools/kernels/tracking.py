@@ -11,16 +11,14 @@ from pertools.native.structs import (
     Floats,
     Ints,
     address_of,
-    float32s_at,
     float_fields,
     int32s_at,
     int_fields,
     part,
     pointer_at,
     span_of,
-    widen,
 )
-from pertools.native.vectors import FAN, highest_bit, node_sum, uniform
+from pertools.native.vectors import highest_bit, uniform
 
 # Weights are binned by their float32 exponent and first two mantissa bits: four bins an octave.
 WEIGHT_SHIFT, WEIGHT_BINS = 21, 1024
@@ -148,33 +146,18 @@ def _add_expected_draws(state: State, tracker: Tracker, n: int) -> None:
 
 @kernel
 def _summarise_weights(tracker: Tracker, weights: Float32s, row: BatchRow) -> None:
-    values, counts = scratch_floats(), tracker.weight_counts
     n, bits = len(weights), int32s_at(address_of(weights), len(weights))
-    least, most, centre = widen(bits[0]), widen(bits[0]), weights[0] * 1.0
-    for i in range(n):
-        least, most = min(least, bits[i]), max(most, bits[i])
-    for i in range(n):
-        counts[bits[i] >> WEIGHT_SHIFT] += 1
-    # Sums of differences from one of the weights, so that a tiny spread is not lost.
+    least = most = centre = weights[0] * 1.0
     total = squares = 0.0
-    for first in range(0, n, CHUNK):
-        count = min(n - first, CHUNK)
-        padded = (count + FAN - 1) & -FAN
-        for i in range(count):
-            values[i] = weights[first + i] - centre
-        for i in range(count, padded):
-            values[i] = 0.0
-        for line in range(padded >> 3):
-            total += node_sum(values, line * FAN)
-        for i in range(count):
-            values[i] *= values[i]
-        for line in range(padded >> 3):
-            squares += node_sum(values, line * FAN)
-    ends = int32s_at(address_of(values), 2)
-    ends[0], ends[1] = least, most
-    extremes = float32s_at(address_of(values), 2)
+    for i in range(n):
+        tracker.weight_counts[bits[i] >> WEIGHT_SHIFT] += 1
+        least = weights[i] if weights[i] < least else least
+        most = weights[i] if weights[i] > most else most
+        # Differences from one of the weights, so that a tiny spread is not lost.
+        total += weights[i] - centre
+        squares += (weights[i] - centre) * (weights[i] - centre)
     mean, variance = centre + total / n, max(squares / n - (total / n) ** 2, 0.0)
-    row.weight_min, row.weight_mean, row.weight_max = extremes[0], mean, extremes[1]
+    row.weight_min, row.weight_mean, row.weight_max = least, mean, most
     row.weight_std, row.weight_ess = math.sqrt(variance), n * mean**2 / (mean**2 + variance)
 
 

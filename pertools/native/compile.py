@@ -5,7 +5,6 @@ two take their types from their annotations.
 """
 
 import copy
-import gc
 import hashlib
 import inspect
 import pickle
@@ -38,18 +37,6 @@ _IDLE_PASSES = {
     *("nopython_rewrites", "generic_rewrites", "reconstruct_ssa", "strip_phis"),
     "ir_legalization",  # It marks where variables die, for reference counting.
 }
-
-
-@cache
-def _typing_with_memory() -> Any:
-    """Numba's typing, which works out a call like `int + int` once and not at every use."""
-    typing = copy.copy(cpu_target.typing_context)
-    resolve = typing.resolve_function_type
-    remembered = cache(lambda function, kinds: resolve(function, kinds, {}))
-    typing.resolve_function_type = lambda function, kinds, named: (
-        resolve(function, kinds, named) if named else remembered(function, tuple(kinds))
-    )
-    return typing
 
 
 class _Library(JITCodeLibrary):
@@ -90,7 +77,6 @@ class _Compiler(Compiler):
 
     def compile_extra(self, function: Any) -> Any:
         self.state.library = self.new_library(function.__qualname__)
-        self.state.typingctx = _typing_with_memory()
         return super().compile_extra(function)
 
     def new_library(self, name: str) -> _Library:
@@ -163,9 +149,7 @@ def _compile(decorator: Any, function: Any, **options: Any) -> Any:
         return decorator(_signature(function), cache=cached, **options)(function)
 
     with _compiling:
-        collecting = gc.isenabled()
         try:
-            gc.disable()  # Compiling makes millions of objects, and each collection walks them.
             try:
                 return compiled(cached=True)
             except (EOFError, pickle.UnpicklingError):  # A crash left a cache file half written.
@@ -173,9 +157,6 @@ def _compile(decorator: Any, function: Any, **options: Any) -> Any:
                 return compiled(cached=True)
         except (RuntimeError, OSError):  # No folder is writable, or the disk is full.
             return compiled(cached=False)
-        finally:
-            if collecting:
-                gc.enable()
 
 
 class entry:

@@ -62,13 +62,7 @@ class Arrival(NamedTuple):
 
 
 class Core:
-    """The state under its scheme, and the four operations on it. Callers hold `lock`.
-
-    Args:
-        scheme: A checked scheme.
-        history: What has happened so far.
-        tracker: The counters of a recorder, if it has had one.
-    """
+    """The state under its scheme, and the four operations on it. Callers hold `lock`."""
 
     state: SamplerState
     native: Any  # the kernels' part of it
@@ -80,6 +74,7 @@ class Core:
         self.handle = native.Handle()  # It stays, while the state is replaced.
         self.recorder: Observer | None = None
         self.storage: StorageGuard | None = None
+        self.on_draw: Callable[[], None] | None = None  # called before each draw
         self.tracker = tracker
         self.thread: threading.Thread | None = None  # whose step the own stream's latest is
         self._is_unwarned_copy = self._shares_random_stream = False
@@ -127,7 +122,7 @@ class Core:
             is_alone
             and is_sound
             and evaluator.draws_are_compiled
-            and not self._shares_random_stream
+            and not (self._shares_random_stream or self.on_draw)
         )
         self.handle.needs_python = bool(evaluator.why_python() or self.tracker or not is_sound)
 
@@ -252,6 +247,8 @@ class Core:
             self.random_position()
         if self.state.episodes is not None:
             check_eviction(self.state.scheme, self.state.episodes)
+        if self.on_draw is not None:
+            self.on_draw()
         if self.recorder is not None and self.recorder.waiting:
             self.recorder.observe()
         if not self.evaluator.draws_are_compiled:

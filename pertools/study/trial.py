@@ -1,16 +1,18 @@
 """What a workload is handed for one run: a seed, a buffer on request, and a log for its curve."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import partial, wraps
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from pertools.buffer import Batch, ReplayBuffer
+from pertools.buffer import ReplayBuffer
 from pertools.record import Recorder
+from pertools.sampling.sampler import core_of
 from pertools.schemes import Scheme
 from pertools.study.settings import BufferSettings, RecorderSettings
 
@@ -26,6 +28,15 @@ class Clock:
     buffer: float = 0.0
     watching: float = 0.0
 
+    @contextmanager
+    def watch(self) -> Iterator[None]:
+        """Count a block as watching, though it runs inside a timed `sample`."""
+        start = perf_counter()
+        yield
+        spent = perf_counter() - start
+        self.watching += spent
+        self.buffer -= spent
+
 
 # What a copy of a run's buffer, such as a loaded checkpoint, counts its time on.
 _UNREAD = Clock()
@@ -35,26 +46,8 @@ class _TimedRecorder(Recorder):
     clock = _UNREAD
 
     def observe(self) -> None:
-        start = perf_counter()
-        super().observe()
-        spent = perf_counter() - start
-        self.clock.watching += spent
-        # This ran inside a timed `sample`.
-        self.clock.buffer -= spent
-
-
-def _nothing() -> None:
-    return None
-
-
-@dataclass(frozen=True)
-class _Oracle:
-    every: int
-    true_errors: TrueErrors
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Like a recorder's, a copy holds no code: it is None.
-        return _nothing, ()
+        with self.clock.watch():
+            super().observe()
 
 
 def _timed(call: Callable[..., Any]) -> Any:
@@ -69,22 +62,19 @@ def _timed(call: Callable[..., Any]) -> Any:
 
 
 class _StudyBuffer(ReplayBuffer):
-    """A buffer that times its calls and, in an oracle arm, refreshes every priority."""
-
     clock = _UNREAD
-    oracle: _Oracle | None = None
+    is_only_timed = True
 
     add = _timed(ReplayBuffer.add)
     extend = _timed(ReplayBuffer.extend)
+    sample = _timed(ReplayBuffer.sample)
     update = _timed(ReplayBuffer.update)
-    _timed_sample = _timed(ReplayBuffer.sample)
 
-    def sample(self, *args: Any, **kwargs: Any) -> Batch:
-        if self.oracle and self.sampler.steps % self.oracle.every == 0:
-            start = perf_counter()
-            self.recompute(self.oracle.true_errors)
-            self.clock.watching += perf_counter() - start
-        return self._timed_sample(*args, **kwargs)
+
+def _refresh(buffer: _StudyBuffer, every: int, true_errors: TrueErrors) -> None:
+    if buffer.steps % every == 0:
+        with buffer.clock.watch():
+            buffer.recompute(true_errors)
 
 
 class Trial:
@@ -170,7 +160,10 @@ class Trial:
         )
         buffer.clock = self.clock
         if settings.refresh_every and true_errors is not None:
-            buffer.oracle = _Oracle(settings.refresh_every, true_errors)
+            core = core_of(buffer.sampler)
+            weak = weakref.proxy(buffer)
+            core.on_draw = partial(_refresh, weak, settings.refresh_every, true_errors)
+            core.choose_paths()
         self._buffer = buffer
         return buffer
 

@@ -83,13 +83,7 @@ class NStep:
 
 
 class Returns:
-    """Reads n-step items along links, for the view and for writers alike.
-
-    Args:
-        markers: Those of the steps, with their layout.
-        reward: As in `NStep`.
-        from_last: As in `NStep`.
-    """
+    """Reads n-step items along links, for the view and for writers alike."""
 
     def __init__(self, markers: Markers, reward: str, from_last: tuple[str, ...] | None) -> None:
         self._markers = markers

@@ -4,7 +4,8 @@ import numba
 import numpy as np
 import pytest
 
-from pertools.kernels import draws, sum_tree, trees
+import pertools as pt
+from pertools.kernels import sum_tree, trees
 
 
 @pytest.mark.parametrize(
@@ -13,10 +14,12 @@ from pertools.kernels import draws, sum_tree, trees
     ids=["list", "float32", "int64", "strided", "byte-swapped"],
 )
 def test_an_entry_refuses_what_is_not_its_kind_of_array(values):
-    out = np.empty(2), np.empty(3, np.int64), np.empty(3, np.float32), np.empty(3)
-    assert draws.resample.run(np.ones(2), 0, *out) == 0
+    tree = pt.SumTree(2)
+    tree.set(0, 1.0)
+    forest, out = tree._forest, np.empty(2, np.int64)
+    sum_tree.find_leaves.run(forest, np.ones(2), out)
     with pytest.raises(TypeError, match="contiguous array of float64"):
-        draws.resample.run(values, 0, *out)
+        sum_tree.find_leaves.run(forest, values, out)
 
 
 def test_an_entry_refuses_another_structure():
