@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any
 
 import cloudpickle
 
@@ -16,11 +16,9 @@ except ImportError as error:
     raise ImportError("this needs Ray: pip install 'pertools[ray]'") from error
 
 from pertools.buffer import ReplayBuffer
-from pertools.serving import Client
-from pertools.serving.client import wait_to_draw
-from pertools.serving.messages import DELAY, TIMEOUT, Terms, close_after, seconds
+from pertools.serving.messages import DELAY, TIMEOUT, Route, Terms, seconds
+from pertools.serving.server import BaseServer
 from pertools.serving.service import Service
-from pertools.serving.spool import Spool
 from pertools.support.files import atomic_write
 
 __all__ = ["RayServer", "serve"]
@@ -81,32 +79,15 @@ def serve(
     return RayServer(actor, terms)
 
 
-class RayServer:
+class RayServer(BaseServer):
     """What `serve` returns. Its actor ends with `close`, or with the process that called `serve`.
 
-    Args:
-        actor: Ray's handle of the actor that holds the buffer.
-        terms: The other arguments of `serve`.
+    `actor` is Ray's handle of the one that holds the buffer, and `terms` are the other arguments.
     """
 
     def __init__(self, actor: Any, terms: Terms) -> None:
-        self.actor, self._terms = actor, terms
-
-    def client(self) -> Client:
-        """A new client, to pass to a Ray task or actor, or to use here."""
-        return Client(_RayRoute(self.actor), self._terms)
-
-    def wait(self, n: int, timeout: float | None = None) -> None:
-        """Return once a batch of n may be drawn: `min_size` is met, and so is `samples_per_add`.
-
-        It raises a refusal that no client has raised.
-
-        Args:
-            n: The batch size.
-            timeout: Seconds until a `TimeoutError`, by default those given to `serve`.
-        """
-        limit = seconds(timeout, self._terms.timeout)
-        wait_to_draw(_RayRoute(self.actor), n, limit, raises=True)
+        super().__init__(_RayRoute(actor), terms)
+        self.actor = actor
 
     def save(self, path: str | os.PathLike[str], timeout: float | None = None) -> None:
         """Write a checkpoint on this machine, atomically. `ReplayBuffer.load` reads it.
@@ -134,12 +115,6 @@ class RayServer:
                     ray.get(self.actor.close.remote(), timeout=max(self._terms.timeout, TIMEOUT))
             finally:
                 ray.kill(self.actor)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        close_after(error, self.close)
 
 
 class _BufferActor:
@@ -178,7 +153,7 @@ class _BufferActor:
         self._service.raise_refusal()
 
 
-class _RayRoute:
+class _RayRoute(Route):
     """Ray passes a message above 100 kB through its object store, and a smaller one directly."""
 
     encode = staticmethod(cloudpickle.dumps)  # The other side has another `__main__`.
@@ -193,15 +168,6 @@ class _RayRoute:
         with _explained(timeout):
             method = self._actor.store if adding else self._actor.answer
             return ray.get(method.remote(request), timeout=timeout)
-
-    def new_spool(self, name: str) -> Spool:
-        return Spool()
-
-    def check(self) -> None:
-        """The thread that sends the spool finds out."""
-
-    def close(self) -> None:
-        """Ray holds the connections."""
 
 
 @contextmanager

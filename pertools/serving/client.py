@@ -2,9 +2,6 @@
 
 import math
 import threading
-import time
-from collections.abc import Mapping
-from contextlib import suppress
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,35 +9,31 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pertools.buffer import Batch
-from pertools.buffer.protocols import Steps
+from pertools.buffer.protocols import Sink, Source, Steps
 from pertools.buffer.writers import Writers
-from pertools.episodes import EndFlags
 from pertools.sampling.arguments import as_errors
 from pertools.sampling.episodes import Streams, is_another_living
+from pertools.sampling.signals import Signals
 from pertools.schemes import Scheme
-from pertools.serving.messages import (
-    GRACE,
-    TURN,
-    Parcel,
-    Route,
-    Terms,
-    Wish,
-    ask,
-    close_after,
-    seconds,
-)
+from pertools.serving.messages import GRACE, Route, Terms, ask, close_after, seconds, wait_to_draw
 from pertools.serving.outbox import Outbox
 from pertools.storage import Layout, Objects, map_leaves
 from pertools.storage.layout import as_columns, count_items
 from pertools.support import processes
-from pertools.support.arrays import check_range, is_tensor, reals, to_numpy
+from pertools.support.arrays import check_range, is_tensor, to_numpy
 
+_FLOATS = float, np.floating
 _LARGEST = float(np.finfo(np.float64).max)
 # Safe from Ctrl-C. No fork waits for it, since an add may hold it until the learner draws.
 _Lock = type(processes.fork_safe_lock())
 
 
-class Client:
+def _described(name: str) -> Any:
+    about = f"The buffer's `{name}`, which it follows within `delay`."
+    return property(lambda client: getattr(client._opened().description(), name), doc=about)
+
+
+class Client(Source, Sink):
     """A served buffer, as another process sees it. It comes from a server's `client()`.
 
     It can be pickled or inherited, and each copy is an actor of its own, whose steps follow only
@@ -52,11 +45,7 @@ class Client:
     later `add`, `extend`, `flush` or `close`, whose own items are still taken.
 
     Any call raises `ConnectionError` once the server is closed or dead, and `TimeoutError` after
-    the server's `timeout`.
-
-    Args:
-        route: The way to the server.
-        terms: The server's settings.
+    the server's `timeout`. The server gives it its `route` and `terms`.
     """
 
     def __init__(self, route: Route, terms: Terms) -> None:
@@ -71,7 +60,6 @@ class Client:
         self.lock = _Lock()
         self._outbox: Outbox | None = None
         self._thread: threading.Thread | None = None  # whose step the latest is
-        self._signal_names: set[tuple[str, ...]] = {()}  # those that the server has taken
         self._follows_refusal = self._is_closed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -95,117 +83,71 @@ class Client:
         error: Any = None,
         *,
         drawable: bool = True,
-        signals: Mapping[str, Any] | None = None,
+        signals: Signals = None,
         pinned: bool = False,
     ) -> None:
-        """Hand over a copy of one item. It waits only while `gather` items are not yet stored.
-
-        Args:
-            item: As in `ReplayBuffer.add`.
-            error: Its signed error. By default it gets the scheme's `initial` priority.
-            drawable: As in `ReplayBuffer.add`.
-            signals: As in `ReplayBuffer.add`.
-            pinned: As in `ReplayBuffer.add`.
-        """
         with self.lock:
             outbox = self._outbox or self._opened()
+            is_next = self._thread is threading.current_thread() and not self._follows_refusal
+            is_plain = is_next and drawable is True and signals is None and pinned is False
+            is_sound = error is None or (isinstance(error, _FLOATS) and math.isfinite(error))
             try:
-                if error is not None and not (type(error) is float and math.isfinite(error)):
-                    error = _finite(error)
-                numbers = None
-                is_next = self._thread is threading.current_thread() and not self._follows_refusal
-                if is_next and drawable is True and pinned is False:
-                    numbers = {} if signals is None else self._known_numbers(signals)
-                if numbers is None or not outbox.pack(item, error, numbers):
+                if not (is_plain and is_sound and outbox.pack(item, error)):
                     options = {"drawable": drawable, "signals": signals, "pinned": pinned}
-                    self._convert_and_add(item, error, numbers, options)
+                    self._put_own("add", item, error, options)
             except Exception:
                 self._follows_refusal = True
                 raise
             outbox.raise_refusal()
 
-    def _known_numbers(self, signals: Any) -> dict[str, float] | None:
-        with suppress(AttributeError, TypeError, ValueError):  # The scheme may ignore that one.
-            if tuple(signals) in self._signal_names:
-                return {name: _number(value, name) for name, value in signals.items()}
-        return None
-
-    def _convert_and_add(self, item: Any, error: Any, numbers: Any, options: Any) -> None:
-        layout = self.layout
-        if layout is None or (leaves := _converted(layout, item, False)) is None:
-            return self._put_own(Parcel("add", item, False, error, _on_host(options)), 1)
-        item = layout.structure.unflatten(iter(leaves))
-        if numbers is None or not self._opened().pack(item, error, numbers):
-            self._put_own(Parcel("add", leaves, True, error, _on_host(options)), 1)
-
     def extend(
-        self,
-        items: Any,
-        errors: ArrayLike | None = None,
-        *,
-        rows: bool | None = None,
-        **options: Any,
+        self, items: Any, errors: ArrayLike | None = None, *, rows: Any = None, **options: Any
     ) -> None:
-        """Hand over a copy of several items, which are stored together or not at all.
-
-        Args:
-            items: A list of items, or columns, as in `ReplayBuffer.extend`.
-            errors: One signed error an item. By default each gets the `initial` priority.
-            rows: As in `ReplayBuffer.extend`.
-            **options: `signals`, `pinned`, `drawable` and `ends`, as in `ReplayBuffer.extend`.
-        """
+        """As `ReplayBuffer.extend(items, errors, rows=rows, **options)`, but without `follows`."""
         if unknown := options.keys() - {"signals", "pinned", "drawable", "ends"}:
             raise TypeError(f"a client's extend takes no argument {min(unknown)!r}")
         with self.lock:
-            outbox = self._opened()
+            layout = self.layout
             try:
-                parcel, count = self._several("extend", items, errors, rows)
-                options["rows"] = False if parcel.as_leaves else rows
-                self._put_own(parcel._replace(options=_on_host(options)), count)
+                if layout is not None:
+                    items = as_columns(items, rows, self._parts(), layout.structure, self.check)
+                self._put_own("extend", items, errors, options, rows if layout is None else False)
             except Exception:
                 self._follows_refusal = True
                 raise
-            outbox.raise_refusal()
+            self._opened().raise_refusal()
 
-    def _several(self, kind: str, items: Any, errors: Any, rows: bool | None) -> tuple[Parcel, int]:
-        if (layout := self.layout) is not None:
-            columns = items
-            if rows is not None or type(items) not in (dict, tuple):
-                columns = as_columns(items, rows, self._parts(), layout.structure, self.check)
-            if (leaves := _converted(layout, columns, True)) is not None:
-                count = len(leaves[0])
-                return Parcel(kind, leaves, True, _checked(errors, count)), count
-        return Parcel(kind, items, False, _on_host(errors)), 1
-
-    def _put_own(self, parcel: Parcel, count: int) -> None:
-        """Write a call of the client's own stream. A likely refusal is waited for."""
+    def _put_own(self, name: str, items: Any, errors: Any, options: Any, *more: Any) -> None:
+        """Write a call of the client's own stream. Another thread's is likely to be refused."""
+        if self._follows_refusal:
+            self._opened().put("note_refusal")
         is_handed_over = is_another_living(self._thread) and self.links_steps
-        signals = parcel.options.get("signals")
-        names = tuple(signals) if isinstance(signals, Mapping) else ()
-        is_doubtful = is_handed_over or names not in self._signal_names
-        parcel = parcel._replace(
-            is_handed_over=is_handed_over, follows_refusal=self._follows_refusal
-        )
-        if self._put(parcel, count, is_doubtful):
-            self._thread = threading.current_thread() if count else self._thread
-            self._signal_names.add(names)
+        options = _on_host(options) | {"is_handed_over": is_handed_over}
+        if self._put(name, items, errors, options, *more, waits=is_handed_over):
+            self._thread = threading.current_thread()
         self._follows_refusal = False
 
-    def _put(self, parcel: Parcel, count: int, waits: bool = False) -> bool:
-        """Write a call. False if it was waited for, and refused."""
-        outbox = self._opened()
-        if not (parcel.as_leaves or self.object_fields):
-            parcel = parcel._replace(items=_on_host(parcel.items))
-        outbox.put(parcel, count)
-        if parcel.as_leaves and not waits:
-            return True
-        # Items that go as they are fix the layout or its labels, and the answer brings those.
-        return not outbox.settle(Wish(at_once=True), self._terms.timeout).refused_last
+    def _put(self, name: str, items: Any, errors: Any, *more: Any, waits: bool = False) -> bool:
+        """Write a call that brings items. False if it has none, or was waited for and refused."""
+        outbox, layout = self._opened(), self.layout
+        if layout is not None and (leaves := _converted(layout, items, name != "add")) is not None:
+            items = layout.structure.unflatten(iter(leaves))
+            count = 1 if name == "add" else len(leaves[0])
+            if errors is not None:
+                errors = as_errors(errors, count, "item")
+                check_range(errors, "errors", -_LARGEST, _LARGEST)
+        else:  # These fix the layout or its labels, and the answer brings those.
+            items = items if self.object_fields else _on_host(items)
+            count = 1
+            waits = True
+        outbox.put(name, items, _on_host(errors), *more, count=count)
+        is_refused = waits and outbox.settle(self._terms.timeout, at_once=True).refused_last
+        return count > 0 and not is_refused
 
     def end_episode(self) -> None:
         """Make this client's last item the end of its episode."""
         with self.lock:
-            self._opened().put(Parcel("end"), 0)
+            self._opened().put("end_episode")
 
     def flush(self, timeout: float | None = None) -> None:
         """Return once every item that was added here is stored, or raise a refusal.
@@ -215,7 +157,7 @@ class Client:
         """
         limit = seconds(timeout, self._terms.timeout)
         if (outbox := self._outbox) is not None:
-            outbox.settle(Wish(), limit)
+            outbox.settle(limit)
             outbox.raise_refusal()
 
     def close(self, timeout: float | None = None) -> None:
@@ -225,19 +167,14 @@ class Client:
             timeout: As in `flush`. After a `TimeoutError` the client is still open.
         """
         limit = seconds(timeout, self._terms.timeout)
-        if (outbox := self._outbox) is not None and not outbox.is_settled:
-            try:
-                outbox.settle(Wish(), limit)
-            except ConnectionError:
-                self._disconnect()
-                if not outbox.is_settled:
-                    raise
         try:
-            if outbox is not None:
-                with suppress(ConnectionError):  # The server's `close` has raised it.
-                    outbox.raise_refusal()
-        finally:
-            self._disconnect()
+            if (outbox := self._outbox) is not None:
+                outbox.finish(limit)
+        except Exception as error:
+            if not isinstance(error, TimeoutError):
+                self._disconnect()
+            raise
+        self._disconnect()
 
     def _disconnect(self) -> None:
         self._is_closed = True
@@ -258,13 +195,6 @@ class Client:
     # The learner's calls
 
     def sample(self, n: int, *, beta: float | None = None, view: Any = None) -> Batch:
-        """Draw n items, as `ReplayBuffer.sample` does.
-
-        Args:
-            n: The batch size.
-            beta: The exponent of the weights for this call. By default the scheme's.
-            view: A view. It is applied in the server's process, so it must pickle.
-        """
         return self._ask("sample", n, beta=beta, view=view)
 
     def update(
@@ -273,38 +203,16 @@ class Client:
         errors: ArrayLike | None,
         *,
         reduce: str | None = None,
-        signals: Mapping[str, ArrayLike] | None = None,
+        signals: Signals = None,
         mask: ArrayLike | None = None,
     ) -> None:
-        """Give items new signed errors, and wait until that is done.
-
-        Args:
-            ids: As `sample` gave them.
-            errors: As in `ReplayBuffer.update`.
-            reduce: As in `ReplayBuffer.update`.
-            signals: As in `ReplayBuffer.update`.
-            mask: As in `ReplayBuffer.update`.
-        """
         ids, errors, signals, mask = _on_host((ids, errors, signals, mask))
         self._ask("update", ids, errors, reduce=reduce, signals=signals, mask=mask)
 
     def get(self, ids: ArrayLike, *, view: Any = None) -> Any:
-        """Copies of stored items, with a leading axis.
-
-        Args:
-            ids: As `sample` gave them. An item that has left is an error.
-            view: As in `sample`.
-        """
         return self._ask("get", _on_host(ids), view=view)
 
     def set(self, ids: ArrayLike, fields: Any, *, mask: ArrayLike | None = None) -> None:
-        """Overwrite some fields of stored items, and wait until that is done.
-
-        Args:
-            ids: As `sample` gave them. An item that has left is passed over.
-            fields: As in `ReplayBuffer.set`.
-            mask: As in `ReplayBuffer.set`.
-        """
         if not self._has_objects:
             fields = _on_host(fields)
         self._ask("set", _on_host(ids), fields, mask=_on_host(mask))
@@ -339,13 +247,14 @@ class Client:
         self._check_open()
         if (outbox := self._outbox) is not None and not outbox.is_settled:
             outbox.hand_over()
-        wait_to_draw(self._route, n, seconds(timeout, self._terms.timeout), raises=False)
+        limit = seconds(timeout, self._terms.timeout)
+        wait_to_draw(lambda left: ask(self._route, left + GRACE, "may_draw", n, left), n, limit)
 
     def _ask(self, name: str, *arguments: Any, **keywords: Any) -> Any:
         self._check_open()
         if (outbox := self._outbox) is not None and not outbox.is_settled:
             # Its adds come first, though they may be held back for this very call.
-            outbox.settle(Wish(at_once=True), self._terms.timeout)
+            outbox.settle(self._terms.timeout, at_once=True)
         return ask(self._route, self._terms.timeout, name, *arguments, **keywords)
 
     def _check_open(self) -> None:
@@ -354,30 +263,15 @@ class Client:
 
     # What writers need
 
+    layout = _described("layout")
+    object_fields = _described("object_fields")
+    end_flags = _described("end_flags")
+    links_steps = _described("links_steps")
+
     @property
     def writers(self) -> Writers:
         """The writers in front of this client, by name."""
         return Writers(self, self._writers)
-
-    @property
-    def layout(self) -> Layout | None:
-        """The buffer's layout. Like the settings below, it follows the buffer's within `delay`."""
-        return self._opened().description().layout
-
-    @property
-    def object_fields(self) -> frozenset[str]:
-        """The buffer's `object_fields`."""
-        return self._opened().description().object_fields
-
-    @property
-    def end_flags(self) -> EndFlags:
-        """The buffer's `end_flags`."""
-        return self._opened().description().end_flags
-
-    @property
-    def links_steps(self) -> bool:
-        """The buffer's `links_steps`."""
-        return self._opened().description().links_steps
 
     @property
     def scheme(self) -> Scheme:
@@ -392,11 +286,7 @@ class Client:
         return self._opened().written
 
     def check(self, items: Any) -> None:
-        """Raise what `extend` would for these items' fields and values, and send nothing.
-
-        Args:
-            items: Columns.
-        """
+        """Raise what `extend` would for these `items`, which are columns, and send nothing."""
         (self.layout or Layout.of(items, self._parts(), batched=True)).check(items, {})
 
     def _parts(self) -> tuple[Objects, ...]:
@@ -404,39 +294,17 @@ class Client:
         return (Objects(*sorted(names - {""})),) if names else ()
 
     def write_steps(self, name: str, streams: Streams, steps: Steps) -> None:
-        """Send a writer's items, so that each follows the last of its own environment.
-
-        Args:
-            name: The writer's name.
-            streams: One for each of its environments. The server keeps its own.
-            steps: The items, and the ends that the writer has found.
-        """
-        are_new = bool(streams["last"][0] < 0)
-        writer = name, len(streams), are_new, steps._replace(items=None, errors=None)
+        """Send the `steps` of the writer `name`. The server keeps `streams` of its own for it."""
+        is_new = bool(streams["last"][0] < 0)
+        about = steps._replace(items=None, errors=None), name, len(streams), is_new
         with self.lock:
             outbox = self._opened()
             if steps.items is not None:
-                parcel, count = self._several("steps", steps.items, steps.errors, False)
-                self._put(parcel._replace(writer=writer), count)
+                self._put("write_steps", steps.items, steps.errors, *about)
                 streams["last"] = 0  # Only the server knows the ids.
             elif steps.ended is not None:
-                outbox.put(Parcel("steps", writer=writer), 0)
+                outbox.put("write_steps", None, None, *about)
             outbox.raise_refusal()
-
-
-def wait_to_draw(route: Route, n: int, timeout: float, *, raises: bool) -> None:
-    """Ask a turn at a time, so that a caller that gives up leaves nothing waiting there."""
-    deadline, left = time.monotonic() + timeout, timeout
-    while not ask(route, left + GRACE, "may_draw", n, min(left, TURN), raises):
-        if (left := deadline - time.monotonic()) <= 0:
-            raise too_few(n, timeout)
-
-
-def too_few(n: int, timeout: float) -> TimeoutError:
-    return TimeoutError(
-        f"a batch of {n:,} may still not be drawn after {timeout:g} s: too few items have been "
-        "added for min_size, or for samples_per_add"
-    )
 
 
 def _converted(layout: Layout, items: Any, batched: bool) -> list[Any] | None:
@@ -452,9 +320,7 @@ def _converted(layout: Layout, items: Any, batched: bool) -> list[Any] | None:
     for i, field in enumerate(layout.fields):
         if field.is_numeric:
             array = field.shaped(leaves[i], count)
-            if array.dtype is not field.dtype or not array.flags.c_contiguous:
-                array = field.widened(array, array.ravel()[:0]).converted(array)
-            leaves[i] = array
+            leaves[i] = field.widened(array, array.ravel()[:0]).converted(array)
         else:
             objects = field.objects(leaves[i], count)
             leaves[i] = objects if batched else objects[0]
@@ -464,23 +330,3 @@ def _converted(layout: Layout, items: Any, batched: bool) -> list[Any] | None:
 def _on_host(tree: Any) -> Any:
     """A tensor's pickle holds its device, and all of the memory that it is a view of."""
     return map_leaves(lambda leaf: to_numpy(leaf, "a tensor") if is_tensor(leaf) else leaf, tree)
-
-
-def _number(value: Any, name: str) -> float:
-    is_plain = isinstance(value, float | np.float32)
-    return float(value if is_plain else reals(value, name, 1, "item")[0])
-
-
-def _checked(errors: Any, count: int) -> Any:
-    """A copy of the errors of `count` items, or None."""
-    if errors is None:
-        return None
-    if not np.isfinite(errors := as_errors(errors, count, "item").copy()).all():
-        check_range(errors, "errors", -_LARGEST, _LARGEST)
-    return errors
-
-
-def _finite(error: Any) -> float:
-    if not math.isfinite(number := _number(error, "error")):
-        check_range(np.array([number]), "errors", -_LARGEST, _LARGEST)
-    return number

@@ -2,7 +2,6 @@
 
 import pickle
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,34 +9,18 @@ import numpy as np
 from pertools.buffer import ReplayBuffer
 from pertools.buffer.buffer import contents_of
 from pertools.buffer.contents import Options
+from pertools.buffer.protocols import Steps
 from pertools.kernels.slots import END
 from pertools.sampling.episodes import Streams, new_streams
-from pertools.serving.messages import (
-    PARCEL,
-    PARCEL_HEAD,
-    ROW_WITH_ERROR,
-    Parcel,
-    Refusals,
-    pickled_error,
-)
+from pertools.serving.messages import PARCEL, PARCEL_HEAD, ROW_WITH_ERROR, pickled_error
 from pertools.serving.spool import NOTICES, WRITTEN, Spool
-from pertools.storage import Field
+from pertools.storage import Structure
 
-_FEW_ROWS = 4  # Fewer are stored sooner one at a time.
 _MOST_ROWS = 2048  # in one run, which then fits the processor's cache
 
 
 class Inbox:
-    """Callers hold the buffer's lock.
-
-    Args:
-        buffer: Where the calls go.
-        spool: The client's, if this process can read it.
-
-    Attributes:
-        for_client: The refusals that the client has not collected.
-        for_server: Those of them that the server has not raised.
-    """
+    """Callers hold the buffer's lock. It has no spool if this process cannot read the client's."""
 
     def __init__(self, buffer: ReplayBuffer, spool: Spool | None) -> None:
         self._buffer = buffer
@@ -45,7 +28,8 @@ class Inbox:
         self.spool = spool
         self.received = self.notices = 0
         self.waiting = memoryview(b"")  # calls that are neither stored nor refused
-        self.for_client, self.for_server = Refusals(), Refusals()
+        self.for_client: list[bytes] = []  # the refusals that the client has not collected
+        self.for_server: list[bytes] = []  # those of them that the server has not raised
         self.refused_last = False
         self._stream = new_streams(1)
         self._writers: dict[str, Streams] = {}
@@ -76,10 +60,10 @@ class Inbox:
             stop = PARCEL_HEAD.size + PARCEL_HEAD.unpack_from(data)[1]
             self._attempt(self._store_parcel, data[PARCEL_HEAD.size : stop])
         else:
-            size = self._edges[-1]
-            kinds = np.frombuffer(data, np.uint8)[: size * _MOST_ROWS : size].tobytes()
-            stop = size * (len(kinds) - len(kinds.lstrip(kinds[:1])))
-            self._attempt(self._store_rows, data[:stop])
+            rows = np.frombuffer(data, self._row, min(len(data) // self._row.itemsize, _MOST_ROWS))
+            rows = rows[np.logical_and.accumulate(rows["kind"] == data[0])]
+            stop = rows.nbytes
+            self._attempt(self._store_rows, rows)
         self.waiting = data[stop:] or memoryview(b"")  # An empty slice would keep the bytes.
 
     def _attempt(self, store: Callable[..., object], *arguments: Any) -> None:
@@ -91,100 +75,64 @@ class Inbox:
 
     def _refuse(self, error: Exception, streams: Streams) -> None:
         self._contents.note_refusal(streams)
-        for refusals in (self.for_client, self.for_server):
-            refusals.add(pickled_error(error))
+        self.for_client.append(pickled_error(error))
+        self.for_server.append(self.for_client[-1])
         self.refused_last = True
         self.notify()
 
     def _store_parcel(self, data: memoryview) -> None:
         try:
-            parcel: Parcel = pickle.loads(data)
+            name, arguments = pickle.loads(data)
         except Exception:  # It may have been any writer's, so none of their steps follows on.
             self._writers.clear()
             raise
-        contents = self._contents
-        if parcel.kind == "rows":
-            self._expect_rows(*parcel.items)
-        elif parcel.kind == "end":
-            contents.core.edit(END, self._stream["last"].copy())
-        elif parcel.kind == "steps":
-            self._store_steps(parcel)
-        else:
-            if parcel.follows_refusal:
-                contents.note_refusal(self._stream)
-            items, n, given = self._items(parcel), None, parcel.options
-            if parcel.kind == "extend":
-                items, n = contents.columns(items, given.pop("rows"))
-            options = Options(**given, streams=self._stream, is_handed_over=parcel.is_handed_over)
-            contents.add(items, n, parcel.errors, options)
+        getattr(self, name)(*arguments)
 
-    def _store_steps(self, parcel: Parcel) -> None:
-        name, count, are_new, steps = parcel.writer
-        if are_new or name not in self._writers:
-            self._writers[name] = new_streams(count)
-        try:
-            steps = steps._replace(items=self._items(parcel), errors=parcel.errors)
-            self._contents.write_steps(self._writers[name], steps)
-        except Exception as error:  # The writer has gone on, so its next items follow none.
-            self._refuse(error, self._writers.pop(name))
-
-    def _items(self, parcel: Parcel) -> Any:
-        return (
-            self._nested(map(_with_usual_dtype, parcel.items)) if parcel.as_leaves else parcel.items
-        )
-
-    def _nested(self, leaves: Any) -> Any:
-        layout: Any = self._buffer.layout
-        return layout.structure.unflatten(iter(leaves))
-
-    # Single items of plain numbers
-
-    def _expect_rows(self, fields: list[Any], signals: tuple[str, ...]) -> None:
-        self._fields = [Field.from_data(field) for field in fields]
-        self._signals = signals
-        self._edges = np.cumsum([1, 8 + 8 * len(signals), *(f.size for f in self._fields)]).tolist()
-
-    def _store_rows(self, data: memoryview) -> None:
-        rows = np.frombuffer(data, np.uint8).reshape(-1, self._edges[-1])
-        numbers, *blocks = (rows[:, a:b].copy() for a, b in pairwise(self._edges))
-        columns = [
-            block.view(field.dtype).reshape(len(rows), *field.shape)
-            for field, block in zip(self._fields, blocks, strict=True)
-        ]
-        errors, *values = numbers.view(np.float64).T
-        signals = dict(zip(self._signals, values, strict=True))
-        errors = errors if data[0] == ROW_WITH_ERROR else None
-        if len(rows) >= _FEW_ROWS and self._extend_is_adds():
+    def _store_rows(self, rows: Any) -> None:
+        kinds, errors, *columns = (rows[name].copy() for name in rows.dtype.names)
+        errors = errors if kinds[0] == ROW_WITH_ERROR else None
+        # Under any other rule of eviction an item may push out the one before it, and a scheme's
+        # own methods may see how many items come at once. So only here is `extend` many adds.
+        if (
+            self._buffer.scheme.evict == "oldest"
+            and self._contents.core.evaluator.adds_are_compiled
+        ):
             added = self._buffer.added
             try:
-                options = Options(signals=signals or None, streams=self._stream)
-                self._contents.add(self._nested(columns), len(rows), errors, options)
-                return
+                return self.extend(self._structure.unflatten(iter(columns)), errors, {}, False)
             except Exception:  # It changed nothing, so the calls at fault can be found.
                 if self._buffer.added != added:
                     raise
         for i, leaves in enumerate(zip(*columns, strict=True)):
-            own = {name: column[i] for name, column in signals.items()} if signals else None
-            self._attempt(self._add, leaves, None if errors is None else errors[i], own)
+            item = self._structure.unflatten(iter(leaves))
+            self._attempt(self.add, item, None if errors is None else errors[i], {})
 
-    def _extend_is_adds(self) -> bool:
-        """Whether one `extend` does just what an `add` of each item would.
+    # What a parcel calls
 
-        Under any other rule of eviction an item may push out the one before it, and a scheme's own
-        methods may see how many items come at once.
-        """
-        evaluator = self._contents.core.evaluator
-        return self._buffer.scheme.evict == "oldest" and evaluator.adds_are_compiled
+    def expect_rows(self, structure: Structure, fields: list[Any]) -> None:
+        self._structure = structure
+        self._row = np.dtype([("kind", "u1"), ("error", "f8"), *fields])
 
-    def _add(self, leaves: Any, error: Any, signals: Any) -> None:
-        item = self._nested(leaves)
-        if self._buffer.links_steps:
-            self._contents.add(item, None, error, Options(signals=signals, streams=self._stream))
-        else:
-            self._buffer.add(item, error, signals=signals)
+    def add(self, item: Any, error: Any, options: dict[str, Any]) -> None:
+        self._contents.add(item, None, error, Options(**options, streams=self._stream))
 
+    def extend(self, items: Any, errors: Any, options: dict[str, Any], rows: bool | None) -> None:
+        items, count = self._contents.columns(items, rows)
+        self._contents.add(items, count, errors, Options(**options, streams=self._stream))
 
-def _with_usual_dtype(leaf: Any) -> Any:
-    """An unpickled dtype is a copy of NumPy's own object, which is what the kernels look for."""
-    is_numbers = type(leaf) is np.ndarray and leaf.dtype.kind in "fiubc"
-    return leaf.view(leaf.dtype.str) if is_numbers else leaf
+    def note_refusal(self) -> None:
+        self._contents.note_refusal(self._stream)
+
+    def end_episode(self) -> None:
+        self._contents.core.edit(END, self._stream["last"].copy())
+
+    def write_steps(
+        self, items: Any, errors: Any, steps: Steps, name: str, envs: int, is_new: bool
+    ) -> None:
+        if is_new or name not in self._writers:
+            self._writers[name] = new_streams(envs)
+        try:
+            steps = steps._replace(items=items, errors=errors)
+            self._contents.write_steps(self._writers[name], steps)
+        except Exception as error:  # The writer has gone on, so its next items follow none.
+            self._refuse(error, self._writers.pop(name))

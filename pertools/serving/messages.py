@@ -3,8 +3,9 @@
 import math
 import pickle
 import struct
-from collections.abc import Callable
-from types import SimpleNamespace
+import tempfile
+import time
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol, Self
 
 import cloudpickle
@@ -15,10 +16,11 @@ from pertools.support.checks import real_number, whole_number
 DELAY, TIMEOUT = 0.05, 600.0
 TURN = 1.0  # seconds for which the server lets one request wait; the client then asks again
 GRACE = 5.0  # seconds for an answer to travel
-# A call in a spool begins with its kind. A parcel's length follows, or a row's error and signals.
+# A call in a spool begins with its kind. A parcel is a method of `Inbox` and its arguments, pickled
+# alone so that a fault in it harms no other call. A row is the bytes of one item of plain numbers.
 PARCEL, ROW_WITH_ERROR, ROW = range(3)
-PARCEL_HEAD = struct.Struct("=Bq")
-_REFUSALS_TOLD = 8  # Further ones are only counted.
+PARCEL_HEAD = struct.Struct("=Bq")  # with its length
+ROW_HEAD = struct.Struct("=Bd")  # with its error
 _GATHER, _GATHER_AT_A_RATIO = 16384, 128
 _LONGEST = 1e8  # seconds that every clock and lock can take: three years
 
@@ -49,62 +51,21 @@ def seconds(timeout: Any, default: float = _LONGEST) -> float:
     return _LONGEST if timeout == math.inf else min(real_number("timeout", timeout), _LONGEST)
 
 
-class Parcel(NamedTuple):
-    """One adding call. It is pickled alone, so that a fault in it harms no other."""
-
-    kind: str  # "add", "extend", "steps" (a writer's), "end", or "rows" for the form of later rows
-    items: Any = None
-    as_leaves: bool = False  # whether `items` is a list in the order of the layout's fields
-    errors: Any = None
-    options: Any = None  # further keywords of the buffer's method
-    writer: Any = None  # its name, how many streams it has, whether they are new, and its `Steps`
-    is_handed_over: bool = False  # whether another living thread added the step before
-    follows_refusal: bool = False  # whether the client itself refused the step before
-
-
-class Refusals:
-    """Refused calls, pickled: an exception's frames would keep the buffer from being freed."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self._errors: list[bytes] = []
-
-    def add(self, error: bytes) -> None:
-        self.count += 1
-        self._errors = [*self._errors, error][:_REFUSALS_TOLD]
-
-    def take_over(self, other: "Refusals") -> None:
-        self.count += other.count
-        self._errors = (self._errors + other._errors)[:_REFUSALS_TOLD]
-        other.count, other._errors = 0, []
-
-    def raise_first(self, whose: str) -> None:
-        """Raise the first, if there is one, with notes on the others."""
-        if self.count:
-            first, *others = map(pickle.loads, self._errors)
-            calls = "a call" if self.count == 1 else f"{self.count:,} calls"
-            first.add_note(f"The server refused {calls} of {whose}. No other items were dropped.")
-            for other in others:
-                first.add_note(f"Also refused: {type(other).__name__}: {other}")
-            raise first
-
-
-class Wish(NamedTuple):
-    """What a client wants of the calls that it has written."""
-
-    wait: float = 0.0  # seconds for `samples_per_add` to let them in
-    at_once: bool = False  # whether they go in whatever `samples_per_add` says
-    needs_room: bool = False  # whether it also waits until more may be added
-    collects: bool = False  # whether it will raise their refusals
+def countdown(timeout: float) -> Iterator[float]:
+    """The seconds that are left, at least once, for as long as there are any."""
+    deadline = time.monotonic() + timeout
+    yield timeout
+    while (left := deadline - time.monotonic()) > 0:
+        yield left
 
 
 class Receipt(NamedTuple):
-    """The answer to a `Wish`."""
+    """The answer of `Service.store`."""
 
     received: int  # the position in the spool up to which the server has the calls
     is_done: bool
     refused_last: bool  # whether the latest call that it came to was refused
-    refusals: Refusals
+    refusals: list[bytes]  # pickled, since an exception's frames would keep the buffer alive
     notices: int
     description: bytes
 
@@ -119,7 +80,8 @@ class Route(Protocol):
         """The server's answer. Raises `ConnectionError` or `TimeoutError`."""
 
     def new_spool(self, name: str) -> Spool:
-        """A spool that the server finds by this name, or else one whose bytes must be sent."""
+        """A spool that the server finds by this name. By default its bytes must be sent."""
+        return Spool(tempfile.TemporaryFile(buffering=0), is_shared=False)
 
     def check(self) -> None:
         """Raise `ConnectionError` if it is plain, without asking, that the server is gone."""
@@ -130,13 +92,10 @@ class Route(Protocol):
 
 def pickled(value: Any) -> bytes:
     """Classes go by name, so that they stay the receiver's own. What has no name goes whole."""
-    # `dumps` grows and shrinks its result, for which malloc maps fresh pages every time.
-    pieces: list[Any] = []
     try:
-        pickle.dump(value, SimpleNamespace(write=pieces.append), pickle.HIGHEST_PROTOCOL)
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, AttributeError):
         return cloudpickle.dumps(value)
-    return b"".join(p.raw() if type(p) is pickle.PickleBuffer else p for p in pieces)
 
 
 def pickled_error(error: Exception) -> bytes:
@@ -148,6 +107,17 @@ def pickled_error(error: Exception) -> bytes:
     return data
 
 
+def raise_first(refusals: list[bytes], whose: str) -> None:
+    """Raise the first, if there is one, with notes on the next few."""
+    if refusals:
+        first, *others = map(pickle.loads, refusals[:8])
+        calls = f"{len(refusals):,} calls" if others else "a call"
+        first.add_note(f"The server refused {calls} of {whose}. No other items were dropped.")
+        for other in others:
+            first.add_note(f"Also refused: {type(other).__name__}: {other}")
+        raise first
+
+
 def ask(route: Route, timeout: float, name: str, *arguments: Any, **keywords: Any) -> Any:
     """Have the server answer one request, and return its result or raise its error."""
     request = route.encode((name, arguments, keywords))
@@ -155,6 +125,15 @@ def ask(route: Route, timeout: float, name: str, *arguments: Any, **keywords: An
     if error is not None:
         raise pickle.loads(error)
     return result
+
+
+def wait_to_draw(may_draw: Callable[[float], bool], n: int, timeout: float) -> None:
+    """Ask a turn at a time, so that a caller that gives up leaves nothing waiting there."""
+    if not any(map(may_draw, countdown(timeout))):
+        raise TimeoutError(
+            f"a batch of {n:,} may still not be drawn after {timeout:g} s: too few items have been "
+            "added for min_size, or for samples_per_add"
+        )
 
 
 def close_after(error: BaseException | None, close: Callable[[], None]) -> None:

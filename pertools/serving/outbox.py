@@ -2,7 +2,6 @@
 
 import pickle
 import secrets
-import struct
 import threading
 import time
 from contextlib import suppress
@@ -10,21 +9,8 @@ from typing import Any
 
 from pertools.kernels.bridge import put_rows
 from pertools.schemes import Scheme
-from pertools.serving.messages import (
-    DELAY,
-    GRACE,
-    PARCEL,
-    PARCEL_HEAD,
-    ROW,
-    ROW_WITH_ERROR,
-    TURN,
-    Parcel,
-    Receipt,
-    Route,
-    Terms,
-    Wish,
-    ask,
-)
+from pertools.serving import messages
+from pertools.serving.messages import DELAY, GRACE, TURN, Receipt, Route, Terms, ask, countdown
 from pertools.serving.spool import CLOSED, NOTICES, WRITTEN
 from pertools.storage import Field, Layout
 from pertools.storage.packed import PackedRows
@@ -33,11 +19,7 @@ _MAX_BYTES = 2**23  # An outbox is full at this size, however few items it holds
 
 
 class Description:
-    """What a client knows of the buffer.
-
-    Args:
-        data: The server's pickled description.
-    """
+    """What a client knows of the buffer."""
 
     def __init__(self, data: bytes) -> None:
         described, self.object_fields, self.end_flags, self.links_steps, _ = pickle.loads(data)
@@ -55,10 +37,6 @@ class Outbox:
     """Writes calls to a spool. Callers of `pack` and `put` hold the client's lock.
 
     Every request names a position in the spool, so one that is given up or repeated does no harm.
-
-    Args:
-        route: The way to the server.
-        terms: The arguments of `serve`.
     """
 
     def __init__(self, route: Route, terms: Terms) -> None:
@@ -67,7 +45,7 @@ class Outbox:
         self._name = secrets.token_hex(16)
         self._spool = route.new_spool(self._name)
         self._description: Any = None
-        self._row_form: object = None  # the rows and signals that the server now expects
+        self._row_form: object = None  # the rows that the server now expects
         self._items = self._bytes = 0  # since the spool was last rewound
         self._received = self._stored = 0  # positions
         self._described_at = self._collected_at = 0  # counts of notices
@@ -96,7 +74,7 @@ class Outbox:
 
     # Writing
 
-    def pack(self, item: Any, error: float | None, signals: dict[str, float]) -> bool:
+    def pack(self, item: Any, error: float | None) -> bool:
         """Write one item as a row. False if it is not plainly of the buffer's dtypes."""
         rows = self._description.rows
         if rows is None:
@@ -104,26 +82,25 @@ class Outbox:
         leaves = item if type(item) is rows.read_in_place else rows.structure.flatten(item)
         if put_rows.run(rows.native, leaves, -1, 0):
             return False
-        kind = ROW if error is None else ROW_WITH_ERROR
-        if (form := (rows, *signals)) != self._row_form:
+        if rows is not self._row_form:
             self._row_form = None
-            self.put(Parcel("rows", ([f.to_data() for f in rows.fields.values()], form[1:])), 0)
-            self._pack_head = struct.Struct(f"=B{len(form)}d").pack
-            self._row = memoryview(rows.bytes)
-            self._row_form = form
-        self._write(self._pack_head(kind, error or 0.0, *signals.values()) + self._row, 1)
+            fields = [(str(i), field.dtype.str, field.shape) for i, field in rows.fields.items()]
+            self.put("expect_rows", rows.structure, fields)
+            self._row_form = rows
+        kind = messages.ROW if error is None else messages.ROW_WITH_ERROR
+        self._write(messages.ROW_HEAD.pack(kind, error or 0.0) + rows.bytes.data, 1)
         return True
 
-    def put(self, parcel: Parcel, count: int) -> None:
-        """Write any other call, which holds `count` items."""
-        data = self._route.encode(parcel)
-        self._write(PARCEL_HEAD.pack(PARCEL, len(data)) + data, count)
+    def put(self, name: str, *arguments: Any, count: int = 0) -> None:
+        """Write a call of one of `Inbox`'s methods, which brings `count` items."""
+        data = self._route.encode((name, arguments))
+        self._write(messages.PARCEL_HEAD.pack(messages.PARCEL, len(data)) + data, count)
 
     def _write(self, data: bytes, count: int) -> None:
         spool = self._spool
         if self._items >= self._terms.gather or self._bytes >= _MAX_BYTES:
-            wish = Wish(needs_room=self._has_jumped_ratio)
-            self.settle(wish, self._terms.timeout, "this call added nothing")
+            then = "this call added nothing"
+            self.settle(self._terms.timeout, then, needs_room=self._has_jumped_ratio)
             spool.rewind()
             self._items = self._bytes = 0
             self._has_jumped_ratio = False
@@ -133,51 +110,45 @@ class Outbox:
             self._next_check = now + DELAY
         self._bytes = spool.append(data)
         self._items += count
-        if not spool.is_shared:
-            self._start_sender()
-        elif spool.counters[NOTICES] == CLOSED:  # The server says so before its last read.
+        if spool.counters[NOTICES] == CLOSED:  # The server says so before its last read.
             raise ConnectionError("the buffer's server is closed")
+        if not spool.is_shared and self._sender is None:
+            # It is no daemon, so a process that ends sends the rest first.
+            self._sender = threading.Thread(target=self._send, name="pertools client", daemon=False)
+            self._sender.start()
 
     # Asking
 
-    def hand_over(self) -> None:
-        """Give the server all that was written, without waiting for `samples_per_add`."""
-        self._ask(Wish(), self._terms.timeout)
-
-    def settle(self, wish: Wish, timeout: float, then: str = "they still wait there") -> Receipt:
+    def settle(self, timeout: float, then: str = "they still wait there", **wish: bool) -> Receipt:
         """Return once all that was written is stored or refused."""
-        self._has_jumped_ratio |= wish.at_once
-        deadline, left = time.monotonic() + timeout, timeout
-        why = "samples_per_add holds them back until the learner draws more"
-        while True:
-            try:
-                receipt = self._ask(wish._replace(wait=min(left, TURN)), self._patience(left))
-            except TimeoutError:
-                why = "it is busy or stopped"
-                break
-            if receipt.is_done:
-                return receipt
-            if (left := deadline - time.monotonic()) <= 0:
-                break
+        self._has_jumped_ratio |= "at_once" in wish
+        # At a ratio, the server may rightly answer only when the time is up.
+        grace = 0 if self._terms.samples_per_add is None else GRACE
+        why = "it is busy or stopped"
+        with suppress(TimeoutError):
+            for left in countdown(timeout):
+                if (receipt := self.hand_over(left + grace, wait=left, **wish)).is_done:
+                    return receipt
+            why = "samples_per_add holds them back until the learner draws more"
         raise TimeoutError(
             f"the server has not stored this client's items within {timeout:g} s: {why}; {then}"
         )
 
-    def _patience(self, left: float) -> float:
-        """At a ratio, the server may rightly answer only when the time is up."""
-        return left if self._terms.samples_per_add is None else left + GRACE
-
     def raise_refusal(self) -> None:
         """Raise the server's first refusal since the last one raised, with notes on the others."""
         if self._spool.counters[NOTICES] not in (self._collected_at, CLOSED):
-            self._ask(Wish(collects=True), self._terms.timeout).refusals.raise_first("this client")
+            receipt = self.hand_over(collects=True)
+            self._collected_at = receipt.notices
+            messages.raise_first(receipt.refusals, "this client")
 
-    def _ask(self, wish: Wish, timeout: float) -> Receipt:
+    def hand_over(self, timeout: float | None = None, **wish: Any) -> Receipt:
+        """Give the server all that was written, with the keywords of `Service.store`."""
+        timeout = self._terms.timeout if timeout is None else timeout
         self._check_open()
         spool, written = self._spool, self.written
         unsent = None if spool.is_shared else spool.read(self._received)
         try:
-            receipt: Receipt = ask(self._route, timeout, "store", self._name, wish, unsent)
+            receipt: Receipt = ask(self._route, timeout, "store", self._name, unsent, **wish)
         except ConnectionError as error:
             self.close(str(error))
             raise
@@ -190,9 +161,17 @@ class Outbox:
         self._answered = time.monotonic()
         if receipt.is_done:
             self._stored = written
-        if wish.collects:
-            self._collected_at = receipt.notices
         return receipt
+
+    def finish(self, timeout: float) -> None:
+        """Settle, and raise a refusal. A server that has closed has done both."""
+        try:
+            if not self.is_settled:
+                self.settle(timeout)
+            self.raise_refusal()
+        except ConnectionError:
+            if not self.is_settled:
+                raise
 
     def close(self, reason: str) -> None:
         """Take nothing more."""
@@ -204,15 +183,8 @@ class Outbox:
         if self._failure is not None:
             raise ConnectionError(self._failure)
 
-    # Sending a spool that the server cannot read
-
-    def _start_sender(self) -> None:
-        """The thread is no daemon, so a process that ends sends the rest first."""
-        if self._sender is None:
-            self._sender = threading.Thread(target=self._send, name="pertools client", daemon=False)
-            self._sender.start()
-
     def _send(self) -> None:
+        """Keep sending a spool that the server cannot read."""
         with suppress(ConnectionError, TimeoutError):  # The client's next call meets it too.
             while not self._stopped.wait(self._terms.delay):
                 self.hand_over()

@@ -1,10 +1,13 @@
 """`serve`: a buffer that stays with the learner, and takes calls from other processes."""
 
 import atexit
+import copy
+from collections.abc import Callable
 from typing import Self
 
-from pertools.serving.client import Client, too_few
-from pertools.serving.messages import DELAY, GRACE, TIMEOUT, Terms, close_after, pickled, seconds
+from pertools.serving import messages
+from pertools.serving.client import Client
+from pertools.serving.messages import DELAY, GRACE, TIMEOUT, Route, Terms, seconds
 from pertools.serving.service import Served, Service
 from pertools.serving.sockets import SocketListener
 
@@ -48,24 +51,18 @@ def serve(
     return Server(buffer, Terms.of(samples_per_add, delay, gather, timeout))
 
 
-class Server:
-    """What `serve` returns.
+class BaseServer:
+    """What a server is to its user, wherever the buffer lies."""
 
-    Args:
-        buffer: The buffer that it serves.
-        terms: The other arguments of `serve`.
-    """
+    close: Callable[[], None]
 
-    def __init__(self, buffer: Served, terms: Terms) -> None:
+    def __init__(self, route: Route, terms: Terms) -> None:
+        self._route = route
         self._terms = terms
-        self._service = Service(buffer, terms, pickled)
-        self._listener = SocketListener(self._service.answer)
-        self._service.start(self._listener.open_spool)
-        atexit.register(self.close)
 
     def client(self) -> Client:
-        """A new client, to pass to a process. It connects at its first call."""
-        return Client(self._listener.route(), self._terms)
+        """A new client, to pass to an actor or to use here. It connects at its first call."""
+        return Client(copy.copy(self._route), self._terms)
 
     def wait(self, n: int, timeout: float | None = None) -> None:
         """Return once a batch of n may be drawn: `min_size` is met, and so is `samples_per_add`.
@@ -76,11 +73,36 @@ class Server:
             n: The batch size.
             timeout: Seconds until a `TimeoutError`, by default those given to `serve`.
         """
+        limit = seconds(timeout, self._terms.timeout)
+        messages.wait_to_draw(lambda left: self._may_draw(n, left), n, limit)
+
+    def _may_draw(self, n: int, timeout: float) -> bool:
+        return messages.ask(self._route, timeout + GRACE, "may_draw", n, timeout, raises=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        messages.close_after(error, self.close)
+
+
+class Server(BaseServer):
+    """What `serve` returns.
+
+    It holds the `buffer`, and the other arguments as its `terms`.
+    """
+
+    def __init__(self, buffer: Served, terms: Terms) -> None:
+        self._service = Service(buffer, terms, messages.pickled)
+        self._listener = SocketListener(self._service.answer)
+        super().__init__(self._listener.route, terms)
+        self._service.start(self._listener.open_spool)
+        atexit.register(self.close)
+
+    def _may_draw(self, n: int, timeout: float) -> bool:
         if not self._listener.is_open:
             raise ConnectionError("this server is closed, or is another process's: use a client")
-        limit = seconds(timeout, self._terms.timeout)
-        if not self._service.may_draw(n, limit, raises=True):
-            raise too_few(n, limit)
+        return self._service.may_draw(n, timeout, raises=True)
 
     def close(self) -> None:
         """Store all that clients have added, and stop: they then get a `ConnectionError`.
@@ -92,12 +114,6 @@ class Server:
             self._listener.close(GRACE)
             atexit.unregister(self.close)
             self._service.raise_refusal()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        close_after(error, self.close)
 
     def __reduce__(self) -> tuple[object, ...]:
         raise TypeError("a server stays in its own process: pass server.client() instead")

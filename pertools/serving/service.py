@@ -4,7 +4,6 @@ import math
 import operator
 import pickle
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 from pertools.buffer import LaBER, Mix, ReplayBuffer
 from pertools.buffer.buffer import contents_of
 from pertools.serving.inbox import Inbox
-from pertools.serving.messages import Receipt, Refusals, Terms, Wish, pickled_error
+from pertools.serving.messages import TURN, Receipt, Terms, countdown, pickled_error, raise_first
 from pertools.serving.spool import CLOSED, NOTICES, Spool
 from pertools.support import processes
 from pertools.support.checks import whole_number
@@ -23,13 +22,7 @@ Served = ReplayBuffer | Mix | LaBER
 
 
 class Service:
-    """Only its own threads and the route's store calls, so Ctrl-C neither drops nor repeats one.
-
-    Args:
-        source: What it serves.
-        terms: The arguments of `serve`.
-        encode: Pickles an answer.
-    """
+    """Only its own threads and the route's store calls, so Ctrl-C drops or repeats none."""
 
     def __init__(self, source: Served, terms: Terms, encode: Callable[[Any], bytes]) -> None:
         if not isinstance(source.buffer if isinstance(source, LaBER) else source, Served):
@@ -87,7 +80,6 @@ class Service:
             raise ConnectionError("the buffer's server is closed")
 
     def read(self, name: str) -> object:
-        """One of the source's properties."""
         return getattr(self._source, name)
 
     def has_objects(self) -> bool:
@@ -96,12 +88,12 @@ class Service:
 
     def raise_refusal(self) -> None:
         """Raise the first refusal that no client has collected, with notes on the others."""
-        refusals = Refusals()
+        refusals: list[bytes] = []
         with self._lock:
             for inbox in self._inboxes.values():
-                if inbox.for_server.count:
-                    refusals.take_over(inbox.for_server)
-        refusals.raise_first("its clients")
+                refusals += inbox.for_server
+                inbox.for_server = []
+        raise_first(refusals, "its clients")
 
     def _describe(self) -> None:
         """Renew what clients need in order to check and pack items, if the buffer has changed."""
@@ -118,7 +110,7 @@ class Service:
 
     # The ratio of draws to adds
 
-    def may_draw(self, n: int, timeout: float, raises: bool) -> bool:
+    def may_draw(self, n: int, timeout: float, raises: bool = False) -> bool:
         """Whether a batch of n may be drawn within the time. A server's wait `raises` refusals."""
         n = whole_number("the batch size", n, 1)
         for buffer, needed in _needs(self._source, n):
@@ -157,39 +149,45 @@ class Service:
         return not (is_behind and self._is_ready(self._wanted or 1))
 
     def _wait_for(self, condition: Callable[[], bool], timeout: float) -> bool:
-        """The learner's own calls on the buffer wake nobody, so this also polls."""
-        deadline, pause = time.monotonic() + timeout, _FIRST_POLL
-        while True:
+        """It waits a turn at most, and polls, since the learner's own calls wake nobody."""
+        pause = _FIRST_POLL
+        for left in countdown(min(timeout, TURN)):
             self._check_open()
             if condition():
                 return True
-            if (left := deadline - time.monotonic()) <= 0:
-                return False
             self._changed.wait(min(pause, left))
             pause = min(2 * pause, _LONGEST_POLL)
+        return False
 
     # Storing
 
-    def store(self, name: str, wish: Wish, sent: tuple[int, bytes] | None) -> Receipt:
+    def store(
+        self,
+        name: str,
+        sent: tuple[int, bytes] | None,
+        wait: float = 0.0,  # seconds for `samples_per_add` to let the calls in
+        at_once: bool = False,  # whether they go in whatever `samples_per_add` says
+        needs_room: bool = False,  # whether the client also waits until more may be added
+        collects: bool = False,  # whether it will raise their refusals
+    ) -> Receipt:
         """Store the calls of the client with this name: those `sent`, or else its spool's."""
         with self._lock:
             self._check_open()
             inbox = self._inboxes.get(name) or self._admit(name)
             inbox.receive(sent)
-            while wish.at_once and inbox.waiting:
+            while at_once and inbox.waiting:
                 inbox.store_next()
 
             def is_done() -> bool:
                 if inbox.waiting:
                     self._store_waiting()
-                return not inbox.waiting and (not wish.needs_room or self._may_add())
+                return not inbox.waiting and (not needs_room or self._may_add())
 
-            has_ended = self._wait_for(is_done, wish.wait)
+            has_ended = self._wait_for(is_done, wait)
             self._describe()
-            refusals = Refusals()
-            if wish.collects:
-                refusals.take_over(inbox.for_client)
-                inbox.for_server = Refusals()
+            refusals = inbox.for_client if collects else []
+            if collects:
+                inbox.for_client, inbox.for_server = [], []
             return Receipt(
                 inbox.received, has_ended, inbox.refused_last, refusals, inbox.notices,
                 self._description,
@@ -206,7 +204,7 @@ class Service:
             if inbox.spool is not None and inbox.spool.claim():
                 inbox.receive()
                 inbox.spool = None
-            if self._open_spool and not (inbox.spool or inbox.waiting or inbox.for_server.count):
+            if self._open_spool and not (inbox.spool or inbox.waiting or inbox.for_server):
                 del self._inboxes[other]
         spool = self._open_spool(name) if self._open_spool else None
         self._inboxes[name] = Inbox(self._buffer, spool)

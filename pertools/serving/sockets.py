@@ -28,19 +28,37 @@ _LARGEST_READ = 2**24
 _GONE = "the buffer's server is closed, its process has died, or it is on another machine"
 
 
-class SocketRoute:
-    """Opens a connection for each thread that is in a call, and keeps them for later calls.
+class _Line(Connection):
+    """A connection that keeps its socket, for the settings."""
 
-    Args:
-        path: The server's socket.
-        key: The server's key.
-    """
+    def __init__(self, end: socket.socket) -> None:
+        super().__init__(os.dup(end.fileno()))
+        self.socket = end
+        end.setblocking(True)
+        # Each read end in a wait for the learner's GIL, so let it get all that it asks for.
+        with suppress(OSError):  # Some systems refuse a size that others only cap.
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LARGEST_READ)
+            if sys.platform == "linux":  # On macOS the reader would wait for more than can be sent.
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _LARGEST_READ)
+
+    def hang_up(self) -> None:
+        """Unlike closing, this holds even if a child has a copy."""
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.socket.close()
+        super().close()
+
+
+class SocketRoute:
+    """Opens a connection for each thread that is in a call, and keeps them for later calls."""
 
     encode = staticmethod(pickled)
 
     def __init__(self, path: str, key: bytes) -> None:
         self._path, self._key = path, key
-        self._idle: list[tuple[socket.socket, Connection]] = []
+        self._idle: list[_Line] = []
         processes.call_in_child(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -52,36 +70,37 @@ class SocketRoute:
     def exchange(self, request: bytes, timeout: float, *, adding: bool) -> bytes:
         """The server's answer. A connection that fails is dropped, with any half of a message."""
         try:
-            (line, connection), is_new = self._idle.pop(), False
+            line, is_new = self._idle.pop(), False
         except IndexError:
-            (line, connection), is_new = _ends(socket.socket(socket.AF_UNIX)), True
+            line, is_new = _Line(socket.socket(socket.AF_UNIX)), True
         try:
             # `Connection` has no timeout of its own for writing, or within a message.
             whole, fraction = divmod(max(timeout, 0.001), 1)
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
                 limit = struct.pack("ll", int(whole), int(fraction * 1e6))
-                line.setsockopt(socket.SOL_SOCKET, option, limit)
+                line.socket.setsockopt(socket.SOL_SOCKET, option, limit)
             if is_new:
-                line.connect(self._path)
-                answer_challenge(connection, self._key)
-                deliver_challenge(connection, self._key)
-            connection.send_bytes(request)
-            answer = connection.recv_bytes()
+                line.socket.connect(self._path)
+                answer_challenge(line, self._key)
+                deliver_challenge(line, self._key)
+            line.send_bytes(request)
+            answer = line.recv_bytes()
         except BaseException as error:
-            _hang_up(line, connection)
+            line.hang_up()
+            line.close()
             if isinstance(error, BlockingIOError):
                 raise TimeoutError(f"the server has not answered within {timeout:g} s") from None
             if isinstance(error, OSError | EOFError | AuthenticationError):
                 raise ConnectionError(f"{_GONE} ({error!r})") from error
             raise
-        self._idle.append((line, connection))
+        self._idle.append(line)
         return answer
 
     def new_spool(self, name: str) -> Spool:
         """A file beside the socket. Its lock tells the server that the client is still there."""
         path = os.path.join(os.path.dirname(self._path), name)
         try:
-            spool = Spool(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600))
+            spool = Spool(open(path, "x+b", buffering=0))  # noqa: SIM115
         except FileNotFoundError:
             raise ConnectionError(_GONE) from None
         spool.claim()
@@ -90,33 +109,23 @@ class SocketRoute:
     def check(self) -> None:
         """An idle connection has something to read only if the server has hung up."""
         with suppress(IndexError):
-            ends = self._idle.pop()
-            is_gone = ends[1].poll()
-            self._idle.append(ends)
+            line = self._idle.pop()
+            is_gone = line.poll()
+            self._idle.append(line)
             if is_gone:
                 raise ConnectionError(_GONE)
 
     def close(self) -> None:
-        """Hang up the connections that no call is using."""
+        """Close this process's copies of the connections that no call is using."""
         with suppress(IndexError):
             while True:
-                _hang_up(*self._idle.pop())
+                self._idle.pop().close()
 
-    def after_fork(self) -> None:
-        """Leave the parent's connections to the parent."""
-        while self._idle:
-            for end in self._idle.pop():
-                end.close()
-
-    __del__ = after_fork
+    after_fork = __del__ = close
 
 
 class SocketListener:
-    """Answers each connection in a thread of its own, so that a stalled one blocks no other.
-
-    Args:
-        answer: Gives the answer to a request.
-    """
+    """Answers each connection in a thread of its own, so that a stalled one blocks no other."""
 
     def __init__(self, answer: Callable[[bytes], bytes]) -> None:
         if not hasattr(socket, "AF_UNIX"):
@@ -125,11 +134,13 @@ class SocketListener:
         parent = parent if len(os.fsencode(parent)) <= _LONGEST_FOLDER else "/tmp"
         self._folder = tempfile.mkdtemp(prefix="pertools-", dir=parent)
         self._path, self._key = os.path.join(self._folder, "socket"), secrets.token_bytes(32)
-        self._answer, self.is_open = answer, True
+        self.route = SocketRoute(self._path, self._key)
+        self._answer = answer
+        self.is_open = True
         # A child that kept one of these sockets open would hide this process's death from the
         # clients. So a fork waits until a new one is listed, and the child closes them all.
         self._lock = processes.fork_safe_lock()
-        self._peers: dict[threading.Thread, tuple[socket.socket, Connection]] = {}
+        self._peers: dict[threading.Thread, _Line] = {}
         with self._lock:
             self._socket = socket.socket(socket.AF_UNIX)
             processes.call_in_child(self)
@@ -142,37 +153,34 @@ class SocketListener:
     def open_spool(self, name: str) -> Spool:
         """The spool that a client has made. It loses its name, so a crash leaves no items here."""
         path = os.path.join(self._folder, name)
-        spool = Spool(os.open(path, os.O_RDWR))
+        spool = Spool(open(path, "r+b", buffering=0))  # noqa: SIM115
         os.unlink(path)
         return spool
-
-    def route(self) -> SocketRoute:
-        """A new way here."""
-        return SocketRoute(self._path, self._key)
 
     def _accept(self) -> None:
         while wait([self._socket]) and self.is_open:
             try:
                 with self._lock:
-                    ends = _ends(self._socket.accept()[0])
+                    line = _Line(self._socket.accept()[0])
                     thread = threading.Thread(
-                        target=self._talk, args=ends, name="pertools server", daemon=True
+                        target=self._talk, args=(line,), name="pertools server", daemon=True
                     )
                     thread.start()
-                    self._peers[thread] = ends
+                    self._peers[thread] = line
             except (OSError, RuntimeError):  # Out of files or threads, until a client leaves.
                 time.sleep(0.05)
 
-    def _talk(self, line: socket.socket, connection: Connection) -> None:
+    def _talk(self, line: _Line) -> None:
         try:
             with suppress(OSError, EOFError, AuthenticationError):
-                deliver_challenge(connection, self._key)
-                answer_challenge(connection, self._key)
+                deliver_challenge(line, self._key)
+                answer_challenge(line, self._key)
                 while True:  # A message that was cut short raises, so none of it is stored.
-                    connection.send_bytes(self._answer(connection.recv_bytes()))
+                    line.send_bytes(self._answer(line.recv_bytes()))
         finally:
             with self._lock:
-                _hang_up(line, connection)
+                line.hang_up()
+                line.close()
                 del self._peers[threading.current_thread()]
 
     def close(self, timeout: float) -> None:
@@ -189,9 +197,8 @@ class SocketListener:
         with self._lock:
             self._socket.close()
             threads = list(self._peers)
-            for line, _ in self._peers.values():
-                with suppress(OSError):
-                    line.shutdown(socket.SHUT_RDWR)
+            for line in self._peers.values():
+                line.hang_up()
         shutil.rmtree(self._folder, ignore_errors=True)
         deadline = time.monotonic() + timeout
         for thread in threads:
@@ -202,23 +209,4 @@ class SocketListener:
         self.is_open = False
         self._socket.close()
         while self._peers:
-            for end in self._peers.popitem()[1]:
-                end.close()
-
-
-def _ends(line: socket.socket) -> tuple[socket.socket, Connection]:
-    """One socket twice: for its settings, and for messages."""
-    line.setblocking(True)
-    # Each read ends in a wait for the learner's GIL, so let it get all that it asks for.
-    with suppress(OSError):  # Some systems refuse a size that others only cap.
-        line.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LARGEST_READ)
-        if sys.platform == "linux":  # On macOS the reader would wait for more than can be sent.
-            line.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _LARGEST_READ)
-    return line, Connection(os.dup(line.fileno()))
-
-
-def _hang_up(line: socket.socket, connection: Connection) -> None:
-    with suppress(OSError):
-        line.shutdown(socket.SHUT_RDWR)  # Unlike closing, this holds even if a child has a copy.
-    line.close()
-    connection.close()
+            self._peers.popitem()[1].close()

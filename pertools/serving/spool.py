@@ -1,11 +1,10 @@
 """The bytes of one client's calls, in a file that both sides map, so that they outlive it."""
 
 import mmap
-import os
 import platform
 import threading
 import weakref
-from contextlib import suppress
+from typing import IO
 
 # The counters at its start. Each has one writer, and a position never goes back.
 WRITTEN = 0  # the position behind the last whole call
@@ -17,28 +16,19 @@ _REORDERS_STORES = platform.machine().lower() not in ("x86_64", "amd64")
 
 
 class Spool:
-    """A call counts once `WRITTEN` has moved, which is one store, so no kill tears a call.
+    """A call counts once `WRITTEN` has moved, which is one store, so no kill tears a call."""
 
-    Args:
-        fd: An open file, which it closes. With None it is in this process's memory.
-    """
-
-    def __init__(self, fd: int | None = None) -> None:
-        self._fd = fd
-        self.is_shared = fd is not None
-        self._memory: mmap.mmap | bytearray = bytearray()
-        if fd is not None:
-            weakref.finalize(self, os.close, fd).atexit = False  # The server's last read is then.
+    def __init__(self, file: IO[bytes], *, is_shared: bool = True) -> None:
+        self._file = file
+        self.is_shared = is_shared
+        weakref.finalize(self, file.close).atexit = False  # The server's last read is then.
         self._grow(_FIRST_SIZE)
 
     def _grow(self, size: int) -> None:
-        if self._fd is None:
-            self._memory = bytearray(self._memory).ljust(size, b"\0")
-        else:
-            # Real zeros: on a full disk this raises, while writing to a mapped hole would crash.
-            with open(self._fd, "ab", closefd=False) as file:
-                file.write(bytes(max(size - file.tell(), 0)))
-            self._memory = mmap.mmap(self._fd, 0)
+        # Real zeros: on a full disk this raises, while writing to a mapped hole would crash.
+        with open(self._file.fileno(), "ab", closefd=False) as file:
+            file.write(bytes(max(size - file.tell(), 0)))
+        self._memory = mmap.mmap(self._file.fileno(), 0)
         self.counters = memoryview(self._memory)[:_HEADER].cast("q")
 
     def append(self, data: bytes) -> int:
@@ -68,17 +58,17 @@ class Spool:
         first = _HEADER + position - start
         if first + count > len(self._memory):
             self._grow(0)  # The client has made the file longer.
-        return position, bytes(self._memory[first : first + count])
+        return position, self._memory[first : first + count]
 
     def claim(self) -> bool:
         """Lock the file until this object or its process ends. False while another has it."""
-        import fcntl  # Windows lacks it, and has only spools in memory.
+        import fcntl  # Windows lacks it, and shares no spools.
 
-        if self._fd is not None:
-            with suppress(BlockingIOError):
-                fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return True
-        return False
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
 
 
 def _fence() -> None:

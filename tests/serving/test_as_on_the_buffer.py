@@ -194,6 +194,7 @@ def test_a_misspelt_signal_is_refused(client_of):
         ):
             with pytest.raises(ValueError, match="did you mean 'std'"):
                 call()
+                client.flush()
     assert buffer.snapshot()["std"].tolist() == [2, 3]
 
 

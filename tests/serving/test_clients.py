@@ -608,9 +608,8 @@ def test_a_read_waits_for_its_whole_message_only_on_linux(platform, is_set, monk
     if is_set and sys.platform != "linux":
         pytest.skip("other systems cap it")
     monkeypatch.setattr(sockets, "sys", SimpleNamespace(platform=platform))
-    line, connection = sockets._ends(socket.socket(socket.AF_UNIX))
-    with line, connection:
-        assert (line.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT) > 1) == is_set
+    with sockets._Line(socket.socket(socket.AF_UNIX)) as line:
+        assert (line.socket.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT) > 1) == is_set
 
 
 def test_the_files_of_clients_that_have_ended_are_let_go():
