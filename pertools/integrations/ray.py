@@ -47,10 +47,7 @@ def serve(
     Args:
         buffer: The buffer, or a function that builds it in the actor. Use a function for a `Disk`
             on that machine, or for a buffer that this machine cannot hold.
-        samples_per_add: As in `pertools.serve`.
-        delay: As in `pertools.serve`.
-        gather: As in `pertools.serve`.
-        timeout: As in `pertools.serve`.
+        samples_per_add: As in `pertools.serve`, and so are `delay`, `gather` and `timeout`.
         actor_options: Ray's options for the actor, such as `num_cpus` or `resources`. By default it
             reserves nothing.
     """
@@ -124,7 +121,7 @@ class _BufferActor:
         if not isinstance(self._buffer, ReplayBuffer):
             raise TypeError(f"the function must return a ReplayBuffer, not {self._buffer!r:.60}")
         self._service = Service(self._buffer, terms, cloudpickle.dumps)
-        self._service.start(None)
+        self._service.start()
         self._checkpoint: tuple[bytes, IO[bytes]] | None = None
 
     @ray.method(concurrency_group="adding")

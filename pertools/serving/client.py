@@ -86,6 +86,7 @@ class Client(Source, Sink):
         signals: Signals = None,
         pinned: bool = False,
     ) -> None:
+        """As `ReplayBuffer.add(item, error, drawable=, signals=, pinned=)`, without an id."""
         with self.lock:
             outbox = self._outbox or self._opened()
             is_next = self._thread is threading.current_thread() and not self._follows_refusal

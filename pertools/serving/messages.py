@@ -3,10 +3,9 @@
 import math
 import pickle
 import struct
-import tempfile
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import cloudpickle
 
@@ -70,18 +69,20 @@ class Receipt(NamedTuple):
     description: bytes
 
 
-class Route(Protocol):
+class Route:
     """The way from a client to its server. It can be pickled, and threads may share it."""
 
     def encode(self, value: Any) -> bytes:
         """`value`, pickled so that the other side can read it."""
+        return pickled(value)
 
     def exchange(self, request: bytes, timeout: float, *, adding: bool) -> bytes:
         """The server's answer. Raises `ConnectionError` or `TimeoutError`."""
+        raise NotImplementedError
 
-    def new_spool(self, name: str) -> Spool:
-        """A spool that the server finds by this name. By default its bytes must be sent."""
-        return Spool(tempfile.TemporaryFile(buffering=0), is_shared=False)
+    def new_spool(self) -> Spool:
+        """By default the server cannot read it, so its bytes must be sent."""
+        return Spool()
 
     def check(self) -> None:
         """Raise `ConnectionError` if it is plain, without asking, that the server is gone."""

@@ -1,7 +1,6 @@
 """A client's adds, from the call until the server has stored them."""
 
 import pickle
-import secrets
 import threading
 import time
 from contextlib import suppress
@@ -42,8 +41,7 @@ class Outbox:
     def __init__(self, route: Route, terms: Terms) -> None:
         self._route = route
         self._terms = terms
-        self._name = secrets.token_hex(16)
-        self._spool = route.new_spool(self._name)
+        self._spool = route.new_spool()
         self._description: Any = None
         self._row_form: object = None  # the rows that the server now expects
         self._items = self._bytes = 0  # since the spool was last rewound
@@ -148,7 +146,7 @@ class Outbox:
         spool, written = self._spool, self.written
         unsent = None if spool.is_shared else spool.read(self._received)
         try:
-            receipt: Receipt = ask(self._route, timeout, "store", self._name, unsent, **wish)
+            receipt: Receipt = ask(self._route, timeout, "store", spool.name, unsent, **wish)
         except ConnectionError as error:
             self.close(str(error))
             raise

@@ -96,7 +96,7 @@ class Server(BaseServer):
         self._service = Service(buffer, terms, messages.pickled)
         self._listener = SocketListener(self._service.answer)
         super().__init__(self._listener.route, terms)
-        self._service.start(self._listener.open_spool)
+        self._service.start()
         atexit.register(self.close)
 
     def _may_draw(self, n: int, timeout: float) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import os
 import pickle
 import threading
 from collections import deque
@@ -53,9 +54,7 @@ class Service:
                 self._buffer.layout  # noqa: B018  # A closed buffer raises here.
                 self._describe()
 
-    def start(self, open_spool: Callable[[str], Spool] | None) -> None:
-        """Begin to store. `open_spool` finds a client's spool by name, unless clients send them."""
-        self._open_spool = open_spool
+    def start(self) -> None:
         threading.Thread(target=self._keep_storing, name="pertools server", daemon=True).start()
 
     def answer(self, request: bytes) -> bytes:
@@ -173,7 +172,7 @@ class Service:
         """Store the calls of the client with this name: those `sent`, or else its spool's."""
         with self._lock:
             self._check_open()
-            inbox = self._inboxes.get(name) or self._admit(name)
+            inbox = self._inboxes.get(name) or self._admit(name, is_shared=sent is None)
             inbox.receive(sent)
             while at_once and inbox.waiting:
                 inbox.store_next()
@@ -193,7 +192,7 @@ class Service:
                 self._description,
             )  # fmt: skip
 
-    def _admit(self, name: str) -> Inbox:
+    def _admit(self, name: str, is_shared: bool) -> Inbox:
         """A new client's inbox. This is also when those of clients that have ended are let go."""
         if self._buffer is None:
             raise TypeError(
@@ -204,10 +203,11 @@ class Service:
             if inbox.spool is not None and inbox.spool.claim():
                 inbox.receive()
                 inbox.spool = None
-            if self._open_spool and not (inbox.spool or inbox.waiting or inbox.for_server):
+            if is_shared and not (inbox.spool or inbox.waiting or inbox.for_server):
                 del self._inboxes[other]
-        spool = self._open_spool(name) if self._open_spool else None
-        self._inboxes[name] = Inbox(self._buffer, spool)
+        self._inboxes[name] = Inbox(self._buffer, Spool(name) if is_shared else None)
+        if is_shared:
+            os.unlink(name)  # so that a crash leaves no items there
         return self._inboxes[name]
 
     def _store_waiting(self) -> None:
@@ -243,7 +243,6 @@ class Service:
                 self._make_round()
                 for inbox in self._inboxes.values():
                     inbox.spool = None
-                self._open_spool = None  # It refers to the listener, which refers to this.
 
     def _make_round(self) -> None:
         for inbox in self._inboxes.values():

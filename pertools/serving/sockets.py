@@ -19,7 +19,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge, wait
 from typing import Any
 
-from pertools.serving.messages import pickled
+from pertools.serving.messages import Route
 from pertools.serving.spool import Spool
 from pertools.support import processes
 
@@ -51,10 +51,8 @@ class _Line(Connection):
         super().close()
 
 
-class SocketRoute:
+class SocketRoute(Route):
     """Opens a connection for each thread that is in a call, and keeps them for later calls."""
-
-    encode = staticmethod(pickled)
 
     def __init__(self, path: str, key: bytes) -> None:
         self._path, self._key = path, key
@@ -96,11 +94,10 @@ class SocketRoute:
         self._idle.append(line)
         return answer
 
-    def new_spool(self, name: str) -> Spool:
+    def new_spool(self) -> Spool:
         """A file beside the socket. Its lock tells the server that the client is still there."""
-        path = os.path.join(os.path.dirname(self._path), name)
         try:
-            spool = Spool(open(path, "x+b", buffering=0))  # noqa: SIM115
+            spool = Spool(os.path.join(os.path.dirname(self._path), secrets.token_hex(16)))
         except FileNotFoundError:
             raise ConnectionError(_GONE) from None
         spool.claim()
@@ -149,13 +146,6 @@ class SocketListener:
         self._socket.setblocking(False)
         self._thread = threading.Thread(target=self._accept, name="pertools server", daemon=True)
         self._thread.start()
-
-    def open_spool(self, name: str) -> Spool:
-        """The spool that a client has made. It loses its name, so a crash leaves no items here."""
-        path = os.path.join(self._folder, name)
-        spool = Spool(open(path, "r+b", buffering=0))  # noqa: SIM115
-        os.unlink(path)
-        return spool
 
     def _accept(self) -> None:
         while wait([self._socket]) and self.is_open:

@@ -2,9 +2,10 @@
 
 import mmap
 import platform
+import secrets
+import tempfile
 import threading
 import weakref
-from typing import IO
 
 # The counters at its start. Each has one writer, and a position never goes back.
 WRITTEN = 0  # the position behind the last whole call
@@ -18,10 +19,11 @@ _REORDERS_STORES = platform.machine().lower() not in ("x86_64", "amd64")
 class Spool:
     """A call counts once `WRITTEN` has moved, which is one store, so no kill tears a call."""
 
-    def __init__(self, file: IO[bytes], *, is_shared: bool = True) -> None:
-        self._file = file
-        self.is_shared = is_shared
-        weakref.finalize(self, file.close).atexit = False  # The server's last read is then.
+    def __init__(self, path: str | None = None) -> None:
+        self.is_shared = path is not None
+        self.name = path or secrets.token_hex(16)
+        self._file = open(path, "a+b") if path else tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close).atexit = False  # The server's last read is then.
         self._grow(_FIRST_SIZE)
 
     def _grow(self, size: int) -> None:

@@ -26,7 +26,7 @@ _MAX_VALUE = float(np.finfo(np.float32).max)
 class Writer:
     """A buffer, and the steps that are not yet its items. Its checkpoints carry those along."""
 
-    OWN_FLAGS: ClassVar[tuple[str, ...]] = ()
+    OWN_FLAGS: ClassVar[tuple[str, ...]] = ()  # If it has any, its other fields are no markers.
 
     buffer: Sink
     _pending: Pending
@@ -128,12 +128,7 @@ class Writer:
 
     @classmethod
     def from_state(cls, buffer: ReplayBuffer, state: dict[str, Any]) -> Self:
-        """Build a saved writer again.
-
-        Args:
-            buffer: The loaded buffer.
-            state: The writer's part of a checkpoint.
-        """
+        """Build a writer again on the loaded `buffer`, from its `state` in the checkpoint."""
         settings, saved = {"pinned": False} | state["settings"], state["pending"]
         n_step, sequences = settings.pop("n_step"), settings.pop("sequences")
         if saved["version"] == 1:

@@ -85,12 +85,7 @@ def sequence_errors(
 
 
 class Shape:
-    """What a writer makes of steps. Without sequences, an item is a sequence of one step.
-
-    Attributes:
-        reshapes: Whether an item is anything other than its step.
-        span: The most steps that go into one item.
-    """
+    """What a writer makes of steps. Without sequences, an item is a sequence of one step."""
 
     def __init__(self, n_step: NStep | None, sequences: Sequences | None) -> None:
         if not isinstance(n_step, NStep | None) or not isinstance(sequences, Sequences | None):
@@ -100,9 +95,9 @@ class Shape:
             )
         self.n_step = n_step
         self.sequences = sequences
-        self.reshapes = bool(n_step or sequences)
+        self.reshapes = bool(n_step or sequences)  # whether an item differs from its step
         length = sequences.length if sequences else 1
-        self.span = length + (n_step.n - 1 if n_step else 0)
+        self.span = length + (n_step.n - 1 if n_step else 0)  # the most steps in one item
         self._overlap = sequences.overlap if sequences else 0
         self._stride = length - self._overlap
 
@@ -127,21 +122,14 @@ class Shape:
 
 
 class Cutter:
-    """Makes items of the steps in a ring, with the readers of the views.
-
-    Args:
-        shape: What to make.
-        markers: Those of the ring's steps.
-        not_markers: The fields that the buffer must not read as markers either.
-        finds_ends: Whether anything depends on where episodes end.
-    """
+    """Makes items of the steps in a ring, with the readers of the views."""
 
     def __init__(
         self, shape: Shape, markers: Markers, not_markers: tuple[str, ...], finds_ends: bool
     ) -> None:
         self.markers = markers
-        self.not_markers = not_markers
-        self.finds_ends = finds_ends
+        self.not_markers = not_markers  # fields that the buffer must not read as markers either
+        self.finds_ends = finds_ends  # whether anything depends on where episodes end
         self._n_step = n_step = shape.n_step
         self._sequences = sequences = shape.sequences
         layout = markers.layout
@@ -162,13 +150,8 @@ class Cutter:
         for leaf, value in constants.items():
             if columns[leaf][cells].tobytes() != value.tobytes() * len(cells):
                 return False
-        for leaf, before in pairs:
-            if (
-                columns[leaf][cells].tobytes()
-                != columns[before][ring.predecessors[cells]].tobytes()
-            ):
-                return False
-        return True
+        before = ring.predecessors[cells]
+        return all(columns[i][cells].tobytes() == columns[j][before].tobytes() for i, j in pairs)
 
     def items(self, ring: StepRing, cells: Ids, count: Ids | None) -> tuple[dict[str, Any], Any]:
         """The items that start in these cells, and their errors: NaN where a step lacks one.

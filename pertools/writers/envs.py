@@ -94,11 +94,9 @@ class EnvWriter(Writer):
             autoreset = "disabled" if num_envs is None else _mode_of(env)
         autoreset = getattr(autoreset, "value", autoreset)
         autoreset = _GYMNASIUM_MODES.get(str(autoreset), autoreset)
-        settings = {
-            "num_envs": num_envs,
-            "autoreset": one_of("autoreset", autoreset, AUTORESET_MODES),
-        }
-        self._enter(buffer, Shape(n_step, sequences), name, pinned=pinned, **settings)
+        settings = {"num_envs": num_envs, "pinned": pinned}
+        mode = one_of("autoreset", autoreset, AUTORESET_MODES)
+        self._enter(buffer, Shape(n_step, sequences), name, **settings, autoreset=mode)
         self._tuples.update(tuples)
 
     @property
@@ -430,9 +428,8 @@ class EnvWriter(Writer):
     def _check_alike(self, old: Any, new: Any) -> None:
         if _has_info(old) and not _has_info(new):
             raise ValueError("give reset the observation alone, without its info")
-        opaque = frozenset(
-            filter(self._is_object, () if self.num_envs else self.buffer.object_fields)
-        )
+        objects = () if self.num_envs else self.buffer.object_fields
+        opaque = frozenset(filter(self._is_object, objects))
         before, now = _shapes(old, opaque), _shapes(new, opaque)
         if before != now:
             raise ValueError(
@@ -442,16 +439,14 @@ class EnvWriter(Writer):
 
 
 def _ended(terminated: Any, truncated: Any, envs: int) -> Flags:
-    flags = (
-        numbers("terminated", terminated).reshape(-1),
-        numbers("truncated", truncated).reshape(-1),
-    )
-    if len(flags[0]) != envs or len(flags[1]) != envs:
+    ends = numbers("terminated", terminated).reshape(-1)
+    cuts = numbers("truncated", truncated).reshape(-1)
+    if len(ends) != envs or len(cuts) != envs:
         raise ValueError(
             f"terminated and truncated must each be one flag for each of the {envs} environments; "
             "for several, give the writer num_envs"
         )
-    return np.logical_or(*flags)
+    return np.logical_or(ends, cuts)
 
 
 def _agreement(refused: Any, given: Any) -> bool | None:

@@ -44,15 +44,8 @@ class Progress(NamedTuple):
 class Pending:
     """All that a writer knows. The buffer keeps it, so it does not refer to the buffer.
 
-    Args:
-        kind: The writer's class.
-        name: Its name among the buffer's writers.
-        shape: What it makes of steps.
-        settings: Its other keywords.
-
     Attributes:
         is_waiting: Whether it came from a checkpoint and has not been used since.
-        own_flags: The flags of an `EnvWriter`, whose other fields are no markers.
         notes: What the writer has learnt about its fields. They are saved with it.
     """
 
@@ -62,7 +55,6 @@ class Pending:
         self.shape = shape
         self.settings = settings
         self.num_envs: int | None = settings["num_envs"]
-        self.own_flags: tuple[str, ...] = kind.OWN_FLAGS
         self.streams = new_streams(self.num_envs or 1)
         zeros = np.zeros(len(self.streams), np.int64)
         self.progress = Progress(zeros, zeros, zeros)
@@ -110,9 +102,9 @@ class Pending:
         finds_ends = self.shape.reshapes or buffer.links_steps
         key = layout, flags, finds_ends
         if self._cutter is None or self._cutter[0] != key:
-            own = self.own_flags or layout.names
+            own = self.kind.OWN_FLAGS or layout.names
             not_markers = tuple(name for name in layout.names if name not in own)
-            if self.own_flags:
+            if self.kind.OWN_FLAGS:
                 flags = dataclasses.replace(flags.ignoring(not_markers), check_gaps=False)
             objects = [i for i, field in enumerate(layout.fields) if field.kind == "object"]
             cell = ring.cells(self.progress.length)[:1]

@@ -25,11 +25,6 @@ class StepRing:
     Fewer than `size` of its steps are needed at a time, so writing the next one does no harm, even
     if the call goes on to fail.
 
-    Args:
-        layout: The steps' fields.
-        envs: How many environments there are.
-        size: The cells of each.
-
     Attributes:
         values: What came beside each step, by name, with NaN for nothing: its "errors", whether it
             is "pinned", and a "signal NAME" for each signal.
@@ -48,10 +43,8 @@ class StepRing:
         self._origins = np.arange(envs) * size
         grid = np.arange(envs * size).reshape(envs, size)
         self.predecessors = np.roll(grid, 1, axis=1).ravel()
-        self._next = np.roll(grid, -1, axis=1).ravel() + 1  # A link is a slot plus 1.
         self._links = np.zeros(envs * size, np.dtype(Link))
-        self._links["next"] = self._next
-        self._cut: Ids | None = None
+        self._links["next"] = np.roll(grid, -1, axis=1).ravel() + 1  # A link is a slot plus 1.
         self._packed = PackedRows(envs, layout.structure, self.store.rows.fields)
 
     def cells(self, times: Ids, envs: Ids | None = None) -> Ids:
@@ -107,12 +100,11 @@ class StepRing:
 
     def links(self, count: Ids | None) -> NDArray[Any]:
         """Links that end once each environment has had `count` steps. With None they never do."""
-        if self._cut is not None:
-            self._links["next"][self._cut] = self._next[self._cut]
-        self._cut = None if count is None else self.cells(count - 1)
-        if self._cut is not None:
-            self._links["next"][self._cut] = 0
-        return self._links
+        if count is None:
+            return self._links
+        links = self._links.view(np.uint8).copy().view(self._links.dtype)  # Fields copy slowly.
+        links["next"][self.cells(count - 1)] = 0
+        return links
 
 
 def layout_of(steps: Any, count: int | None, objects: frozenset[str], labels: Labels) -> Layout:

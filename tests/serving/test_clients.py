@@ -413,9 +413,9 @@ def test_a_busy_learner_holds_an_actor_back(width, gather, most):
             with pytest.raises(TimeoutError, match="added nothing"):
                 for taken in range(100):
                     client.add(step | {"tag": taken})
-            for wait in (client.flush, client.close, lambda: client.sample(1)):
+            for wait, argument in ((client.flush, 0.01), (client.close, 0.01), (client.sample, 1)):
                 with pytest.raises(TimeoutError):
-                    wait()
+                    wait(argument)
         client.close(LONG)
     assert 0 < taken <= most
     assert tags(buffer) == list(range(taken))
