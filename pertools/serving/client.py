@@ -22,7 +22,6 @@ from pertools.storage.layout import as_columns, count_items
 from pertools.support import processes
 from pertools.support.arrays import check_range, is_tensor, to_numpy
 
-_FLOATS = float, np.floating
 _LARGEST = float(np.finfo(np.float64).max)
 # Safe from Ctrl-C. No fork waits for it, since an add may hold it until the learner draws.
 _Lock = type(processes.fork_safe_lock())
@@ -90,10 +89,13 @@ class Client(Source, Sink):
         with self.lock:
             outbox = self._outbox or self._opened()
             is_next = self._thread is threading.current_thread() and not self._follows_refusal
-            is_plain = is_next and drawable is True and signals is None and pinned is False
-            is_sound = error is None or (isinstance(error, _FLOATS) and math.isfinite(error))
+            is_plain = is_next and drawable is True and pinned is False
+            is_sound = (error is None or _is_finite(error)) and (
+                signals is None
+                or (type(signals) is dict and all(map(_is_finite, signals.values())))
+            )
             try:
-                if not (is_plain and is_sound and outbox.pack(item, error)):
+                if not (is_plain and is_sound and outbox.pack(item, error, signals or {})):
                     options = {"drawable": drawable, "signals": signals, "pinned": pinned}
                     self._put_own("add", item, error, options)
             except Exception:
@@ -331,3 +333,7 @@ def _converted(layout: Layout, items: Any, batched: bool) -> list[Any] | None:
 def _on_host(tree: Any) -> Any:
     """A tensor's pickle holds its device, and all of the memory that it is a view of."""
     return map_leaves(lambda leaf: to_numpy(leaf, "a tensor") if is_tensor(leaf) else leaf, tree)
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, (float, np.floating)) and math.isfinite(value)

@@ -89,7 +89,9 @@ class Inbox:
         getattr(self, name)(*arguments)
 
     def _store_rows(self, rows: Any) -> None:
-        kinds, errors, *columns = (rows[name].copy() for name in rows.dtype.names)
+        kinds, numbers, *columns = (rows[name].copy() for name in rows.dtype.names)
+        errors, *values = numbers.T
+        signals = dict(zip(self._signals, values, strict=True))
         errors = errors if kinds[0] == ROW_WITH_ERROR else None
         # Under any other rule of eviction an item may push out the one before it, and a scheme's
         # own methods may see how many items come at once. So only here is `extend` many adds.
@@ -99,19 +101,22 @@ class Inbox:
         ):
             added = self._buffer.added
             try:
-                return self.extend(self._structure.unflatten(iter(columns)), errors, {}, False)
+                items = self._structure.unflatten(iter(columns))
+                return self.extend(items, errors, {"signals": signals or None}, False)
             except Exception:  # It changed nothing, so the calls at fault can be found.
                 if self._buffer.added != added:
                     raise
         for i, leaves in enumerate(zip(*columns, strict=True)):
             item = self._structure.unflatten(iter(leaves))
-            self._attempt(self.add, item, None if errors is None else errors[i], {})
+            own = {"signals": {name: column[i] for name, column in signals.items()} or None}
+            self._attempt(self.add, item, None if errors is None else errors[i], own)
 
     # What a parcel calls
 
-    def expect_rows(self, structure: Structure, fields: list[Any]) -> None:
+    def expect_rows(self, structure: Structure, fields: list[Any], signals: Any) -> None:
+        self._signals = signals
         self._structure = structure
-        self._row = np.dtype([("kind", "u1"), ("error", "f8"), *fields])
+        self._row = np.dtype([("kind", "u1"), ("numbers", "f8", (1 + len(signals),)), *fields])
 
     def add(self, item: Any, error: Any, options: dict[str, Any]) -> None:
         self._contents.add(item, None, error, Options(**options, streams=self._stream))

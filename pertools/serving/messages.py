@@ -16,10 +16,9 @@ DELAY, TIMEOUT = 0.05, 600.0
 TURN = 1.0  # seconds for which the server lets one request wait; the client then asks again
 GRACE = 5.0  # seconds for an answer to travel
 # A call in a spool begins with its kind. A parcel is a method of `Inbox` and its arguments, pickled
-# alone so that a fault in it harms no other call. A row is the bytes of one item of plain numbers.
+# alone so that a fault in it harms no other call. A row is an error, signals and an item, as bytes.
 PARCEL, ROW_WITH_ERROR, ROW = range(3)
 PARCEL_HEAD = struct.Struct("=Bq")  # with its length
-ROW_HEAD = struct.Struct("=Bd")  # with its error
 _GATHER, _GATHER_AT_A_RATIO = 16384, 128
 _LONGEST = 1e8  # seconds that every clock and lock can take: three years
 

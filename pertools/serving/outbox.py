@@ -1,6 +1,7 @@
 """A client's adds, from the call until the server has stored them."""
 
 import pickle
+import struct
 import threading
 import time
 from contextlib import suppress
@@ -43,7 +44,7 @@ class Outbox:
         self._terms = terms
         self._spool = route.new_spool()
         self._description: Any = None
-        self._row_form: object = None  # the rows that the server now expects
+        self._row_form: object = None  # the rows and signals that the server now expects
         self._items = self._bytes = 0  # since the spool was last rewound
         self._received = self._stored = 0  # positions
         self._described_at = self._collected_at = 0  # counts of notices
@@ -72,7 +73,7 @@ class Outbox:
 
     # Writing
 
-    def pack(self, item: Any, error: float | None) -> bool:
+    def pack(self, item: Any, error: float | None, signals: Any) -> bool:
         """Write one item as a row. False if it is not plainly of the buffer's dtypes."""
         rows = self._description.rows
         if rows is None:
@@ -80,13 +81,14 @@ class Outbox:
         leaves = item if type(item) is rows.read_in_place else rows.structure.flatten(item)
         if put_rows.run(rows.native, leaves, -1, 0):
             return False
-        if rows is not self._row_form:
+        if (form := (rows, *signals)) != self._row_form:
             self._row_form = None
             fields = [(str(i), field.dtype.str, field.shape) for i, field in rows.fields.items()]
-            self.put("expect_rows", rows.structure, fields)
-            self._row_form = rows
+            self.put("expect_rows", rows.structure, fields, form[1:])
+            self._row_form = form
         kind = messages.ROW if error is None else messages.ROW_WITH_ERROR
-        self._write(messages.ROW_HEAD.pack(kind, error or 0.0) + rows.bytes.data, 1)
+        head = struct.pack(f"=B{len(form)}d", kind, error or 0.0, *signals.values())
+        self._write(head + rows.bytes.data, 1)
         return True
 
     def put(self, name: str, *arguments: Any, count: int = 0) -> None:
