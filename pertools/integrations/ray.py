@@ -85,6 +85,7 @@ class RayServer(BaseServer):
     def __init__(self, actor: Any, terms: Terms) -> None:
         super().__init__(_RayRoute(actor), terms)
         self.actor = actor
+        self._timeout = terms.timeout
 
     def save(self, path: str | os.PathLike[str], timeout: float | None = None) -> None:
         """Write a checkpoint on this machine, atomically. `ReplayBuffer.load` reads it.
@@ -95,7 +96,7 @@ class RayServer(BaseServer):
             path: The file. Its folder is made if need be.
             timeout: Seconds for the writing and for each part, by default those given to `serve`.
         """
-        limit = seconds(timeout, self._terms.timeout)
+        limit = seconds(timeout, self._timeout)
         with atomic_write(path) as file, _explained(limit):
             ray.get(self.actor.write_checkpoint.remote(token := os.urandom(8)), timeout=limit)
             while chunk := ray.get(self.actor.read_checkpoint.remote(token), timeout=limit):
@@ -108,8 +109,8 @@ class RayServer(BaseServer):
         """
         if ray.is_initialized():
             try:
-                with suppress(ConnectionError), _explained(self._terms.timeout):
-                    ray.get(self.actor.close.remote(), timeout=max(self._terms.timeout, TIMEOUT))
+                with suppress(ConnectionError), _explained(self._timeout):
+                    ray.get(self.actor.close.remote(), timeout=max(self._timeout, TIMEOUT))
             finally:
                 ray.kill(self.actor)
 
