@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import bdtrc, softmax
 
 from pertools.auditing import statistics
 from pertools.auditing.oracle import Distribution, Floats, Ints, Oracle
@@ -13,11 +15,13 @@ from pertools.schemes import RankBased, Schedule, Scheme, Uniform
 from pertools.schemes.base import replaces
 
 Guesses = list[tuple[str, float]]
-_ITERATIONS = 30
+Finding = tuple[str, float]  # what was seen, and its p-value
 # Draws without replacement have no closed form, so each batch is compared with simulated ones.
 TWINS = 2
 # Widens p-values where earlier draws change the distribution, so that counts are not binomial.
 ADAPTIVE_MARGIN = 10
+MIN_BATCHES = 30
+_DENSE_CELLS = 1 << 22
 _CUTS = np.array([1e-5, 1e-3, 0.02, 0.1, 0.3, 0.5, 0.7, 0.9])
 GROUPS = (
     "the newest item is",
@@ -77,22 +81,14 @@ class CountTests:
         self._groups += np.einsum("rs,gs->rg", counts, _groups(oracle, chances))
         self.batches += batches
 
-    def by_slot(self, oracle: Oracle) -> Floats:
-        return self._items[0, oracle.items[: oracle.size]]
-
-    def evidence(
-        self, oracle: Oracle, draws_check: str, reach_check: str, situation: str
-    ) -> Iterator[Evidence]:
+    def evidence(self, oracle: Oracle, situation: str) -> Iterator[Evidence]:
         items = np.flatnonzero(self._items[1] > 0)
         if not len(items):
             return
         observed, nominal, expected = self._items[:, items]
-        counts = Counts(situation, expected, observed)
+        found = partial(Evidence, counts=Counts(situation, expected, observed))
         draws = observed.sum()
         margin = ADAPTIVE_MARGIN if self.adaptive else 1
-
-        def found(check: str, text: str, p: float) -> Evidence:
-            return Evidence(check, f"{text} ({situation})", min(float(p), 1.0), counts)
 
         def times(seen: float, due: float) -> str:
             drawn = "once" if seen == 1 else f"{seen:,.0f} times"
@@ -103,17 +99,17 @@ class CountTests:
         due = expected[worst] if expected[worst] > 1 else nominal[worst]
         text = f"{name_item(oracle, items[worst])} is never drawn, where {due:,.0f} are expected"
         if (others := int((missed > 10).sum()) - 1) > 0:
-            text += f"; nor {'is 1 other' if others == 1 else f'are {others:,} others'}"
-        yield found(reach_check, text, len(items) * np.exp(-missed[worst]))
+            text += f"; likewise {others:,} more"
+        yield found("reachable", text, len(items) * np.exp(-missed[worst]))
         if not self.adaptive and len(items) > 100:
-            yield found(reach_check, *self._starved(observed, nominal, items))
+            yield found("reachable", *_strongest(*_starved(observed, nominal, items)))
 
         seen, _, due = self._groups
         p = self._tails(seen, due, draws) * margin
         # Tails that underflow to 0 are told apart by the size of the gap.
         worst = int(np.lexsort((-np.abs(np.sqrt(seen) - np.sqrt(due)), p))[0])
         text = f"{GROUPS[worst]} {times(seen[worst], due[worst])}"
-        of_group = found(draws_check, text, len(GROUPS) * p[worst])
+        of_group = found("draws", text, len(GROUPS) * p[worst])
 
         # Only the furthest few can hold the smallest p, and exact tails are slow.
         far = np.argsort(-np.abs(np.sqrt(observed) - np.sqrt(expected)))[:64]
@@ -124,46 +120,73 @@ class CountTests:
             p = 2 * np.append(p, statistics.stratified(gaps[far[-1]], self.batches, draws))
         worst = far[p.argmin()]
         text = f"{name_item(oracle, items[worst])} is {times(observed[worst], expected[worst])}"
-        of_item = found(draws_check, text, len(items) * p.min())
+        of_item = found("draws", text, len(items) * p.min())
         yield from sorted([of_group, of_item], key=lambda evidence: evidence.p or 0)
 
         if not self.adaptive:
-            cells = statistics.pool(nominal)
-            seen, due = statistics.pooled(cells, observed), statistics.pooled(cells, expected)
-            fit = (
-                statistics.same_counts(seen, TWINS * due, 1 / (1 + TWINS))
-                if self.simulated
-                else statistics.goodness_of_fit(seen, due)
-            )
-            moved = np.abs(seen - due).sum() / (2 * draws)
-            text = f"counts differ from the expected ones beyond chance, by {moved:.1%} of draws"
-            yield found(draws_check, text, fit)
+            if self.simulated:
+                cells = statistics.pool(nominal)
+                fit = statistics.same_counts(observed, TWINS * expected, 1 / (1 + TWINS), cells)
+            else:
+                fit = statistics.goodness_of_fit(observed, expected)
+            text = "the counts of all items together differ from the expected ones beyond chance"
+            yield found("draws", text, fit)
 
     def _tails(self, observed: Floats, expected: Floats, draws: float) -> Floats:
         if self.simulated:
             return statistics.binomial(observed, observed + TWINS * expected, 1 / (1 + TWINS))
         return statistics.binomial(observed, draws, expected / draws)
 
-    @staticmethod
-    def _starved(observed: Floats, nominal: Floats, items: Ints) -> tuple[str, float]:
-        """Rounding starves many small items a little, so count those that were never seen."""
-        small = nominal <= nominal.mean()
-        newer = items > np.median(items)
-        parts = {
-            "items": np.ones(len(items), bool),
-            "small items in the older half": small & ~newer,
-            "small items in the newer half": small & newer,
-        }
-        results = []
-        for name, part in parts.items():
-            if part.any():
-                unseen, due = observed[part] == 0, nominal[part]
-                text = (
-                    f"{unseen.mean():.1%} of the {name} are never drawn, "
-                    f"where {np.exp(-due).mean():.1%} is expected"
-                )
-                results.append((text, len(parts) * statistics.too_many_unseen(unseen.sum(), due)))
-        return min(results, key=lambda result: result[1])
+    def fit_alpha(self, oracle: Oracle) -> tuple[str, Guesses] | None:
+        """The maximum-likelihood α, if it is not the claimed one and does fit the counts."""
+        from scipy.optimize import brentq
+
+        bases = None if self.adaptive or self.simulated else _log_bases(oracle)
+        if bases is None or np.ptp(bases) < 1e-3 or not 5 <= len(bases) <= 10_000:
+            return None
+        observed = self._items[0, oracle.items[: oracle.size]]
+        claimed = oracle.active.alpha
+
+        def expected(alpha: float) -> Floats:
+            return observed.sum() * softmax(alpha * bases)
+
+        try:
+            alpha = brentq(lambda a: (observed - expected(a)) @ bases, -4, 4 + 2 * claimed)
+        except ValueError:  # No α in that range fits.
+            return None
+        fitted = expected(alpha)
+        information = fitted @ (bases - np.average(bases, weights=fitted)) ** 2
+        error = 1 / math.sqrt(information) if information > 0 else math.inf
+        if abs(alpha - claimed) < 3 * error or statistics.goodness_of_fit(observed, fitted) < 1e-3:
+            return None
+        digits = 2 if error >= 0.005 else 3
+        shown = f"{alpha:z.{digits}f} ± {max(error, 0.001):.{digits}f}"
+        guesses = [("alpha", round(max(alpha, 0), places)) for places in (1, 2)]
+        return f"draws follow α = {shown}, not {claimed:g}", guesses
+
+
+def _strongest(*findings: Finding) -> Finding:
+    """Several tests as one, by Bonferroni's correction."""
+    text, p = min(findings, key=lambda finding: finding[1])
+    return text, len(findings) * p
+
+
+def _starved(observed: Floats, nominal: Floats, items: Ints) -> Iterator[Finding]:
+    """Rounding starves many small items a little, so count those that were never seen."""
+    small = nominal <= nominal.mean()
+    newer = items > np.median(items)
+    parts = {
+        "items": np.ones(len(items), bool),
+        "small items in the older half": small & ~newer,
+        "small items in the newer half": small & newer,
+    }
+    for name, part in parts.items():
+        if part.any():
+            unseen = observed[part] == 0
+            # Under every kind of draw, an item stays unseen with a chance of at most e^-expected.
+            due = np.exp(-nominal[part]).mean()
+            text = f"{unseen.mean():.1%} of the {name} are never drawn, where {due:.1%} is expected"
+            yield text, bdtrc(unseen.sum() - 1, len(unseen), due)
 
 
 def _log_bases(oracle: Oracle) -> Floats | None:
@@ -178,65 +201,14 @@ def _log_bases(oracle: Oracle) -> Floats | None:
     return np.log(priorities) if plain and priorities.all() else None
 
 
-def _inclusion(chances: Floats, n: float) -> Floats:
-    """Nearly the chance to be among n draws without replacement: 1 − e^(−tP), summing to n."""
-    t = n
-    for _ in range(_ITERATIONS):
-        left = np.exp(-t * chances)
-        t += (n - (1 - left).sum()) / max(chances @ left, 1e-300)
-    return -np.expm1(-t * chances)
-
-
-def fit_alpha(oracle: Oracle, tests: CountTests) -> tuple[str, Guesses] | None:
-    """The maximum-likelihood α, if it is not the claimed one and does fit the counts."""
-    bases = _log_bases(oracle)
-    observed = tests.by_slot(oracle)
-    if bases is None or np.ptp(bases) < 1e-3 or not 5 <= len(bases) <= 10_000:
-        return None
-    draws = observed.sum()
-
-    def expected(alpha: float) -> Floats:
-        chances = np.exp(alpha * bases - (alpha * bases).max())
-        chances /= chances.sum()
-        if tests.simulated:
-            return tests.batches * _inclusion(chances, draws / tests.batches)
-        return draws * chances
-
-    low, high = -4.0, 4.0 + 2 * oracle.scheme.alpha
-    for _ in range(_ITERATIONS):
-        middle = (low + high) / 2
-        low, high = (middle, high) if (observed - expected(middle)) @ bases > 0 else (low, middle)
-    fitted = expected(low)
-    information = (expected(low + 1e-3) - fitted) @ bases / 1e-3
-    cells = statistics.pool(fitted)
-    fit = statistics.goodness_of_fit(
-        statistics.pooled(cells, observed), statistics.pooled(cells, fitted)
-    )
-    error = 1 / math.sqrt(information) if information > 0 else math.inf
-    if not fit > 1e-3 or abs(low - oracle.scheme.alpha) < 3 * error:
-        return None
-    digits = 2 if error >= 0.005 else 3
-    shown = f"{round(low, digits) + 0:.{digits}f} ± {max(error, 0.001):.{digits}f}"
-    guesses = [("alpha", round(max(low, 0), places)) for places in (1, 2)]
-    return f"draws follow α = {shown}, not {oracle.scheme.alpha:g}", guesses
-
-
-MIN_BATCHES = 30
-_DENSE_CELLS = 1 << 22
-
-
-def _repeats(batches: Ints) -> Floats:
-    return (np.diff(batches) == 0).sum(axis=1, dtype=np.float64)
-
-
-def _neighbours(batches: Ints) -> Floats:
-    return (np.diff(batches) == 1).sum(axis=1, dtype=np.float64)
+def _pairs(batches: Ints, apart: int = 0) -> Floats:
+    """How many neighbours in each sorted row are so far apart; by default its repeats."""
+    return (np.diff(batches) == apart).sum(axis=1, dtype=np.float64)
 
 
 def _shared(first: Ints, second: Ints) -> Floats:
     """How many distinct items each pair of sorted rows has in common."""
-    both = np.sort(np.hstack([first, second]))
-    return _repeats(both) - _repeats(first) - _repeats(second)
+    return _pairs(np.sort(np.hstack([first, second]))) - _pairs(first) - _pairs(second)
 
 
 class BatchTests:
@@ -275,8 +247,8 @@ class BatchTests:
             f"batch, where strata allow under {self._allowed:.0f}"
         )
 
-    def tests(self, draw: str, items: Ints) -> Iterator[tuple[str, float]]:
-        """Pairs of a finding and its p-value. `items` gives the item in each slot."""
+    def tests(self, draw: str, items: Ints) -> Iterator[Finding]:
+        """`items` gives the item in each slot."""
         if len({slots.shape[1] for slots in self._drawn}) != 1:
             return
         drawn = np.sort(items[np.concatenate(self._drawn)])
@@ -284,11 +256,12 @@ class BatchTests:
             return
         yield self._recurring(drawn, draw)
         if len(self._drawn) == 1:
-            yield self._serial(drawn)
+            yield _serial(drawn)
         if self._simulated and drawn.shape[1] > 1:
-            yield self._against(drawn, np.sort(items[np.concatenate(self._simulated)]), draw)
+            simulated = np.sort(items[np.concatenate(self._simulated)])
+            yield _strongest(*_against(drawn, simulated, draw))
 
-    def _recurring(self, drawn: Ints, draw: str) -> tuple[str, float]:
+    def _recurring(self, drawn: Ints, draw: str) -> Finding:
         batches, n = drawn.shape
         distinct = len({row.tobytes() for row in drawn})
         # No batch is likelier than (n · largest P)^n, under strata or independent draws.
@@ -298,31 +271,27 @@ class BatchTests:
         p = 1.0 if distinct == batches or each >= 1 else batches**2 / 2 * each**n
         return f"whole batches recur: {batches:,} calls gave {distinct:,} different ones", p
 
-    @staticmethod
-    def _serial(drawn: Ints) -> tuple[str, float]:
-        """Independent batches overlap with the next as much as with a distant one."""
-        third = len(drawn) // 3
-        first, far = drawn[: 2 * third : 2], drawn[2 * third : 3 * third]
-        near, distant = _shared(first, drawn[1 : 2 * third : 2]), _shared(first, far)
-        text = (
-            f"batches depend on each other: one shares {near.mean():.2f} items with the next "
-            f"and {distant.mean():.2f} with a distant one"
-        )
-        return text, statistics.symmetric(near - distant)
 
-    @staticmethod
-    def _against(drawn: Ints, simulated: Ints, draw: str) -> tuple[str, float]:
-        centre = (drawn.mean() + simulated.mean()) / 2
-        measures = {
-            "repeated items": _repeats,
-            "pairs of items that were added one after the other": _neighbours,
-            "as the distance of its mean age from the usual": lambda rows: np.abs(
-                rows.mean(axis=1) - centre
-            ),
-        }
-        results = []
-        for name, measure in measures.items():
-            seen, due = measure(drawn), measure(simulated)
-            text = f"a batch has {seen.mean():.3g} {name}, where {draw} draws have {due.mean():.3g}"
-            results.append((text, len(measures) * statistics.symmetric(seen - due)))
-        return min(results, key=lambda result: result[1])
+def _serial(drawn: Ints) -> Finding:
+    """Independent batches overlap with the next as much as with a distant one."""
+    third = len(drawn) // 3
+    first, far = drawn[: 2 * third : 2], drawn[2 * third : 3 * third]
+    near, distant = _shared(first, drawn[1 : 2 * third : 2]), _shared(first, far)
+    text = (
+        f"batches depend on each other: one shares {near.mean():.2f} items with the next "
+        f"and {distant.mean():.2f} with a distant one"
+    )
+    return text, statistics.symmetric(near - distant)
+
+
+def _against(drawn: Ints, simulated: Ints, draw: str) -> Iterator[Finding]:
+    both = np.vstack([drawn, simulated])
+    measures = {
+        "repeated items": _pairs(both),
+        "pairs of items that were added one after the other": _pairs(both, apart=1),
+        "as the distance of its mean age from the usual": np.abs(both.mean(axis=1) - both.mean()),
+    }
+    for name, values in measures.items():
+        seen, due = np.split(values, 2)
+        text = f"a batch has {seen.mean():.3g} {name}, where {draw} draws have {due.mean():.3g}"
+        yield text, statistics.symmetric(seen - due)

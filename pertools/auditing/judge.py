@@ -7,11 +7,10 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.auditing.draws import TWINS, BatchTests, CountTests, Guesses, fit_alpha, name_item
+from pertools.auditing.draws import TWINS, BatchTests, CountTests, Guesses, name_item
 from pertools.auditing.oracle import Distribution, Floats, Ints, Oracle, Simulated, value_at
 from pertools.auditing.report import Evidence, Fault
 from pertools.auditing.weights import BiasTests, wrong_weights
-from pertools.schemes import Schedule
 
 # These trials check the weights of every batch, since the next update may hide a rare fault.
 _ALWAYS_WEIGHED = ("updates", "schedules", "drift", "fading")
@@ -35,7 +34,6 @@ class Judge:
         self.situation = ""
         self._rng = np.random.default_rng(seed)
         self._count_tests: CountTests | None = None
-        self._contradicted: set[str] = set()
 
     def _owner(self, check: str) -> str:
         return check if self.check == "draws" else self.check
@@ -43,17 +41,18 @@ class Judge:
     @property
     def where(self) -> str:
         oracle = self.oracle
-        if oracle.added >= oracle.capacity:
-            state = "wrapped" if oracle.added > oracle.capacity else "full"
-        else:
-            state = f"holding {oracle.size:,}" if oracle.size else ""
+        state = "full" if oracle.size == oracle.capacity else f"holding {oracle.size:,}"
+        state = "wrapped" if oracle.added > oracle.capacity else state
         return ", ".join(filter(None, [f"capacity {oracle.capacity:,}", state, self.situation]))
 
     def contradict(self, check: str, text: str) -> None:
         """Note a plain contradiction; the first of each check is enough."""
-        if check not in self._contradicted:
-            self._contradicted.add(check)
+        if check not in self.refuted(0):
             self.evidence.append(Evidence(check, f"{text} ({self.where})"))
+
+    def refuted(self, threshold: float) -> set[str]:
+        """The checks that have failed so far; at a threshold of 0, by plain contradiction."""
+        return {found.check for found in self.evidence if found.refutes(threshold)}
 
     def begin(self, situation: str) -> None:
         self.situation = situation
@@ -103,12 +102,9 @@ class Judge:
         item = int(items.flat[slots.argmin()])
         if not 0 <= item < self.oracle.added:
             raise Fault("contents", "a drawn tag was never added: an empty or a foreign slot")
-        since = self.oracle.added - 1 - item
-        raise Fault(
-            "contents",
-            f"an item that evict={self.oracle.scheme.evict!r} has evicted is drawn, "
-            f"{since:,} add{'s' * (since != 1)} after its own",
-        )
+        rule = f"evict={self.oracle.scheme.evict!r}"
+        age = self.oracle.added - 1 - item
+        raise Fault("contents", f"an item that {rule} has evicted is drawn, at the age of {age:,}")
 
     def _runs(self, slots: Ints) -> Iterator[tuple[Distribution, slice, Floats]]:
         """Runs of batches from one distribution, with their β. `steps` is then at the run's end."""
@@ -118,18 +114,14 @@ class Judge:
             distribution = oracle.distribution()
             if distribution.empty:
                 raise Fault("reachable", "a batch is drawn, though the mass of every item is 0")
-            stop = start + 1
-            oracle.steps += 1
-            while (
-                stop < len(slots)
-                and "replays" not in oracle.reads
-                and oracle.distribution() is distribution
-            ):
+            betas: list[float] = []
+            while start + len(betas) < len(slots) and oracle.distribution() is distribution:
+                betas.append(value_at(oracle.scheme.beta, oracle.steps))
                 oracle.steps += 1
-                stop += 1
-            steps = range(oracle.steps - (stop - start), oracle.steps)
-            betas = np.array([value_at(oracle.scheme.beta, step) for step in steps])
-            yield distribution, slice(start, stop), betas
+                if "replays" in oracle.reads:
+                    break
+            stop = start + len(betas)
+            yield distribution, slice(start, stop), np.array(betas)
             oracle.drew(slots[start:stop])
             start = stop
 
@@ -157,17 +149,16 @@ class Judge:
         """Count free draws. Without replacement, returns the simulated batches too."""
         batches, n = slots.shape
         nominal = slots.size * distribution.free_chances
-        simulated = (
-            distribution.simulate(self._rng, TWINS * batches, n) if distribution.distinct else None
-        )
         counts[0] += np.bincount(slots.ravel(), minlength=len(nominal))
         counts[1] += nominal
-        if simulated is None:
-            counts[2] += nominal
-        else:
+        simulated = twins = None
+        if distribution.distinct:
+            simulated = distribution.simulate(self._rng, TWINS * batches, n)
+            twins = simulated[0][:batches]
             counts[2] += np.bincount(simulated[0].ravel(), minlength=len(nominal)) / TWINS
+        else:
+            counts[2] += nominal
         if self.check == "draws":
-            twins = None if simulated is None else simulated[0][:batches]
             if self.oracle.scheme.draw == "iid":
                 twins = distribution.independent(self._rng, slots.shape)
             self._batch_tests.add(distribution, slots, twins)
@@ -177,19 +168,13 @@ class Judge:
         self, distribution: Distribution, slots: Ints, weights: NDArray | None, betas: Floats
     ) -> None:
         check = self._owner("weights")
-        if check in self._contradicted or not distribution.weights_certain:
+        if check in self.refuted(0) or not distribution.weights_certain:
             return
-        if weights is None:
-            if betas.any() and wrong_weights(
-                self.oracle, distribution, slots, np.ones(slots.shape), betas
-            ):
-                self.guesses.append(("beta", 0.0))
+        given = np.ones(slots.shape) if weights is None else weights
+        if wrong := wrong_weights(self.oracle, distribution, slots, given, betas):
+            text, guesses = wrong
+            if weights is None:
                 text = f"no weights are returned, but β is {betas.max():g}: claim beta=0"
-                self.contradict(check, text)
-        elif wrong := wrong_weights(self.oracle, distribution, slots, weights, betas):
-            row, text, guesses = wrong
-            if isinstance(self.oracle.scheme.beta, Schedule):
-                text += f", on sample call {self.oracle.steps - len(slots) + row + 1:,}"
             self.guesses += guesses
             self.contradict(check, text)
 
@@ -201,16 +186,16 @@ class Judge:
         if unstratified := self._batch_tests.unstratified():
             self.contradict("batches", unstratified)
             tests.tight = False
-        found = list(tests.evidence(oracle, self._owner("draws"), self._owner("reachable"), where))
-        off = [e for e in found if e.check == "draws" and e.refutes(1e-3)]
-        if off and not tests.adaptive and (fit := fit_alpha(oracle, tests)):
+        found = list(tests.evidence(oracle, where))
+        off = [e for e in found if self.check == e.check == "draws" and e.refutes(1e-3)]
+        if off and (fit := tests.fit_alpha(oracle)):
             self.guesses += fit[1]
             found = [replace(e, exponent=f"{fit[0]} ({where})") if e in off else e for e in found]
-        self.evidence += found
-        for text, p in self._batch_tests.tests(oracle.scheme.draw, oracle.items):
-            self.evidence.append(Evidence("batches", f"{text} ({where})", min(p, 1.0)))
-        for text, p in self._bias_tests.tests():
-            self.evidence.append(Evidence(self._owner("unbiased"), f"{text} ({where})", p))
+        of_batches = self._batch_tests.tests(oracle.scheme.draw, oracle.items)
+        found += [Evidence("batches", *finding) for finding in of_batches]
+        found += [Evidence("unbiased", *finding) for finding in self._bias_tests.tests()]
+        for e in found:
+            self.evidence.append(replace(e, check=self._owner(e.check), text=f"{e.text} ({where})"))
         if self.check == "draws" and self._bias_tests.draws:
             self.exercised["unbiased"] += self._bias_tests.draws
         self._count_tests = None

@@ -17,9 +17,6 @@ Ints = NDArray[np.int64]
 Signals = dict[str, Floats]
 Simulated = tuple[Ints, Floats]
 
-_RACE_CELLS = 1 << 20
-_LONGEST_RACE = 5000
-_REDRAW_ROUNDS = 8
 # A faded mass under 1e-200 of the largest may be 0. This leaves a margin.
 _FADED_AWAY = 1e-190
 # Priorities this close may be ordered either way by a sampler that rounds to float32.
@@ -93,50 +90,25 @@ class Distribution:
             return (drawn / unit) ** -betas[:, None]
 
     def independent(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Ints:
-        running = self._running
+        running = self.free_chances.cumsum()
         return running.searchsorted(rng.random(shape) * running[-1], "right")
-
-    @cached_property
-    def _running(self) -> Floats:
-        return self.free_chances.cumsum()
 
     def simulate(self, rng: np.random.Generator, batches: int, n: int) -> Simulated:
         """Batches of n free draws without replacement, and when each one's next clock rings."""
-        chances = self.free_chances
-        if len(chances) > max(16 * n, _LONGEST_RACE):
-            parts = [self._redraw(rng, n) for _ in range(batches)]
-        else:
-            step = max(1, _RACE_CELLS // len(chances))
-            starts = range(0, batches, step)
-            parts = [_race(rng, chances, min(step, batches - start), n) for start in starts]
-        slots, times = map(np.concatenate, zip(*parts, strict=True))
+        rates = np.append(self.free_chances, 0)  # After the last item, no clock ever rings.
+        slots = np.empty((batches, n), np.int64)
+        times = np.empty(batches)
+        with np.errstate(divide="ignore", over="ignore"):
+            for batch in range(batches):
+                rings = rng.standard_exponential(len(rates)) / rates
+                order = rings.argpartition(n)
+                slots[batch] = order[:n]
+                times[batch] = rings[order[n]]
         positive = self.chances[self.chances > 0]
         if np.ptp(positive) <= 1e-12 * positive[0]:  # Then the inclusion probability is n / N.
-            size = np.count_nonzero(chances)
+            size = np.count_nonzero(rates)
             times[:] = -size * np.log1p(-n / size) if n < size else np.inf
         return slots, times
-
-    def _redraw(self, rng: np.random.Generator, n: int) -> Simulated:
-        """One batch as from `_race`, without its O(N): repeats are dropped and drawn again."""
-        taken = np.empty(0, np.int64)
-        time = 0.0
-        for _ in range(_REDRAW_ROUNDS):
-            time += rng.gamma(n - len(taken))
-            taken = np.union1d(taken, self.independent(rng, (n - len(taken),)))
-            if len(taken) == n and (left := 1 - self.free_chances[taken].sum()) > 1e-6:
-                return taken[None], time + rng.standard_exponential(1) / left
-        rest = self.free_chances.copy()
-        rest[taken] = 0
-        slots, times = _race(rng, rest, 1, n - len(taken))
-        return np.append(taken, slots)[None], time + times
-
-
-def _race(rng: np.random.Generator, rates: Floats, batches: int, n: int) -> Simulated:
-    """The first n exponential clocks to ring, and the time of the next, which may be infinite."""
-    with np.errstate(divide="ignore", over="ignore"):
-        times = rng.standard_exponential((batches, len(rates) + 1)) / np.append(rates, 0)
-    order = times.argpartition(n, axis=1)
-    return order[:, :n].copy(), times[np.arange(batches), order[:, n]]
 
 
 def value_at(setting: float | Schedule, step: int) -> float:
@@ -173,10 +145,9 @@ class _Columns:
 class Oracle:
     """Items are numbered 0, 1, ... as they are added. Its slots need not match the subject's."""
 
-    def __init__(self, scheme: Scheme, capacity: int, *, older_first: bool = False):
+    def __init__(self, scheme: Scheme, capacity: int):
         self.scheme = scheme
         self.capacity = capacity
-        self.older_first = older_first
         self.size = self.added = self.steps = 0
         self.items = np.zeros(capacity, np.int64)
         self.priorities = np.zeros(capacity)
@@ -188,7 +159,6 @@ class Oracle:
         self.declared = declared_signals(scheme)
         self.signals = {name: np.zeros(capacity) for name in self.declared}
         self._added_at_step = np.zeros(capacity, np.int64)
-        self._in_ring = True  # until a pin makes eviction pass an item over
         # A priority that comes from a sum differs in its last bits between correct samplers.
         self._summed = np.zeros(capacity, bool)
         self._slot_of = np.full(capacity + 1, -1)
@@ -205,11 +175,8 @@ class Oracle:
 
     @cached_property
     def ranks(self) -> Ints:
-        items = self.items[: self.size]
-        order = np.lexsort((items if self.older_first else -items, -self.priorities[: self.size]))
-        ranks = np.empty(self.size, np.int64)
-        ranks[order] = np.arange(1, self.size + 1)
-        return ranks
+        """1 for the highest priority, and among equal ones for the newest."""
+        return np.lexsort((-self.items[: self.size], -self.priorities[: self.size])).argsort() + 1
 
     def slots(self, items: Ints) -> Ints:
         """Where the items are; -1 for those that are not stored."""
@@ -220,29 +187,22 @@ class Oracle:
         first = self.added
         if first + count >= len(self._slot_of):
             self._slot_of = np.append(self._slot_of, np.full(first + count, -1))
-        self._in_ring &= not pinned
         room = min(count, self.capacity - self.size)
         if room:
             rule = self.scheme.initial
             initial = self._shares(rule, room) if isinstance(rule, ShareOfTotal) else self.initial()
             self._admit(np.arange(self.size, self.size + room), initial, pinned)
+        keys = self.priorities if self.scheme.evict == "lowest" else self.items
         for _ in range(count - room):
-            victim = self._victim()
+            victim = np.where(self.pinned, np.inf, keys).argmin()
             self._slot_of[self.items[victim]] = -1
             self._admit(np.array([victim]), self.initial(), pinned)
         if signals:
             self.update(np.arange(first, self.added), None, signals)
 
-    def _victim(self) -> int:
-        if self.scheme.evict == "oldest" and self._in_ring:
-            return self.added % self.capacity
-        keys = self.priorities if self.scheme.evict == "lowest" else self.items
-        return int(np.where(self.pinned, np.inf, keys).argmin())
-
     def pin(self, items: Ints, pinned: bool) -> None:
         slots = self.slots(items)
         self.pinned[slots[slots >= 0]] = pinned
-        self._in_ring = False
 
     def initial(self) -> float:
         """The priority of the next new item."""
@@ -370,8 +330,7 @@ class Oracle:
 
     def ranks_are_clear(self) -> bool:
         """Whether rounding could not change any rank."""
-        order = np.empty(self.size, np.int64)
-        order[self.ranks - 1] = np.arange(self.size)
+        order = self.ranks.argsort()
         falling = self.priorities[order]
         summed = self._summed[order]
         gaps = falling[:-1] - falling[1:]
@@ -383,11 +342,3 @@ class Oracle:
         np.add.at(self.replays, slots.ravel(), 1)
         if "replays" in self.reads:
             self._distribution = None
-
-    def lowest(self) -> NDArray[np.bool_]:
-        """The items of a full buffer that a correct sampler may take for the lowest."""
-        return ~self.pinned & (self.priorities <= self.least_priority() * (1 + NEAR_TIE))
-
-    def least_priority(self) -> float:
-        """Of the items that can be evicted."""
-        return float(self.priorities[~self.pinned].min(initial=np.inf))

@@ -6,6 +6,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -34,10 +35,8 @@ class Watchdog:
     """Turns a call that never returns, such as a retry loop over a drifted tree, into `Hang`.
 
     It interrupts Python code in the thread that made it; native code cannot be interrupted.
-
-    Args:
-        patience: Seconds of CPU time, so that a busy machine or a breakpoint is no hang.
-        on_tick: Gets the number of calls so far, also while one of them lasts.
+    `patience` is in seconds of CPU time, so that a busy machine or a breakpoint is no hang.
+    `on_tick` gets the number of calls so far, also while one of them lasts.
     """
 
     def __init__(self, patience: float, on_tick: Callable[[int], None]):
@@ -109,8 +108,7 @@ def _describe(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)[1:]
     own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
     place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-    message = " ".join(str(error).split())[:300]
-    return f"{type(error).__name__}{': ' if message else ''}{message}{place}"
+    return f"{error!r:.300}{place}"
 
 
 class Probe:
@@ -118,18 +116,13 @@ class Probe:
 
     def __init__(self, make: Make, capacity: int, seed: int, watchdog: Watchdog):
         self._watchdog = watchdog
-        subject = self._call(f"make({capacity}, seed)", make, capacity, seed)
-        for method in ("add", "sample", "update"):
-            if not callable(getattr(subject, method, None)):
-                text = f"make returned a {type(subject).__name__}, which has no {method}()"
-                raise Fault("calls", text)
-        self._subject = subject
+        self._subject = self._watched(f"make({capacity}, seed)", partial(make, capacity, seed))
 
-    def _call(self, name: str, function: Callable[..., Any], *arguments: object) -> Any:
+    def _watched(self, name: str, call: Callable[[], Any]) -> Any:
         self._watchdog.calls += 1
         self._watchdog.in_call = True
         try:
-            return function(*arguments)
+            return call()
         except Hang:
             text = f"{name} did not return in {self._watchdog.patience:g} s"
             raise Fault("calls", text) from None
@@ -138,24 +131,20 @@ class Probe:
         finally:
             self._watchdog.in_call = False
 
-    def refuses(self, method: str, *arguments: object) -> bool:
-        """Whether the call raises."""
-        try:
-            self._call(method, getattr(self._subject, method), *arguments)
-        except Raised:
-            return True
-        return False
+    def call(self, method: str, *arguments: object, **keywords: object) -> Any:
+        if not callable(bound := getattr(self._subject, method, None)):
+            kind = type(self._subject).__name__
+            raise Fault("calls", f"make returned a {kind}, which has no {method}()")
+        name = f"sample({arguments[0]})" if method == "sample" else method
+        return self._watched(name, partial(bound, *arguments, **keywords))
 
-    def add(self, tag: int, **keywords: Any) -> None:
-        self._call("add", partial(self._subject.add, **keywords), tag)
-
-    def pin(self, handles: Any, pinned: bool) -> None:
-        if not callable(pin := getattr(self._subject, "pin", None)):
-            raise Fault("pins", "the subject has no method pin(handles, pinned)")
-        self._call("pin", pin, handles, pinned)
+    def must_refuse(self, check: str, what: str, method: str, *arguments: object) -> None:
+        with suppress(Raised):
+            self.call(method, *arguments)
+            raise Fault(check, f"{what} is accepted")
 
     def sample(self, n: int) -> Reply:
-        returned = self._call(f"sample({n})", self._subject.sample, n)
+        returned = self.call("sample", n)
         if not isinstance(returned, tuple | list) or len(returned) != 3:
             shown = reprlib.repr(returned)
             raise Fault("calls", f"sample({n}) must return (tags, handles, weights), not {shown}")
@@ -170,12 +159,10 @@ class Probe:
 
     def update(self, handles: Any, errors: Any, signals: Signals | None = None) -> str | None:
         """Returns the name of an argument that the subject changed. `errors` may be None."""
-        update = self._subject.update
         given = copy.copy(errors)
         before = fingerprint(handles)
-        if signals:
-            update = partial(update, signals=copy.deepcopy(signals))
-        self._call("update", update, handles, given)
+        keywords = {"signals": copy.deepcopy(signals)} if signals else {}
+        self.call("update", handles, given, **keywords)
         if errors is not None and not np.array_equal(given, errors, equal_nan=True):
             return "errors"
         return "handles" if fingerprint(handles) != before else None

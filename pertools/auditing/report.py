@@ -77,7 +77,6 @@ class Fault(Exception):
     def __init__(self, check: str, text: str):
         super().__init__(text)
         self.check = check
-        self.text = text
 
 
 class Verdict(NamedTuple):
@@ -151,10 +150,7 @@ class AuditReport:
             )
 
         lines = [self._headline(), wrapped("Claim: ", repr(self.expect)), ""]
-        first_with: dict[str, str] = {}
         for check, passed, detail, *_ in self.verdicts:
-            first = first_with.setdefault(detail.partition(" (capacity")[0], check)
-            detail = detail if first == check else f'as under "{first}"'
             lines.append(wrapped(f"  {'ok' if passed else 'FAIL':4}  {check:13}  ", detail))
         return "\n".join([*lines, "", *filter(None, [self._advice()]), self._footer()])
 

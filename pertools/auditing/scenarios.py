@@ -1,6 +1,5 @@
 """The states that a subject is put in. Each is built to make one kind of fault large."""
 
-import copy
 import math
 import pickle
 from collections.abc import Callable, Iterator
@@ -11,7 +10,6 @@ import numpy as np
 
 from pertools.auditing.oracle import Floats, Ints
 from pertools.auditing.probe import fingerprint
-from pertools.auditing.report import Fault
 from pertools.auditing.trial import AuditTrial
 from pertools.schemes import Linear, Schedule, Scheme
 from pertools.schemes.base import declared_signals
@@ -96,10 +94,9 @@ def _updates(trial: AuditTrial) -> None:
         trial.learn(n, trial.around(30, 0.3))
         trial.measure(f"after {n} large error{'s' * (n > 1)}", 128, 10)
         trial.assign(trial.around(1, 0.3))
-    earlier = trial.sample(5)
-    handles = copy.deepcopy(earlier.returned[1])
+    earlier = trial.sample_for_later(5)
     trial.sample(5)
-    trial.update(earlier, trial.errors_for(earlier, trial.around(30, 0.3)), handles)
+    trial.update(earlier, trial.errors_for(earlier, trial.around(30, 0.3)))
     trial.measure("after an update of the batch before the last", 128, 10)
     with trial.phase("an update after each batch"):
         for _ in range(trial.times(120)):
@@ -126,9 +123,8 @@ def _new_items(trial: AuditTrial, *, count: int) -> None:
         reply = trial.sample(6)
         errors = trial.errors_for(reply, trial.around(2, 0.7))
         record = abs(trial.errors(np.array([4 * trial.oracle.max_seen]))[0])
-        trial.update(
-            reply, np.where(reply.tags == reply.tags[len(errors) // 2], sign * record, errors)
-        )
+        errors[reply.tags == reply.tags[len(errors) // 2]] = sign * record
+        trial.update(reply, errors)
         trial.add(2)
         trial.measure(f"items added after the error {sign * record:.3g}", 256, 6)
     trial.add(trial.capacity - 3)
@@ -194,7 +190,7 @@ def _drift(trial: AuditTrial, *, count: int, rounds: int, n: int) -> None:
             trial.add(3)
     trial.measure(f"after {trial.oracle.steps:,} updates", 256, 40)
     for huge in (1e6, 1e12, 1e30):
-        if any(evidence.refutes(1e-9) for evidence in trial.judge.evidence):
+        if trial.judge.refuted(1e-9):
             break
         for _ in range(3):
             trial.learn(8, trial.around(huge / 30))
@@ -205,10 +201,9 @@ def _drift(trial: AuditTrial, *, count: int, rounds: int, n: int) -> None:
 def _late_updates(trial: AuditTrial, *, adds: int) -> None:
     trial.load(trial.capacity + 3)
     trial.assign(trial.around(0.3, 0.3))
-    late = trial.sample(trial.capacity // 2)
-    handles = copy.deepcopy(late.returned[1])
+    late = trial.sample_for_later(trial.capacity // 2)
     trial.add(adds)
-    trial.update(late, trial.errors_for(late, trial.around(100, 0.3)), handles)
+    trial.update(late, trial.errors_for(late, trial.around(100, 0.3)))
     trial.measure(f"an update that came {adds} add{'s' * (adds > 1)} late", 256, 12)
 
 
@@ -291,8 +286,8 @@ def _pins(trial: AuditTrial) -> None:
         if not trial.oracle.pinned.all():
             trial.add(1, pinned=True)
     if trial.oracle.pinned.all():
-        if not trial.probe.refuses("add", trial.first_tag + trial.oracle.added):
-            raise Fault("pins", "an add is accepted, though every item is pinned")
+        tag = trial.first_tag + trial.oracle.added
+        trial.probe.must_refuse("pins", "an add with every item pinned", "add", tag)
         trial.measure("every item pinned", 128, 8)
 
 
@@ -300,18 +295,17 @@ def _real_capacity(trial: AuditTrial) -> None:
     """Masses of 1 and 0.02: beyond a total of 2^18, float32 cannot resolve the small ones."""
     trial.keeps_log = False
     capacity = trial.capacity
-    # Some rules scan the buffer on each add, in the oracle if not in the subject.
+    # The oracle scans the buffer for each item that it evicts.
     trial.load(capacity + max(1, min(capacity // 8, 2**27 // capacity)))
     small = 0.02 ** (1 / max(trial.oracle.active.alpha, 0.3))
     is_small = trial.rng.random(2 * trial.oracle.added) < 0.5
     trial.assign(lambda items: np.abs(trial.errors(np.where(is_small[items], small, 1.0))), 2)
-    n = max(32, capacity // 16 if trial.distribution_moves else min(capacity // 32, 4096))
+    # Where the oracle takes O(N) for each batch, the batches are few and large.
+    costly = trial.distribution_moves or trial.scheme.draw == "without_replacement"
+    n = max(32, capacity // 16 if costly else min(capacity // 32, 4096))
     trial.measure(f"errors of 1 and {small:.2g} mixed", n, max(100, 16 * capacity // n))
     trial.assign(trial.around(1, 1.5))
     trial.measure("errors near 1", n, max(30, capacity // n))
-
-
-# How a subject treats its caller
 
 
 def _arrays(trial: AuditTrial) -> None:
@@ -340,7 +334,7 @@ def _isolation(trial: AuditTrial) -> None:
     trial.assign(trial.around(0.3))
     other = trial.subject(trial.seed // 2)
     for tag in range(trial.capacity):
-        other.add(trial.first_tag + 10_000 + tag)
+        other.call("add", trial.first_tag + 10_000 + tag)
     other.update(other.sample(4).returned[1], trial.around(100)(np.arange(4)))
     trial.add(2)
     trial.measure("while a second buffer is in use", 128, 12)
@@ -353,7 +347,7 @@ def _seed(trial: AuditTrial) -> None:
     def draws(seed: int) -> list[int]:
         subject = trial.subject(seed)
         for tag in range(trial.capacity):
-            subject.add(trial.first_tag + tag)
+            subject.call("add", trial.first_tag + tag)
         n = 1 if trial.scheme.draw == "without_replacement" else 3
         return [tag for _ in range(50) for tag in subject.sample(n).tags.tolist()]
 
@@ -370,10 +364,7 @@ def _seed(trial: AuditTrial) -> None:
 
 
 def _bad_input(trial: AuditTrial) -> None:
-    def demand_refusal(what: str, method: str, *arguments: object) -> None:
-        if not trial.probe.refuses(method, *arguments):
-            raise Fault("bad input", f"{what} is accepted")
-
+    demand_refusal = partial(trial.probe.must_refuse, "bad input")
     demand_refusal("a sample from an empty buffer", "sample", 4)
     trial.load(trial.capacity)
     trial.assign(trial.around(1, 0.3))
@@ -384,9 +375,8 @@ def _bad_input(trial: AuditTrial) -> None:
     n = len(reply.tags)
     handles = reply.returned[1]
     for value in (np.nan, np.inf):
-        demand_refusal(
-            f"an error of {value}", "update", handles, np.append([50.0] * (n - 1), value)
-        )
+        errors = np.append([50.0] * (n - 1), value)
+        demand_refusal(f"an error of {value}", "update", handles, errors)
     for count in sorted({1, n // 2, n + 2} - {0, n}):
         what = f"an array of length {count} as the errors of {n} handles"
         demand_refusal(what, "update", handles, np.full(count, 50.0))

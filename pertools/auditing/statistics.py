@@ -46,30 +46,19 @@ def pool(expected: Floats) -> Ints:
     return cells
 
 
-def pooled(cells: Ints, counts: Floats) -> Floats:
-    return np.bincount(cells, counts).astype(np.float64)
-
-
 def goodness_of_fit(observed: Floats, expected: Floats) -> float:
-    """The G test of pooled counts (asymptotic)."""
-    if len(observed) < 2:
-        return 1.0
-    return float(special.chdtrc(len(observed) - 1, 2 * special.kl_div(observed, expected).sum()))
+    """The G test of counts, which it pools (asymptotic)."""
+    cells = pool(expected)
+    gaps = special.kl_div(np.bincount(cells, observed), np.bincount(cells, expected))
+    return float(special.chdtrc(len(gaps) - 1, 2 * gaps.sum())) if len(gaps) > 1 else 1.0
 
 
-def same_counts(observed: Floats, simulated: Floats, share: float) -> float:
+def same_counts(observed: Floats, simulated: Floats, share: float, cells: Ints) -> float:
     """The G test that `observed` is `share` of both counts in every cell (asymptotic)."""
-    both = observed + simulated
-    gap = special.kl_div(observed, share * both) + special.kl_div(simulated, (1 - share) * both)
+    seen, twins = np.bincount(cells, observed), np.bincount(cells, simulated)
+    both = seen + twins
+    gap = special.kl_div(seen, share * both) + special.kl_div(twins, (1 - share) * both)
     return float(special.chdtrc(len(both), 2 * gap.sum()))
-
-
-def too_many_unseen(unseen: int, expected: Floats) -> float:
-    """One-sided. Under every kind of draw an item stays unseen with at most e^-expected."""
-    if not unseen:
-        return 1.0
-    chance = float(np.exp(-expected).mean())
-    return float(special.betainc(unseen, len(expected) - unseen + 1, chance))
 
 
 def symmetric(differences: Floats) -> float:

@@ -19,17 +19,13 @@ from pertools.schemes import Scheme, presets
 
 __all__ = ["Cpprb", "Tianshou", "TorchRL", "pertools_subject"]
 
-_INSTALL = {"cpprb": "'pertools[peers]'", "tianshou": "'pertools[peers]'"}
-
 
 def library(name: str) -> Any:
     package = name.partition(".")[0]
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise ImportError(
-            f"this subject needs {package}: pip install {_INSTALL.get(package, package)}"
-        ) from error
+        raise ImportError(f"this subject needs {package}: pip install {package}") from error
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """One subject and its judge, driven in step, and the operations that scenarios use."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -174,19 +175,21 @@ class AuditTrial:
             keywords: dict[str, Any] = {"pinned": True} if pinned else {}
             if values:
                 keywords["signals"] = {name: float(column[k]) for name, column in values.items()}
-            self.probe.add(self.first_tag + oracle.added + k, **keywords)
+            self.probe.call("add", self.first_tag + oracle.added + k, **keywords)
         self._to_judge("follow", "add", count, pinned, values)
         return True
 
     def _tied_victims(self) -> int:
         """As many adds as there are lowest items evict them all, in whatever order."""
         oracle = self.oracle
-        tied = int(oracle.lowest().sum())
+        evictable = oracle.priorities[~oracle.pinned]
+        least = evictable.min(initial=np.inf)
+        tied = int((evictable <= least * (1 + NEAR_TIE)).sum())
         if tied == 1:
             return 1
         # A share of the total may fall to the lowest priority while the group is being evicted.
         steady = not isinstance(self.scheme.initial, ShareOfTotal)
-        above = oracle.initial() > oracle.least_priority() * (1 + 100 * NEAR_TIE)
+        above = oracle.initial() > least * (1 + 100 * NEAR_TIE)
         return tied if steady and above else 0
 
     def _possible(self, n: int) -> int:
@@ -200,6 +203,11 @@ class AuditTrial:
         self._judge_batches([reply])
         return reply
 
+    def sample_for_later(self, n: int) -> Reply:
+        """A batch whose handles no later call can overwrite."""
+        reply = self.sample(n)
+        return reply._replace(returned=(None, copy.deepcopy(reply.returned[1]), None))
+
     def _judge_batches(self, replies: list[Reply]) -> None:
         items = np.array([reply.tags for reply in replies]) - self.first_tag
         given = [reply.weights for reply in replies if reply.weights is not None]
@@ -209,23 +217,18 @@ class AuditTrial:
         self._to_judge("batches", items, np.array(given) if given else None)
 
     def update(
-        self,
-        reply: Reply,
-        errors: Floats | None,
-        handles: Any = None,
-        signals: Signals | None = None,
+        self, reply: Reply, errors: Floats | None, *, signals: Signals | None = None
     ) -> None:
         """Without `signals`, each that the scheme declares is given its declared value."""
-        handles = reply.returned[1] if handles is None else handles
         if signals is None:
             signals = {n: np.full(len(reply.tags), v) for n, v in self.oracle.declared.items()}
-        if changed := self.probe.update(handles, errors, signals):
+        if changed := self.probe.update(reply.returned[1], errors, signals):
             self.judge.contradict("arrays", f"update changes the caller's {changed} in place")
-        self._to_judge("follow", "update", self.items(reply), errors, signals)
+        self._to_judge("follow", "update", reply.tags - self.first_tag, errors, signals)
 
     def pin(self, reply: Reply, pinned: bool) -> None:
-        self.probe.pin(reply.returned[1], pinned)
-        self._to_judge("follow", "pin", self.items(reply), pinned)
+        self.probe.call("pin", reply.returned[1], pinned)
+        self._to_judge("follow", "pin", reply.tags - self.first_tag, pinned)
 
     def signals_for(self, items: Ints, names: Iterable[str]) -> Signals:
         """Values of these signals, exact in float32, and the same wherever an item repeats."""
@@ -236,12 +239,9 @@ class AuditTrial:
             signals[name] = values.astype(np.float32).astype(np.float64)[places]
         return signals
 
-    def items(self, reply: Reply) -> Ints:
-        return reply.tags - self.first_tag
-
     def errors_for(self, reply: Reply, errors: Errors) -> Floats:
         """An error for each draw, and the same one wherever an item repeats."""
-        distinct, places = np.unique(self.items(reply), return_inverse=True)
+        distinct, places = np.unique(reply.tags - self.first_tag, return_inverse=True)
         return errors(distinct)[places]
 
     def learn(self, n: int, errors: Errors) -> None:
@@ -285,9 +285,9 @@ class AuditTrial:
             self.probe = self.subject(self.seed)
             script(self)
         except Fault as fault:
-            refused = isinstance(fault, Raised) and fault.text.startswith("sample(")
+            refused = isinstance(fault, Raised) and str(fault).startswith("sample(")
             if refused and self.oracle.may_refuse_sample():
                 return
-            self.judge.contradict(fault.check, fault.text)
+            self.judge.contradict(fault.check, str(fault))
             if self.judge.check != "draws":
-                self.judge.contradict(self.judge.check, fault.text)
+                self.judge.contradict(self.judge.check, str(fault))

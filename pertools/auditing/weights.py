@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.auditing import statistics
-from pertools.auditing.draws import Guesses, name_item
+from pertools.auditing.draws import Finding, Guesses, name_item
 from pertools.auditing.oracle import Distribution, Floats, Ints, Oracle, Simulated
 
 TOLERANCE = 1.5e-4
@@ -20,28 +20,25 @@ def _logs(weights: NDArray, dtype: np.dtype) -> Floats:
 
 
 def _tolerance(distribution: Distribution, weights: NDArray, betas: Floats) -> float:
-    return max(
-        TOLERANCE * max(1, distribution.alpha * betas.max()), 2e-3 * (weights.dtype == np.float16)
-    )
+    least = 2e-3 if weights.dtype == np.float16 else TOLERANCE
+    return max(least, TOLERANCE * distribution.alpha * betas.max())
 
 
 def wrong_weights(
     oracle: Oracle, distribution: Distribution, slots: Ints, weights: NDArray, betas: Floats
-) -> tuple[int, str, Guesses] | None:
-    """The first batch whose weights cannot be right, what is wrong, and settings that would fit."""
+) -> tuple[str, Guesses] | None:
+    """What is wrong with the first weights that cannot be right, and settings that would fit."""
     tolerance = _tolerance(distribution, weights, betas)
     logs = _logs(weights, weights.dtype)
     due = distribution.weights(slots, betas)
     wrong = ~(weights >= 0)
-    if (
-        not (distribution.distinct and betas.any() and slots.shape[1] > distribution.plan.newest)
-        or wrong.any()
-    ):
+    is_random = distribution.distinct and betas.any() and slots.shape[1] > distribution.plan.newest
+    if not is_random or wrong.any():
         wrong |= ~(np.abs(logs - _logs(due, weights.dtype)) <= tolerance)
         if not wrong.any():
             return None
         row = int(wrong.any(axis=1).argmax())
-        return row, *_explain(oracle, slots[row], weights[row].astype(float), due[row], betas[row])
+        return _explain(oracle, slots[row], weights[row].astype(float), due[row], betas[row])
     # An inclusion probability grows with P, but no faster than P.
     order = distribution.rates[slots].argsort(axis=1)
     fall = -np.diff(np.take_along_axis(logs, order, axis=1))
@@ -53,7 +50,7 @@ def wrong_weights(
             f"{name} has {math.exp(fall[row, at]):.5g} times the weight of the next likelier item, "
             f"where 1 to {math.exp(min(most[row, at], 700)):.5g} is expected"
         )
-        return row, text, []
+        return text, []
     return None
 
 
@@ -98,8 +95,7 @@ class BiasTests:
         self._summed += slots.size
         self._reach = max(self._reach, terms.max(), 1.5)
 
-    def tests(self) -> Iterator[tuple[str, float]]:
-        """Pairs of a finding and its p-value."""
+    def tests(self) -> Iterator[Finding]:
         if self._summed and math.isfinite(self._gap + self._variance + self._reach):
             beyond = max(abs(self._gap) - 2 * TOLERANCE * self._summed, 0)
             text = (
@@ -148,31 +144,24 @@ def _explain(
     oracle: Oracle, slots: Ints, seen: Floats, due: Floats, beta: float
 ) -> tuple[str, Guesses]:
     """What is wrong with the weights of one batch."""
-    usable = np.isfinite(seen) & (seen > 0)
-    if not usable.all():
-        at = int(usable.argmin())
+    for at in np.flatnonzero(~(np.isfinite(seen) & (seen > 0))):
         return f"a weight is {seen[at]:g}, where {due[at]:.4g} is expected", []
     logs = np.log(seen)
     due_logs = np.log(np.clip(due, 1e-300, 1e300))
-    if np.ptp(logs - due_logs) < 1e-4:
-        ratio = math.exp(min((logs - due_logs).mean(), 700))
+    gaps = logs - due_logs
+    if np.ptp(gaps) < 1e-4:
+        ratio = math.exp(min(gaps.mean(), 700))
         how = f"normalize={oracle.scheme.normalize!r}"
         return f"all weights of a batch are {ratio:.5g} times those of {how}", []
     if len(np.unique(due_logs.round(3))) >= 4:
         slope, offset = np.polyfit(due_logs, logs, 1)
         if np.abs(offset + slope * due_logs - logs).max() < 1e-4:
             alpha = oracle.active.alpha
-            found = round(slope * beta, 5) + 0
             text = (
-                f"weights follow β = {found:.5g}, not {beta:.5g}, "
-                f"or else α = {round(slope * alpha, 5) + 0:.4g}, not {alpha:g}"
+                f"weights follow β = {slope * beta:z.4f}, not {beta:.4f}, "
+                f"or else α = {slope * alpha:z.4f}, not {alpha:g}"
             )
-            return text, [("beta", round(found, 4)), ("alpha", round(slope * alpha, 4))]
-    # Normalising moves all weights with one, so blame the item that stands out from the rest.
-    gaps = logs - due_logs
-    _, distinct = np.unique(slots, return_index=True)
-    at = int(np.abs(gaps - np.median(gaps[distinct])).argmax())
-    if abs(gaps[at]) < 1e-4:
-        at = int(np.abs(gaps).argmax())
+            return text, [("beta", round(slope * beta, 4)), ("alpha", round(slope * alpha, 4))]
+    at = np.abs(gaps).argmax()
     name = name_item(oracle, oracle.items[slots[at]])
     return f"{name} has the weight {seen[at]:.5g}, where {due[at]:.5g} is expected", []
