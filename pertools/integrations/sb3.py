@@ -1,5 +1,6 @@
 """Stable-Baselines3's off-policy algorithms with prioritized replay."""
 
+import inspect
 from typing import Any
 
 try:
@@ -12,6 +13,7 @@ except ImportError as error:
 
 from pertools.buffer import Batch
 from pertools.integrations.sb3_base import PrioritizedAlgorithm
+from pertools.support.checks import true_or_false
 
 __all__ = ["PrioritizedDDPG", "PrioritizedDQN", "PrioritizedSAC", "PrioritizedTD3"]
 
@@ -25,18 +27,6 @@ class PrioritizedDQN(PrioritizedAlgorithm, DQN):  # type: ignore[misc]
     >>> model = PrioritizedDQN("MlpPolicy", "CartPole-v1", scheme=pt.RankBased(), buffer_size=500)
     >>> len(model.learn(120).buffer)
     120
-
-    Args:
-        policy: As for `DQN`.
-        env: As for `DQN`.
-        *args: As for `DQN`.
-        scheme: Any scheme; by default `Proportional()`. Its schedules move once a gradient step.
-        recorder: A `Recorder`, which watches the buffer. By default there is none.
-        storage: As for `ReplayBuffer`, such as `Frames()` or `Disk(folder)`; by default memory.
-        laber: Draw with `LaBER` from this multiple of the batch size, under `Uniform()`. By
-            default the scheme draws.
-        **kwargs: As for `DQN`, with its arguments for hindsight replay. `Frames()` replaces
-            `optimize_memory_usage`.
     """
 
     _own_kappa = 1.0
@@ -49,9 +39,6 @@ class PrioritizedDQN(PrioritizedAlgorithm, DQN):  # type: ignore[misc]
     def _targets(self, samples: Any) -> Tensor:
         best = self.q_net_target(samples.next_observations).amax(1, keepdim=True)
         return self._bootstrapped(samples, best)
-
-    def _optimizers(self) -> list[Any]:
-        return [self.policy.optimizer]
 
     def _learn_from(self, batch: Batch, samples: Any, step: int) -> dict[str, float]:
         loss = self._critic_loss(batch, samples, self._targets(samples))
@@ -70,17 +57,12 @@ class _ActorCritic(PrioritizedAlgorithm):
     def __init__(
         self, policy: Any, env: Any, *args: Any, weight_actor: bool = False, **kwargs: Any
     ) -> None:
-        if not isinstance(weight_actor, bool):
-            raise TypeError(f"weight_actor must be True or False, not {weight_actor!r}")
-        self.weight_actor = weight_actor
+        self.weight_actor = true_or_false("weight_actor", weight_actor)
         super().__init__(policy, env, *args, **kwargs)
 
     def _values(self, samples: Any, *, lagging: bool = False) -> Tensor:
         critics = self.critic_target if lagging else self.critic
         return torch.cat(critics(samples.observations, samples.actions), 1)
-
-    def _optimizers(self) -> list[Any]:
-        return [self.actor.optimizer, self.critic.optimizer]
 
     def _actor_loss(self, batch: Batch, losses: Tensor) -> Tensor:
         if self.weight_actor:
@@ -98,18 +80,6 @@ class PrioritizedSAC(_ActorCritic, SAC):  # type: ignore[misc]
     >>> model = PrioritizedSAC("MlpPolicy", "Pendulum-v1", scheme=pt.LAP(), buffer_size=500)
     >>> len(model.learn(102).buffer)
     102
-
-    Args:
-        policy: As for `SAC`.
-        env: As for `SAC`.
-        *args: As for `SAC`.
-        scheme: Any scheme; by default `Proportional()`. Its schedules move once a gradient step.
-        recorder: A `Recorder`, which watches the buffer. By default there is none.
-        storage: As for `ReplayBuffer`, such as `Disk(folder)`; by default memory.
-        laber: Draw with `LaBER` from this multiple of the batch size, under `Uniform()`. By
-            default the scheme draws.
-        weight_actor: Multiply the actor's loss by the weights too. By default it is unweighted.
-        **kwargs: As for `SAC`, with its arguments for hindsight replay.
     """
 
     _halves_squares = True
@@ -119,10 +89,6 @@ class PrioritizedSAC(_ActorCritic, SAC):  # type: ignore[misc]
         actions, log_probs = self.actor.action_log_prob(samples.next_observations)
         values = _lowest(self.critic_target(samples.next_observations, actions))
         return self._bootstrapped(samples, values - self._entropy_weight() * log_probs[:, None])
-
-    def _optimizers(self) -> list[Any]:
-        learned = [self.ent_coef_optimizer] if self.ent_coef_optimizer else []
-        return super()._optimizers() + learned
 
     def _entropy_weight(self) -> Tensor:
         learned = self.log_ent_coef
@@ -142,9 +108,8 @@ class PrioritizedSAC(_ActorCritic, SAC):  # type: ignore[misc]
         logs["actor_loss"] = _descend(self.actor.optimizer, actor_loss)
         if self.log_ent_coef is not None:
             shortfall = (log_probs.detach() + self.target_entropy).mean()  # type: ignore[operator]
-            logs["ent_coef_loss"] = _descend(
-                self.ent_coef_optimizer, -self.log_ent_coef * shortfall
-            )
+            loss = -self.log_ent_coef * shortfall
+            logs["ent_coef_loss"] = _descend(self.ent_coef_optimizer, loss)
 
         if step % self.target_update_interval == 0:
             polyak_update(self.critic.parameters(), self.critic_target.parameters(), self.tau)
@@ -157,18 +122,6 @@ class PrioritizedTD3(_ActorCritic, TD3):  # type: ignore[misc]
 
     The weights multiply each item's loss in every critic, and an item's error is the largest of
     its critics'.
-
-    Args:
-        policy: As for `TD3`.
-        env: As for `TD3`.
-        *args: As for `TD3`.
-        scheme: Any scheme; by default `Proportional()`. Its schedules move once a gradient step.
-        recorder: A `Recorder`, which watches the buffer. By default there is none.
-        storage: As for `ReplayBuffer`, such as `Disk(folder)`; by default memory.
-        laber: Draw with `LaBER` from this multiple of the batch size, under `Uniform()`. By
-            default the scheme draws.
-        weight_actor: Multiply the actor's loss by the weights too. By default it is unweighted.
-        **kwargs: As for `TD3`, with its arguments for hindsight replay.
     """
 
     @torch.no_grad()
@@ -196,18 +149,6 @@ class PrioritizedDDPG(PrioritizedTD3, DDPG):  # type: ignore[misc]
     """`stable_baselines3.DDPG`, replaying as `scheme` says.
 
     The weights multiply each item's loss in the critic, and priorities come from its errors.
-
-    Args:
-        policy: As for `DDPG`.
-        env: As for `DDPG`.
-        *args: As for `DDPG`.
-        scheme: Any scheme; by default `Proportional()`. Its schedules move once a gradient step.
-        recorder: A `Recorder`, which watches the buffer. By default there is none.
-        storage: As for `ReplayBuffer`, such as `Disk(folder)`; by default memory.
-        laber: Draw with `LaBER` from this multiple of the batch size, under `Uniform()`. By
-            default the scheme draws.
-        weight_actor: Multiply the actor's loss by the weights too. By default it is unweighted.
-        **kwargs: As for `DDPG`, with its arguments for hindsight replay.
     """
 
 
@@ -222,3 +163,24 @@ def _descend(optimizer: Any, loss: Tensor) -> float:
     loss.backward(inputs=[p for group in groups for p in group["params"] if p.requires_grad])
     optimizer.step()
     return loss.item()
+
+
+_ARGUMENTS = """
+
+Args:
+    policy: As for the parent class.
+    env: As for the parent class.
+    *args: As for the parent class.
+    scheme: Any scheme; by default `Proportional()`. Its schedules move once a gradient step.
+    recorder: A `Recorder`, which watches the buffer. By default there is none.
+    storage: As for `ReplayBuffer`, such as `Disk(folder)`, or `Frames()` in place of
+        `optimize_memory_usage`; by default memory.
+    laber: Draw with `LaBER` from this multiple of the batch size, under `Uniform()`. By
+        default the scheme draws.
+    **kwargs: As for the parent class, with its arguments for hindsight replay.
+"""
+_WEIGHT_ACTOR = "    weight_actor: Multiply the actor's loss by the weights too; by default not.\n"
+
+for _kind in (PrioritizedDQN, PrioritizedSAC, PrioritizedTD3, PrioritizedDDPG):
+    _own = _WEIGHT_ACTOR if issubclass(_kind, _ActorCritic) else ""
+    _kind.__doc__ = f"{inspect.getdoc(_kind)}{_ARGUMENTS}{_own}"

@@ -3,9 +3,9 @@
 import copy
 import dataclasses
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, reduce
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
 
@@ -84,16 +84,17 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
             gradient_steps: How many steps to take.
             batch_size: The items in each batch; by default 100.
         """
-        draw = self._source()
         distinct = self.buffer.scheme.draw == "without_replacement"
         sampler = self.buffer.sampler
         if sampler.drawable < max(sampler.min_size, distinct * batch_size * (self.laber or 1)):
             return  # Too early: the first n-step items are still pending, or too few are stored.
         self.policy.set_training_mode(True)
-        self._update_learning_rate(self._optimizers())
+        parts = self._get_torch_save_params()[0]
+        self._update_learning_rate([attrgetter(p)(self) for p in parts if p.endswith("optimizer")])
+        source = LaBER(self.buffer, self._slopes, self.laber) if self.laber else self.buffer
         logs: dict[str, list[float]] = {}
         for step in range(gradient_steps):
-            batch = draw(batch_size)
+            batch = source.sample(batch_size, view=self.replay_buffer.view)
             self._n_updates += 1
             measured = self._learn_from(batch, self._samples(batch.data), step)
             measured["weight_mean"] = float(batch.weights.sum()) / batch_size
@@ -307,9 +308,6 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
     def _targets(self, samples: Any) -> Tensor:
         raise NotImplementedError
 
-    def _optimizers(self) -> list[Any]:
-        raise NotImplementedError
-
     def _learn_from(self, batch: Batch, samples: Any, step: int) -> dict[str, float]:
         """The `step`-th gradient step of one `train` call. Returns what to log."""
         raise NotImplementedError
@@ -352,11 +350,6 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
 
     # The buffer.
 
-    def _source(self) -> Callable[[int], Batch]:
-        if self.laber is None:
-            return self.replay_buffer.draw
-        return LaBER(self.buffer, self._slopes, self.laber).sample
-
     def _relabels(self) -> bool:
         return self.replay_buffer_class is HerReplayBuffer
 
@@ -367,14 +360,14 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         return None if self.n_steps == 1 else NStep(self.n_steps, self.gamma)
 
     def _disk(self) -> Disk | None:
-        return next((part for part in _parts(self.storage) if isinstance(part, Disk)), None)
+        parts = self.storage if isinstance(self.storage, list | tuple) else [self.storage]
+        return next((part for part in parts if isinstance(part, Disk)), None)
 
     def _check_arguments(self) -> None:
-        name = type(self).__name__
         if self.replay_buffer_class not in (None, HerReplayBuffer):
             raise ValueError(
-                f"{name} brings its own buffer: leave out replay_buffer_class, or give "
-                "HerReplayBuffer itself for hindsight"
+                f"{type(self).__name__} brings its own buffer: leave out replay_buffer_class, or "
+                "give HerReplayBuffer itself for hindsight"
             )
         whole_number("n_steps", self.n_steps, 1)
         if self.optimize_memory_usage:
@@ -464,10 +457,6 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         loaded.view = hindsight_view(self)
         self.recorder = loaded.buffer.recorder
         return loaded
-
-
-def _parts(storage: Any) -> list[Any]:
-    return list(storage) if isinstance(storage, list | tuple) else [storage]
 
 
 def _to_reopen(storage: Any) -> Any:

@@ -18,7 +18,7 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
-from pertools.buffer import Batch, ReplayBuffer
+from pertools.buffer import ReplayBuffer
 from pertools.storage import Disk, map_leaves
 from pertools.support.arrays import is_tensor
 from pertools.views import NStep
@@ -102,56 +102,27 @@ class SB3Buffer(buffers.ReplayBuffer):
     def add(
         self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[Any]
     ) -> None:
-        """Store one step of each environment.
-
-        Args:
-            obs: The observations, a row for each environment.
-            next_obs: Those that followed; where an episode ended, its last.
-            action: The actions, scaled as the policy gives them.
-            reward: The rewards, or one for all environments.
-            done: Whether each episode ended, or one flag for all.
-            infos: A dict for each environment, whose `TimeLimit.truncated` marks a timeout.
-        """
-        # The writer costs most of a step's time here, and only n-step items and links need it.
-        direct = self.n_step is None and not self.buffer.links_steps
-        lead = () if direct and self.n_envs == 1 else (self.n_envs,)
-        terminated = ended = np.full(self.n_envs, np.ravel(done), bool).reshape(lead)
-        cut = np.zeros(lead, bool)
+        """Store one step of each environment. One reward or one `done` may stand for all."""
+        ended = np.full(self.n_envs, np.ravel(done), bool)
+        cut = np.zeros(self.n_envs, bool)
         if self.handle_timeout_termination and ended.any():
-            timeouts = [bool(info.get("TimeLimit.truncated")) for info in infos]
-            cut = ended & np.reshape(timeouts, lead)
-            terminated = ended & ~cut
+            cut = ended & [bool(info.get("TimeLimit.truncated")) for info in infos]
         # Action noise makes float64 of a Box's actions, which no network takes.
         dtype = np.float32 if isinstance(self.action_space, spaces.Box) else None
-        rewards = np.full(self.n_envs, np.ravel(reward), np.float32).reshape(lead)
         step = {
-            "obs": self._rows(obs, lead),
-            "action": np.asarray(action, dtype).reshape(*lead, self.action_dim),
-            "reward": self._kept_apart(rewards),
-            "next_obs": self._rows(next_obs, lead),
-            "terminated": terminated,
+            "obs": self._rows(obs),
+            "action": np.asarray(action, dtype).reshape(self.n_envs, self.action_dim),
+            "reward": self._kept_apart(np.full(self.n_envs, np.ravel(reward), np.float32)),
+            "next_obs": self._rows(next_obs),
+            "terminated": ended & ~cut,
             "truncated": cut,
         }
-        if not direct:
-            self.writer.add(step)
-        elif lead:
-            self.buffer.extend(step)
-        else:
-            self.buffer.add(step)
+        self.writer.add(step)
         self._note_position()
 
-    def draw(self, batch_size: int) -> Batch:
-        """A batch with its ids and weights, relabelled if the model uses hindsight."""
-        return self.buffer.sample(batch_size, view=self.view)
-
     def sample(self, batch_size: int, env: Any = None) -> Any:
-        """A batch as Stable-Baselines3 shapes it, which has no weights or ids.
-
-        Args:
-            batch_size: How many items to draw.
-            env: A `VecNormalize` to normalize them with. By default there is none.
-        """
-        return self.samples_of(self.draw(batch_size).data, env)
+        """A batch as Stable-Baselines3 shapes it, which has no weights or ids."""
+        return self.samples_of(self.buffer.sample(batch_size, view=self.view).data, env)
 
     def samples_of(self, data: dict[str, Any], env: Any = None) -> Any:
         """Stored items as tensors, normalized by the `VecNormalize` in `env` if there is one."""
@@ -173,7 +144,8 @@ class SB3Buffer(buffers.ReplayBuffer):
         self.pos = self.buffer.sampler.added % self.buffer_size
         self.full = self.buffer.full
 
-    def _rows(self, obs: Any, lead: tuple[int, ...]) -> Any:
+    def _rows(self, obs: Any) -> Any:
+        lead = (self.n_envs,)
         space: Any = self.observation_space
         shapes = self.obs_shape
         if isinstance(shapes, dict):

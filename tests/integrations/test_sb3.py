@@ -160,8 +160,8 @@ def test_laber_draws_by_the_size_of_the_huber_gradient():
     assert errors.min() < 1 < 2 < errors.max()
     chances = dict(zip(large.ids, errors.clip(0, 1) / errors.clip(0, 1).sum(), strict=True))
 
-    def spy(laber, n):
-        drawn.append(sample(laber, n))
+    def spy(laber, n, **keywords):
+        drawn.append(sample(laber, n, **keywords))
         return drawn[-1]
 
     with (
@@ -444,7 +444,7 @@ def test_channel_last_images_are_never_scrambled():
     model = PrioritizedDQN("MlpPolicy", VecNormalize(envs, norm_obs=False), **SMALL)
     with pytest.raises(ValueError, match=r"VecNormalize\(VecTransposeImage"):
         model.learn(4)
-    with pytest.raises(ValueError, match=r"shape \(3, 36, 40\), not \(1, 36, 40, 3\)"):
+    with pytest.raises(ValueError, match=r"shape \(1, 3, 36, 40\), not \(1, 36, 40, 3\)"):
         model.replay_buffer.add(image[None], image[None], np.zeros(1), [0], [False], [{}])
     assert len(model.buffer) == 0
     envs = VecNormalize(VecTransposeImage(envs), norm_obs=False)

@@ -79,7 +79,8 @@ def test_a_hindsight_model_of_the_parent_class_goes_on_with_hindsight(tmp_path):
     theirs = collected(sb3.SAC, her={"n_sampled_goal": 1})
     theirs.save(tmp_path / "model")
     ours = PrioritizedSAC.load(tmp_path / "model", theirs.get_env()).learn(32)
-    assert ours.replay_buffer.draw(2000).data["relabelled"].mean() == pytest.approx(0.5, abs=0.05)
+    batch = ours.buffer.sample(2000, view=ours.replay_buffer.view)
+    assert batch.data["relabelled"].mean() == pytest.approx(0.5, abs=0.05)
 
 
 def test_a_buffer_that_knows_no_episodes_is_refused(tmp_path):
@@ -97,7 +98,7 @@ def test_a_buffer_that_knows_no_episodes_is_refused(tmp_path):
 def test_no_goal_comes_from_beyond_the_reset_of_a_new_learn():
     model = collected(her={"goal_selection_strategy": "final"}, scheme=pt.Uniform())
     model.learn(4).learn(4)  # Each leaves two episodes of two steps.
-    data = model.replay_buffer.draw(3000).data
+    data = model.buffer.sample(3000, view=model.replay_buffer.view).data
     last = model.buffer.at(slice(None))["next_obs"]["achieved_goal"]
     ends = [env + 2 * step for step in (3, 7, 11, 15, 17, 19) for env in (0, 1)]
     goals = data["obs"]["desired_goal"][data["relabelled"]]
