@@ -185,13 +185,13 @@ class Mix(Source):
         ids, scratch = np.empty(n, _INT64), np.empty(4 * n, _INT64)
         weights, probabilities = np.empty(n, _FLOAT32), np.empty(n, _FLOAT64)
         normalize = self._normalize()
-        while failure := draw_parts.run(
+        if failure := draw_parts.run(
             self._handles, shares, self._betas, normalize, self._position,
             counts, scratch, ids, weights, probabilities,
         ):  # fmt: skip
             status, p = divmod(failure, CHUNK)
             try:
-                cores[p].state.mend_or_refuse_draw(status, int(counts[p]) or 1)
+                cores[p].state.refuse_draw(status, int(counts[p]) or 1)
             except ValueError as error:
                 raise self._naming(p, error) from None
         self._position = (self._position + n + 1 + 2**63) % 2**64 - 2**63

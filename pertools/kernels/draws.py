@@ -7,7 +7,6 @@ from pertools.kernels.state import (
     BY_BUFFER,
     IID,
     MAX_REPLAYS,
-    NEEDS_UNIFORM,
     RANK_POWER,
     STRATIFIED,
     TOO_FEW,
@@ -46,8 +45,6 @@ def choose_slots(state: State, slots: Ints, probabilities: Floats, beta: float) 
         return TOO_FEW
     if len(state.fade.records):
         hooks.faded_total(state)
-    if state.mass.top == 0 and not hooks.draw_uniformly:
-        return NEEDS_UNIFORM
     draw.random = state.count.random
     draw.beta = _value_at(state.settings.beta, state.count.steps) if beta != beta else beta
     draw.reference = 1 / state.drawable

@@ -11,7 +11,6 @@ from pertools.kernels.state import (
     PRIORITY_POWER,
     RANK_POWER,
     STORED,
-    TRACKED,
     State,
     age_of,
     id_in,
@@ -36,15 +35,11 @@ def refresh(state: State, slots: Ints, given: Floats) -> None:
         state.hooks.reindex(state, state.ranks, slots)
     elif source != NO_MASS:
         leaves, parents = address_of(state.mass.levels[0]), address_of(state.mass.levels[1])
-        tags = 0
         for i in range(len(slots)):
             prefetch(leaves + 8 * slots[i])
             prefetch(parents + 8 * (slots[i] >> 3))
             record = records[slots[i]]
             masses[i] = record.priority if record.tag & DRAWABLE else 0.0
-            tags |= record.tag
-        if tags & TRACKED:
-            state.tracker_has_masses = 0
         if source == PRIORITY_POWER:
             raise_to(masses, len(slots), state.settings.alpha)
         else:
@@ -87,6 +82,8 @@ def refresh_members(state: State, slots: Ints, given: Floats) -> None:
     follow_members(state, slots)
     if state.recency.root:
         state.hooks.reindex(state, state.recency, slots)
+    if state.ages.root:
+        state.hooks.reindex(state, state.ages, slots)
     state.hooks.refresh(state, slots, given)
 
 
@@ -123,7 +120,7 @@ def reindex(state: State, index: RankIndex, slots: Ints) -> None:
     staying, keys, serials = scratch_ints(), scratch_floats(), scratch_floats()
     for i in range(len(slots)):
         prefetch(address_of(index.leaf_of) + 4 * slots[i])
-        staying[i] = slots[i] if state.records[slots[i]].tag & DRAWABLE else -1
+        staying[i] = slots[i] if state.records[slots[i]].tag & index.flag else -1
         if not state.count.in_ring:
             prefetch(address_of(state.serials) + 8 * slots[i])
     remove_slots(index, slots)
@@ -134,6 +131,13 @@ def reindex(state: State, index: RankIndex, slots: Ints) -> None:
     insert_slots(index, part(staying, 0, kept), keys, serials)
     if index.by_priority:
         _resize_rank_masses(state)
+
+
+@entry
+def slots_by_recency(state: State, ranks: Ints) -> None:
+    """Replace any number of ranks among the stored items, 0 the newest, by their slots."""
+    for first in range(0, len(ranks), CHUNK):
+        state.hooks.slots_at_ranks(state.ages, part(ranks, first, min(len(ranks) - first, CHUNK)))
 
 
 @kernel

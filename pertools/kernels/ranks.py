@@ -63,10 +63,10 @@ class MovedEntry(Structure):
 
 
 class RankIndex(Structure):
-    """The drawable slots, by falling key and then newest first. Node 0 stands for none."""
+    """The slots whose tags have `flag`, by falling key and then newest first. Node 0 is none."""
 
     _fields_ = (
-        *int_fields("by_priority root height first_leaf"),
+        *int_fields("flag by_priority root height first_leaf"),
         ("unused", c_int64 * 2),  # [inner nodes, leaves]
         ("freed", c_int64 * 2),
         ("nodes", span_of(Node)),
@@ -77,7 +77,7 @@ class RankIndex(Structure):
         ("moving", MovedEntry * (2 * WIDE + 1)),  # scratch of `_redistribute`
     )
 
-    def allocate(self, arena: Arena, capacity: int, *, by_priority: bool) -> None:
+    def allocate(self, arena: Arena, capacity: int, flag: int, by_priority: bool = False) -> None:
         """Room for the sparsest tree that the capacity allows."""
         leaves = capacity // MIN_FILL + 2
         inner = leaves // (MIN_FILL - 1) + 2 * MAX_DEPTH
@@ -87,6 +87,7 @@ class RankIndex(Structure):
         arena.allocate(self.counts, inner * WIDE)
         arena.allocate(self.leaf_of, capacity)
         self.by_priority, self.first_leaf, self.root = by_priority, inner, inner
+        self.flag = flag
         self.unused[0], self.unused[1] = 1, inner + 1
 
 

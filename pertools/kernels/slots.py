@@ -82,8 +82,6 @@ def _vacate(state: State, slot: int) -> None:
     record = state.records[slot]
     if record.tag & TRACKED:
         state.hooks.track_departure(state, slot)
-    if state.order.is_kept:
-        state.hooks.order_departure(state, slot)
     if len(state.links):
         state.hooks.link_departure(state, slot)
     state.pinned -= record.tag & PINNED != 0
@@ -115,8 +113,6 @@ def insert(state: State, slot: int, error: float, priority: float, flags: int) -
     counters.cursor = slot + 1 if slot + 1 < state.capacity else 0
     new_id = id_in(record.tag, slot, state.slot_bits)
     state.largest_id = new_id if new_id > state.largest_id else state.largest_id
-    if new_id == state.issued_below:
-        state.issued_below += 1 if counters.cursor else (1 << state.slot_bits) - slot
     state.size += 1
     state.serials[slot] = counters.added
     if flags & PINNED:
@@ -130,8 +126,6 @@ def insert(state: State, slot: int, error: float, priority: float, flags: int) -
         state.signals[slot * len(defaults) + signal] = defaults[signal]
     if state.tracker:
         state.hooks.track_arrival(state, slot)
-    if state.order.is_kept:
-        state.hooks.order_arrival(state, slot)
     return slot
 
 

@@ -42,8 +42,7 @@ ENDS, STARTS, AFTER_GAP = 1, 2, 4
 
 # What a call returns in place of its result. Nothing has changed.
 UNREADABLE, BAD_VALUE, TOO_FEW, NO_MEMORY, ALL_PINNED = -1, -2, -3, -4, -5
-NEEDS_UNIFORM = -6  # No item has any mass, and the hook `draw_uniformly` is not yet enabled.
-UNDERFLOW = -7  # A weight is too small for a float32.
+UNDERFLOW = -6  # A weight is too small for a float32.
 
 
 class Record(Structure):
@@ -123,15 +122,6 @@ class PendingDraw(Structure):
     _fields_ = (("random", c_int64), *float_fields("beta reference"))
 
 
-class AgeOrder(Structure):
-    _fields_ = (
-        *int_fields("is_kept length"),
-        ("slots", Int32s),  # in the order of their items' arrival
-        ("indices", Int32s),  # where each slot's item is in `slots`
-        ("stored", Bitset),  # the indices whose items are still stored
-    )
-
-
 class FadeRecord(Structure):
     """2^(birth / half_life) is `factor` × 2^`doublings`. `mass` is the one before fading."""
 
@@ -189,7 +179,6 @@ class Hooks(HookTable):
         *int_fields("reindex slots_at_ranks ranks_of_slots"),
         *int_fields("track_arrival track_departure track_batch"),
         *int_fields("link_arrival link_departure link_end unite_runs part_runs is_uneventful"),
-        *int_fields("order_arrival order_departure"),
         *int_fields("fade_from fade_masses faded_total follow_pins write_signals"),
     )
 
@@ -204,12 +193,10 @@ class State(Structure):
         ("draw", PendingDraw),
         ("hooks", Hooks),
         *int_fields("capacity slot_bits min_size size drawable pinned largest_id"),
-        ("issued_below", c_int64),  # Every smaller id of a slot that exists was given out.
         ("drawn", c_int64),  # items, since the sampler was built or loaded
         ("positive", c_int64),  # leaves of `mass` above 0
         ("ranked", c_int64),  # ranks that have their mass
         ("tracker", c_int64),  # the address of a recorder's `Tracker`
-        ("tracker_has_masses", c_int64),  # whether its copies of the tracked masses are current
         ("dirty_count", c_int64),
         ("dirty", Ints),  # ids that were marked DIRTY, some of them no longer
         ("records", span_of(Record)),
@@ -224,13 +211,13 @@ class State(Structure):
         ("horizon_runs", RunIndex),  # kept if a step needs neighbours in order to be drawn
         ("episode_runs", RunIndex),  # kept once a view has looked for goals
         ("eviction", Eviction),
-        ("order", AgeOrder),
         ("free_slots", Int32s),
         ("drawable_slots", Bitset),
         *((name, Tree) for name in ("mass", "least_mass", "priority_sum")),
         ("highest", Tree),  # bounds on the priorities
         ("ranks", RankIndex),
         ("recency", RankIndex),
+        ("ages", RankIndex),  # of all stored items, once a position is looked up outside a ring
     )
 
 

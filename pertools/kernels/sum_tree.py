@@ -2,7 +2,7 @@
 
 from ctypes import Structure, c_int64
 
-from pertools.kernels.trees import Tree, find, find_one, repair
+from pertools.kernels.trees import Tree, find, repair
 from pertools.native.compile import entry, kernel
 from pertools.native.cpython import release_gil, take_gil
 from pertools.native.memory import CHUNK, prefetch, scratch_floats
@@ -35,9 +35,6 @@ def write_values(forest: Forest, indices: Ints, values: Floats) -> None:
 
 @kernel
 def search(forest: Forest, prefix_sums: Floats, out: Ints) -> None:
-    if len(out) == 1:
-        out[0] = find_one(forest.sum, prefix_sums[0])
-        return
     targets = scratch_floats()
     for first in range(0, len(out), CHUNK):
         count = min(len(out) - first, CHUNK)

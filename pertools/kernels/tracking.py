@@ -3,7 +3,7 @@
 import math
 from ctypes import Structure, c_double, c_int64
 
-from pertools.kernels.state import RANK_POWER, REPLAYED, SEEN, TRACKED, State, age_of, id_in
+from pertools.kernels.state import REPLAYED, SEEN, TRACKED, State, age_of, id_in
 from pertools.native.compile import hook, kernel
 from pertools.native.memory import CHUNK, scratch_floats
 from pertools.native.structs import (
@@ -50,7 +50,6 @@ class Tracker(Structure):
         ("age_counts", Ints),
         # The stored items being followed, side by side, and a ring of those that have left.
         ("slots", Ints),
-        ("masses", Floats),  # copies, since the tree has each in a cache line of its own
         ("expected", Floats),
         ("lives", span_of(Life)),
         ("departed", span_of(Life)),
@@ -76,7 +75,6 @@ def _copy_life(target: Life, source: Life) -> None:
 @kernel
 def _drop(state: State, tracker: Tracker, cell: int) -> None:
     state.records[tracker.slots[cell]].tag &= ~TRACKED
-    state.tracker_has_masses = 0
     tracker.count.watched -= 1
     last = tracker.count.watched
     tracker.slots[cell], tracker.expected[cell] = tracker.slots[last], tracker.expected[last]
@@ -123,19 +121,6 @@ def track_departure(state: State, slot: int) -> None:
 def _add_expected_draws(state: State, tracker: Tracker, n: int) -> None:
     """Add this batch's n · P to each followed item."""
     watched, slots, expected = tracker.count.watched, tracker.slots, tracker.expected
-    if (
-        state.settings.mass_source != RANK_POWER
-        and not state.settings.has_plan
-        and state.mass.top > 0
-    ):
-        masses, scale = tracker.masses, n / state.mass.top
-        for cell in range(0 if state.tracker_has_masses else watched):
-            masses[cell] = state.mass.levels[0][slots[cell]]
-        state.tracker_has_masses = len(state.fade.records) == 0  # Fading rescales them all.
-        if scale < math.inf:
-            for cell in range(watched):
-                expected[cell] += scale * masses[cell]
-            return
     probabilities = scratch_floats()
     for first in range(0, watched, CHUNK):
         count = min(watched - first, CHUNK)

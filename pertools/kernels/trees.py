@@ -8,19 +8,16 @@ from ctypes import Structure, c_double
 from pertools.native.compile import kernel
 from pertools.native.memory import (
     AHEAD,
-    LINE,
     Arena,
-    prefetch,
     prefetch_eight,
     scratch_floats,
     scratch_ints,
 )
-from pertools.native.structs import Floats, Ints, address_of, int_fields, part, truncate
+from pertools.native.structs import Floats, Ints, int_fields, part, truncate
 from pertools.native.vectors import (
     FAN,
     count_bits,
     descend_eight,
-    descend_one,
     first_equal,
     node_max,
     node_min,
@@ -85,16 +82,6 @@ def compact(values: Ints, count: int) -> int:
 
 
 @kernel
-def _one_of_each_node(cells: Ints, count: int) -> int:
-    """Keep one of each run of siblings, as a large stratified batch has. Returns how many."""
-    kept, last = 0, -1
-    for i in range(count):
-        cells[kept] = cell = cells[i]
-        kept, last = kept + (cell >> 3 != last), cell >> 3
-    return kept
-
-
-@kernel
 def repair(tree: Tree, leaves: Ints) -> None:
     """Bring the tree up to date after these leaves were written. Repeats are harmless."""
     depth, kind, count = tree.depth, tree.kind, len(leaves)
@@ -118,8 +105,6 @@ def repair(tree: Tree, leaves: Ints) -> None:
                 node = nodes[i] >> 3
                 above[i] = node
                 parents[node] = node_sum(children, node * FAN)
-            if count > FAN and 0 <= above[count - 1] - above[0] < 6 * count:
-                count = _one_of_each_node(above, count)
         nodes = above
     if depth:
         root = tree.levels[depth - 1]
@@ -158,19 +143,6 @@ def find(tree: Tree, targets: Floats, found: Ints) -> None:
             descend_eight(level, nodes, targets, line * FAN)
     for i in range(len(found)):
         found[i] = nodes[i] >> 3
-
-
-@kernel
-def find_one(tree: Tree, target: float) -> int:
-    """`find` for one prefix sum."""
-    node, rest = scratch_ints(), scratch_floats()
-    node[0], rest[0] = 0, target
-    for height in range(tree.depth - 1, -1, -1):
-        if height and len(tree.levels[height - 1]) > _CACHED_LEVEL:
-            for child in range(FAN):  # It is not yet known which will be next.
-                prefetch(address_of(tree.levels[height - 1]) + (node[0] + child) * LINE)
-        descend_one(tree.levels[height], node, rest)
-    return node[0] >> 3
 
 
 @kernel

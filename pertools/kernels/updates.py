@@ -59,11 +59,7 @@ def _prefetch_later_record(state: State, ids: Ints, i: int) -> None:
 @kernel
 def all_issued(state: State, ids: Ints) -> bool:
     records, shift, capacity = state.records, state.slot_bits, state.capacity
-    mask, issued_in_turn, issued = (1 << shift) - 1, True, True
-    for i in range(len(ids)):
-        issued_in_turn &= (ids[i] >= 0) & (ids[i] < state.issued_below) & (ids[i] & mask < capacity)
-    if issued_in_turn:  # as in a ring, where this spares a pass over the records
-        return True
+    mask, issued = (1 << shift) - 1, True
     for i in range(len(ids)):
         _prefetch_later_record(state, ids, i)
         slot = ids[i] & mask

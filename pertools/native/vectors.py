@@ -241,12 +241,6 @@ def descend_eight(emit: Emitter, level: Any, nodes: Any, targets: Any, start: An
         _descend(emit, level, nodes, targets, emit.builder.add(start, I64(first)), lanes)
 
 
-@instruction(None, Floats, Ints, Floats)
-def descend_one(emit: Emitter, level: Any, nodes: Any, targets: Any) -> None:
-    """`descend_eight` for a single search, which then waits for no shuffle."""
-    _descend(emit, level, nodes, targets, I64(0), 1)
-
-
 def lane_numbers(emit: Emitter, element: Any, lanes: int) -> Vector:
     return Vector(emit, ir.VectorType(element, lanes)([*range(lanes)]))
 

@@ -20,7 +20,7 @@ from pertools.kernels.updates import set_masses
 from pertools.sampling.arguments import as_errors, stream_position
 from pertools.sampling.episodes import Streams, is_another_living
 from pertools.sampling.evaluator import Evaluator, Update, checked_plan, needs_recency
-from pertools.sampling.eviction import allows_pins, check_eviction, crowds_out
+from pertools.sampling.eviction import check_eviction, crowds_out
 from pertools.sampling.guards import StorageGuard, position_in_child, warn_of_private_copy
 from pertools.sampling.history import BYTES_PER_SLOT, SamplerHistory
 from pertools.sampling.signals import Signals
@@ -83,23 +83,15 @@ class Core:
         if processes.is_being_spawned():
             self.after_fork()
 
-    def rebuild(
-        self,
-        scheme: Scheme,
-        history: SamplerHistory,
-        *,
-        by_recency: bool = False,
-        with_pins: bool = False,
-    ) -> None:
+    def rebuild(self, scheme: Scheme, history: SamplerHistory, *extras: str) -> None:
         """Swap in a new state. If that fails or is interrupted, the old one stays."""
         first = with_alpha(scheme, extremes(scheme.alpha)[0])
-        plan = checked_plan(first, history.counters["steps"], history.capacity)
-        by_recency = by_recency or needs_recency(plan)
-        state = SamplerState(scheme, history, by_recency=by_recency, with_pins=with_pins)
+        if needs_recency(checked_plan(first, history.counters["steps"], history.capacity)):
+            extras += ("recency",)
+        state = SamplerState(scheme, history, set(extras))
         evaluator = Evaluator(state)
         if hasattr(self, "state"):
             state.native.drawn = self.native.drawn
-            state.native.hooks.draw_uniformly |= self.native.hooks.draw_uniformly
         address = ctypes.addressof(state.native)
         if self.tracker is not None:
             self.tracker.connect(state)
@@ -108,6 +100,11 @@ class Core:
         self.state, self.native, self.evaluator = state, state.native, evaluator
         self.handle.state, self.handle.needs_python = address, True
         self.choose_paths()
+
+    def require(self, extra: str) -> None:
+        """Build one of the state's `extras`. It takes O(N) once, so that others pay nothing."""
+        if extra not in self.state.extras:
+            self.rebuild(self.state.scheme, self.state.history(), extra, *self.state.extras)
 
     def choose_paths(self) -> None:
         """Work out which calls need nothing but their kernel. Call it when that may change."""
@@ -198,13 +195,7 @@ class Core:
                 "that are not pinned: add fewer, or raise the capacity"
             )
         if are_pinned:
-            self.allow_pins()
-
-    def allow_pins(self) -> None:
-        """The first pin costs O(N), so that a sampler without any pays nothing for them."""
-        if not allows_pins(self.native):
-            state = self.state
-            self.rebuild(state.scheme, state.history(), by_recency=state.by_recency, with_pins=True)
+            self.require("pins")
 
     def check_thread(self, streams: Streams | None, is_handed_over: bool = False) -> None:
         """Refuse a step that nothing can check, if another thread has its episode open."""
@@ -228,9 +219,8 @@ class Core:
         beta = math.nan if is_plain else self.before_draw(beta)
         run = bridge.sample.run  # Python 3.11 finds it faster than it would a method.
         batch = run(self.native, rows, n, beta, kind)
-        while type(batch) is int:
-            self.state.mend_or_refuse_draw(batch, n)
-            batch = run(self.native, rows, n, beta, kind)
+        if type(batch) is int:
+            self.state.refuse_draw(batch, n)
         if not is_plain:
             self.after_draw(batch[1], batch[2])
         return batch
@@ -270,14 +260,14 @@ class Core:
         if self.evaluator.alpha_moves:
             self._follow_alpha()
         if self.evaluator.has_plan and self.native.drawable and not self.evaluator.follow_plan():
-            self.rebuild(self.state.scheme, self.state.history(), by_recency=True)
+            self.require("recency")
             self.evaluator.follow_plan()
         self.evaluator.refresh_masses()
 
     def _follow_alpha(self) -> None:
         state = self.state
         if state.scheduled_alpha() != state.active.alpha:
-            self.rebuild(state.scheme, state.history(), by_recency=state.by_recency)
+            self.rebuild(state.scheme, state.history(), *state.extras)
 
     def random_position(self) -> int:
         """Where the random stream stands, for a call that is about to use it."""

@@ -194,7 +194,7 @@ class Evaluator:
         """Hand the next batch's plan to the kernels. False if the state has to index by recency."""
         state = self._state
         plan = checked_plan(self._scheme, state.counters.steps, state.native.drawable)
-        if needs_recency(plan) and not state.by_recency:
+        if needs_recency(plan) and "recency" not in state.extras:
             return False
         native = state.native.plan
         native.uniform_share, native.with_newest = plan.uniform, bool(plan.newest)

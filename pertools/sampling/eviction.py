@@ -23,11 +23,6 @@ def prepare_eviction(native: State, arena: Arena, scheme: Scheme, *, with_pins: 
         order.oldest.allocate(arena, MIN, native.serials)
 
 
-def allows_pins(native: State) -> bool:
-    """Only eviction by age needs a tree of its own for pins."""
-    return native.eviction.rule != OLDEST or native.eviction.unpinned_serials.length > 0
-
-
 def crowds_out(scheme: Scheme, episodes: Episodes | None) -> bool:
     return scheme.evict == "lowest" and episodes is not None and episodes.holds_steps_back
 

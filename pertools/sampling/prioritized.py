@@ -102,7 +102,7 @@ class Prioritized:
         with self.lock:
             checked = self._core.state.issued_ids(ids)
             if true_or_false("pinned", pinned):
-                self._core.allow_pins()
+                self._core.require("pins")
             self._core.edit(PIN if pinned else UNPIN, checked)
 
     def remove(self, ids: ArrayLike) -> None:
@@ -145,6 +145,9 @@ class Prioritized:
             checked = integers(positions, "positions")
             if (outside := (checked < -size) | (checked >= size)).any():
                 raise ValueError(f"position {checked[outside][0]} is outside {size} items")
+            if not state.counters.in_ring:
+                self._core.require("ages")
+                state = self._core.state
             return state.ids_in(state.slots_by_age(checked % max(size, 1)))
 
     def snapshot(self) -> Any:

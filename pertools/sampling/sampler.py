@@ -415,8 +415,6 @@ class Sampler(Prioritized):
         if reason := core.evaluator.why_python() or (core.tracker and "it has a recorder"):
             raise ValueError(f"this sampler cannot be passed to compiled code: {reason}")
         core.before_draw(None)
-        if not core.native.hooks.draw_uniformly:
-            core.state.prepare_uniform_draws()
         core.handle.has_storage = core.storage is not None
         return self, ctypes.addressof(core.handle), core
 

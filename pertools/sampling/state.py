@@ -5,13 +5,12 @@ Changing the scheme or α builds a new state and swaps it in, so a failure chang
 
 import ctypes
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pertools.kernels import (
-    ages,
     bounds,
     draws,
     episodes,
@@ -25,7 +24,7 @@ from pertools.kernels import (
 )
 from pertools.kernels import state as layout
 from pertools.kernels.state import DRAWABLE, HAS_ERROR, PINNED, STORED, id_in
-from pertools.kernels.trees import MAX, MAX_CAPACITY, MAX_MASS, MIN, SUM, padded
+from pertools.kernels.trees import MAX, MAX_MASS, MIN, SUM, padded
 from pertools.native.memory import Arena
 from pertools.sampling.arguments import Ids, as_ids
 from pertools.sampling.eviction import prepare_eviction
@@ -69,13 +68,11 @@ class SamplerState:
     Args:
         scheme: The scheme to follow.
         history: What has happened so far. It is copied.
-        by_recency: Index the drawable items by age, which a plan's window or newest item needs.
-        with_pins: Allow for pins, though the history may have none yet.
+        extras: The indexes that are built only once they are needed: "recency" for a plan's window
+            or newest item, "pins" for eviction by age around those, and "ages" for positions.
     """
 
-    def __init__(
-        self, scheme: Scheme, history: SamplerHistory, *, by_recency: bool, with_pins: bool
-    ) -> None:
+    def __init__(self, scheme: Scheme, history: SamplerHistory, extras: set[str]) -> None:
         self.scheme = scheme
         self.origins = history.origins
         self._arena = Arena()
@@ -88,12 +85,12 @@ class SamplerState:
         self.active = with_alpha(scheme, self.scheduled_alpha())
         self.own_priority = replaces(scheme, "priority") or replaces(scheme, "bounded")
         self.fade = scheme.fade
-        self.by_recency = by_recency
+        self.extras = extras | {"pins"} if history.has_pins else extras
         self._read_keywords()
         self._allocate_slots(history)
         self._allocate_links(history)
         self._allocate_signals(history)
-        prepare_eviction(native, self._arena, scheme, with_pins=with_pins or history.has_pins)
+        prepare_eviction(native, self._arena, scheme, with_pins="pins" in self.extras)
         if self.fade is not None:
             self._allocate_fading(self.fade, history)
         self._allocate_trees()
@@ -154,9 +151,7 @@ class SamplerState:
         self._free_slots = allocate(native.free_slots, capacity)
         self.records[:known], self.serials[:known] = history.records, history.serials
         self._free_slots[: len(history.free_slots)] = history.free_slots
-        latest = self.ids_in(np.arange(min(known + 1, capacity)))
-        native.issued_below = latest.min() + (1 << native.slot_bits)
-        native.largest_id = latest.max()
+        native.largest_id = self.ids_in(np.arange(known)).max(initial=0)
         if self.own_mass and self.scheme.depends_on is not None:
             self.dirty = allocate(native.dirty, 2 * capacity)
         factors = np.asarray(self.active.spread(), np.float64).reshape(-1)
@@ -242,15 +237,17 @@ class SamplerState:
         if settings.initial == layout.MEAN:
             native.priority_sum.allocate_with_leaves(arena, SUM, capacity)
         if settings.mass_source == layout.RANK_POWER:
-            native.ranks.allocate(arena, capacity, by_priority=True)
-        if self.by_recency:
-            native.recency.allocate(arena, capacity, by_priority=False)
+            native.ranks.allocate(arena, capacity, DRAWABLE, by_priority=True)
+        if "recency" in self.extras:
+            native.recency.allocate(arena, capacity, DRAWABLE)
+        if "ages" in self.extras:
+            native.ages.allocate(arena, capacity, STORED)
 
     def _enable_hooks(self) -> None:
         """Only those that this scheme can reach, since each takes time to compile."""
         native, settings, enable = self.native, self.settings, self.native.hooks.enable
         enable(slots.insert, masses.refresh)
-        enable(draws.choose_slots, draws.finish_draw)
+        enable(draws.choose_slots, draws.finish_draw, draws.draw_uniformly)
         if native.highest.depth:
             enable(bounds.widen_bounds, bounds.find_extreme)
         if native.priority_sum.depth:
@@ -265,14 +262,10 @@ class SamplerState:
             enable(masses.mark_dirty)
         if native.spread.length:
             enable(updates.spread)
-        if settings.mass_source == layout.RANK_POWER or self.by_recency:
+        if native.ranks.root or native.recency.root or native.ages.root:
             enable(masses.reindex, ranks.slots_at_ranks, ranks.ranks_of_slots)
         if settings.has_plan or settings.draw == layout.WITHOUT_REPLACEMENT:
-            enable(draws.draw_uniformly, plans.draw_planned, plans.probabilities_of)
-
-    def prepare_uniform_draws(self) -> None:
-        """Compile them, which most schemes need only if every mass becomes 0."""
-        self.native.hooks.enable(draws.draw_uniformly)
+            enable(plans.draw_planned, plans.probabilities_of)
 
     def history(self) -> SamplerHistory:
         """Views of this state's memory, valid until it next changes."""
@@ -358,28 +351,18 @@ class SamplerState:
         return id_in(tags, slots, self.native.slot_bits), tags
 
     def slots_by_age(self, positions: Ids | None = None) -> Ids:
-        """The slots at these positions, 0 the oldest, or all. `positions` is overwritten."""
+        """The slots at these positions, 0 the oldest, or all."""
         size = self.native.size
         if self.counters.in_ring:
             start = self.counters.cursor if size == self.native.capacity else 0
             return ((np.arange(size) if positions is None else positions) + start) % max(size, 1)
-        if positions is None:
+        if positions is None or not self.native.ages.root:
             slots = self.slots_with(STORED)
-            return slots[np.argsort(self.serials[slots], kind="stable")]
-        if not self.native.order.is_kept:
-            self._start_order()
-        ages.slots_at_positions.run(self.native, positions)
-        return positions
-
-    def _start_order(self) -> None:
-        """O(N), and then not again until as many items as the capacity have been added."""
-        order, capacity, self._order_arena = self.native.order, self.native.capacity, Arena()
-        room = min(2 * capacity, MAX_CAPACITY)
-        self._order_arena.allocate(order.slots, room)
-        self._order_arena.allocate(order.indices, capacity)
-        order.stored.allocate(self._order_arena, room)
-        self.native.hooks.enable(ages.order_arrival, ages.order_departure)
-        ages.start_order.run(self.native, self.slots_by_age())
+            slots = slots[np.argsort(self.serials[slots], kind="stable")]
+            return slots if positions is None else slots[positions]
+        ranks = size - 1 - positions
+        masses.slots_by_recency.run(self.native, ranks)
+        return ranks
 
     def scattered_slots(self, count: int) -> Ids:
         """About `count` stored slots in O(count), one from each of as many equal stretches."""
@@ -416,11 +399,9 @@ class SamplerState:
         goes_by_mass = not native.plan.window and native.plan.uniform_share < 1
         return goes_by_mass and bool(self.records["priority"][self.slots_with(DRAWABLE)].any())
 
-    def mend_or_refuse_draw(self, status: int, n: int) -> None:
-        """Answer a kernel's failure to draw n items: prepare for another try, or say why not."""
+    def refuse_draw(self, status: int, n: int) -> NoReturn:
+        """Say why a kernel could not draw n items."""
         native, episodes = self.native, self.episodes
-        if status == layout.NEEDS_UNIFORM:
-            return self.prepare_uniform_draws()
         if status == layout.NO_MEMORY:
             raise MemoryError
         if status == layout.UNDERFLOW:

@@ -52,7 +52,6 @@ class DrawTracker:
                 ("departed", items * _DEPARTED_PER_WATCHED),
             )
         }
-        self._arena.allocate(self._native.masses, items)
 
     def connect(self, state: SamplerState) -> None:
         """Have this state's kernels count from now on."""

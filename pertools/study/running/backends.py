@@ -1,11 +1,8 @@
 """Three ways to get through a list of runs. Each yields (position, packed outcome) as runs end."""
 
-import getpass
-import hashlib
 import os
 import pickle
 import sys
-import tempfile
 import threading
 import time
 import traceback
@@ -14,11 +11,10 @@ from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import cloudpickle
-import filelock
 import psutil
 from joblib import Parallel, delayed, parallel_config
 from joblib.externals.loky import BrokenProcessPool
@@ -31,7 +27,6 @@ from pertools.study.running.execute import execute, warm_up
 from pertools.study.running.usercode import Sources, make_importable
 from pertools.study.settings import RecorderSettings, Resources
 
-COMPILE_WAIT_SECONDS = 120
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 Run = tuple[Point, int, RecorderSettings]
 Finished = Generator[tuple[int, bytes], None, None]
@@ -53,12 +48,7 @@ def in_this_process(runs: Sequence[Run]) -> Finished:
 def _one_thread() -> Iterator[None]:
     """Hold libraries to one thread, both those already loaded and those that a run loads."""
     with ExitStack() as stack:
-        for name in ONE_THREAD:
-            if name in os.environ:
-                stack.callback(os.environ.update, {name: os.environ[name]})
-            else:
-                stack.callback(os.environ.pop, name, None)
-        os.environ.update(ONE_THREAD)
+        stack.enter_context(patch.dict(os.environ, ONE_THREAD))
         if torch := sys.modules.get("torch"):
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
@@ -190,14 +180,6 @@ def work_for(driver: int, folder: str, index: int, parcel: Parcel) -> tuple[int,
 def _prepare_process() -> None:
     os.environ.update(ONE_THREAD)
     threadpool_limits(1)
-    # One worker a machine compiles; the others wait, then load what it cached.
-    with suppress(OSError, KeyError, filelock.Timeout):
-        installation = (
-            f"{getpass.getuser()} {pertools.__file__} {os.environ.get('NUMBA_CACHE_DIR')}"
-        )
-        name = f"pertools-{hashlib.sha256(installation.encode()).hexdigest()[:16]}.lock"
-        with filelock.FileLock(Path(tempfile.gettempdir(), name), timeout=COMPILE_WAIT_SECONDS):
-            warm_up()
     warm_up()
 
 

@@ -3,7 +3,6 @@
 import copy
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -15,7 +14,6 @@ from pertools.schemes import LearnerLoss
 # From this side up, an image gets the strided layers of Mnih et al. (2015).
 LARGE_IMAGE = 36
 ERROR_CHUNK = 512
-Floats = NDArray[np.float32]
 
 
 class QNetwork(nn.Module):
@@ -39,8 +37,6 @@ class QNetwork(nn.Module):
             shape = (channels, *sides)
         widths = (int(np.prod(shape)), *hidden, actions)
         self.layers = nn.ModuleList(map(nn.Linear, widths, widths[1:]))
-        # Calling each layer as a module would double the cost of so small a network.
-        self._affine = [(layer.weight, layer.bias) for layer in self.layers]
 
     def forward(self, observations: NDArray[Any]) -> torch.Tensor:
         x = torch.from_numpy(np.asarray(observations, dtype=np.float32))
@@ -51,40 +47,10 @@ class QNetwork(nn.Module):
             for convolution in self.convolutions:
                 x = convolution(x).relu_()
             x = x.permute(0, 2, 3, 1).flatten(1)
-        for weight, bias in self._affine[:-1]:
-            x = nn.functional.linear(x, weight, bias).relu_()
-        return nn.functional.linear(x, *self._affine[-1])
-
-
-@numba.njit(error_model="numpy")
-def _rmsprop_step(
-    values: Floats, gradient: Floats, mean: Floats, square: Floats, settings: tuple[Any, ...]
-) -> None:
-    step_size, decay, eps = settings
-    one, zero = np.float32(1), np.float32(0)
-    for i in range(len(values)):
-        g = gradient[i]
-        m = decay * mean[i] + (one - decay) * g
-        s = decay * square[i] + (one - decay) * g * g
-        mean[i], square[i] = m, s
-        values[i] -= step_size * g / (np.sqrt(max(s - m * m, zero)) + eps)
-
-
-class CenteredRMSprop(torch.optim.Optimizer):
-    """`torch.optim.RMSprop(centered=True)`, fused: PyTorch's own takes a quarter of a DQN step."""
-
-    def __init__(self, parameters: Any, *, lr: float, decay: float, eps: float) -> None:
-        super().__init__(parameters, {})
-        self.settings = tuple(map(np.float32, (lr, decay, eps)))
-        self.averages = {
-            parameter: np.zeros((2, parameter.numel()), np.float32)
-            for parameter in self.param_groups[0]["params"]
-        }
-
-    def step(self) -> None:  # type: ignore[override]
-        for parameter, (mean, square) in self.averages.items():
-            values, gradient = parameter.detach().view(-1).numpy(), parameter.grad.numpy().ravel()
-            _rmsprop_step(values, gradient, mean, square, self.settings)
+        *hidden, last = self.layers
+        for layer in hidden:
+            x = layer(x).relu_()
+        return last(x)
 
 
 class DQNAgent:
@@ -104,7 +70,7 @@ class DQNAgent:
         self.optimizer = (
             torch.optim.Adam(parameters, step_size, (0.9, decay or 0.999), eps, fused=True)
             if settings["optimizer"] == "adam"
-            else CenteredRMSprop(parameters, lr=step_size, decay=decay or 0.95, eps=eps)
+            else torch.optim.RMSprop(parameters, step_size, decay or 0.95, eps, centered=True)
         )
         self.settings = settings
         self.kappa = loss.kappa or 1.0
