@@ -9,30 +9,21 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
-# "old.module:name": "new.module:name"
-MOVED: dict[str, str] = {
-    "pertools.auditing.evidence:Counts": "pertools.auditing.report:Counts",
-    "pertools.batch:Batch": "pertools.buffer:Batch",
-    "pertools.checkpoint.contents:restore": "pertools.buffer.buffer:restore",
-    "pertools.laber:LaBER": "pertools.buffer:LaBER",
-    "pertools.priorities:Priorities": "pertools.buffer.priorities:Priorities",
-    "pertools.study.grid:Arm": "pertools.study:Arm",
-    "pertools.study.grid:Point": "pertools.study.definition.grid:Point",
-    "pertools.study.runner:PlannedRun": "pertools.study.running:PlannedRun",
-    "pertools.schemes.initial:ShareOfTotal": "pertools.schemes:ShareOfTotal",
-    "pertools.schemes.initial:UntilFull": "pertools.schemes:UntilFull",
-    "pertools.schemes.schedules:Linear": "pertools.schemes:Linear",
-    "pertools.schemes.schedules:Schedule": "pertools.schemes:Schedule",
-    "pertools.schemes.published.cer:CER": "pertools.schemes:CER",
-    "pertools.schemes.published.curious:CuriousReplay": "pertools.schemes:CuriousReplay",
-    "pertools.schemes.published.ere:ERE": "pertools.schemes:ERE",
-    "pertools.schemes.published.lap:LAP": "pertools.schemes:LAP",
-    "pertools.schemes.published.mixing:UniformMixing": "pertools.schemes:UniformMixing",
-    "pertools.schemes.published.pser:PSER": "pertools.schemes:PSER",
-    "pertools.schemes.published.relo:ReLo": "pertools.schemes:ReLo",
-    "pertools.writers.nstep:NStep": "pertools.views:NStep",
-    "pertools.writers.sequences:Sequences": "pertools.writers:Sequences",
-    "pertools.writers.sequences:sequence_errors": "pertools.writers:sequence_errors",
+# Each module that is gone, with the one that now has its names.
+_PUBLISHED = ("cer", "curious", "ere", "lap", "mixing", "pser", "relo")
+MOVED = {
+    "pertools.auditing.evidence": "pertools.auditing.report",
+    "pertools.batch": "pertools.buffer",
+    "pertools.checkpoint.contents": "pertools.buffer.buffer",
+    "pertools.laber": "pertools.buffer",
+    "pertools.priorities": "pertools.buffer.priorities",
+    "pertools.study.grid": "pertools.study.definition.grid",
+    "pertools.study.runner": "pertools.study.running",
+    "pertools.schemes.initial": "pertools.schemes",
+    "pertools.schemes.schedules": "pertools.schemes",
+    **{f"pertools.schemes.published.{name}": "pertools.schemes" for name in _PUBLISHED},
+    "pertools.writers.nstep": "pertools.views",
+    "pertools.writers.sequences": "pertools.writers",
 }
 
 
@@ -40,13 +31,12 @@ class GoneModule(ModuleType):
     """Stands in for a module of an earlier release."""
 
     def __getattr__(self, name: str) -> Any:
-        if (present := MOVED.get(f"{self.__name__}:{name}")) is None:
-            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        return resolve_name(present)
+        if name.startswith("__"):  # Tools ask every module for its `__file__`.
+            raise AttributeError(name)
+        return resolve_name(f"{MOVED[self.__name__]}:{name}")
 
 
 def register() -> None:
     """Put a stand-in for each of those modules where `import` looks first."""
-    for old in MOVED:
-        module = old.partition(":")[0]
+    for module in MOVED:
         sys.modules.setdefault(module, GoneModule(module))

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
 from pertools.auditing.oracle import Floats
 from pertools.schemes import Scheme
 
@@ -19,8 +17,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _WIDTH = 100
-_BAND = 3.0
-_MOST_POINTS = 5000
 # In the order of the report: a fault of an earlier one often shows in the later ones too.
 CHECKS = {
     "calls": "every call returned, with sensible values",
@@ -188,30 +184,11 @@ class AuditReport:
         Args:
             ax: The axes to draw on. By default a new pyplot figure's.
         """
-        if ax is None:
-            import matplotlib.pyplot as plt
+        import pandas as pd
 
-            ax = plt.subplots(layout="constrained")[1]
-        ax.set(xlabel="expected draws of an item", ylabel="observed draws")
-        if self.counts is None:
-            ax.text(0.5, 0.5, "no draws could be counted", ha="center", transform=ax.transAxes)
-            return ax
-        situation, expected, observed = self.counts
-        step = len(expected) // _MOST_POINTS + 1
-        top = 1.5 * max(expected.max(), observed.max(), 1)
-        line = np.append(0, np.geomspace(0.01, top, 200))
-        # The square root of a count has a standard deviation near one half.
-        low, high = (np.maximum(np.sqrt(line) + side * _BAND / 2, 0) ** 2 for side in (-1, 1))
-        ax.fill_between(line, low, high, color="0.9", label=f"±{_BAND:g} σ of independent draws")
-        ax.plot(line, line, color="0.4", linewidth=0.8, label="as claimed")
-        ax.scatter(
-            expected[::step], observed[::step], s=9, color="#0072b2", label="items", zorder=3
-        )
-        ax.set_xscale("symlog", linthresh=1)
-        ax.set_yscale("symlog", linthresh=1)
-        least = min(expected.min(), observed.min())
-        bottom = least / 1.5 if least > 2 else -0.2
-        ax.set(xlim=(bottom, top), ylim=(bottom, top))
+        from pertools.plots import expected_vs_observed
+
+        situation, expected, observed = self.counts or ("", [], [])
+        ax = expected_vs_observed(pd.DataFrame({"expected": expected, "observed": observed}), ax)
         ax.set_title(textwrap.fill(situation, 60), fontsize="medium")
-        ax.legend(loc="upper left", frameon=False)
         return ax

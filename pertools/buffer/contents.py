@@ -157,16 +157,11 @@ class Contents:
     ) -> Any:
         """The compiled call, after whatever converting and linking the encoded leaves need."""
         core, store = self.core, self.store
-        is_usual = n is None and arrival.drawable is True
-        is_usual = is_usual and arrival.signals is arrival.marks is arrival.streams is None
-        if (
-            is_usual
-            and store.plain is None
-            and (new_id := self._add_row(leaves, arrival)) is not None
-        ):
-            return new_id
         store.convert(leaves, n, min(core.state.counters.added, store.capacity))
-        if is_usual and (new_id := self._add_row(leaves, arrival)) is not None:
+        rows = store.rows.native, [leaves[i] for i in store.rows.fields]
+        has_more = not (arrival.signals is arrival.marks is arrival.streams is None)
+        is_usual = n is None and arrival.drawable is True and not has_more
+        if is_usual and (new_id := core.add(*rows, arrival.errors)) is not None:
             return new_id
         if to_link is not None:
             ends_are_given = to_link.ends is not None
@@ -177,18 +172,12 @@ class Contents:
             steps = self.linker.columns(given, leaves, n, markers.leaves)
             marks = self.linker.marks(markers, steps, n or 1, arrival, ends_are_given)
             arrival = arrival._replace(marks=marks)
-        ids: Any = core.insert(
-            store.rows.native, [leaves[i] for i in store.rows.fields], n, arrival
-        )
+        ids: Any = core.insert(*rows, n, arrival)
         if to_link is not None:
             if arrival.streams is None:
                 core.thread = threading.current_thread() if is_unchecked else None
             self.linker.settle(markers)
         return int(ids[0]) if n is None else ids
-
-    def _add_row(self, leaves: Leaves, arrival: Arrival) -> int | None:
-        rows = self.store.rows
-        return self.core.add(rows.native, [leaves[i] for i in rows.fields], arrival.errors)
 
     def _slots_of_new(self, ids: Any) -> Ids | list[int]:
         """The slots of those items of one add that found room, which are the last."""

@@ -1,7 +1,7 @@
 """What is drawn from, what is written to, and what shapes a batch as it is read."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -34,12 +34,10 @@ Reader = Callable[[LinkedSteps, Ids, bool], dict[Any, Any]]
 class View(Protocol):
     """What shapes drawn steps as they are read: a `Window`, `NStep` or `Hindsight`."""
 
-    @property
-    def needs_last_steps(self) -> bool:
-        """Whether it is of use only if an episode's last steps can be drawn."""
+    needs_last_steps: ClassVar[bool]  # whether an episode's last steps must be drawable
 
     def check(self, layout: Layout, end_flags: EndFlags) -> Reader:
-        """Refuse a layout that does not fit, or return the function that reads a batch."""
+        """Refuse steps whose `layout` or `end_flags` do not fit, or return what reads a batch."""
 
 
 class Source(Protocol):

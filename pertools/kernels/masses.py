@@ -1,7 +1,6 @@
 """Keeps the trees and indexes in step with the records."""
 
 from pertools.kernels.bounds import key_of
-from pertools.kernels.eviction import follow_members
 from pertools.kernels.ranks import RankIndex, insert_slots, remove_slots
 from pertools.kernels.state import (
     DIRTY,
@@ -79,7 +78,8 @@ def refresh_members(state: State, slots: Ints, given: Floats) -> None:
     for i in range(len(slots)):
         is_drawable = state.records[slots[i]].tag & DRAWABLE != 0
         state.drawable += set_member(state.drawable_slots, slots[i], is_drawable)
-    follow_members(state, slots)
+    if state.eviction.unpinned.root:
+        state.hooks.reindex(state, state.eviction.unpinned, slots)
     if state.recency.root:
         state.hooks.reindex(state, state.recency, slots)
     if state.ages.root:
@@ -120,7 +120,7 @@ def reindex(state: State, index: RankIndex, slots: Ints) -> None:
     staying, keys, serials = scratch_ints(), scratch_floats(), scratch_floats()
     for i in range(len(slots)):
         prefetch(address_of(index.leaf_of) + 4 * slots[i])
-        staying[i] = slots[i] if state.records[slots[i]].tag & index.flag else -1
+        staying[i] = slots[i] if state.records[slots[i]].tag & index.mask == index.flag else -1
         if not state.count.in_ring:
             prefetch(address_of(state.serials) + 8 * slots[i])
     remove_slots(index, slots)

@@ -63,10 +63,10 @@ class MovedEntry(Structure):
 
 
 class RankIndex(Structure):
-    """The slots whose tags have `flag`, by falling key and then newest first. Node 0 is none."""
+    """The slots with `tag & mask == flag`, by falling key and then newest first. Node 0 is none."""
 
     _fields_ = (
-        *int_fields("flag by_priority root height first_leaf"),
+        *int_fields("flag mask by_priority root height first_leaf"),
         ("unused", c_int64 * 2),  # [inner nodes, leaves]
         ("freed", c_int64 * 2),
         ("nodes", span_of(Node)),
@@ -77,7 +77,7 @@ class RankIndex(Structure):
         ("moving", MovedEntry * (2 * WIDE + 1)),  # scratch of `_redistribute`
     )
 
-    def allocate(self, arena: Arena, capacity: int, flag: int, by_priority: bool = False) -> None:
+    def allocate(self, arena: Arena, capacity: int, flag: int, without: int = 0) -> None:
         """Room for the sparsest tree that the capacity allows."""
         leaves = capacity // MIN_FILL + 2
         inner = leaves // (MIN_FILL - 1) + 2 * MAX_DEPTH
@@ -86,8 +86,8 @@ class RankIndex(Structure):
         arena.allocate(self.cells, inner + leaves)
         arena.allocate(self.counts, inner * WIDE)
         arena.allocate(self.leaf_of, capacity)
-        self.by_priority, self.first_leaf, self.root = by_priority, inner, inner
-        self.flag = flag
+        self.first_leaf = self.root = inner
+        self.flag, self.mask = flag, flag | without
         self.unused[0], self.unused[1] = 1, inner + 1
 
 

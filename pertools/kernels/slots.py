@@ -3,7 +3,7 @@
 import math
 
 from pertools.kernels.episodes import may_be_drawn
-from pertools.kernels.eviction import leave_ring, next_victim
+from pertools.kernels.eviction import next_victim
 from pertools.kernels.masses import refresh_members, refresh_one
 from pertools.kernels.rows import Rows, write_row
 from pertools.kernels.state import (
@@ -166,7 +166,7 @@ def add_items(
     n, initial, rule = len(ids), state.settings.initial, state.eviction.rule
     # The trees follow a chunk at a time, unless the next item's slot or priority is read off them.
     by_rule = len(errors) == 0 and initial != MAX_SEEN and initial != FIXED
-    in_turn = state.count.in_ring and rule == OLDEST and not len(state.eviction.unpinned_serials)
+    in_turn = state.count.in_ring and rule == OLDEST and not state.eviction.unpinned.root
     chunk = CHUNK if in_turn and not by_rule and not len(state.horizon_runs.members) else 1
     first_kept = max(n - state.capacity + state.pinned, 0)
     first_victim = n
@@ -210,8 +210,7 @@ def _hold(state: State, slot: int, held: bool) -> None:
 @kernel
 def _remove(state: State, slot: int) -> None:
     counters = state.count
-    if counters.in_ring:
-        leave_ring(state)
+    counters.in_ring = 0
     _vacate(state, slot)
     state.serials[slot] = 0.0
     state.free_slots[counters.free] = slot

@@ -110,8 +110,7 @@ class RunIndex(Structure):
 class Eviction(Structure):
     _fields_ = (
         ("rule", c_int64),
-        ("oldest", Tree),  # of the serials, once items no longer leave in the order of their slots
-        ("unpinned_serials", Floats),  # With pins, `oldest` has these leaves: 0 for a pinned item.
+        ("unpinned", RankIndex),  # by age, once items no longer leave in the order of their slots
         ("lowest", Tree),  # bounds on the priorities
     )
 
@@ -179,7 +178,7 @@ class Hooks(HookTable):
         *int_fields("reindex slots_at_ranks ranks_of_slots"),
         *int_fields("track_arrival track_departure track_batch"),
         *int_fields("link_arrival link_departure link_end unite_runs part_runs is_uneventful"),
-        *int_fields("fade_from fade_masses faded_total follow_pins write_signals"),
+        *int_fields("fade_from fade_masses faded_total write_signals"),
     )
 
 

@@ -26,6 +26,7 @@ from pertools.plots.items import (
 from pertools.plots.report import run_report
 from pertools.plots.style import scheme_color
 from pertools.plots.tasks import performance_profile, sample_efficiency
+from pertools.support.help import add_help
 
 __all__ = [
     "age_of_draws", "bias", "comparison", "expected_vs_observed", "factor_effects", "group_shares",
@@ -34,3 +35,14 @@ __all__ = [
     "sample_efficiency", "scheme_color", "score_by", "score_vs_ess", "staleness", "stored_vs_true",
     "time_to_first_replay", "weight_histogram", "weights_over_time",
 ]  # fmt: skip
+
+_TABLES = ("histograms", "items", "batches", "bias", "staleness", "errors", "lorenz", "groups")
+_HELP = {name: f"`recorder.{name}()`, or a study's table of that name." for name in _TABLES} | {
+    "summary": "From `statistics.summary`.",
+    "ax": "The axes to draw on. By default a new pyplot figure's.",
+    "label": "What the score is.",
+    "step_label": "What the steps are.",
+    "log_scale": "A logarithmic score axis, if all scores are positive. Default False.",
+}
+for _name in __all__:
+    add_help(globals()[_name], _HELP)

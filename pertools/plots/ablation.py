@@ -74,14 +74,7 @@ def comparison(
     label: str = "score",
     log_scale: bool = False,
 ) -> Axes:
-    """Each arm's IQM and interval, in the table's order, with its failed and unconverged runs.
-
-    Args:
-        summary: From `statistics.summary`.
-        ax: The axes to draw on. By default new ones.
-        label: What the score is. Default "score".
-        log_scale: A logarithmic score axis, if all scores are positive. Default False.
-    """
+    """Each arm's IQM and interval, in the table's order, with its failed and unconverged runs."""
     style.require(summary, ["iqm", "low", "high"], _SUMMARY)
     ax = _interval_rows(ax, summary, "iqm", label, _labels(summary))
     style.scale(ax, "x", log=log_scale and _can_log(summary, "iqm"))
@@ -95,7 +88,6 @@ def improvement(improvement: pd.DataFrame, ax: Axes | None = None) -> Axes:
 
     Args:
         improvement: From `statistics.improvement`.
-        ax: The axes to draw on. By default new ones.
     """
     columns = ["baseline", "probability", "low", "high"]
     style.require(improvement, columns, "statistics.improvement(runs, baseline)")
@@ -117,8 +109,6 @@ def factor_effects(
 
     Args:
         effects: From `statistics.factor_effects`.
-        ax: The axes to draw on. By default new ones.
-        label: What the score is. Default "score".
         ratio: Whether the table was made with `ratio=True`. Default False.
     """
     columns = ["factor", "level", "effect", "low", "high"]
@@ -169,10 +159,8 @@ def heat_map(
 
     Args:
         summary: From `statistics.summary`, with one row for each pair of values.
-        ax: The axes to draw on. By default new ones.
         x: The setting along the bottom. Default "alpha".
         y: The setting up the side. Default "beta".
-        label: What the score is. Default "score".
         log_scale: A logarithmic colour scale, if all scores are positive. Default False.
         higher_is_better: Which end is the bright one. Default True.
         limits: The ends of the colour scale, for maps that are to share one.
@@ -230,9 +218,6 @@ def score_vs_ess(
 
     Args:
         summary: From `statistics.summary`, of runs that were recorded.
-        ax: The axes to draw on. By default new ones.
-        label: What the score is. Default "score".
-        log_scale: A logarithmic score axis, if all scores are positive. Default False.
     """
     style.require(summary, ["iqm", "low", "high", "ess_fraction"], _SUMMARY)
     ax = style.prepare(ax, "effective sample size / N (1 is uniform)", label)
@@ -267,11 +252,8 @@ def score_by(
 
     Args:
         summary: From `statistics.summary`, with one row for each line and value.
-        ax: The axes to draw on. By default new ones.
         x: The setting's column.
         by: The column that names the lines. Default "name".
-        label: What the score is. Default "score".
-        log_scale: A logarithmic score axis, if all scores are positive. Default False.
     """
     style.require(summary, [x, "iqm", "low", "high"], _SUMMARY)
     if len(summary) and not pd.api.types.is_numeric_dtype(summary[x]):

@@ -128,9 +128,7 @@ def learning_curves(
 
     Args:
         curves: A table of `step` and `value`, with `arm` and `seed` if there are several.
-        ax: The axes to draw on. By default a new pyplot figure's.
         label: Names the values.
-        step_label: Names the steps.
         log_scale: Put the values on a logarithmic axis. Default False.
     """
     style.require(curves, ["step", "value"], "a study's curves")
@@ -144,7 +142,6 @@ def over_time(table: pd.DataFrame, ax: Axes | None = None, *, column: str = "ess
 
     Args:
         table: One of those tables of a recorder or a study.
-        ax: The axes to draw on. By default a new pyplot figure's.
         column: The column to draw. Default `"ess_fraction"`.
     """
     style.require(table, ["step", column], "a recorder's table over time")
@@ -165,8 +162,6 @@ def staleness(
     """How far stored priorities lag over time.
 
     Args:
-        staleness: `recorder.staleness()`, or a study's table of that name.
-        ax: The axes to draw on. By default a new pyplot figure's.
         column: `"rank_correlation"` (default), `"total_variation"` or any other of its columns.
     """
     style.require(staleness, ["step", "rank_correlation"], "recorder.staleness()")
@@ -174,12 +169,7 @@ def staleness(
 
 
 def weights_over_time(batches: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """The mean weight of a batch; for one arm, also its smallest and largest weight.
-
-    Args:
-        batches: `recorder.batches()`, or a study's table of that name.
-        ax: The axes to draw on. By default a new pyplot figure's.
-    """
+    """The mean weight of a batch; for one arm, also its smallest and largest weight."""
     columns = ["step", "weight_min", "weight_mean", "weight_max"]
     style.require(batches, columns, "recorder.batches()")
     arms = style.arms(batches)
@@ -203,8 +193,6 @@ def bias(bias: pd.DataFrame, ax: Axes | None = None, *, column: str = "bias") ->
     """Against β: the estimate's `bias`, `variance_ratio` or `scale`, the median over a run.
 
     Args:
-        bias: `recorder.bias()`, or a study's table of that name.
-        ax: The axes to draw on. By default a new pyplot figure's.
         column: `"bias"` (default), `"variance_ratio"`, `"scale"` or any other of its columns.
     """
     style.require(bias, ["beta", column], "recorder.bias()")

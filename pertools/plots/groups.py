@@ -53,8 +53,6 @@ def group_shares(
     A line below its band is a group that the scheme starves.
 
     Args:
-        groups: `recorder.groups()`, or a study's table of that name.
-        ax: The axes to draw on. By default a new pyplot figure's.
         by: Which of the recorder's `by` to show. By default the first.
         group: The label of one group, which then gets a line for each arm. By default one arm
             shows up to 8 groups, and several arms one: those drawn least like their share.

@@ -192,8 +192,6 @@ def priority_histogram(
     Several arms get a row each, on one axis. Filter on `step` for an earlier snapshot.
 
     Args:
-        histograms: `recorder.histograms()`, or a study's table of that name.
-        ax: The axes to draw on. By default a new pyplot figure's.
         distribution: The same runs' `distribution` table, which has the exact median and the
             effective sample size of the scheme's draws. Without it both come from the bins, the
             latter for draws in proportion to the priorities.
@@ -208,10 +206,6 @@ def weight_histogram(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """The importance weights of all n draws, with the median and effective sample size.
 
     That is (Σw)² / Σw², as a share of n. Several arms get a row each, on one axis.
-
-    Args:
-        histograms: `recorder.histograms()`, or a study's table of that name.
-        ax: The axes to draw on. By default a new pyplot figure's.
     """
     return _draw_histograms(histograms, ax, "weight")
 
@@ -224,8 +218,6 @@ def histogram_over_time(
     Of several seeds it shows the first.
 
     Args:
-        histograms: `recorder.histograms()`, or a study's table of that name.
-        ax: The axes to draw on. By default a new pyplot figure's.
         quantity: `"priority"` (default), `"weight"` or `"age"`.
     """
     rows = _select(histograms, one_of("quantity", quantity, _LABELS))
@@ -264,12 +256,7 @@ def histogram_over_time(
 
 
 def age_of_draws(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """How often items of each age were drawn, over how often uniform replay would draw them.
-
-    Args:
-        histograms: `recorder.histograms()`, or a study's table of that name.
-        ax: The axes to draw on. By default a new pyplot figure's.
-    """
+    """How often items of each age were drawn, over how often uniform replay would draw them."""
     rows = _select(histograms, "age", "age_uniform")
     ax = style.prepare(ax, _LABELS["age"], "draws / uniform replay's")
     entries = []

@@ -24,12 +24,7 @@ def _scatter(ax: Axes, arm: style.Series, x: Any, y: Any) -> None:
 
 
 def expected_vs_observed(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """Each followed item's draws against the sum of its probabilities, in a Poisson band.
-
-    Args:
-        items: `recorder.items()`, or a study's table of that name.
-        ax: The axes to draw on. By default a new pyplot figure's.
-    """
+    """Each followed item's draws against the sum of its probabilities, in a Poisson band."""
     style.require(items, ["expected", "observed"], "recorder.items()")
     ax = style.prepare(ax, "expected draws", "observed draws")
     if items.empty:
@@ -55,12 +50,7 @@ def expected_vs_observed(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
 
 
 def stored_vs_true(errors: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """Each item's stored priority against the one that its true error would give it.
-
-    Args:
-        errors: `recorder.errors()`, or a study's table of that name.
-        ax: The axes to draw on. By default a new pyplot figure's.
-    """
+    """Each item's stored priority against the one that its true error would give it."""
     style.require(errors, ["priority", "fresh_priority"], "recorder.errors()")
     ax = style.prepare(ax, "priority from the true error", "stored priority")
     if errors.empty:
@@ -90,8 +80,6 @@ def lorenz_curve(lorenz: pd.DataFrame, ax: Axes | None = None, *, column: str = 
     """The share of `"replays"` (or `"probability"`) that the least favoured items hold.
 
     Args:
-        lorenz: `recorder.lorenz()`, or a study's table of that name.
-        ax: The axes to draw on. By default a new pyplot figure's.
         column: `"replays"` (default) or `"probability"`.
     """
     style.require(lorenz, ["items", column], "recorder.lorenz()")
@@ -119,10 +107,6 @@ def time_to_first_replay(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
 
     An item that is still stored and waiting counts only for as long as it has waited
     (Kaplan–Meier). One that was evicted unseen counts as never replayed.
-
-    Args:
-        items: `recorder.items()`, or a study's table of that name.
-        ax: The axes to draw on. By default a new pyplot figure's.
     """
     style.require(items, ["first_replay", "lifetime", "stored"], "recorder.items()")
     ax = style.prepare(ax, "sample calls since the item was added", "share replayed at least once")
@@ -139,12 +123,7 @@ def time_to_first_replay(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
 
 
 def replays_by_eviction(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """The distribution of replays over a whole life; so far, if nothing was evicted yet.
-
-    Args:
-        items: `recorder.items()`, or a study's table of that name.
-        ax: The axes to draw on. By default a new pyplot figure's.
-    """
+    """The distribution of replays over a whole life; so far, if nothing was evicted yet."""
     style.require(items, ["observed", "stored"], "recorder.items()")
     evicted = items[~items["stored"].astype(bool)]
     label = "replays by the time of eviction" if len(evicted) else "replays so far (none evicted)"

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import LogFormatter, MaxNLocator, NullLocator
 
 from pertools.plots.text import distinct, plain, tick
 from pertools.support.checks import suggestion
@@ -153,36 +153,17 @@ def spans_decades(values: Any, factor: float = 30) -> bool:
     return len(positive) > 0 and positive.max() / factor > positive.min()
 
 
-class _LogTicks(LogLocator):
-    """Round numbers at any zoom: Matplotlib's own leave a range under a decade almost bare."""
-
-    def tick_values(self, vmin: float, vmax: float) -> Any:
-        axis: Any = self.axis
-        # Labels such as 0.001 are wider than Matplotlib reckons.
-        space = axis.get_tick_space() + (1 if axis.axis_name == "y" else -1)
-        room = int(np.clip(space, 4, 7))
-        if vmin <= 0 or not vmin < vmax < np.inf:
-            return []
-        if vmax / 3 < vmin:
-            return [value for value in MaxNLocator(room - 1).tick_values(vmin, vmax) if value > 0]
-        decades = np.arange(np.floor(np.log10(vmin)), min(np.log10(vmax), 307) + 1)
-        for multiples in ((1, 1.5, 2, 3, 5, 7), (1, 2, 3, 5), (1, 2, 5), (1, 3), (1,)):
-            ticks = np.outer(10.0**decades, multiples).ravel()
-            ticks = ticks[(ticks >= vmin) & (ticks <= vmax)]
-            if len(ticks) <= room:
-                return ticks
-        return ticks[np.round(np.log10(ticks)) % -(-len(ticks) // room) == 0]
-
-
 def scale(ax: Axes, which: str, *, log: bool = False) -> None:
     """Give the axes in `which` ("x", "y" or "xy") their scale, and short tick labels."""
     for name in which:
         if log:
             ax.set(**{f"{name}scale": "log"})
-        linear = MaxNLocator("auto", steps=[1, 2, 5, 10], min_n_ticks=3)
-        locator = _LogTicks() if log else linear
         axis = getattr(ax, f"{name}axis")
-        axis.set(major_locator=locator, major_formatter=tick, minor_locator=NullLocator())
+        axis.set_major_formatter(tick)
+        if log:  # Matplotlib labels the ticks between decades where a range is short.
+            axis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.4)))
+        else:
+            axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], min_n_ticks=3))
 
 
 def count_scale(ax: Axes, which: str, largest: float) -> None:

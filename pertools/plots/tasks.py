@@ -13,8 +13,6 @@ def performance_profile(
 
     Args:
         profile: From `statistics.performance_profile`.
-        ax: The axes to draw on. By default new ones.
-        label: What the scores are.
     """
     columns = ["threshold", "share", "low", "high"]
     style.require(profile, columns, "statistics.performance_profile(runs)")
@@ -33,9 +31,7 @@ def sample_efficiency(
 
     Args:
         curves: From `statistics.sample_efficiency`.
-        ax: The axes to draw on. By default new ones.
         label: What the curves' values are.
-        step_label: What their steps are.
     """
     style.require(curves, ["step", "iqm", "low", "high"], "statistics.sample_efficiency(curves)")
     return _bands(style.prepare(ax, step_label, label), curves, "step", "iqm")

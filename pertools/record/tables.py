@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pertools.sampling.history import to_columns as to_columns
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -74,10 +76,6 @@ def make(table: str, /, **columns: Any) -> Rows:
 
 def join(table: str, parts: Iterable[Rows]) -> Rows:
     return np.concatenate([empty(table), *parts])
-
-
-def to_columns(rows: Rows) -> dict[str, NDArray[Any]]:
-    return {name: rows[name].copy() for name in rows.dtype.names or ()}
 
 
 def to_frame(rows: Rows | Columns, scheme: str | None) -> "pd.DataFrame":

@@ -195,7 +195,7 @@ class Core:
                 "that are not pinned: add fewer, or raise the capacity"
             )
         if are_pinned:
-            self.require("pins")
+            self.require("unpinned")
 
     def check_thread(self, streams: Streams | None, is_handed_over: bool = False) -> None:
         """Refuse a step that nothing can check, if another thread has its episode open."""

@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from pertools.kernels.state import Stream
 from pertools.kernels.trees import MAX_CAPACITY
 from pertools.support.checks import true_or_false, whole_number
+from pertools.support.frozen import Checked, setting
 
 # The kernels' `Stream`s: for each, its `last` step's id, its recent `gaps`, and `refused`.
 Streams = NDArray[Any]
 
 
 @dataclass(frozen=True)
-class Episodes:
+class Episodes(Checked):
     """Stores each step once and links it to the next, so that views can shape it when it is drawn.
 
     A step follows the one added before it, unless that one ended an episode. Writers link each
@@ -37,16 +38,9 @@ class Episodes:
             is 0.
     """
 
-    horizon: int = 1
-    across: bool = False
-    before: int = 0
-
-    def __post_init__(self) -> None:
-        vars(self).update(
-            horizon=whole_number("horizon", self.horizon, 1, MAX_CAPACITY),
-            across=true_or_false("across", self.across),
-            before=whole_number("before", self.before, 0, MAX_CAPACITY),
-        )
+    horizon: int = setting(1, whole_number, 1, MAX_CAPACITY)
+    across: bool = setting(False, true_or_false)
+    before: int = setting(0, whole_number, 0, MAX_CAPACITY)
 
     @property
     def holds_steps_back(self) -> bool:

@@ -66,10 +66,6 @@ class SamplerHistory:
             )
         return replace(self, episodes=episodes, links=np.zeros(0, _LINK))
 
-    @property
-    def has_pins(self) -> bool:
-        return bool((self.records["tag"] & PINNED).any())
-
     def with_counters(self, **changes: Any) -> Self:
         return replace(self, counters={**self.counters, **changes})
 
@@ -141,7 +137,7 @@ class SamplerHistory:
             and (
                 self.births is None or ((self.births >= 0) & (self.births <= count["steps"])).all()
             )
-            and not (count["in_ring"] and self.has_pins)
+            and not (count["in_ring"] and (tags & PINNED).any())
             and 0 <= count["cursor"] < self.capacity
             and count["steps"] >= 0
             and count["batch_size"] >= 1

@@ -102,7 +102,7 @@ class Prioritized:
         with self.lock:
             checked = self._core.state.issued_ids(ids)
             if true_or_false("pinned", pinned):
-                self._core.require("pins")
+                self._core.require("unpinned")
             self._core.edit(PIN if pinned else UNPIN, checked)
 
     def remove(self, ids: ArrayLike) -> None:
@@ -112,6 +112,7 @@ class Prioritized:
             ids: One id or several. An item that is no longer stored is passed over.
         """
         with self.lock:
+            self._core.require("unpinned")
             self._core.edit(REMOVE, self._core.state.issued_ids(ids))
 
     def set_scheme(self, scheme: Scheme) -> None:

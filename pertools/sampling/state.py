@@ -68,8 +68,8 @@ class SamplerState:
     Args:
         scheme: The scheme to follow.
         history: What has happened so far. It is copied.
-        extras: The indexes that are built only once they are needed: "recency" for a plan's window
-            or newest item, "pins" for eviction by age around those, and "ages" for positions.
+        extras: Indexes that are built only once they are needed: "recency" for a plan's window or
+            newest item, "unpinned" to evict after a pin or a removal, and "ages" for positions.
     """
 
     def __init__(self, scheme: Scheme, history: SamplerHistory, extras: set[str]) -> None:
@@ -85,12 +85,12 @@ class SamplerState:
         self.active = with_alpha(scheme, self.scheduled_alpha())
         self.own_priority = replaces(scheme, "priority") or replaces(scheme, "bounded")
         self.fade = scheme.fade
-        self.extras = extras | {"pins"} if history.has_pins else extras
+        self.extras = extras if self.counters.in_ring else extras | {"unpinned"}
         self._read_keywords()
         self._allocate_slots(history)
         self._allocate_links(history)
         self._allocate_signals(history)
-        prepare_eviction(native, self._arena, scheme, with_pins="pins" in self.extras)
+        prepare_eviction(native, self._arena, scheme, out_of_turn="unpinned" in self.extras)
         if self.fade is not None:
             self._allocate_fading(self.fade, history)
         self._allocate_trees()
@@ -237,7 +237,8 @@ class SamplerState:
         if settings.initial == layout.MEAN:
             native.priority_sum.allocate_with_leaves(arena, SUM, capacity)
         if settings.mass_source == layout.RANK_POWER:
-            native.ranks.allocate(arena, capacity, DRAWABLE, by_priority=True)
+            native.ranks.allocate(arena, capacity, DRAWABLE)
+            native.ranks.by_priority = True
         if "recency" in self.extras:
             native.recency.allocate(arena, capacity, DRAWABLE)
         if "ages" in self.extras:
@@ -262,7 +263,7 @@ class SamplerState:
             enable(masses.mark_dirty)
         if native.spread.length:
             enable(updates.spread)
-        if native.ranks.root or native.recency.root or native.ages.root:
+        if native.ranks.root or self.extras & {"recency", "ages"} or native.eviction.unpinned.root:
             enable(masses.reindex, ranks.slots_at_ranks, ranks.ranks_of_slots)
         if settings.has_plan or settings.draw == layout.WITHOUT_REPLACEMENT:
             enable(plans.draw_planned, plans.probabilities_of)

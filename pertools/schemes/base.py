@@ -22,6 +22,7 @@ from pertools.schemes.keywords import (
     with_keyword_help,
 )
 from pertools.support.checks import one_of, real_number
+from pertools.support.frozen import Checked, setting
 
 Floats = NDArray[np.float64]
 
@@ -91,7 +92,7 @@ class BatchPlan(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LearnerLoss:
+class LearnerLoss(Checked):
     """What a scheme asks of the learner's loss. A scheme states it as its `learner_loss`.
 
     >>> from pertools import LAP
@@ -105,12 +106,8 @@ class LearnerLoss:
             under the target network. By default the error is the TD error.
     """
 
-    kappa: float | None = None
+    kappa: float | None = setting(None, real_number, above=True)
     reducible: bool = False
-
-    def __post_init__(self) -> None:
-        if self.kappa is not None:
-            object.__setattr__(self, "kappa", real_number("kappa", self.kappa, above=True))
 
     @classmethod
     def of(cls, scheme: "Scheme") -> "LearnerLoss":
@@ -128,7 +125,7 @@ _RESERVED: dict[str, tuple[type, str]] = {
 
 @with_keyword_help
 @dataclass(frozen=True, kw_only=True)
-class Scheme:
+class Scheme(Checked):
     """Base of all schemes. A new one is a frozen dataclass that replaces one method or more.
 
     It may declare `signals`, a dict of the further numbers that the agent gives for an item, each
@@ -193,6 +190,7 @@ class Scheme:
         return sizes if self.clip is None else np.minimum(sizes, self.clip)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_keywords(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -1,12 +1,12 @@
 """The keywords that every scheme has: the rules and schedules that they take, and their help."""
 
 import dataclasses
-import inspect
-import textwrap
 from dataclasses import dataclass
 from typing import TypeVar
 
 from pertools.support.checks import one_of, real_number, whole_number
+from pertools.support.frozen import REQUIRED, Checked, setting
+from pertools.support.help import add_help
 
 Kind = TypeVar("Kind", bound=type)
 
@@ -22,22 +22,18 @@ class DefaultPriority(float):
 
 
 @dataclass(frozen=True)
-class UntilFull:
+class UntilFull(Checked):
     """New items get `priority` while there is room, and the largest stored one after that.
 
     Args:
         priority: A priority from 0 up, taken as it is: `eps` and `clip` apply to errors only.
     """
 
-    priority: float
-
-    def __post_init__(self) -> None:
-        checked = real_number("UntilFull's priority", self.priority, high=MAX_PRIORITY)
-        object.__setattr__(self, "priority", checked)
+    priority: float = setting(REQUIRED, real_number, high=MAX_PRIORITY)
 
 
 @dataclass(frozen=True)
-class ShareOfTotal:
+class ShareOfTotal(Checked):
     """New items get a mass of total / `batch_size`, so the next batch is likely to hold them.
 
     Each add multiplies the total by 1 + 1 / `batch_size`, so the priority stops at `cap`. The
@@ -48,12 +44,8 @@ class ShareOfTotal:
         cap: The largest priority that a new item gets.
     """
 
-    batch_size: int
-    cap: float
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size, 1))
-        object.__setattr__(self, "cap", real_number("cap", self.cap, high=MAX_PRIORITY, above=True))
+    batch_size: int = setting(REQUIRED, whole_number, 1)
+    cap: float = setting(REQUIRED, real_number, high=MAX_PRIORITY, above=True)
 
 
 @dataclass(frozen=True)
@@ -77,7 +69,7 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Linear(Schedule):
+class Linear(Schedule, Checked):
     """`start` on the first `sample`, `end` after `steps` of them, and `end` from then on.
 
     >>> beta = Linear(0.5, 1.0, steps=100)
@@ -91,17 +83,10 @@ class Linear(Schedule):
         jumps: Move in this many equal jumps. By default β moves once a call, and α in 20 jumps.
     """
 
-    start: float
-    end: float
-    steps: int
-    jumps: int | None = None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "start", real_number("start", self.start))
-        object.__setattr__(self, "end", real_number("end", self.end))
-        object.__setattr__(self, "steps", whole_number("steps", self.steps, 1))
-        if self.jumps is not None:
-            object.__setattr__(self, "jumps", whole_number("jumps", self.jumps, 1))
+    start: float = setting(REQUIRED, real_number)
+    end: float = setting(REQUIRED, real_number)
+    steps: int = setting(REQUIRED, whole_number, 1)
+    jumps: int | None = setting(None, whole_number, 1)
 
     def __call__(self, step: int) -> float:
         if step >= self.steps:
@@ -115,7 +100,7 @@ Initial = str | float | UntilFull | ShareOfTotal
 
 
 @dataclass(frozen=True)
-class Fade:
+class Fade(Checked):
     """Multiplies each mass by 2^(-age / half_life), at no cost in the size of the buffer.
 
     Priorities stay as they are; probabilities and weights follow the faded masses.
@@ -132,12 +117,8 @@ class Fade:
             'sample' the `sample` calls since it was added.
     """
 
-    half_life: float
-    clock: str = "add"
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "half_life", real_number("half_life", self.half_life, 1e-3))
-        one_of("clock", self.clock, ("add", "sample"))
+    half_life: float = setting(REQUIRED, real_number, 1e-3)
+    clock: str = setting("add", one_of, ("add", "sample"))
 
 
 KEYWORD_HELP = {
@@ -160,12 +141,6 @@ KEYWORD_HELP = {
 
 def with_keyword_help(scheme: Kind) -> Kind:
     """Add the shared keywords, with this class's defaults, to the `Args:` that end its help."""
-    text = inspect.cleandoc(scheme.__doc__ or "")
-    lines = [text if "\nArgs:" in text else f"{text}\n\nArgs:"]
-    for field in dataclasses.fields(scheme):
-        if field.init and field.name in KEYWORD_HELP and f"\n    {field.name}:" not in text:
-            entry = f"{field.name}: {KEYWORD_HELP[field.name]}"
-            lines += textwrap.wrap(entry, 96, initial_indent=" " * 4, subsequent_indent=" " * 8)
-            lines.append(f"        Default: {field.default!r}.")
-    scheme.__doc__ = "\n".join(lines)
+    fields = [field for field in dataclasses.fields(scheme) if field.name in KEYWORD_HELP]
+    add_help(scheme, {f.name: f"{KEYWORD_HELP[f.name]} Default: {f.default!r}." for f in fields})
     return scheme

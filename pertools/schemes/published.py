@@ -9,6 +9,7 @@ from pertools.schemes.base import BatchPlan, Floats, Items, LearnerLoss, Scheme
 from pertools.schemes.keywords import DefaultPriority, Initial, Schedule, with_keyword_help
 from pertools.schemes.standard import Uniform
 from pertools.support.checks import real_number, whole_number
+from pertools.support.frozen import setting
 
 # Curious Replay's mass for a new item. Below MIN_ALPHA, no float is a priority large enough.
 NEW_MASS = 1e5
@@ -28,14 +29,10 @@ class LAP(Scheme):
         kappa: The smallest priority. With 0 the learner keeps its own loss. Default: 1.0.
     """
 
-    kappa: float = 1.0
+    kappa: float = setting(1.0, real_number)
     alpha: Any = 0.4
     beta: float | Schedule = 0.0
     eps: float = 0.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        real_number("kappa", self.kappa)
 
     @property
     def learner_loss(self) -> LearnerLoss:
@@ -59,15 +56,9 @@ class PSER(Scheme):
         eta: The share of its old priority that an item keeps at least, from 0 to 1. Default: 0.7.
     """
 
-    rho: float = 0.4
-    window: int = 5
-    eta: float = 0.7
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        real_number("rho", self.rho, high=1)
-        real_number("eta", self.eta, high=1)
-        whole_number("window", self.window, high=1000)
+    rho: float = setting(0.4, real_number, high=1)
+    window: int = setting(5, whole_number, high=1000)
+    eta: float = setting(0.7, real_number, high=1)
 
     def priority(self, items: Items) -> Floats:
         return np.maximum(self.bounded(np.abs(items.error)), self.eta * items.priority)
@@ -89,15 +80,9 @@ class ERE(Uniform):
         min_window: The fewest items in a window. Default: 5000.
     """
 
-    eta: float = 0.996
-    updates: int = 1000
-    min_window: int = 5000
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        real_number("eta", self.eta, high=1, above=True)
-        whole_number("updates", self.updates, 1)
-        whole_number("min_window", self.min_window, 1)
+    eta: float = setting(0.996, real_number, high=1, above=True)
+    updates: int = setting(1000, whole_number, 1)
+    min_window: int = setting(5000, whole_number, 1)
 
     def plan(self, step: int, size: int) -> BatchPlan:
         k = step % self.updates + 1
@@ -147,8 +132,8 @@ class CuriousReplay(Scheme):
             authors' mass of 1e5, which needs a constant `alpha` of 0.02 or more.
     """
 
-    novelty: float = 1e4
-    decay: float = 0.7
+    novelty: float = setting(1e4, real_number)
+    decay: float = setting(0.7, real_number, high=1)
     alpha: Any = 0.7
     beta: float | Schedule = 0.0
     eps: float = 0.01
@@ -159,8 +144,6 @@ class CuriousReplay(Scheme):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        real_number("novelty", self.novelty)
-        real_number("decay", self.decay, high=1)
         if isinstance(self.initial, DefaultPriority):
             if isinstance(self.alpha, Schedule) or self.alpha < MIN_ALPHA:
                 raise ValueError(
@@ -186,11 +169,7 @@ class UniformMixing(Scheme):
         share: The chance that a draw is uniform, from 0 to 1. Default: 0.001.
     """
 
-    share: float = 1e-3
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        real_number("share", self.share, high=1)
+    share: float = setting(0.001, real_number, high=1)
 
     def plan(self, step: int, size: int) -> BatchPlan:
         return BatchPlan(uniform=self.share)

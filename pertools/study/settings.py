@@ -15,32 +15,9 @@ from pertools.support.checks import (
     true_or_false,
     whole_number,
 )
+from pertools.support.frozen import Checked, setting, store
 
 T = TypeVar("T")
-
-
-def store(frozen: object, **checked: object) -> None:
-    """Keep checked values on a frozen dataclass, so that 1e3 and 1000 are the same setting."""
-    for name, value in checked.items():
-        object.__setattr__(frozen, name, value)
-
-
-def setting(default: Any, check: Callable[..., Any], *limits: Any, **options: Any) -> Any:
-    """A field of a `Checked` class, which keeps `check(name, value, *limits, **options)`."""
-    return dataclasses.field(default=default, metadata={"check": (check, limits, options)})
-
-
-@dataclass(frozen=True)
-class Checked:
-    """Checks each field that is a `setting`. One whose default is None may stay None."""
-
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            if "check" in field.metadata:
-                check, limits, options = field.metadata["check"]
-                value = getattr(self, field.name)
-                if value is not None or field.default is not None:
-                    store(self, **{field.name: check(field.name, value, *limits, **options)})
 
 
 def count(name: str, value: object) -> int:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from pertools.buffer.protocols import LinkedSteps, Reader
+from pertools.buffer.protocols import LinkedSteps, Reader, View
 from pertools.episodes import EndFlags
 from pertools.kernels.views import GOALS, choose_goals
 from pertools.sampling.arguments import Ids
@@ -17,6 +17,7 @@ from pertools.storage.device import indexable
 from pertools.storage.fields import first_changed
 from pertools.support.arrays import is_tensor, to_numpy
 from pertools.support.checks import one_of, real_number
+from pertools.support.frozen import Checked, setting
 from pertools.views.fields import (
     Nest,
     as_dict,
@@ -29,7 +30,7 @@ from pertools.views.fields import (
 
 
 @dataclass(frozen=True)
-class Hindsight:
+class Hindsight(Checked, View):
     """A view that gives some steps a goal which their episode did reach, and the reward for it.
 
     It adds a bool field `relabelled`. End flags stay as they were stored. Relabelling has a random
@@ -61,12 +62,12 @@ class Hindsight:
     """
 
     reward: Callable[[Any, Any], Any]
-    share: float = 0.8
-    goal: str = "future"
+    share: float = setting(0.8, real_number, high=1)
+    goal: str = setting("future", one_of, GOALS)
     _: KW_ONLY
-    achieved: str = "next_obs.achieved_goal"
-    desired: tuple[str, ...] = ("obs.desired_goal", "next_obs.desired_goal")
-    reward_field: str = "reward"
+    achieved: str = setting("next_obs.achieved_goal", field_name)
+    desired: tuple[str, ...] = setting(("obs.desired_goal", "next_obs.desired_goal"), field_names)
+    reward_field: str = setting("reward", field_name)
 
     needs_last_steps: ClassVar[bool] = True
 
@@ -75,21 +76,9 @@ class Hindsight:
             raise TypeError(
                 f"reward must be a function reward(achieved, desired), not {self.reward!r:.60}"
             )
-        vars(self).update(
-            share=real_number("share", self.share, high=1),
-            goal=one_of("goal", self.goal, GOALS),
-            achieved=field_name("achieved", self.achieved),
-            desired=field_names("desired", self.desired),
-            reward_field=field_name("reward_field", self.reward_field),
-        )
+        super().__post_init__()
 
     def check(self, layout: Layout, end_flags: EndFlags) -> Reader:
-        """Refuse steps that lack the goals or the reward, or return the function that relabels.
-
-        Args:
-            layout: The fields of the buffer's steps.
-            end_flags: Which fields end an episode.
-        """
         check_single_steps("Hindsight", end_flags)
         return partial(self._read, _fields(layout, self.achieved, self.desired, self.reward_field))
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pertools.buffer.protocols import LinkedSteps, Reader
+from pertools.buffer.protocols import LinkedSteps, Reader, View
 from pertools.episodes import EndFlags, Markers
 from pertools.episodes.markers import Columns
 from pertools.episodes.observations import next_fields
@@ -14,6 +14,7 @@ from pertools.kernels.views import n_step_slots
 from pertools.sampling.arguments import Ids
 from pertools.storage import Layout, Store, leaves_under
 from pertools.support.checks import a_few, fits_in_memory, real_number, whole_number
+from pertools.support.frozen import REQUIRED, Checked, setting
 from pertools.views.fields import (
     MAX_STEPS,
     as_dict,
@@ -29,7 +30,7 @@ _SHORT = 16  # Room for more steps than this is made only once they are known to
 
 
 @dataclass(frozen=True)
-class NStep:
+class NStep(Checked, View):
     """Makes each item reach `n` steps ahead, or to its episode's end if that comes first.
 
     Over those k steps the reward becomes Σ gamma^i · r_i. The end flags, the next observation
@@ -55,29 +56,15 @@ class NStep:
             "next" is refused until this is given, if only as `()`.
     """
 
-    n: int
-    gamma: float
+    n: int = setting(REQUIRED, whole_number, 1, MAX_STEPS)
+    gamma: float = setting(REQUIRED, real_number, high=1)
     _: KW_ONLY
-    reward: str = "reward"
-    from_last: tuple[str, ...] | None = None
+    reward: str = setting("reward", field_name)
+    from_last: tuple[str, ...] | None = setting(None, field_names)
 
     needs_last_steps: ClassVar[bool] = True
 
-    def __post_init__(self) -> None:
-        vars(self).update(
-            n=whole_number("n", self.n, 1, MAX_STEPS),
-            gamma=real_number("gamma", self.gamma, high=1),
-            reward=field_name("reward", self.reward),
-            from_last=None if self.from_last is None else field_names("from_last", self.from_last),
-        )
-
     def check(self, layout: Layout, end_flags: EndFlags) -> Reader:
-        """Refuse steps that lack a field, or return the function that reads n-step items.
-
-        Args:
-            layout: The fields of the buffer's steps.
-            end_flags: Which fields tell that a step terminated.
-        """
         check_single_steps("NStep", end_flags)
         return _reader(self, layout, end_flags)
 

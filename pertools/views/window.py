@@ -7,17 +7,18 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.buffer.protocols import LinkedSteps, Reader
+from pertools.buffer.protocols import LinkedSteps, Reader, View
 from pertools.episodes import EndFlags
 from pertools.kernels.views import count_window_replays, window_slots
 from pertools.sampling.arguments import Ids
 from pertools.storage import Layout, leaves_under
 from pertools.support.checks import fits_in_memory, true_or_false, whole_number
+from pertools.support.frozen import REQUIRED, Checked, setting
 from pertools.views.fields import MAX_STEPS, as_dict, field_names
 
 
 @dataclass(frozen=True)
-class Window:
+class Window(Checked, View):
     """A view that gives every field the shape (n, before + length, ...), and adds a bool `mask`.
 
     The drawn step is at index `before`. A window stops at its episode's ends (unless the buffer has
@@ -41,30 +42,19 @@ class Window:
             with `mask=`. By default `False`.
     """
 
-    length: int
-    before: int = 0
-    fields: tuple[str, ...] | None = None
-    ids: bool = False
+    length: int = setting(REQUIRED, whole_number, 1, MAX_STEPS)
+    before: int = setting(0, whole_number, 0, MAX_STEPS)
+    fields: tuple[str, ...] | None = setting(None, field_names)
+    ids: bool = setting(False, true_or_false)
 
     needs_last_steps: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        vars(self).update(
-            length=whole_number("length", self.length, 1, MAX_STEPS),
-            before=whole_number("before", self.before, 0, MAX_STEPS),
-            fields=None if self.fields is None else field_names("fields", self.fields),
-            ids=true_or_false("ids", self.ids),
-        )
+        super().__post_init__()
         if self.fields == ():
             raise ValueError("fields must name at least one field, or be None for all")
 
     def check(self, layout: Layout, end_flags: EndFlags) -> Reader:
-        """Refuse steps that lack a field or have a `mask`, or return what reads their windows.
-
-        Args:
-            layout: The fields of the buffer's steps.
-            end_flags: Which fields end an episode.
-        """
         return _reader(self, layout)
 
 

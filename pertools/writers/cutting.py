@@ -12,6 +12,7 @@ from pertools.sampling.arguments import Ids
 from pertools.storage import leaves_under
 from pertools.support.arrays import to_numpy
 from pertools.support.checks import real_number, whole_number
+from pertools.support.frozen import REQUIRED, Checked, setting
 from pertools.views.fields import MAX_STEPS, as_dict, field_names
 from pertools.views.nstep import NStep, Returns
 from pertools.views.window import windows_at
@@ -19,7 +20,7 @@ from pertools.writers.ring import StepRing
 
 
 @dataclass(frozen=True)
-class Sequences:
+class Sequences(Checked):
     """Makes each item of a writer `length` consecutive steps of one episode, on a new first axis.
 
     An episode's last sequence is padded with zeros, and a new field `mask` is true at real steps.
@@ -33,20 +34,15 @@ class Sequences:
             default 0.9.
     """
 
-    length: int
-    overlap: int = 0
+    length: int = setting(REQUIRED, whole_number, 1, MAX_STEPS)
+    overlap: int = setting(0, whole_number)
     _: KW_ONLY
-    first_only: tuple[str, ...] = ()
-    eta: float = 0.9
+    first_only: tuple[str, ...] = setting((), field_names)
+    eta: float = setting(0.9, real_number, high=1)
 
     def __post_init__(self) -> None:
-        length = whole_number("length", self.length, 1, MAX_STEPS)
-        vars(self).update(
-            length=length,
-            overlap=whole_number("overlap (less than the length)", self.overlap, 0, length - 1),
-            first_only=field_names("first_only", self.first_only),
-            eta=real_number("eta", self.eta, high=1),
-        )
+        super().__post_init__()
+        whole_number("overlap (less than the length)", self.overlap, 0, self.length - 1)
 
 
 def sequence_errors(

@@ -213,28 +213,20 @@ class Pending:
             steps = Steps(items, envs, ended, errors, signals, pinned, *about)
         else:
             steps = Steps(None, envs, ended)
-        added = buffer.added
+        parts = _alike_parts(steps)
+        ids, added = [], []
         try:
-            ids = self._store(buffer, steps)
+            for part in parts:
+                added.append(buffer.added)
+                ids.append(buffer.write_steps(self.name, self.streams, part))
             self.progress, self.is_waiting = after, False
         except BaseException:
-            if stored := buffer.added - added:  # It came once items were in.
+            if stored := len(added) - (added[-1:] == [buffer.added]):  # Some items are in.
                 self.progress, self.is_waiting = after, False
-                if stored < len(envs):
-                    self._store(buffer, _part(steps, stored, len(envs)))
+                for part in parts[stored:]:
+                    buffer.write_steps(self.name, self.streams, part)
             raise
-        return ids
-
-    def _store(self, buffer: Sink, steps: Steps) -> Any:
-        """A buffer takes errors for all items of a call or for none, so a mixture goes in parts."""
-        if steps.errors is None or not np.count_nonzero(is_missing := np.isnan(steps.errors)):
-            return buffer.write_steps(self.name, self.streams, steps)
-        ids: list[Any] = []
-        for start, stop in pairwise([0, *np.diff(is_missing).nonzero()[0] + 1, len(is_missing)]):
-            part = _part(steps, start, stop)
-            part = part._replace(errors=None) if is_missing[start] else part
-            ids.append(buffer.write_steps(self.name, self.streams, part))
-        return None if ids[0] is None else np.concatenate(ids)
+        return ids[0] if len(ids) == 1 or ids[0] is None else np.concatenate(ids)
 
     def _signals_and_pins(self, buffer: Sink, ring: StepRing, cells: Ids) -> tuple[Any, Any]:
         """Those of the items whose first steps lie in these cells."""
@@ -312,12 +304,17 @@ class Pending:
         self.is_waiting = True
 
 
-def _part(steps: Steps, start: int, stop: int) -> Steps:
-    """Some of the items. Episodes end with the last part."""
+def _alike_parts(steps: Steps) -> list[Steps]:
+    """A buffer takes errors for all items of a call or for none, so a mixture goes in parts."""
+    if steps.errors is None or not np.count_nonzero(is_missing := np.isnan(steps.errors)):
+        return [steps]
     names = "items", "envs", "errors", "signals", "pinned"
     columns = {name: given for name in names if (given := getattr(steps, name)) is not None}
-    ended = steps.ended if stop == len(steps.envs) else None
-    return steps._replace(ended=ended, **map_leaves(itemgetter(slice(start, stop)), columns))
+    parts = []
+    for start, stop in pairwise([0, *np.diff(is_missing).nonzero()[0] + 1, len(is_missing)]):
+        part = steps._replace(ended=None, **map_leaves(itemgetter(slice(start, stop)), columns))
+        parts.append(part._replace(errors=None) if is_missing[start] else part)
+    return [*parts[:-1], parts[-1]._replace(ended=steps.ended)]
 
 
 def _if_any(flags: Flags) -> Flags | None:

@@ -40,12 +40,8 @@ def differences(
     'better'
 
     Args:
-        runs: A row per run, with `seed`, `score` and the columns named below.
-        baseline: One arm, or a mapping from each arm to its own baseline.
-        by: The column that names the arms. Default `"arm"`.
         strata: Columns, such as `"task"`, within which runs are compared. Normalise first.
         ratio: Divide scores instead of subtracting them. Default False.
-        higher_is_better: Which way the score is better. Default True.
         confidence: The chance that every interval holds. Default 0.95.
     """
     strata = listed(strata)

@@ -52,13 +52,7 @@ def summary(
     2.5
 
     Args:
-        runs: A row per run, with `seed`, `score` and the columns named below.
         by: The column or columns to group by. Default `"arm"`.
-        strata: Columns, such as `"task"`, within which runs are resampled, as in rliable.
-        higher_is_better: Which way the score is better. Default True.
-        confidence: The intervals' level. Default 0.95.
-        resamples: Bootstrap resamples. Default 2,000.
-        seed: Of the resampling. Default 0.
     """
     by, strata = listed(by), listed(strata)
     runs = checked(runs, [*by, *strata], confidence, resamples)
@@ -111,16 +105,6 @@ def improvement(
 
     Ties count half, and strata count equally. `paired` is the share of shared seeds it wins.
     The intervals describe one comparison each, and run narrow; `differences` makes claims.
-
-    Args:
-        runs: A row per run, with `seed`, `score` and the columns named below.
-        baseline: One arm, or a mapping from each arm to its own baseline.
-        by: The column that names the arms. Default `"arm"`.
-        strata: Columns, such as `"task"`, within which runs are compared and resampled.
-        higher_is_better: Which way the score is better. Default True.
-        confidence: The intervals' level. Default 0.95.
-        resamples: Bootstrap resamples. Default 2,000.
-        seed: Of the resampling. Default 0.
     """
     strata = listed(strata)
     runs = checked(runs, [by, *strata], confidence, resamples)
@@ -179,10 +163,6 @@ def factor_effects(
         factors: Their columns. `"name"` gives the effect of the scheme beside the others.
         strata: Columns, such as `"task"`, that tell apart the runs of one arm and seed.
         ratio: Fit the IQMs' logarithms, so that effects are factors. Default False.
-        higher_is_better: Which way the score is better. Default True.
-        confidence: The intervals' level. Default 0.95.
-        resamples: Bootstrap resamples. Default 2,000.
-        seed: Of the resampling. Default 0.
     """
     factors, strata = listed(factors), listed(strata)
     runs = checked(runs, ["arm", *factors, *strata], confidence, resamples)

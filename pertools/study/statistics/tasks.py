@@ -61,11 +61,6 @@ def performance_profile(
     Args:
         runs: A row per run, with `seed` and a normalised `score`. A failed run is above nothing.
         thresholds: By default 101, evenly over all the scores.
-        by: The column that names the arms. Default `"arm"`.
-        strata: Columns, such as `"task"`, within which runs are resampled.
-        confidence: The intervals' level. Default 0.95.
-        resamples: Bootstrap resamples. Default 2,000.
-        seed: Of the resampling. Default 0.
     """
     runs = checked(runs, [by, *listed(strata)], confidence, resamples)
     if thresholds is None:
@@ -95,11 +90,6 @@ def sample_efficiency(
     Args:
         curves: A study's `curves`, with `seed`, `step` and a normalised `value`.
         steps: By default 20, evenly from where every run has begun to where the last ends.
-        by: The column that names the arms. Default `"arm"`.
-        strata: Columns, such as `"task"`, within which runs are resampled.
-        confidence: The intervals' level. Default 0.95.
-        resamples: Bootstrap resamples. Default 2,000.
-        seed: Of the resampling. Default 0.
     """
     strata = listed(strata)
     scored = curves.assign(score=0) if isinstance(curves, pd.DataFrame) else curves

@@ -11,8 +11,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from pertools.schemes import LearnerLoss, Scheme
-from pertools.study.settings import BufferSettings, Checked, Labels, field_names
+from pertools.study.settings import BufferSettings, Labels, field_names
 from pertools.study.trial import Trial
+from pertools.support.frozen import Checked
 
 # A slot's record, its share of the trees, and the recorder's working copies.
 BYTES_PER_SLOT = 160
@@ -33,11 +34,7 @@ class Workload(Checked):
     packages: ClassVar[tuple[str, ...]] = ()
 
     def run(self, trial: Trial) -> Any:
-        """The score, or a dict of `score`, perhaps `converged`, and any extra scalars.
-
-        Args:
-            trial: The run's seed and scheme, and the source of its buffer.
-        """
+        """The score, or a dict of `score`, perhaps `converged`, and any extras, of one `trial`."""
         raise NotImplementedError
 
     @property
@@ -54,11 +51,7 @@ class Workload(Checked):
         return list(self.settings())
 
     def changed(self, settings: dict[str, Any]) -> Self:
-        """A checked copy with other values.
-
-        Args:
-            settings: The new values, by names of `settings_known`.
-        """
+        """A checked copy with these `settings`, by names of `settings_known`."""
         return dataclasses.replace(self, **settings)
 
     def identity(self) -> dict[str, Any]:
@@ -70,19 +63,10 @@ class Workload(Checked):
         return None
 
     def check(self, scheme: Scheme, buffer: BufferSettings) -> None:
-        """Refuse, before any run, what could not work.
-
-        Args:
-            scheme: The arm's scheme.
-            buffer: The arm's `[buffer]`, with its capacity resolved.
-        """
+        """Refuse, before any run, what could not work under an arm's `scheme` and `buffer`."""
 
     def sizes(self, buffer: BufferSettings) -> dict[str, int]:
-        """The bytes that each large part of a run takes, by its name in a message.
-
-        Args:
-            buffer: The arm's `[buffer]`, with its capacity resolved.
-        """
+        """The bytes that each large part of a run with this `buffer` takes, by its name."""
         return buffer_sizes(buffer, item_bytes=0, batch_size=0)
 
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from pertools.schemes import Scheme
-from pertools.study.settings import BufferSettings, check_keys, store
+from pertools.study.settings import BufferSettings, check_keys
 from pertools.study.trial import Trial
 from pertools.study.workloads.base import Workload, seeded_globals
+from pertools.support.frozen import store
 from pertools.support.imports import import_object, import_path
 
 

@@ -8,20 +8,12 @@ from typing import Any
 import numpy as np
 
 from pertools.schemes import LearnerLoss, Scheme
-from pertools.study.settings import (
-    BufferSettings,
-    Labels,
-    count,
-    setting,
-    several,
-    store,
-    table,
-    text,
-)
+from pertools.study.settings import BufferSettings, Labels, count, several, table, text
 from pertools.study.trial import Trial
 from pertools.study.workloads.base import Workload, check_enough, enough_items
 from pertools.study.workloads.environments import agent_sizes, check_agent, make_env, require
 from pertools.support.checks import one_of, real_number, true_or_false, whole_number
+from pertools.support.frozen import setting, store
 
 CURVE_POINTS = 50
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.schemes import LearnerLoss, Scheme
-from pertools.study.settings import BufferSettings, Labels, count, setting
+from pertools.study.settings import BufferSettings, Labels, count
 from pertools.study.trial import Trial
 from pertools.study.workloads.base import (
     Workload,
@@ -18,6 +18,7 @@ from pertools.study.workloads.base import (
     enough_items,
 )
 from pertools.support.checks import one_of, real_number, whole_number
+from pertools.support.frozen import setting
 
 CURVE_POINTS = 100
 ITEM_BYTES = 24

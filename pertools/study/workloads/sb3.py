@@ -13,20 +13,12 @@ import numpy as np
 
 from pertools.sampling import Episodes
 from pertools.schemes import Scheme, Uniform
-from pertools.study.settings import (
-    BufferSettings,
-    Labels,
-    check_keys,
-    count,
-    several,
-    store,
-    table,
-    text,
-)
+from pertools.study.settings import BufferSettings, Labels, check_keys, count, several, table, text
 from pertools.study.trial import Trial
 from pertools.study.workloads.base import Workload, check_enough, seeded_globals
 from pertools.study.workloads.environments import agent_sizes, check_agent, make_env, require
 from pertools.support.checks import one_of, real_number, true_or_false, whole_number
+from pertools.support.frozen import store
 
 ALGORITHMS = ("SAC", "TD3", "DDPG", "DQN")
 # Keywords of the algorithms that the study decides, and what to write in their place.

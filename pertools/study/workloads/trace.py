@@ -13,11 +13,12 @@ from numpy.typing import ArrayLike, NDArray
 from pertools.buffer import ReplayBuffer
 from pertools.schemes import Scheme
 from pertools.schemes.spec import keywords
-from pertools.study.settings import BufferSettings, Labels, count, setting, several, store, text
+from pertools.study.settings import BufferSettings, Labels, count, several, text
 from pertools.study.trial import Trial
 from pertools.study.workloads.base import Workload, buffer_sizes, check_enough, enough_items
 from pertools.study.workloads.trace_file import Column, read_errors
 from pertools.support.checks import real_number, true_or_false, whole_number
+from pertools.support.frozen import setting, store
 
 CURVE_POINTS = 50
 
