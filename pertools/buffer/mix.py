@@ -7,10 +7,10 @@ import operator
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, wraps
 from itertools import starmap
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -32,11 +32,9 @@ from pertools.sampling.arguments import (
     stream_position,
     unmasked_update,
 )
-from pertools.sampling.guards import position_in_child
 from pertools.sampling.signals import Signals
 from pertools.schemes import Scheme
 from pertools.storage.structure import difference
-from pertools.support import processes
 from pertools.support.arrays import reals
 from pertools.support.checks import fits_in_memory, one_of, real_number, whole_number
 from pertools.support.files import file_path
@@ -44,8 +42,15 @@ from pertools.support.files import file_path
 VERSION = 2
 _INT64, _FLOAT32, _FLOAT64 = map(np.dtype, (np.int64, np.float32, np.float64))
 _SMALL_BATCH = 4096  # A larger one is held against the memory limit.
-_OWN_STREAM = 0x5DEECE66D1CE4E5B  # A part with the same seed must not draw the same numbers.
+Method = TypeVar("Method", bound=Callable[..., Any])
 Group = tuple[int, Ids, Ids]  # a part, the indices of its rows, and its own ids for those
+
+
+def _locked(method: Method) -> Method:
+    """Call it under all parts' locks."""
+    return cast(
+        Method, wraps(method)(lambda mix, *a, **k: _holding(mix._locks, method, mix, *a, **k))
+    )
 
 
 class Mix(Source):
@@ -68,8 +73,7 @@ class Mix(Source):
             dtypes, and those that are not `Uniform` have the same `normalize`.
         shares: Each part's share of a batch, from 0 up. They are scaled to a sum of 1, and are
             equal by default.
-        seed: Seeds the rounding of the shares and the order of the rows; each part draws from its
-            own stream. By default these differ from run to run.
+        seed: Beside the parts' own seeds, it decides how shares are rounded and rows ordered.
     """
 
     _checks_schemes = True  # A stored mix must open, so its first `sample` does that.
@@ -87,9 +91,7 @@ class Mix(Source):
         self._handles = np.array([ctypes.addressof(core.handle) for core in self._cores])
         # Every mix takes its parts' locks in one order, so that two cannot wait for each other.
         self._locks = sorted((part.lock for part in self._parts), key=id)
-        self._position = stream_position(seed) ^ _OWN_STREAM
-        self._is_seeded = seed is not None
-        self._shares_stream = False
+        self._position = stream_position(seed)
         self._layout = MixedLayout(self._names, [contents.store for contents in self._contents])
         self._normalization: tuple[list[Any], int] = [], 0  # and the schemes that it is for
         self._counts = np.empty(len(self._parts), _INT64)
@@ -98,9 +100,6 @@ class Mix(Source):
         _holding(self._locks, self._layout.check)
         if self._checks_schemes:
             common_normalization(self.buffers)
-        processes.call_in_child(self)
-        if processes.is_being_spawned():
-            self.after_fork()
 
     @property
     def buffers(self) -> Mapping[str, ReplayBuffer]:
@@ -146,6 +145,7 @@ class Mix(Source):
 
     # Drawing
 
+    @_locked
     def sample(self, n: int, *, beta: float | None = None, view: View | None = None) -> Batch:
         """Draw n items: floor(n × share) from each part, and the rest from parts at random.
 
@@ -162,13 +162,7 @@ class Mix(Source):
             n = whole_number("the batch size", n, 1)
             size = max((part.layout.item_bytes for part in self._parts if part.layout), default=0)
             fits_in_memory(f"a batch of {n:,}", 2 * n * (size + 32), "draw a smaller one")
-        return _holding(self._locks, self._sample, n, beta, view)
-
-    def _sample(self, n: int, beta: float | None, view: View | None) -> Batch:
         self._layout.check()
-        if self._shares_stream:
-            self._position = position_in_child(self._position, self._is_seeded)
-            self._shares_stream = False
         cores, counts = self._cores, self._counts
         shares, active = self._shares
         readers, watched = {}, []
@@ -194,7 +188,6 @@ class Mix(Source):
                 cores[p].state.refuse_draw(status, int(counts[p]) or 1)
             except ValueError as error:
                 raise self._naming(p, error) from None
-        self._position = (self._position + n + 1 + 2**63) % 2**64 - 2**63
         data = self._layout.take(ids) if view is None else None
         if watched or data is None:
             groups = _groups(counts, scratch[:n], scratch[n : 2 * n])
@@ -222,24 +215,17 @@ class Mix(Source):
                 data[-1]["ids"] |= (p + 1) << PART_SHIFT
         return merged(data, [rows for _, rows, _ in groups])
 
+    @_locked
     def reseed(self, seed: Any) -> None:
         """Start new random streams, for the mix and for each of its parts.
 
         Args:
             seed: Anything that seeds NumPy, or None for unrepeatable streams.
         """
-        _holding(self._locks, self._reseed, stream_position(seed), seed is not None)
-
-    def _reseed(self, position: int, is_seeded: bool) -> None:
         self._layout.check()
+        self._position = stream_position(seed)
         for p, part in enumerate(self._parts):
-            part.reseed([position % 2**64, p] if is_seeded else None)
-        self._position = position ^ _OWN_STREAM
-        self._is_seeded, self._shares_stream = is_seeded, False
-
-    def after_fork(self) -> None:
-        """Note that this is now a child process's copy."""
-        self._shares_stream = True
+            part.reseed(None if seed is None else [self._position % 2**64, p])
 
     # Calls that take ids
 
@@ -251,6 +237,7 @@ class Mix(Source):
         """
         return np.array(self._names)[self._owners(as_ids(ids, 1 << PART_SHIFT))]
 
+    @_locked
     def update(
         self,
         ids: ArrayLike,
@@ -262,9 +249,6 @@ class Mix(Source):
     ) -> None:
         if mask is not None:
             ids, errors, signals = unmasked_update(ids, errors, signals, mask)
-        _holding(self._locks, self._update, ids, errors, reduce, signals)
-
-    def _update(self, ids: Any, errors: Any, reduce: str | None, signals: Signals) -> None:
         cores = self._cores
         is_plain = reduce is None and signals is None and is_plain_vector(ids, _INT64)
         if is_plain and all([core.updates_plainly for core in cores]):  # noqa: C419
@@ -294,10 +278,9 @@ class Mix(Source):
         for p, _, _ in groups:
             cores[p].after_update(signals)
 
+    @_locked
     def get(self, ids: ArrayLike, *, view: View | None = None) -> Any:
-        return _holding(self._locks, self._get, self._split(ids)[1], view)
-
-    def _get(self, groups: list[Group], view: View | None) -> Any:
+        _, groups = self._split(ids)
         self._layout.check()
         if not groups:
             return self._parts[self._layout.first].get([], view=view)
@@ -310,10 +293,8 @@ class Mix(Source):
             raise self._naming(p, error) from None
         return self._read(groups, view, readers, are_drawn=False)
 
+    @_locked
     def set(self, ids: ArrayLike, fields: Any, *, mask: ArrayLike | None = None) -> None:
-        _holding(self._locks, self._set, ids, fields, mask)
-
-    def _set(self, ids: Any, fields: Any, mask: Any) -> None:
         self._layout.check()
         ids, leaves = new_values(
             self._contents[self._layout.first].store.known_layout(), ids, fields, mask
@@ -361,18 +342,15 @@ class Mix(Source):
 
     # Checkpoints and copies
 
+    @_locked
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the parts, the shares and the random streams to one file, atomically.
 
         Args:
             path: The file. Its folder is made if need be.
         """
-
-        def write() -> None:
-            parts = [contents.checkpoint() for contents in self._contents]
-            archive.write(path, {"mix": self._state(), "parts": parts})
-
-        _holding(self._locks, write)
+        parts = [contents.checkpoint() for contents in self._contents]
+        archive.write(path, {"mix": self._state(), "parts": parts})
 
     @classmethod
     def load(
@@ -419,7 +397,6 @@ class Mix(Source):
             "names": self._names,
             "shares": self._shares[0].tolist(),
             "random": self._position,
-            "is_seeded": self._is_seeded,
         }
 
     @classmethod
@@ -430,25 +407,21 @@ class Mix(Source):
         Mix.__init__(mix, buffers, shares, 0)
         mix._use_shares(np.array(state["shares"], np.float64))  # Scaling again could round them.
         mix._position = whole_number("the position", state["random"], -(2**63), 2**63 - 1)
-        mix._is_seeded = state.get("is_seeded", True)
-        if processes.is_child_of(state.get("pickled_by")):
-            mix.after_fork()
         return mix
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._restored, (self._state() | {"pickled_by": os.getpid()}, self._parts)
+        return self._restored, (self._state(), self._parts)
 
     def __copy__(self) -> Self:
         return copy.deepcopy(self)
 
 
-def _holding(locks: list[Any], work: Callable[..., Any], *arguments: Any) -> Any:
-    """`work(*arguments)` under all of these locks. An `ExitStack` costs as much as a small draw."""
-    if len(locks) <= 2:
-        with locks[0], locks[-1]:
-            return work(*arguments)
-    with locks[0]:
-        return _holding(locks[1:], work, *arguments)
+def _holding(locks: list[Any], work: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+    """An `ExitStack` would cost as much as a small draw."""
+    with locks[0], locks[min(len(locks) - 1, 1)]:
+        return (
+            work(*given, **named) if len(locks) <= 2 else _holding(locks[2:], work, *given, **named)
+        )
 
 
 def _groups(counts: Ids, order: Ids, own_ids: Ids) -> list[Group]:

@@ -48,7 +48,7 @@ def draw_parts(
 ) -> int:
     """Draw a batch from the samplers with these handles: from all, or after a failure from none.
 
-    It takes `len(ids)` + 1 numbers of the stream, from `random` on. `counts` gets each part's rows,
+    `random` is the mix's seed, and its stream follows the parts'. `counts` gets each part's rows,
     and `scratch`, four times as long as `ids`, first their indices in the batch, part by part.
     Returns 0, or a part's failure × CHUNK + its number.
     """
@@ -56,6 +56,8 @@ def draw_parts(
     order, own_ids = part(scratch, 0, n), part(scratch, n, n)
     own_probabilities = floats_at(address_of(scratch) + 16 * n, n)
     own_weights = float32s_at(address_of(scratch) + 24 * n, n)
+    for p in range(len(handles)):
+        random = (random + state_of(handles[p]).count.random) * 0x5851F42D4C957F2D
     _deal_rows(shares, random, counts, order)
     first = 0
     for p in range(len(handles)):

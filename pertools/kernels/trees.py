@@ -9,11 +9,11 @@ from pertools.native.compile import kernel
 from pertools.native.memory import (
     AHEAD,
     Arena,
-    prefetch_eight,
+    prefetch,
     scratch_floats,
     scratch_ints,
 )
-from pertools.native.structs import Floats, Ints, int_fields, part, truncate
+from pertools.native.structs import Floats, Ints, address_of, int_fields, part, truncate
 from pertools.native.vectors import (
     FAN,
     count_bits,
@@ -138,8 +138,8 @@ def find(tree: Tree, targets: Floats, found: Ints) -> None:
         asked = 0 if len(level) > _CACHED_LEVEL else lanes
         for line in range(lanes >> 3):
             while asked < lanes and asked <= line * FAN + AHEAD:
-                prefetch_eight(level, nodes, asked)
-                asked += FAN
+                prefetch(address_of(level) + 8 * nodes[asked])
+                asked += 1
             descend_eight(level, nodes, targets, line * FAN)
     for i in range(len(found)):
         found[i] = nodes[i] >> 3

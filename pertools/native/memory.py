@@ -65,21 +65,11 @@ allocate = instruction(int, int)(lambda emit, size: emit.call("PyMem_RawMalloc",
 free = instruction(None, int)(lambda emit, at: emit.call("PyMem_RawFree", ir.VoidType(), at))
 
 
-def _prefetch(emit: Emitter, address: Any) -> None:
+@instruction(None, int)
+def prefetch(emit: Emitter, address: Any) -> None:
+    """Start to load a cache line. Any address is safe."""
     pointer = emit.builder.inttoptr(address, POINTER)
     emit.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
-
-
-prefetch = instruction(None, int)(_prefetch)  # Starts to load a cache line. Any address is safe.
-
-
-@instruction(None, Floats, Ints, int)
-def prefetch_eight(emit: Emitter, values: Any, places: Any, start: Any) -> None:
-    """Prefetch the values at eight `places`, from `start` on. A loop would cost twice as much."""
-    builder = emit.builder
-    origin = builder.ptrtoint(builder.extract_value(values, 0), I64)
-    for place in emit.ints(places, start, 8):
-        _prefetch(emit, builder.add(origin, builder.mul(place, I64(8))))
 
 
 @instruction(None, Bytes)

@@ -111,12 +111,6 @@ def _has_avx512(emit: Emitter) -> bool:
 has_avx512 = instruction(int)(lambda emit: I64(int(_has_avx512(emit))))  # a constant in a kernel
 
 
-def _fenced(emit: Emitter, floats: Any) -> Any:
-    """The same float64 or vector of them, whose making LLVM cannot merge with its use."""
-    kind = "f64" if floats.type == F64 else f"v{floats.type.count}f64"
-    return emit.call(f"llvm.arithmetic.fence.{kind}", floats.type, floats)
-
-
 def _lowest(emit: Emitter, bits: Any) -> Any:
     return emit.builder.cttz(bits, ir.IntType(1)(0))
 
@@ -134,8 +128,6 @@ count_bits = instruction(int, int)(lambda emit, bits: emit.builder.ctpop(bits))
 def nth_bit(emit: Emitter, bits: Any, nth: Any) -> Any:
     """The position of the set bit that has `nth` set bits below it."""
     builder, position = emit.builder, I64(0)
-    if _has_avx512(emit):  # Such processors deposit bits in one step; some older ones take 100.
-        return _lowest(emit, emit.call("llvm.x86.bmi.pdep.64", I64, builder.shl(I64(1), nth), bits))
     for width in (32, 16, 8, 4, 2, 1):
         below = builder.ctpop(builder.and_(builder.lshr(bits, position), I64((1 << width) - 1)))
         above = builder.sext(builder.icmp_signed(">=", nth, below), I64)
@@ -152,8 +144,6 @@ def uniform(emit: Emitter, position: Any) -> Any:
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         bits = builder.mul(builder.xor(bits, builder.lshr(bits, I64(shift))), I64(factor))
     whole = builder.sitofp(builder.lshr(bits, I64(11)), F64)
-    if not _has_avx512(emit):  # It keeps loops scalar: narrower vectors lack a 64-bit multiply.
-        whole = _fenced(emit, whole)
     return builder.fmul(whole, F64(2.0**-53))
 
 
@@ -195,17 +185,10 @@ def _transposed(rows: list[Vector]) -> list[Vector]:
 
 def _children(emit: Emitter, level: Any, firsts: list[Any]) -> list[Vector]:
     """A vector for each of the eight children, with a lane for each of these nodes."""
-    # AVX2 is slow to move values between the halves of a register, so loads fill the halves.
-    width, children = 2 if len(firsts) == 4 else len(firsts), []
-    for child in range(0, FAN, width):
+    children = []
+    for child in range(0, FAN, len(firsts)):
         starts = (emit.builder.add(first, I64(child)) for first in firsts)
-        rows = [Vector.load(emit, level, start, F64, width) for start in starts]
-        if len(rows) > width:
-            halves = [rows[i].shuffle([*range(4)], rows[i + 2]) for i in range(2)]
-            # Unfenced, their sum would be a horizontal add, which is slower still.
-            children += [row.new(_fenced(emit, row.value)) for row in _transposed(halves)]
-        else:
-            children += _transposed(rows)
+        children += _transposed([Vector.load(emit, level, at, F64, len(firsts)) for at in starts])
     return children
 
 

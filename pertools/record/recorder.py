@@ -434,7 +434,7 @@ class Recorder:
     def _snapshot(self, look: Look | None) -> Snapshot:
         if (sampler := self._sampler()) is None:
             return self._last_snapshot
-        items = tables.make("items", **tables.to_columns(self._tap.items()))
+        items = tables.make("items", **self._tap.items())
         items["first_replay"][items["first_replay"] < 0] = np.nan
         description = f"{sampler.scheme!r}, capacity {sampler.capacity:,}"
         return Snapshot(look, items, type(sampler.scheme).__name__, description)

@@ -18,14 +18,6 @@ _FINITE_BINS = int(np.isfinite(_edge_bits[:-1].view(np.float32)).sum())
 WEIGHT_EDGES = np.append(_edge_bits[:_FINITE_BINS].view(np.float32).astype(np.float64), 2.0**128)
 AGE_EDGES = np.append(0.0, 2.0 ** np.arange(native.AGE_BINS))
 
-_ITEM = np.dtype(
-    [
-        ("id", np.int64),
-        ("stored", bool),
-        ("expected", np.float64),
-        *((name, np.int64) for name in ("observed", "lifetime", "first_replay")),
-    ]
-)
 _COUNTERS = tuple(name for name, *_ in native.TrackerCounters._fields_)
 _DEPARTED_PER_WATCHED = 8
 
@@ -89,13 +81,10 @@ class DrawTracker:
     def age_counts(self) -> NDArray[np.int64]:
         return self._arrays["age_counts"].copy()
 
-    def items(self) -> NDArray[Any]:
+    def items(self) -> dict[str, NDArray[Any]]:
         """The latest followed items to leave, and then those still stored."""
-        ring, gone, watched = (
-            self._arrays["departed"],
-            self._counters.departed,
-            self._counters.watched,
-        )
+        ring = self._arrays["departed"]
+        gone, watched = self._counters.departed, self._counters.watched
         departed = ring[np.arange(max(gone - len(ring), 0), gone) % len(ring)]
         stored = self._arrays["lives"][:watched].copy()
         stored["expected"] = self._arrays["expected"][:watched]
@@ -104,11 +93,7 @@ class DrawTracker:
         stored["observed"] = self._state.records["replays"][slots] - in_windows
         stored["lifetime"] = self._state.counters.steps - stored["born"]
         lives = np.concatenate([departed, stored[np.argsort(stored["id"])]])
-        items = np.empty(len(lives), _ITEM)
-        for name in ("id", "expected", "observed", "lifetime", "first_replay"):
-            items[name] = lives[name]
-        items["stored"] = np.arange(len(lives)) >= len(departed)
-        return items
+        return to_columns(lives) | {"stored": np.arange(len(lives)) >= len(departed)}
 
     def to_data(self) -> dict[str, Any]:
         arrays = {

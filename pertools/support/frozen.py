@@ -16,7 +16,8 @@ def store(frozen: object, **checked: object) -> None:
 
 def setting(default: Any, check: Callable[..., Any], *limits: Any, **options: Any) -> Any:
     """A field of a `Checked` class, which keeps `check(name, value, *limits, **options)`."""
-    return dataclasses.field(default=default, metadata={"check": (check, limits, options)})
+    checks = {"check": lambda name, value: check(name, value, *limits, **options)}
+    return dataclasses.field(default=default, metadata=checks)
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,7 @@ class Checked:
     """Checks each field that is a `setting`. One whose default is None may stay None."""
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            if "check" in field.metadata:
-                check, limits, options = field.metadata["check"]
-                value = getattr(self, field.name)
-                if value is not None or field.default is not None:
-                    store(self, **{field.name: check(field.name, value, *limits, **options)})
+        for base in type(self).__mro__:  # A subclass may give a field another default.
+            for name, field in vars(base).get("__dataclass_fields__", {}).items():
+                if "check" in field.metadata and not getattr(self, name) is field.default is None:
+                    store(self, **{name: field.metadata["check"](name, getattr(self, name))})
