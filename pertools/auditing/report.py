@@ -151,13 +151,9 @@ class AuditReport:
         return "\n".join([*lines, "", *filter(None, [self._advice()]), self._footer()])
 
     def _repr_html_(self) -> str:
-        left = 'style="text-align:left"'
-        marks = {True: "ok", False: '<b style="color:#d55e00">FAIL</b>'}
-        rows = "".join(
-            f"<tr><td>{marks[verdict.passed]}</td><td {left}>{verdict.check}</td>"
-            f"<td {left}>{html.escape(verdict.detail)}</td></tr>"
-            for verdict in self.verdicts
-        )
+        marks = self.table["passed"].map({True: "ok", False: "FAIL"})
+        rows = self.table.assign(passed=marks)[["passed", "check", "detail"]]
+        table = rows.to_html(index=False, header=False)
         picture = ""
         if self.counts is not None:
             image = io.BytesIO()
@@ -166,7 +162,7 @@ class AuditReport:
             picture = f'<img alt="Expected against observed draws" src="{source}">'
         return (
             f"<div><p><b>{self._headline()}</b> <code>{html.escape(repr(self.expect))}</code></p>"
-            f"<table>{rows}</table><p><b>{html.escape(self._advice() or '')}</b></p>"
+            f"{table}<p><b>{html.escape(self._advice() or '')}</b></p>"
             f"{picture}<p>{self._footer()}</p></div>"
         )
 

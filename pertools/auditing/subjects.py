@@ -62,11 +62,7 @@ class _Pertools:
 
 
 def pertools_subject(scheme: Scheme) -> Make:
-    """The `make` for a `ReplayBuffer` that follows `scheme`.
-
-    Args:
-        scheme: Any scheme, your own included.
-    """
+    """The `make` for a `ReplayBuffer` that follows `scheme`, which may be your own."""
     if not isinstance(scheme, Scheme):
         raise TypeError(f"scheme must be a scheme, such as Proportional(), not {scheme!r}")
     return partial(_Pertools, scheme)

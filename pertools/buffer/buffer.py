@@ -4,7 +4,6 @@ import copy
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import ArrayLike
 from pertools.buffer import loading
 from pertools.buffer.batch import Batch
 from pertools.buffer.contents import Contents, Options, change_all
+from pertools.buffer.loading import restore  # Pickles name it here.
 from pertools.buffer.priorities import Priorities
 from pertools.buffer.protocols import Source, Steps, View
 from pertools.buffer.writers import Writers
@@ -261,11 +261,7 @@ class ReplayBuffer(Prioritized, Source):
             return self._contents.write_steps(streams, steps)
 
     def check(self, items: Any) -> None:
-        """Raise what `extend` would for these items' fields and values, and store nothing.
-
-        Args:
-            items: A list of items, or columns.
-        """
+        """Raise what `extend` would for the fields and values of `items`, and store nothing."""
         with self.lock:
             self._store.check(self._contents.columns(items, None)[0])
 
@@ -381,11 +377,7 @@ class ReplayBuffer(Prioritized, Source):
     # Checkpoints and copies
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the whole state to one file, atomically. Other threads wait meanwhile.
-
-        Args:
-            path: The file. Its folder is made if need be.
-        """
+        """Write the whole state to the file `path`, atomically. Other threads wait meanwhile."""
         with self.lock:
             folder = self._store.folder
             if folder is not None and file_path(path).resolve() in (folder.path, folder.index):
@@ -419,12 +411,11 @@ class ReplayBuffer(Prioritized, Source):
             CheckpointError: The file is damaged, newer, or no checkpoint.
         """
         source = file_path(path)
-        build = partial(restore, cls)
         if source.is_dir():
-            return loading.open_folder(build, source, allow_pickle, storage, scheme)
+            return loading.open_folder(cls, source, allow_pickle, storage, scheme)
         with (
             archive.read(source, allow_pickle=allow_pickle) as state,
-            loading.loading(build, state, source, allow_pickle, storage, scheme) as buffer,
+            loading.loading(cls, state, source, allow_pickle, storage, scheme) as buffer,
         ):
             return buffer
 
@@ -458,17 +449,3 @@ def new_values(layout: Layout, ids: Any, fields: Any, mask: Any) -> tuple[Any, L
         return ids, leaves
     ids, pick = unmasked(ids, mask)
     return ids, {i: pick(values, f"field {layout.names[i]!r}") for i, values in leaves.items()}
-
-
-def restore(
-    cls: Any, state: dict[str, Any], scheme: Scheme, recorder: Any, folder: Folder | None = None
-) -> Any:
-    """The buffer that had this state. Pickles name this function and its arguments."""
-    buffer = cls.__new__(cls)
-    buffer._hold(loading.restored_contents(state, scheme, folder))
-    buffer.recorder = recorder
-    for saved in state["writers"]:
-        archive.saved_class(saved, "pertools.writers.base:Writer").from_state(
-            buffer, saved["state"]
-        )
-    return buffer

@@ -1,10 +1,10 @@
 """Reads a buffer's contents from a checkpoint, a folder on disk or a pickle."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pertools.buffer.contents import Contents
 from pertools.checkpoint import CheckpointError, archive
@@ -20,13 +20,14 @@ from pertools.storage import Device, Disk, Store, parts
 from pertools.storage.device import torch_device, usable_here
 from pertools.storage.folder import INDEX, Folder
 
-Buffer = TypeVar("Buffer")
-# Builds a buffer from a state, its scheme, its recorder and its folder.
-Restore = Callable[[dict[str, Any], Scheme, Any, Folder | None], Buffer]
 _RECORDER = "pertools.record.recorder:Recorder"
+_WRITER = "pertools.writers.base:Writer"
 
 
-def restored_contents(state: dict[str, Any], scheme: Scheme, folder: Folder | None) -> Contents:
+def restore(
+    cls: Any, state: dict[str, Any], scheme: Scheme, recorder: Any, folder: Folder | None = None
+) -> Any:
+    """The buffer that had this state."""
     sampler = Sampler.from_state(state["sampler"], scheme)
     store = Store(
         sampler.capacity, usable_here(tuple(map(parts.from_data, state["storage"]))), folder
@@ -36,7 +37,12 @@ def restored_contents(state: dict[str, Any], scheme: Scheme, folder: Folder | No
         store.restore(state["items"], slots, in_place=bool(state["folder"]))
     contents = Contents(sampler, store, _end_flags(state))
     contents.view_streams = state.get("view_streams", 0)
-    return contents
+    buffer = cls.__new__(cls)
+    buffer._hold(contents)
+    buffer.recorder = recorder
+    for saved in state["writers"]:
+        archive.saved_class(saved, _WRITER).from_state(buffer, saved["state"])
+    return buffer
 
 
 def _end_flags(state: dict[str, Any]) -> EndFlags:
@@ -48,9 +54,7 @@ def _end_flags(state: dict[str, Any]) -> EndFlags:
     return EndFlags(state.get("end_flags") or {}, is_trusted=True, is_shaped=is_shaped)
 
 
-def open_folder(
-    restore: Restore[Buffer], source: Path, allow_pickle: bool, storage: Any, scheme: Scheme | None
-) -> Buffer:
+def open_folder(cls: Any, source: Path, allow_pickle: bool, storage: Any, scheme: Any) -> Any:
     if not (source / INDEX).is_file():
         raise CheckpointError(f"the folder {source} holds no buffer: it has no {INDEX}")
     if storage is not None:
@@ -64,17 +68,12 @@ def open_folder(
             raise CheckpointError(f"{folder.index} is a whole checkpoint: load it as a file")
         folder.flush_every = state["folder"]["flush_every"]
         with _blaming(source):
-            return restore(state, scheme, recorder, folder)
+            return restore(cls, state, scheme, recorder, folder)
 
 
 @contextmanager
 def loading(
-    restore: Restore[Any],
-    state: Any,
-    source: Path,
-    allow_pickle: bool,
-    storage: Any,
-    scheme: Scheme | None,
+    cls: Any, state: Any, source: Path, allow_pickle: bool, storage: Any, scheme: Scheme | None
 ) -> Iterator[Any]:
     """The buffer of a whole checkpoint. If the block fails, a folder is left as it was."""
     if not isinstance(storage, Disk | Device | None):
@@ -90,7 +89,7 @@ def loading(
         state["storage"] = parts.moved(state["storage"], storage)
     with Folder.creating(storage if isinstance(storage, Disk) else None) as folder:
         with _blaming(source):
-            buffer = restore(state, scheme, recorder, folder)
+            buffer = restore(cls, state, scheme, recorder, folder)
         if folder is not None:
             buffer.flush()
         yield buffer

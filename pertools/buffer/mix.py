@@ -7,7 +7,7 @@ import operator
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import partial, wraps
+from functools import wraps
 from itertools import starmap
 from types import MappingProxyType
 from typing import Any, Self, TypeVar, cast
@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pertools.buffer.batch import Batch
-from pertools.buffer.buffer import ReplayBuffer, contents_of, new_values, restore
+from pertools.buffer.buffer import ReplayBuffer, contents_of, new_values
 from pertools.buffer.contents import change_all
 from pertools.buffer.loading import loading
 from pertools.buffer.mix_parts import MixedLayout, check_parts, common_normalization, merged
@@ -109,7 +109,7 @@ class Mix(Source):
     @property
     def shares(self) -> Mapping[str, float]:
         """Each part's share of a batch, with a sum of 1. To change them, assign a whole dict."""
-        return MappingProxyType(dict(zip(self._names, self._shares[0].tolist(), strict=True)))
+        return MappingProxyType(dict(zip(self._names, self._shares.tolist(), strict=True)))
 
     @shares.setter
     def shares(self, shares: Mapping[str, float]) -> None:
@@ -122,10 +122,7 @@ class Mix(Source):
         if not given.any():
             raise ValueError("at least one part needs a share above 0")
         given = np.ldexp(given, -np.frexp(given.max())[1])  # Exact, and the sum cannot overflow.
-        self._use_shares(given / given.sum())
-
-    def _use_shares(self, shares: NDArray[np.float64]) -> None:
-        self._shares = shares, np.flatnonzero(shares).tolist()
+        self._shares = given / given.sum()
 
     @property
     def schemes(self) -> tuple[Scheme, ...]:
@@ -164,11 +161,11 @@ class Mix(Source):
             fits_in_memory(f"a batch of {n:,}", 2 * n * (size + 32), "draw a smaller one")
         self._layout.check()
         cores, counts = self._cores, self._counts
-        shares, active = self._shares
+        shares = self._shares
         readers, watched = {}, []
         self._betas.fill(math.nan)
         try:
-            for p in active:
+            for p in shares.nonzero()[0].tolist():
                 if view is not None:
                     readers[p] = self._contents[p].reader(view, for_draws=True)
                 if beta is not None or not cores[p].draws_plainly:
@@ -217,11 +214,7 @@ class Mix(Source):
 
     @_locked
     def reseed(self, seed: Any) -> None:
-        """Start new random streams, for the mix and for each of its parts.
-
-        Args:
-            seed: Anything that seeds NumPy, or None for unrepeatable streams.
-        """
+        """Start new random streams from `seed`, for the mix and for each of its parts."""
         self._layout.check()
         self._position = stream_position(seed)
         for p, part in enumerate(self._parts):
@@ -230,11 +223,7 @@ class Mix(Source):
     # Calls that take ids
 
     def parts(self, ids: ArrayLike) -> NDArray[np.str_]:
-        """The name of each id's part.
-
-        Args:
-            ids: As this mix's `sample` gave them.
-        """
+        """The name of the part of each of these `ids`, as this mix's `sample` gave them."""
         return np.array(self._names)[self._owners(as_ids(ids, 1 << PART_SHIFT))]
 
     @_locked
@@ -344,11 +333,7 @@ class Mix(Source):
 
     @_locked
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the parts, the shares and the random streams to one file, atomically.
-
-        Args:
-            path: The file. Its folder is made if need be.
-        """
+        """Write the parts, the shares and the random streams to the file `path`, atomically."""
         parts = [contents.checkpoint() for contents in self._contents]
         archive.write(path, {"mix": self._state(), "parts": parts})
 
@@ -386,8 +371,7 @@ class Mix(Source):
             parts = []
             for name, state in saved.items():
                 choices = allow_pickle, storage.get(name), scheme.get(name)
-                build = partial(restore, ReplayBuffer)
-                parts.append(stack.enter_context(loading(build, state, source, *choices)))
+                parts.append(stack.enter_context(loading(ReplayBuffer, state, source, *choices)))
             with archive.reading(source):
                 return cls._restored(tree["mix"], parts)
 
@@ -395,7 +379,7 @@ class Mix(Source):
         return {
             "version": VERSION,
             "names": self._names,
-            "shares": self._shares[0].tolist(),
+            "shares": self._shares.tolist(),
             "random": self._position,
         }
 
@@ -405,7 +389,7 @@ class Mix(Source):
         buffers, shares = (dict(zip(names, v, strict=True)) for v in (parts, state["shares"]))
         mix._checks_schemes = False
         Mix.__init__(mix, buffers, shares, 0)
-        mix._use_shares(np.array(state["shares"], np.float64))  # Scaling again could round them.
+        mix._shares = np.array(state["shares"], np.float64)  # Scaling again could round them.
         mix._position = whole_number("the position", state["random"], -(2**63), 2**63 - 1)
         return mix
 

@@ -124,11 +124,7 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
             self.policy.set_training_mode(training)
 
     def set_random_seed(self, seed: int | None = None) -> None:
-        """Seed all that the parent class does, and the buffer's draws.
-
-        Args:
-            seed: With None, the default, nothing changes.
-        """
+        """Seed all that the parent class does, and the buffer's draws, unless `seed` is None."""
         super().set_random_seed(seed)
         adapter = vars(self).get("replay_buffer")
         if seed is not None and adapter is not NotImplemented:  # It is that during the setup.
@@ -182,11 +178,7 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         return super().load(path, *args, _loaded=True, _overrides=overrides, **kwargs)
 
     def save_replay_buffer(self, path: Any) -> None:
-        """Write a copy of the buffer, with its priorities and its recorder, as a pickle.
-
-        Args:
-            path: A path or an open binary file.
-        """
+        """Pickle the buffer, with its priorities and recorder, to a `path` or an open file."""
         self.replay_buffer.write(path, self._disk())
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:

@@ -9,7 +9,6 @@ from pertools.native.structs import (
     Ints,
     address_of,
     bytes_at,
-    int32s_at,
     ints_at,
     part,
 )
@@ -126,10 +125,5 @@ def separate(source: Bytes, target: Bytes, count: int, size: int, lanes: int) ->
         mixed = part(source, i * size, size * lanes)
         out = part(target, i * size, size * lanes)
         for lane in range(lanes):
-            if lanes == 4:
-                words = int32s_at(address_of(mixed), size)
-                for j in range(size):
-                    out[lane * size + j] = words[j] >> (8 * lane)
-            else:
-                for j in range(size):
-                    out[lane * size + j] = mixed[j * lanes + lane]
+            for j in range(size):
+                out[lane * size + j] = mixed[j * lanes + lane]

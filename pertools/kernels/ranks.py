@@ -28,7 +28,6 @@ from pertools.native.vectors import (
     count_bits,
     floats_above,
     floats_at_least,
-    has_avx512,
     highest_bit,
     insert_float,
     insert_int,
@@ -54,7 +53,6 @@ class NodeLink(Structure):
     _fields_ = (
         ("is_free", c_int32),
         ("next", c_int32),  # the leaf to its right
-        ("pending", c_int32),  # a change of its count that is not yet in its parent's
     )
 
 
@@ -109,27 +107,11 @@ def _count_before(counts: Int32s, cell: int) -> int:
 @kernel
 def _count_up(index: RankIndex, leaves: Ints, count: int, change: int) -> None:
     """Tell the ancestors of these leaves that each gained or lost a slot. Overwrites `leaves`."""
-    links, counts, cells, amounts = index.links, index.counts, index.cells, scratch_ints()
-    runs, last, amount = 0, -1, 0
-    for i in range(count):  # Sorted keys go to one leaf in a row, which then counts once.
-        leaf = leaves[i]
-        runs, amount, last = runs + (leaf != last), amount * (leaf == last) + change, leaf
-        leaves[runs - 1], amounts[runs - 1] = leaf, amount
-    count = runs
-    for height in range(index.height):
-        if height >= 3:  # Here many leaves share a node, which passes their changes on as one.
-            for i in range(count):
-                links[leaves[i]].pending += amounts[i]
-            kept = 0
-            for i in range(count):
-                link = links[leaves[i]]
-                leaves[kept], amounts[kept] = leaves[i], link.pending
-                kept += link.pending != 0
-                link.pending = 0
-            count = kept
+    counts, cells = index.counts, index.cells
+    for _ in range(index.height):
         for i in range(count):
             cell = cells[leaves[i]]
-            add_from(counts, cell, amounts[i])
+            add_from(counts, cell, change)
             leaves[i] = cell >> 4
 
 
@@ -140,17 +122,9 @@ def _place(node: Node, after: int, key: float, serial: float, child: int) -> tup
     later = gaps >> (after + 1) << (after + 1)
     lane = after + 1 if later else after
     gap = lowest_bit(later) if later else highest_bit(gaps)
-    keys, serials, children = node.key, node.serial, node.child
-    if has_avx512():
-        insert_float(keys, lane, gap, key)
-        insert_float(serials, lane, gap, serial)
-        insert_int(children, lane, gap, child)
-    else:  # In narrower registers, shifting whole nodes costs more than moving a few entries.
-        step = -1 if later else 1
-        for to in range(gap, lane, step):
-            keys[to], serials[to] = keys[to + step], serials[to + step]
-            children[to] = children[to + step]
-        keys[lane], serials[lane], children[lane] = key, serial, child
+    insert_float(node.key, lane, gap, key)
+    insert_float(node.serial, lane, gap, serial)
+    insert_int(node.child, lane, gap, child)
     return lane, gap
 
 
@@ -327,13 +301,6 @@ def remove_slots(index: RankIndex, slots: Ints) -> None:
         leaf_of[slots[i]] = 0
     _count_up(index, leaves, compact(leaves, count), -1)
     sparse = compact(sparse_leaves, count)
-    for i in range(sparse):
-        prefetch(address_of(nodes[cells[sparse_leaves[i]] >> 4]))
-    for i in range(sparse if index.height else 0):
-        left, right = _neighbours(index, sparse_leaves[i])
-        _prefetch_node(index, left)
-        _prefetch_node(index, cells[left] >> 4)
-        _prefetch_node(index, right)
     for i in range(sparse):
         _rebalance(index, sparse_leaves[i])
 

@@ -113,6 +113,8 @@ def insert(state: State, slot: int, error: float, priority: float, flags: int) -
     counters.cursor = slot + 1 if slot + 1 < state.capacity else 0
     new_id = id_in(record.tag, slot, state.slot_bits)
     state.largest_id = new_id if new_id > state.largest_id else state.largest_id
+    if new_id == state.issued_below:
+        state.issued_below += 1 if counters.cursor else (1 << state.slot_bits) - slot
     state.size += 1
     state.serials[slot] = counters.added
     if flags & PINNED:

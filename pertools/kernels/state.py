@@ -192,6 +192,7 @@ class State(Structure):
         ("draw", PendingDraw),
         ("hooks", Hooks),
         *int_fields("capacity slot_bits min_size size drawable pinned largest_id"),
+        ("issued_below", c_int64),  # Every smaller id of a slot that exists was given out.
         ("drawn", c_int64),  # items, since the sampler was built or loaded
         ("positive", c_int64),  # leaves of `mass` above 0
         ("ranked", c_int64),  # ranks that have their mass

@@ -103,10 +103,8 @@ def track_arrival(state: State, slot: int) -> None:
 @hook
 def track_departure(state: State, slot: int) -> None:
     tracker = _tracker_at(state.tracker)
-    cell, life = (
-        _cell_of(tracker, slot),
-        tracker.departed[tracker.count.departed % len(tracker.departed)],
-    )
+    cell = _cell_of(tracker, slot)
+    life = tracker.departed[tracker.count.departed % len(tracker.departed)]
     _copy_life(life, tracker.lives[cell])
     life.lifetime = state.count.steps - life.born
     life.observed = state.records[slot].replays

@@ -61,20 +61,17 @@ def all_issued(state: State, ids: Ints) -> bool:
     records, shift, capacity = state.records, state.slot_bits, state.capacity
     mask, issued = (1 << shift) - 1, True
     for i in range(len(ids)):
+        issued &= (ids[i] >= 0) & (ids[i] < state.issued_below) & (ids[i] & mask < capacity)
+    if issued:  # as in a ring, where this spares a pass over the records
+        return True
+    issued = True
+    for i in range(len(ids)):
         _prefetch_later_record(state, ids, i)
         slot = ids[i] & mask
         if slot >= capacity:
             return False
         issued &= (ids[i] >= 0) & (ids[i] >> shift < records[slot].tag >> FLAG_BITS)
     return issued
-
-
-@entry
-def would_update(
-    state: State, ids: Ints, errors: Floats, priorities: Floats, masses: Floats, signals: Floats
-) -> int:
-    """Whether `update_items` would take these."""
-    return all_issued(state, ids) & are_valid(state.settings, errors, priorities, masses, signals)
 
 
 @kernel

@@ -3,28 +3,15 @@
 Every loop takes one hop for all rows before the next, so that their cache misses overlap.
 """
 
-import ctypes
-
 from pertools.kernels.runs import position_in_run, run_length, step_at
-from pertools.kernels.state import MAX_REPLAYS, Link, Links, RunIndex, State
-from pertools.native.compile import entry, kernel
+from pertools.kernels.state import MAX_REPLAYS, Links, RunIndex, State
+from pertools.native.compile import entry
 from pertools.native.memory import AHEAD, prefetch
 from pertools.native.structs import Bytes, Ints, address_of, part, widen
 from pertools.native.vectors import uniform
 
 GOALS = ("future", "final", "episode")
 _FUTURE, _FINAL, _EPISODE = range(3)
-_LINK_BYTES = ctypes.sizeof(Link)
-_GUESSED_HOPS = 6
-
-
-@kernel
-def _hop(links: Links, slot: int, link: int, left: int) -> int:
-    """The slot that a link names. Writers store at a steady stride, so later hops are guessed."""
-    if link:
-        guess = slot + (link - 1 - slot) * min(left, _GUESSED_HOPS)
-        prefetch(address_of(links) + guess * _LINK_BYTES)
-    return link - 1
 
 
 @entry
@@ -36,12 +23,12 @@ def window_slots(
         window[row * width + before] = slots[row]
     for column in range(before + 1, width):
         for at in range(column, len(window), width):
-            slot, left = window[at - 1], width - 1 - column
-            window[at] = _hop(links, slot, widen(links[slot].next), left) if slot >= 0 else -1
+            slot = window[at - 1]
+            window[at] = widen(links[slot].next) - 1 if slot >= 0 else -1
     for column in range(before - 1, -1, -1):
         for at in range(column, len(window), width):
             slot = window[at + 1]
-            window[at] = _hop(links, slot, widen(links[slot].previous), column) if slot >= 0 else -1
+            window[at] = widen(links[slot].previous) - 1 if slot >= 0 else -1
     for at in range(len(window)):
         mask[at] = window[at] >= 0
 

@@ -104,13 +104,6 @@ class Vector:
         return rest.lane(I32(0))
 
 
-def _has_avx512(emit: Emitter) -> bool:
-    return "+avx512f" in emit.context.codegen().magic_tuple()[2]
-
-
-has_avx512 = instruction(int)(lambda emit: I64(int(_has_avx512(emit))))  # a constant in a kernel
-
-
 def _lowest(emit: Emitter, bits: Any) -> Any:
     return emit.builder.cttz(bits, ir.IntType(1)(0))
 
@@ -219,7 +212,7 @@ def descend_eight(emit: Emitter, level: Any, nodes: Any, targets: Any, start: An
     of zero mass.
     """
     # Eight lanes at once would not fit in narrower registers. The result is the same.
-    lanes = FAN if _has_avx512(emit) else FAN // 2
+    lanes = FAN if "+avx512f" in emit.context.codegen().magic_tuple()[2] else FAN // 2
     for first in range(0, FAN, lanes):
         _descend(emit, level, nodes, targets, emit.builder.add(start, I64(first)), lanes)
 

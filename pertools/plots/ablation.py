@@ -84,11 +84,7 @@ def comparison(
 
 
 def improvement(improvement: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """Each arm's probability of beating its baseline.
-
-    Args:
-        improvement: From `statistics.improvement`.
-    """
+    """Each arm's probability of beating its baseline, from the statistics' `improvement`."""
     columns = ["baseline", "probability", "low", "high"]
     style.require(improvement, columns, "statistics.improvement(runs, baseline)")
     baselines = improvement["baseline"].unique()

@@ -159,11 +159,7 @@ def over_time(table: pd.DataFrame, ax: Axes | None = None, *, column: str = "ess
 def staleness(
     staleness: pd.DataFrame, ax: Axes | None = None, *, column: str = "rank_correlation"
 ) -> Axes:
-    """How far stored priorities lag over time.
-
-    Args:
-        column: `"rank_correlation"` (default), `"total_variation"` or any other of its columns.
-    """
+    """How far stored priorities lag over time, by any `column`, such as "total_variation"."""
     style.require(staleness, ["step", "rank_correlation"], "recorder.staleness()")
     return over_time(staleness, ax, column=column)
 
@@ -190,11 +186,7 @@ def weights_over_time(batches: pd.DataFrame, ax: Axes | None = None) -> Axes:
 
 
 def bias(bias: pd.DataFrame, ax: Axes | None = None, *, column: str = "bias") -> Axes:
-    """Against β: the estimate's `bias`, `variance_ratio` or `scale`, the median over a run.
-
-    Args:
-        column: `"bias"` (default), `"variance_ratio"`, `"scale"` or any other of its columns.
-    """
+    """Against β: a run's median of a `column`, such as "bias", "variance_ratio" or "scale"."""
     style.require(bias, ["beta", column], "recorder.bias()")
     ax = style.prepare(ax, "β", LABELS.get(column, column.replace("_", " ")))
     keys = style.keys_of(bias, "beta")

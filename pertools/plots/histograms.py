@@ -213,13 +213,7 @@ def weight_histogram(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
 def histogram_over_time(
     histograms: pd.DataFrame, ax: Axes | None = None, *, quantity: str = "priority"
 ) -> Axes:
-    """One run's histogram of `"priority"`, `"weight"` or `"age"`, a column a snapshot.
-
-    Of several seeds it shows the first.
-
-    Args:
-        quantity: `"priority"` (default), `"weight"` or `"age"`.
-    """
+    """A column a snapshot of the first seed's `quantity`: "priority", "weight" or "age"."""
     rows = _select(histograms, one_of("quantity", quantity, _LABELS))
     arms = style.arms(rows)
     if len(arms) > 1:

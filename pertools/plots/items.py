@@ -77,11 +77,7 @@ def stored_vs_true(errors: pd.DataFrame, ax: Axes | None = None) -> Axes:
 
 
 def lorenz_curve(lorenz: pd.DataFrame, ax: Axes | None = None, *, column: str = "replays") -> Axes:
-    """The share of `"replays"` (or `"probability"`) that the least favoured items hold.
-
-    Args:
-        column: `"replays"` (default) or `"probability"`.
-    """
+    """The share of a `column`, "replays" or "probability", that the least favoured items hold."""
     style.require(lorenz, ["items", column], "recorder.lorenz()")
     ax = style.prepare(ax, "share of items, least favoured first", f"share of {column}")
     if draw_lines(ax, lorenz, "items", column, log_x=False, log_y=False):

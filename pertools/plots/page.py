@@ -16,7 +16,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-from pertools.plots.text import cell, plain
+from pertools.plots.text import cell
 from pertools.support.files import atomic_write
 
 WIDTH = 9.0  # inches
@@ -27,13 +27,15 @@ Draw = Callable[[Axes], object]
 _RC = {"font.size": 9.5, "axes.titlesize": 9.5, "pdf.fonttype": 42, "axes.edgecolor": "#444444"}
 
 
-def titled(title: object, draw: Draw, width: int = 40) -> Draw:
-    """A panel under a title, which takes the place of its note."""
+def titled(title: str, draw: Draw) -> Draw:
+    """A panel under a `plain` title, which takes in its note."""
 
     def panel(ax: Axes) -> None:
         draw(ax)
-        ax.set_title("", loc="right")
-        ax.set_title(plain(title, width), loc="left")
+        if title:
+            remark = ax.get_title("right")
+            ax.set_title("", loc="right")
+            ax.set_title(title + (remark and f"\n({remark})"), loc="left", size="small")
 
     return panel
 
@@ -141,21 +143,13 @@ def _draw(
         for ax in filled:
             ax.set_ylim(min(limits), max(limits))
     if entries:
-        _legend_below(figure, entries)
+        per_row = max(1, 120 // (8 + max(len(line) for e in entries for line in e.split("\n"))))
+        box = figure.legend(
+            list(entries.values()), list(entries), loc="outside lower center",
+            ncols=per_row, frameon=False, fontsize="small", handlelength=2.6,
+        )  # fmt: skip
+        figure.set_figheight(figure.get_figheight() + box.get_window_extent().height / DPI)
     # Lay out once, not again for each format.
     layout.execute(figure)
     figure.set_layout_engine(None)
     return figure
-
-
-def _legend_below(figure: Figure, entries: dict[str, Any]) -> None:
-    """In as few rows as fit."""
-    for rows in range(1, len(entries) + 1):
-        figure.legends.clear()
-        box = figure.legend(
-            list(entries.values()), list(entries), loc="outside lower center",
-            ncols=-(-len(entries) // rows), frameon=False, fontsize="small", handlelength=2.6,
-        )  # fmt: skip
-        if box.get_window_extent().width < 0.98 * WIDTH * DPI:
-            break
-    figure.set_figheight(figure.get_figheight() + box.get_window_extent().height / DPI)

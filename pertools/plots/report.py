@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 
 from pertools.plots import curves, groups, histograms, items, style
 from pertools.plots.page import Draw, Page, titled
-from pertools.plots.text import distinct
+from pertools.plots.text import distinct, plain
 
 Tables = Mapping[str, pd.DataFrame]
 _FIGURES = tomllib.loads(Path(__file__).with_name("report.toml").read_text(encoding="utf-8"))
@@ -78,18 +78,10 @@ def _by_column(plot: Callable[..., Axes], table: pd.DataFrame, *columns: str) ->
 
 def _by_arm(plot: Callable[..., Axes], table: pd.DataFrame, **options: Any) -> list[Draw]:
     """A titled panel for each arm."""
-
-    def draw(arm: style.Series, title: str, ax: Axes) -> None:
-        plot(arm.rows, ax, **options)
-        if arm.label:
-            remark = ax.get_title("right")
-            ax.set_title("", loc="right")
-            ax.set_title(title + (remark and f"\n({remark})"), loc="left", size=size)
-
     arms = style.arms(table)
-    size = "small" if any(len(arm.label) > 22 for arm in arms) else "medium"
+    panels: list[Draw] = [partial(plot, arm.rows, **options) for arm in arms]
     titles = distinct([arm.label for arm in arms], 30, 3)
-    return [partial(draw, arm, title) for arm, title in zip(arms, titles, strict=True)]
+    return [titled(*pair) for pair in zip(titles, panels, strict=True)]
 
 
 def add_recorded(page: Page, tables: Tables) -> None:
@@ -145,7 +137,7 @@ def _add_groups(page: Page, table: pd.DataFrame) -> None:
             reading += f" Of {count} groups, these {MAX_GROUPS} are drawn least like their share."
         page.figure(
             f"groups_{number}", f"{title}, by {by}", reading,
-            [titled(f"{by} = {label}", partial(draw, rows, label), 34) for label in labels],
+            [titled(plain(f"{by} = {g}", 34), partial(draw, rows, g)) for g in labels],
             columns=2 if len(labels) == 4 else 3, height=2.8 if len(labels) <= 3 else 2.1,
         )  # fmt: skip
 

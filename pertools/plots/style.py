@@ -42,11 +42,7 @@ LegendEntry = tuple[Any, str]
 
 
 def scheme_color(scheme: str) -> str:
-    """The colour of a scheme, by class name. One of your own gets a fixed one too.
-
-    Args:
-        scheme: The name, such as `"RankBased"`.
-    """
+    """The colour of a `scheme`, by its class's name. One of your own gets a fixed one too."""
     return _COLORS.get(scheme) or _SPARE_COLORS[zlib.crc32(scheme.encode()) % len(_SPARE_COLORS)]
 
 

@@ -9,11 +9,7 @@ from pertools.plots import style
 def performance_profile(
     profile: pd.DataFrame, ax: Axes | None = None, *, label: str = "normalised score"
 ) -> Axes:
-    """For each arm, the share of its runs that score above a threshold.
-
-    Args:
-        profile: From `statistics.performance_profile`.
-    """
+    """Each arm's share of runs above a threshold, from the statistics' performance `profile`."""
     columns = ["threshold", "share", "low", "high"]
     style.require(profile, columns, "statistics.performance_profile(runs)")
     ax = style.prepare(ax, f"threshold: {label}", "share of runs above it")

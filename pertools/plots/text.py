@@ -59,21 +59,12 @@ def _cut(text: str, width: int) -> str:
 
 
 def plain(text: object, width: int = 60, lines: int = 2) -> str:
-    """Wrapped text that Matplotlib shows as it is.
-
-    The labels of a grid differ in their values, so one that is too long gives up first the middle
-    of its name and keys, and only then its own.
-    """
+    """Wrapped text that Matplotlib shows as it is. A long one gives up part of its middle."""
     words = " ".join("".join(c if c.isprintable() else " " for c in str(text)).split())
     # Chinese characters and the like are twice as wide.
     wide = sum(unicodedata.east_asian_width(c) in "WF" for c in words)
     width = max(4, width * len(words) // (len(words) + wide)) if wide else width
     wrapped = textwrap.wrap(words, width, break_on_hyphens=False)
-    cramped = len(wrapped) > lines or " ".join(wrapped) != words
-    if cramped and (parts := re.fullmatch(r"(.+?)( [^ =]+=.*)", words)):
-        settings = re.sub(r"[^ =]+(?==)", lambda key: _cut(key[0], 11), parts[2])
-        words = _cut(parts[1], min(width, 24)) + settings
-        wrapped = textwrap.wrap(words, width, break_on_hyphens=False)
     if len(wrapped) > lines:
         wrapped = [*wrapped[: lines - 1], _cut(" ".join(wrapped[lines - 1 :]), width)]
     return "\n".join(wrapped).replace("$", r"\$")

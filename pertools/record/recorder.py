@@ -143,13 +143,9 @@ class Recorder:
     ) -> None:
         """Set any of these later: checkpoints and copies hold neither code nor paths.
 
-        Args:
-            true_errors: As for `Recorder`.
-            by: As for `Recorder`. A copy keeps the fields that it groups by, but no function.
-            tensorboard: As for `Recorder`.
-            callback: As for `Recorder`.
-            folder: As for `Recorder`. Given the folder that it wrote before, a restored recorder
-                drops the rows that came after its checkpoint, and goes on from there.
+        `true_errors`, `by`, `tensorboard`, `callback` and `folder` are as for `Recorder`. A copy
+        keeps the fields that it groups by, but no function. Given the folder that it wrote before,
+        a restored recorder drops the rows that came after its checkpoint, and goes on from there.
         """
         for name, function in (("true_errors", true_errors), ("callback", callback)):
             if function is not None and not callable(function):

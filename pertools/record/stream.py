@@ -122,14 +122,7 @@ def _read_marker(folder: Path) -> dict[str, object]:
 
 
 def load(folder: str | os.PathLike[str]) -> "dict[str, pd.DataFrame]":
-    """The unthinned tables that `Recorder(folder=...)` has written, also while it runs.
-
-    Args:
-        folder: The recorder's folder.
-
-    Returns:
-        Each table by name, as from `Recorder.tables`.
-    """
+    """The unthinned tables by name that a recorder has written to `folder`, also while it runs."""
     import pandas as pd
 
     root = file_path(folder)

@@ -74,7 +74,6 @@ class Evaluator:
         self._by_row = state.own_mass and state.scheme.depends_on is not None
         self._names = (*_OF_ITEM_ALONE, *state.signals)
         self._before_ranking = (*self._names, "age")
-        self._signal_rows = [(name, self._names.index(name)) for name in state.signals]
         if self._by_row:
             self._try_declaration()
         self.refresh_masses()
@@ -118,14 +117,12 @@ class Evaluator:
         return Update(ids, errors, *self._for_errors(ids, errors, signals))
 
     def check_update(self, update: Update) -> None:
-        """Raise now what the kernel would refuse."""
-        if not updates.would_update.run(self._state.native, *update):
-            self.refuse(update)
+        self._state.issued_ids(update.ids)
+        self.check(*update[1:])
 
     def refuse(self, update: Update) -> NoReturn:
         """Name what a kernel has refused."""
-        self._state.issued_ids(update.ids)
-        self.check(*update[1:])
+        self.check_update(update)
         raise ValueError("ids or errors changed while they were being read")
 
     def check_masses(self) -> None:
@@ -230,18 +227,12 @@ class Evaluator:
             if errors is not None:
                 table[0] = errors
                 table[1] = 0.0 if state.own_priority else self._scheme.bounded(np.abs(errors))
-        for name, row in self._signal_rows if signals is not None else ():
+        for row, name in enumerate(state.signals if signals is not None else (), 3):
             if name in signals:
-                values, changed = signals[name], True
-                is_plain = type(values) is np.ndarray and values.dtype.kind == "f"
-                if not (is_plain and values.ndim == 1 and len(values) == count):
-                    values = reals(values, f"the signal {name!r}", count, "item")
-                table[row] = values
+                table[row] = reals(signals[name], f"the signal {name!r}", count, "item")
+                changed = True
         table.setflags(False)  # type: ignore[call-arg]  # The keyword takes twice as long.
-        columns = {"error": table[0], "priority": table[1], "replays": table[2]}
-        for name, row in self._signal_rows:
-            columns[name] = table[row]
-        return columns, table[3:] if changed else None
+        return dict(zip(self._names, table, strict=True)), table[3:] if changed else None
 
     def _derived(self, ids: Ids | None, columns: Columns, name: str) -> Floats:
         """The age or the rank, which cost more and are seldom read."""

@@ -77,14 +77,7 @@ class Sampler(Prioritized):
     >>> draw = sampler.sample(2)
     >>> sampler.update(draw.ids, rewards[draw.slots])
 
-    Args:
-        capacity: The number of slots, from 1 to 2^30.
-        scheme: How items are drawn, weighted and evicted. The default is `Proportional()`.
-        seed: An integer from 0 up, or anything else that seeds NumPy. None, the default, takes a
-            fresh one.
-        recorder: A `Recorder`, which watches the draws. By default there is none.
-        min_size: `sample` refuses until this many items can be drawn. The default is 1.
-        episodes: An `Episodes`, to draw only the steps that start a run. By default None.
+    `capacity`, `scheme`, `seed`, `recorder`, `min_size` and `episodes` are as for `ReplayBuffer`.
 
     Attributes:
         lock: Every call holds it. Hold it yourself to make several calls as one.
@@ -165,13 +158,7 @@ class Sampler(Prioritized):
     ) -> Placement:
         """Make room for one item, and say where it goes.
 
-        Args:
-            error: Its signed error. By default it gets the scheme's `initial` priority.
-            drawable: False holds it back from draws until `set_drawable`. The default is True.
-            signals: A number for each of the scheme's signals that it names. The others start from
-                their declared values, and a name that the scheme does not declare is ignored,
-                unless it is a near miss.
-            pinned: True keeps it from eviction. The default is False.
+        `error`, `drawable`, `signals` and `pinned` are as in `ReplayBuffer.add`.
         """
         with self.lock:
             new_id = None
@@ -194,15 +181,8 @@ class Sampler(Prioritized):
     ) -> Placement:
         """Make room for several items. Write them in order: once room runs out, slots repeat.
 
-        Args:
-            n: How many.
-            errors: One signed error each. By default they get the scheme's `initial` priority.
-            drawable: False holds them back from draws until `set_drawable`. The default is True.
-            ends: Which of them end an episode; by default none. An item follows the one before
-                unless that one did.
-            follows: Or the id of each item's previous step, with -1 for none.
-            signals: As in `add`, with a number for each item.
-            pinned: True keeps them from eviction. The default is False.
+        `n` is how many. `errors`, `drawable`, `ends`, `follows`, `signals` and `pinned` are as in
+        `ReplayBuffer.extend`, except that there are no end flags to tell the ends.
         """
         n = whole_number("n", n)
         fits_in_memory(f"adding {n:,} items at once", 16 * n, "add them in parts")
@@ -264,11 +244,7 @@ class Sampler(Prioritized):
         return tuple.__new__(Draw, (ids & self.slot_mask, ids, weights, probabilities))
 
     def reseed(self, seed: Any) -> None:
-        """Start a new random stream.
-
-        Args:
-            seed: As for a new sampler, whose stream this then is.
-        """
+        """Start the random stream that a new sampler with this `seed` has."""
         with self.lock:
             self._core.reseed(seed)
 
@@ -326,29 +302,17 @@ class Sampler(Prioritized):
     # Reading
 
     def contains(self, ids: ArrayLike) -> NDArray[np.bool_]:
-        """Whether each id is that of a stored item.
-
-        Args:
-            ids: Any integers.
-        """
+        """Whether each of these `ids`, which may be any integers, is that of a stored item."""
         with self.lock:
             return self._core.state.stored(as_ids(ids, self._core.native.largest_id))
 
     def slots(self, ids: ArrayLike) -> Ids:
-        """The slots of stored items.
-
-        Args:
-            ids: The items. One that is no longer stored is an error.
-        """
+        """The slots of these `ids`. An item that is no longer stored is an error."""
         with self.lock:
             return self._core.state.slots_of(ids)
 
     def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
-        """Priorities before the exponent.
-
-        Args:
-            ids: The items, which must be stored.
-        """
+        """The priorities, before the exponent, of the stored items with these `ids`."""
         with self.lock:
             return self._core.state.records["priority"][self.slots(ids)]
 

@@ -151,7 +151,9 @@ class SamplerState:
         self._free_slots = allocate(native.free_slots, capacity)
         self.records[:known], self.serials[:known] = history.records, history.serials
         self._free_slots[: len(history.free_slots)] = history.free_slots
-        native.largest_id = self.ids_in(np.arange(known)).max(initial=0)
+        latest = self.ids_in(np.arange(min(known + 1, capacity)))
+        native.issued_below = latest.min() + (1 << native.slot_bits)
+        native.largest_id = latest.max()
         if self.own_mass and self.scheme.depends_on is not None:
             self.dirty = allocate(native.dirty, 2 * capacity)
         factors = np.asarray(self.active.spread(), np.float64).reshape(-1)

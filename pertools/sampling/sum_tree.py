@@ -75,11 +75,7 @@ class SumTree:
             sum_tree.set_leaves.run(self._forest, checked, numbers)
 
     def get(self, indices: ArrayLike) -> NDArray[np.float64]:
-        """Read values.
-
-        Args:
-            indices: One index or several, from 0 to `capacity` - 1.
-        """
+        """The values at one index or several `indices`, from 0 to `capacity` - 1."""
         given = to_numpy(indices, "indices")
         with self._lock:
             return self._leaves[self._indices(given).reshape(given.shape)]

@@ -81,11 +81,7 @@ class Results:
 
 
 def load(folder: str | os.PathLike[str]) -> Results:
-    """The `Results` of an earlier run. Of a study that was killed, the runs that had finished.
-
-    Args:
-        folder: The folder that it was run into.
-    """
+    """The `Results` in an earlier run's `folder`. Of a killed study, the runs that had finished."""
     path = Path(folder)
     meta = read_meta(path)
     if meta is None:

@@ -30,18 +30,12 @@ def percentile_interval(estimates: Floats, confidence: float = CONFIDENCE) -> Fl
         return np.quantile(estimates, [(1 - confidence) / 2, (1 + confidence) / 2], axis=0)
 
 
-def counts_by_row(picks: NDArray[np.int64], size: int) -> NDArray[np.int64]:
-    """How often each row of `picks` holds each of the numbers below `size`."""
-    flat = (picks + size * np.arange(len(picks))[:, None]).ravel()
-    return np.bincount(flat, minlength=len(picks) * size).reshape(len(picks), size)
-
-
 @lru_cache(maxsize=8)
 def _resampling_weights(count: int) -> Floats:
     """A resample's IQM is a weighted mean of the sorted values, with weights free of the data."""
     picks = np.sort(np.random.default_rng(0).integers(count, size=(RESAMPLES // 4, count)))
     middle = picks[:, count // 4 : count - count // 4]
-    return counts_by_row(middle, count) / middle.shape[1]
+    return np.array([np.bincount(row, minlength=count) for row in middle]) / middle.shape[1]
 
 
 def band(values: Floats) -> tuple[Floats, Floats, Floats]:

@@ -74,8 +74,7 @@ class StepWriter(Writer):
     def end_episode(self, mask: ArrayLike | None = None) -> Ids:
         """Cut running episodes, as a time limit would, and return the ids of their last items.
 
-        Args:
-            mask: True for the environments whose episodes end; by default all.
+        A `mask` is true for the environments whose episodes end; by default all do.
         """
         with self.buffer.lock:
             return self._pending.end_episodes(self.buffer, self._chosen(mask))

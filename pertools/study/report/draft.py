@@ -12,6 +12,7 @@ import pandas as pd
 
 from pertools.plots import scheme_color
 from pertools.plots.page import Draw, Page, titled
+from pertools.plots.text import plain
 from pertools.study import export
 from pertools.study.folder import Meta
 from pertools.study.report.standings import Standings
@@ -80,4 +81,4 @@ class Draft(Standings):
         if not self.task:
             return [partial(draw, table)]
         tasks = table.groupby(self.task, sort=False, dropna=False)
-        return [titled(task, partial(draw, rows)) for task, rows in islice(tasks, MAX_TASKS)]
+        return [titled(plain(t, 40), partial(draw, rows)) for t, rows in islice(tasks, MAX_TASKS)]

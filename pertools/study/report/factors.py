@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from pertools.plots import ablation, scheme_color
 from pertools.plots.page import Draw, titled
-from pertools.plots.text import setting
+from pertools.plots.text import plain, setting
 from pertools.study import statistics
 from pertools.study.folder import read_table
 from pertools.study.report.draft import MAX_LINES, MAX_ROWS, MAX_TASKS, Draft
@@ -126,7 +126,8 @@ def _heat_maps(draft: Draft) -> None:
             "heat_map", f"{setting(x)} × {setting(y)}",
             "Brighter is better. A star marks failed or unconverged runs."
             + " Other factors are pooled." * (len(draft.factors) > 2),
-            [titled(name, partial(draw, cells), 44) for name, cells in maps], columns=2, height=3.5,
+            [titled(plain(name, 44), partial(draw, cells)) for name, cells in maps],
+            columns=2, height=3.5,
         )  # fmt: skip
 
 

@@ -21,7 +21,6 @@ from pertools.support.bootstrap import (
     CONFIDENCE,
     RESAMPLES,
     Floats,
-    counts_by_row,
     iqm,
     percentile_interval,
 )
@@ -131,10 +130,7 @@ def _wins(x: Floats, y: Floats, resamples: int, random: np.random.Generator) -> 
     below, not_above = np.searchsorted(y, x, "left"), np.searchsorted(y, x, "right")
     wins = [np.array([(below + not_above).mean()])]
     for count in chunks(resamples, len(x) + len(y)):
-        of_x, of_y = (
-            counts_by_row(random.integers(size, size=(count, size)), size)
-            for size in (len(x), len(y))
-        )
+        of_x, of_y = (random.multinomial(n, np.full(n, 1 / n), count) for n in (len(x), len(y)))
         running = np.pad(np.cumsum(of_y, axis=1), ((0, 0), (1, 0)))
         wins.append((of_x * (running[:, below] + running[:, not_above])).mean(axis=1))
     return np.concatenate(wins) / (2 * len(y))
