@@ -175,11 +175,7 @@ class AuditReport:
         return figure
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Expected against observed draws of each item, in the first state whose counts failed.
-
-        Args:
-            ax: The axes to draw on. By default a new pyplot figure's.
-        """
+        """On `ax` or new axes: expected against observed draws, in the first state that failed."""
         import pandas as pd
 
         from pertools.plots import expected_vs_observed

@@ -336,11 +336,7 @@ class ReplayBuffer(Prioritized, Source):
             change_all([(self._contents, change)])
 
     def at(self, positions: ArrayLike | slice) -> Any:
-        """A copy of the item at one position; for several or a slice, with a leading axis.
-
-        Args:
-            positions: 0 is the oldest and -1 the newest.
-        """
+        """Copies of the items at `positions`, 0 the oldest. One position gives no leading axis."""
         if isinstance(positions, slice) or np.ndim(positions) > 0:
             with self.lock:
                 return self.get(self.ids(positions))

@@ -103,6 +103,7 @@ class LaBER(Source):
         return Batch(data, large.ids.take(rows), weights, probabilities)
 
     def update(self, ids: ArrayLike, errors: ArrayLike | None, **options: Any) -> None:
+        """Give `errors` to `ids`, with the `options` of `ReplayBuffer.update`."""
         self.buffer.update(ids, errors, **options)
 
     def get(self, ids: ArrayLike, *, view: View | None = None) -> Any:

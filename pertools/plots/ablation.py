@@ -210,11 +210,7 @@ def score_vs_ess(
     label: str = "score",
     log_scale: bool = False,
 ) -> Axes:
-    """Each arm's IQM against how concentrated its draws were: one axis for every scheme.
-
-    Args:
-        summary: From `statistics.summary`, of runs that were recorded.
-    """
+    """Each recorded arm's IQM in `summary`, against how concentrated its draws were."""
     style.require(summary, ["iqm", "low", "high", "ess_fraction"], _SUMMARY)
     ax = style.prepare(ax, "effective sample size / N (1 is uniform)", label)
     shown = summary.dropna(subset=["iqm", "ess_fraction"])

@@ -81,11 +81,17 @@ def measure_errors(true_errors: Callable[[Any], Any], ids: NDArray[np.int64]) ->
     return None
 
 
+def _mean_ranks(values: Floats) -> Floats:
+    _, group, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - (counts - 1) / 2)[group]
+
+
 def rank_correlation(first: Floats, second: Floats) -> float:
     """Spearman's ρ, NaN where one side is constant. (Importing scipy.stats costs a second.)"""
-    import pandas as pd
-
-    return float(pd.DataFrame({0: first, 1: second}).corr("spearman").iloc[0, 1])
+    middle = (len(first) + 1) / 2
+    a, b = _mean_ranks(first) - middle, _mean_ranks(second) - middle
+    spread = np.sqrt((a * a).sum() * (b * b).sum())
+    return float((a * b).sum() / spread) if spread else np.nan
 
 
 class _Items(SimpleNamespace):

@@ -201,6 +201,7 @@ class Client(Source, Sink):
         return self._ask("sample", n, beta=beta, view=view)
 
     def update(self, ids: ArrayLike, errors: ArrayLike | None, **options: Any) -> None:
+        """Give `errors` to `ids`, with the `options` of `ReplayBuffer.update`."""
         self._ask("update", _on_host(ids), _on_host(errors), **_on_host(options))
 
     def get(self, ids: ArrayLike, *, view: Any = None) -> Any:

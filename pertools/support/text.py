@@ -149,8 +149,11 @@ def _parse(path: Path, text: str, separator: str, width: int, most: int) -> pd.D
         options = {"header": None, "na_filter": False, "skip_blank_lines": False}
         table = pd.read_csv(data, sep=separator, dtype=_TEXT, **options)[1:]
     except pd.errors.ParserError as error:
-        cause = "a quotation mark is not closed" if "EOF" in str(error) else "a row is too long"
-        raise ValueError(f"{path}: {cause} ({str(error).strip()})") from None
+        if unclosed := re.search(r"string starting at row (\d+)", str(error)):
+            raise ValueError(
+                f"{path}, line {unclosed[1]}: a quotation mark is not closed"
+            ) from None
+        raise ValueError(f"{path} has a row with too many values: {error}".strip()) from None
     if '"' in text:  # A quoted cell may hold line ends.
         ends = np.sum([table[at].str.count("\n").to_numpy(int) for at in table], axis=0)
         table.index += ends.cumsum() - ends
