@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from pertools.buffer.batch import Batch
 from pertools.buffer.protocols import Source, View
 from pertools.kernels.trees import MAX_MASS
+from pertools.sampling.signals import Signals
 from pertools.schemes import Scheme, Uniform
 from pertools.schemes.base import MAX_EXPONENT
 from pertools.storage import map_leaves
@@ -102,9 +103,16 @@ class LaBER(Source):
             weights = large.weights.new_tensor(weights)
         return Batch(data, large.ids.take(rows), weights, probabilities)
 
-    def update(self, ids: ArrayLike, errors: ArrayLike | None, **options: Any) -> None:
-        """Give `errors` to `ids`, with the `options` of `ReplayBuffer.update`."""
-        self.buffer.update(ids, errors, **options)
+    def update(
+        self,
+        ids: ArrayLike,
+        errors: ArrayLike | None,
+        *,
+        reduce: str | None = None,
+        signals: Signals = None,
+        mask: ArrayLike | None = None,
+    ) -> None:
+        self.buffer.update(ids, errors, reduce=reduce, signals=signals, mask=mask)
 
     def get(self, ids: ArrayLike, *, view: View | None = None) -> Any:
         return self.buffer.get(ids, view=view)

@@ -229,7 +229,7 @@ class Mix(Source):
     @_locked
     def update(
         self,
-        ids: ArrayLike,
+        ids: Any,
         errors: ArrayLike | None,
         *,
         reduce: str | None = None,

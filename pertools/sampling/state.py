@@ -23,7 +23,7 @@ from pertools.kernels import (
     updates,
 )
 from pertools.kernels import state as layout
-from pertools.kernels.state import DRAWABLE, HAS_ERROR, PINNED, STORED, id_in
+from pertools.kernels.state import DIRTY, DRAWABLE, HAS_ERROR, PINNED, STORED, id_in
 from pertools.kernels.trees import MAX, MAX_MASS, MIN, SUM, padded
 from pertools.native.memory import Arena
 from pertools.sampling.arguments import Ids, as_ids
@@ -150,6 +150,7 @@ class SamplerState:
         self.serials = allocate(native.serials, padded(capacity))
         self._free_slots = allocate(native.free_slots, capacity)
         self.records[:known], self.serials[:known] = history.records, history.serials
+        self.records["tag"][:known] &= ~DIRTY  # The old state's list of them is gone.
         self._free_slots[: len(history.free_slots)] = history.free_slots
         latest = self.ids_in(np.arange(min(known + 1, capacity)))
         native.issued_below = latest.min() + (1 << native.slot_bits)

@@ -200,9 +200,17 @@ class Client(Source, Sink):
     def sample(self, n: int, *, beta: float | None = None, view: Any = None) -> Batch:
         return self._ask("sample", n, beta=beta, view=view)
 
-    def update(self, ids: ArrayLike, errors: ArrayLike | None, **options: Any) -> None:
-        """Give `errors` to `ids`, with the `options` of `ReplayBuffer.update`."""
-        self._ask("update", _on_host(ids), _on_host(errors), **_on_host(options))
+    def update(
+        self,
+        ids: ArrayLike,
+        errors: ArrayLike | None,
+        *,
+        reduce: str | None = None,
+        signals: Signals = None,
+        mask: ArrayLike | None = None,
+    ) -> None:
+        ids, errors, signals, mask = _on_host((ids, errors, signals, mask))
+        self._ask("update", ids, errors, reduce=reduce, signals=signals, mask=mask)
 
     def get(self, ids: ArrayLike, *, view: Any = None) -> Any:
         return self._ask("get", _on_host(ids), view=view)

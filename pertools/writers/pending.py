@@ -226,7 +226,7 @@ class Pending:
                 for part in parts[stored:]:
                     buffer.write_steps(self.name, self.streams, part)
             raise
-        return ids[0] if len(ids) == 1 or ids[0] is None else np.concatenate(ids)
+        return ids[0] if len(ids) == 1 or ids[0] is None else np.concatenate(ids)  # type: ignore[arg-type]
 
     def _signals_and_pins(self, buffer: Sink, ring: StepRing, cells: Ids) -> tuple[Any, Any]:
         """Those of the items whose first steps lie in these cells."""

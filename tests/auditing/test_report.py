@@ -43,7 +43,7 @@ def test_the_report_reads_in_a_terminal_and_a_notebook(wrong_alpha):
 
 
 def test_the_figure_has_a_point_for_each_item(wrong_alpha):
-    points = wrong_alpha.figure().axes[0].collections[-1].get_offsets()
+    points = wrong_alpha.figure().axes[0].lines[-1].get_xydata()
     assert len(points) == 300
     assert points[:, 0].sum() == pytest.approx(points[:, 1].sum())
 

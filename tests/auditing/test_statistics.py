@@ -65,6 +65,7 @@ def test_simulated_pairs_have_the_exact_distribution(zeros):
 def test_the_audit_imports_nothing_that_it_judges():
     allowed = ("pertools.auditing", "pertools.support", "pertools.schemes")
     allowed += ("pertools.native.cpython",)  # The watchdog stops a hung subject through it.
+    allowed += ("pertools.plots",)  # for the report's figure
     for path in Path(statistics.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("pertools"):

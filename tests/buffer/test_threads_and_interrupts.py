@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import gc
 import linecache
 import shutil
 import signal
@@ -193,6 +194,7 @@ def interrupted(call, buffer, place):
         return trace
 
     previous = sys.gettrace()
+    gc.disable()  # An earlier buffer's finalizer would swallow the interrupt.
     sys.settrace(trace)
     try:
         call(buffer)
@@ -200,6 +202,7 @@ def interrupted(call, buffer, place):
         return True
     finally:
         sys.settrace(previous)
+        gc.enable()
     return False
 
 

@@ -99,3 +99,13 @@ def test_damaged_links_never_reach_a_kernel(field, value):
     state["links"][field][1] = value
     with pytest.raises(ValueError, match="damaged"):
         pt.Sampler.from_state(state, sampler.scheme)
+
+
+@pytest.mark.parametrize("edit", ["remove", "pin", "set_scheme"])
+def test_masses_that_were_out_of_date_survive_a_rebuild(edit):
+    scheme = pt.CuriousReplay(novelty=0, alpha=1, eps=0)
+    sampler = pt.Sampler(8, scheme, seed=0)
+    ids = sampler.extend(3, [1, 3, 0]).id
+    sampler.sample(64)
+    getattr(sampler, edit)(scheme if edit == "set_scheme" else ids[2:])
+    assert sampler.columns(ids[:2])["probability"] == pytest.approx([0.25, 0.75])
