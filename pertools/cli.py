@@ -64,11 +64,7 @@ def _dispatch(options: dict[str, Any]) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0, 1 for failed runs or checks, 2 for a mistake in the input.
-
-    Args:
-        arguments: The words after `pertools`. By default the process's own.
-    """
+    """Run these `arguments`, or the process's own. Returns 0, 1 for failures, 2 for bad input."""
     options = vars(_parser().parse_args(arguments))
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())

@@ -313,11 +313,7 @@ class ReplayBuffer(Prioritized, Source):
         self._sampler.update(np.concatenate(ids), np.concatenate(errors))
 
     def reseed(self, seed: Any) -> None:
-        """Start the random stream that a new buffer with this seed has.
-
-        Args:
-            seed: Anything that seeds NumPy, or None for an unrepeatable stream.
-        """
+        """Start the random stream of a new buffer with this `seed`. None is unrepeatable."""
         with self.lock:
             self._sampler.reseed(seed)
             self._contents.view_streams = 0

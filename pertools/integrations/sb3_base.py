@@ -105,13 +105,10 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
             self.logger.record(f"train/{name}", sum(values) / len(values))
 
     def td_errors(self, data: dict[str, Any]) -> NDArray[np.float32]:
-        """The errors that stored items would get now: a recorder's `true_errors`.
+        """The errors that the items in `data` would get now: a recorder's `true_errors`.
 
         Of several critics' errors an item gets the largest in size, with its sign. Where the
         targets are noisy they are one draw, which leaves PyTorch's random stream as it was.
-
-        Args:
-            data: Items, as `buffer.get` returns them.
         """
         training = self.policy.training
         gpus = [self.device] if self.device.type == "cuda" else []

@@ -185,8 +185,6 @@ def read_columns(state: State, ids: Ints, errors: Floats, keep_priority: int, ou
     Any id is safe: one that is not stored reads as a new item of priority 1.
     """
     n, records, width = len(ids), state.records, len(state.default_signals)
-    for i in range(n if width else 0):
-        prefetch(address_of(state.signals) + 8 * width * (ids[i] & ((1 << state.slot_bits) - 1)))
     for i in range(n):
         slot = slot_of(records, state.slot_bits, ids[i])
         error, priority, replays = 1.0, 1.0, 0.0

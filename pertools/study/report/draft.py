@@ -12,6 +12,7 @@ import pandas as pd
 
 from pertools.plots import scheme_color
 from pertools.plots.page import Draw, Page, titled
+from pertools.plots.report import MAX_LINES
 from pertools.plots.text import plain
 from pertools.study import export
 from pertools.study.folder import Meta
@@ -20,7 +21,6 @@ from pertools.study.settings import counted
 
 # Figures show at most this many arms or tasks, so that they stay readable. Tables hold them all.
 MAX_ROWS = 40
-MAX_LINES = 9
 MAX_TASKS = 12
 
 
