@@ -12,7 +12,7 @@ from pertools.kernels.bridge import take_rows
 from pertools.kernels.mixing import MAX_PARTS, row_addresses
 from pertools.sampling.arguments import Ids
 from pertools.schemes import Uniform
-from pertools.schemes.base import NORMALIZATIONS
+from pertools.schemes.base import NORMALIZATIONS, normalization
 from pertools.storage import Store, Structure
 from pertools.storage.backend import Leaves
 from pertools.storage.device import indexable
@@ -48,14 +48,14 @@ def check_parts(buffers: Mapping[str, ReplayBuffer]) -> None:
 def common_normalization(buffers: Mapping[str, ReplayBuffer]) -> int:
     """The kernels' number for the `normalize` on which the prioritized parts agree."""
     chosen = {
-        name: part.scheme.normalize
+        name: normalization(part.scheme)
         for name, part in buffers.items()
-        if not isinstance(part.scheme, Uniform)
+        if not isinstance(part.scheme, Uniform) or part.scheme.draw == "reweighted"
     }
     if len(set(chosen.values())) > 1:
         raise ValueError(
             f"a mix normalises its weights once, so its parts need one normalize, not {chosen}: "
-            "change a part with mix.buffers[name].set_scheme(...)"
+            "change a part with mix.buffers[name].set_scheme(...). A reweighted one has 'none'"
         )
     return NORMALIZATIONS.index(next(iter(chosen.values()), "batch"))
 

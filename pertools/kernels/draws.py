@@ -61,6 +61,8 @@ def choose_slots(state: State, slots: Ints, probabilities: Floats, beta: float) 
         prefetch(address_of(state.records[slots[i]]))
     if state.settings.normalize == BY_BATCH:
         draw.reference = least_probability(probabilities)
+    elif hooks.mean_reference:
+        draw.reference = hooks.mean_reference(probabilities, draw.beta)
     elif (
         state.settings.normalize == BY_BUFFER and least_weight(state, probabilities) < FLOAT32_TINY
     ):
@@ -75,7 +77,10 @@ def finish_draw(
     """The second half: fill `weights`, count the replays, and turn the slots into ids."""
     if state.settings.mass_reads_replays:
         state.hooks.mark_dirty(state, slots)
-    _write_weights(weights, probabilities, state.draw.reference, state.draw.beta, scale)
+    if state.hooks.reweight:
+        state.hooks.reweight(state, weights, probabilities)
+    else:
+        _write_weights(weights, probabilities, state.draw.reference, state.draw.beta, scale)
     _count_replays(state, slots)
     state.count.batch_size = len(slots)
     if state.tracker:
@@ -180,6 +185,32 @@ def least_probability(probabilities: Floats) -> float:
     cell = scratch_ints()
     cell[0] = lowest
     return floats_at(address_of(cell), 1)[0]
+
+
+@hook
+def mean_reference(probabilities: Floats, beta: float) -> float:
+    """The probability that has the weight 1, if the batch's weights have a mean of 1."""
+    n, ratios, total = len(probabilities), scratch_floats(), 0.0
+    least = max(least_probability(probabilities), TINY)
+    if beta == 0:
+        return least
+    for first in range(0, n, CHUNK):
+        count = min(n - first, CHUNK)
+        for i in range(count):
+            ratios[i] = least / max(probabilities[first + i], TINY)
+        raise_to(ratios, count, beta)
+        for i in range(count):
+            total += ratios[i]
+    return min(math.exp(math.log(least) - math.log(total / n) / beta), 1.0)
+
+
+@hook
+def reweight(state: State, weights: Float32s, probabilities: Floats) -> None:
+    """Move the scheme's probabilities into the weights of a uniform draw: w = (N·P)^(1 - β)."""
+    for i in range(len(weights)):
+        ratio = state.drawable * probabilities[i]
+        weights[i] = min(math.pow(ratio, 1 - state.draw.beta), FLOAT32_MAX) if ratio > 0 else 0.0
+        probabilities[i] = 1 / state.drawable
 
 
 @kernel

@@ -5,8 +5,8 @@ import math
 from pertools.kernels.draws import FLOAT32_TINY, least_probability, least_weight, random_index
 from pertools.kernels.state import (
     BAD_VALUE,
-    BY_BATCH,
     BY_BUFFER,
+    BY_MEAN,
     UNDERFLOW,
     UNSCALED,
     State,
@@ -128,10 +128,17 @@ def _scale_weights(
         state = state_of(handles[p])
         if normalize == BY_BUFFER and shares[p]:
             largest = max(largest, _log_weight(state, state.draw.reference))
-        elif normalize == BY_BATCH and counts[p]:
+        elif normalize != BY_BUFFER and normalize != UNSCALED and counts[p]:
             least = least_probability(part(probabilities, first, counts[p]))
             largest = max(largest, _log_weight(state, least))
         first += counts[p]
+    if normalize == BY_MEAN:
+        first, total = 0, 0.0
+        for p in range(len(handles)):
+            for i in range(first, first + counts[p]):
+                total += math.exp(_log_weight(state_of(handles[p]), probabilities[i]) - largest)
+            first += counts[p]
+        largest += math.log(total / first)
     first = 0
     for p in range(len(handles)):
         state, own = state_of(handles[p]), part(probabilities, first, counts[p])

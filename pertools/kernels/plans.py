@@ -26,6 +26,9 @@ _ALIKE = 1 - 1e-12  # Equal masses add up to their number times one of them, but
 @hook
 def draw_planned(state: State, slots: Ints, probabilities: Floats) -> int:
     """Fill both spans, of any length. Returns 0, TOO_FEW or NO_MEMORY."""
+    if state.hooks.reweight:
+        _draw_to_reweight(state, slots, probabilities)
+        return 0
     n, wanted = len(slots), len(slots) - state.plan.with_newest
     if wanted < n:
         slots[wanted] = _nth_newest(state, 0)
@@ -49,6 +52,18 @@ def draw_planned(state: State, slots: Ints, probabilities: Floats) -> int:
         return TOO_FEW
     _write_inclusion_probabilities(state, slots, probabilities, time)
     return 0
+
+
+@kernel
+def _draw_to_reweight(state: State, slots: Ints, probabilities: Floats) -> None:
+    """Uniform draws, with the probabilities that the scheme would have drawn them with."""
+    draw_quantiles(state, probabilities, 0, len(slots))
+    for first in range(0, len(slots), CHUNK):
+        count = min(len(slots) - first, CHUNK)
+        quantiles = part(probabilities, first, count)
+        state.hooks.draw_uniformly(state, quantiles, part(slots, first, count))
+    state.hooks.probabilities_of(state, slots, probabilities, len(slots))
+    state.draw.random += len(slots)
 
 
 @kernel

@@ -25,8 +25,8 @@ MAX_REPLAYS = 2**32 - 1
 # the rank, or from the caller. Equal masses need a tree only if they fade.
 NO_MASS, EQUAL_MASS, PRIORITY_POWER, RANK_POWER, GIVEN_MASS = range(5)
 MAX_SEEN, MAX_STORED, MEAN, FIXED, UNTIL_FULL, SHARE_OF_TOTAL = range(6)
-STRATIFIED, IID, WITHOUT_REPLACEMENT = range(3)
-BY_BATCH, BY_BUFFER, UNSCALED = range(3)
+STRATIFIED, IID, WITHOUT_REPLACEMENT, REWEIGHTED = range(4)
+BY_BATCH, BY_BUFFER, UNSCALED, BY_MEAN = range(4)
 OLDEST, LOWEST = range(2)
 
 # A record's tag holds these flags, and above them how many items the slot has held.
@@ -171,6 +171,7 @@ class Plan(Structure):
 
 class Hooks(HookTable):
     _fields_ = (
+        *int_fields("mean_reference reweight"),
         *int_fields("insert refresh other_masses refresh_priority_sum mark_dirty spread"),
         *int_fields("widen_bounds find_extreme choose_victims"),
         *int_fields("choose_slots finish_draw draw_uniformly"),

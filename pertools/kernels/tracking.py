@@ -3,9 +3,10 @@
 import math
 from ctypes import Structure, c_double, c_int64
 
-from pertools.kernels.state import REPLAYED, SEEN, TRACKED, State, age_of, id_in
+from pertools.kernels.state import DRAWABLE, REPLAYED, SEEN, TRACKED, State, age_of, id_in
 from pertools.native.compile import hook, kernel
 from pertools.native.memory import CHUNK, scratch_floats
+from pertools.native.power import TINY
 from pertools.native.structs import (
     Float32s,
     Floats,
@@ -124,6 +125,9 @@ def _add_expected_draws(state: State, tracker: Tracker, n: int) -> None:
         count = min(watched - first, CHUNK)
         state.hooks.probabilities_of(state, part(slots, first, count), probabilities, n)
         for i in range(count):
+            if state.hooks.reweight:  # The draws are uniform.
+                is_drawable = state.records[slots[first + i]].tag & DRAWABLE != 0
+                probabilities[i] = is_drawable / state.drawable
             expected[first + i] += n * probabilities[i]
 
 
@@ -141,7 +145,8 @@ def _summarise_weights(tracker: Tracker, weights: Float32s, row: BatchRow) -> No
         squares += (weights[i] - centre) * (weights[i] - centre)
     mean, variance = centre + total / n, max(squares / n - (total / n) ** 2, 0.0)
     row.weight_min, row.weight_mean, row.weight_max = least, mean, most
-    row.weight_std, row.weight_ess = math.sqrt(variance), n * mean**2 / (mean**2 + variance)
+    row.weight_std = math.sqrt(variance)
+    row.weight_ess = n * mean**2 / max(mean**2 + variance, TINY)
 
 
 @kernel

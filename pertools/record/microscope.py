@@ -14,7 +14,7 @@ from pertools.record.snapshots import normalized
 from pertools.record.tables import Columns, Floats, Rows
 from pertools.sampling import Sampler
 from pertools.schemes import Scheme
-from pertools.schemes.base import declared_signals
+from pertools.schemes.base import declared_signals, normalization
 from pertools.support.arrays import reals
 
 BETAS = np.arange(11) / 10
@@ -145,12 +145,14 @@ def weighted_estimate(
     batch_size: int,
     normalize: str,
     share: Any = 1.0,
+    is_reweighted: bool = False,
 ) -> dict[str, Floats]:
     """Exact moments of mean(w · value) over independent draws, against uniform draws, by β.
 
     `bias` and `variance_ratio` are for weights scaled to a mean of 1, so they do not depend on
     the normalisation. The `scale` columns are the mean weights that normalisation leaves. Each
     value stands for `share` items, against the mean, and has the `probability` of all of them.
+    Reweighted draws have the same mean, and another variance.
     """
     count = len(values)
     largest = values.max()
@@ -166,19 +168,22 @@ def weighted_estimate(
         mean = (masses * value).sum(axis=1) / mean_weight
         scaled = weights * value / mean_weight[:, None]
         variance = (chance * np.square(scaled - mean[:, None])).sum(axis=1)
+        if is_reweighted:
+            variance = (chance * count * each * np.square(scaled)).sum(axis=1) - np.square(mean)
         divisors = {
             "buffer": np.ones((1, 1)),
             "none": (count * each[-1]) ** -betas,
             "batch": _inverse_batch_maximum(chance, weights, batch_size),
         }
         scales = {f"scale_{how}": (masses * by).sum(axis=1) for how, by in divisors.items()}
+        divisors["mean"] = 1 / mean_weight[:, None]  # as in a large batch
         target = (share * values).mean() or np.nan
         spread = np.ptp(values) and (share * np.square(values - target)).mean()
         return {
             "beta": betas[:, 0],
             "bias": mean / target - 1,
             "variance_ratio": variance / (spread or np.nan),
-            "scale": scales[f"scale_{normalize}"],
+            "scale": (masses * divisors[normalize]).sum(axis=1),
             "total_bias": (masses * divisors[normalize] * value).sum(axis=1) / target - 1,
             **scales,
         }
@@ -201,12 +206,16 @@ def examine(sampler: Sampler, items: Columns, errors: Floats, batch_size: int) -
     beta = sampler.beta
     share = items["_share"]
     even = items["_even"]
+    is_reweighted = scheme.draw == "reweighted"
+    items = items | {"probability": items["scheme_probability" if is_reweighted else "probability"]}
     probability = normalized(items["probability"] * share)
     fresh_priority, fresh = refreshed(scheme, items, errors, step, size, batch_size)
     sizes = np.abs(errors)
     since = items["since_update"][even]
     betas = np.append(BETAS, beta)
-    by_beta = weighted_estimate(probability, sizes, betas, batch_size, scheme.normalize, share)
+    by_beta = weighted_estimate(
+        probability, sizes, betas, batch_size, normalization(scheme), share, is_reweighted
+    )
     staleness = {
         **{name: column[-1] for name, column in by_beta.items()},
         "step": step,

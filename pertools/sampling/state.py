@@ -47,6 +47,7 @@ from pertools.schemes.base import (
     NORMALIZATIONS,
     declared_signals,
     extremes,
+    normalization,
     replaces,
     with_alpha,
 )
@@ -115,7 +116,7 @@ class SamplerState:
             settings.beta.end = beta
         settings.alpha, settings.eps = scheme.alpha, scheme.eps
         settings.draw = DRAWS.index(scheme.draw)
-        settings.normalize = NORMALIZATIONS.index(scheme.normalize)
+        settings.normalize = NORMALIZATIONS.index(normalization(scheme))
         settings.has_plan = replaces(scheme, "plan")
         settings.mass_reads_replays = self.own_mass and "replays" in (scheme.depends_on or ())
         steepest = max(1.0, scheme.alpha, *extremes(self.scheme.alpha))
@@ -268,7 +269,11 @@ class SamplerState:
             enable(updates.spread)
         if native.ranks.root or self.extras & {"recency", "ages"} or native.eviction.unpinned.root:
             enable(masses.reindex, ranks.slots_at_ranks, ranks.ranks_of_slots)
-        if settings.has_plan or settings.draw == layout.WITHOUT_REPLACEMENT:
+        if settings.normalize == layout.BY_MEAN:
+            enable(draws.mean_reference)
+        if settings.draw == layout.REWEIGHTED:
+            enable(draws.reweight)
+        if settings.has_plan or settings.draw in (layout.WITHOUT_REPLACEMENT, layout.REWEIGHTED):
             enable(plans.draw_planned, plans.probabilities_of)
 
     def history(self) -> SamplerHistory:
@@ -448,6 +453,9 @@ class SamplerState:
             "since_update": (self.counters.steps - records["updated"].astype(np.int64)) % 2**32,
             "drawable": records["tag"] & DRAWABLE != 0,
         }
+        if self.settings.draw == layout.REWEIGHTED:
+            columns["scheme_probability"] = columns["probability"]
+            columns["probability"] = columns["drawable"] / max(self.native.drawable, 1)
         if self.native.pinned:
             columns["pinned"] = records["tag"] & PINNED != 0
         if self.native.fade.by_samples:

@@ -38,9 +38,9 @@ _TAKEN_NAMES = (
     "pinned",
     "sample_age",
 )
-DRAWS = ("stratified", "iid", "without_replacement")
+DRAWS = ("stratified", "iid", "without_replacement", "reweighted")
 INITIALS = ("max_seen", "max_stored", "mean")
-NORMALIZATIONS = ("batch", "buffer", "none")
+NORMALIZATIONS = ("batch", "buffer", "none", "mean")
 EVICTIONS = ("oldest", "lowest")
 MAX_EXPONENT = 100.0
 ALPHA_JUMPS = 20
@@ -221,6 +221,11 @@ def _check_reserved(scheme: Scheme) -> None:
                 f"{type(scheme).__name__}'s {name} must be {wanted} or None, not {value!r:.60}; "
                 f"if it means something else, rename it to own_{name}"
             )
+
+
+def normalization(scheme: Scheme) -> str:
+    """The `normalize` in force. Scaling each batch would undo a reweighting."""
+    return "none" if scheme.draw == "reweighted" else scheme.normalize
 
 
 def declared_signals(scheme: Scheme) -> dict[str, float]:

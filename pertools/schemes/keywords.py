@@ -128,12 +128,12 @@ KEYWORD_HELP = {
     "eps": "Added to the size of each error, so that an error of 0 can be drawn again.",
     "clip": "The largest priority that an error can give, or None for no limit.",
     "draw": "'stratified' draws once from each of n equal slices of the mass, 'iid' draws "
-    "independently, and 'without_replacement' gives distinct items, with weights from each one's "
-    "chance of being in the batch.",
+    "independently, 'without_replacement' gives distinct items, with weights from each one's "
+    "chance of being in the batch, and 'reweighted' draws uniformly, with weights (N·P)^(1−β).",
     "initial": "The priority of an item added without an error: 'max_seen' (the largest so far), "
     "'max_stored', 'mean' (of those stored), a number, `UntilFull(...)` or `ShareOfTotal(...)`.",
     "normalize": "Weights are divided by the largest in the 'batch', by the largest possible in "
-    "the 'buffer', or by 'none'.",
+    "the 'buffer', by the batch's 'mean', or by 'none'. Not under draw='reweighted'.",
     "evict": "What a full buffer gives up: its 'oldest' item, or its 'lowest' priority.",
     "fade": "A `Fade`, which makes masses halve with age, or None.",
 }

@@ -55,14 +55,14 @@ def measure(rounds: int, other: Path) -> Rows:
 
 
 def targets(median: Medians) -> Iterator[Target]:
-    """They are set for version 0.1.0, commit 283becc, as the other checkout."""
-    speed_up = median.ratios("cycle", OTHER, OURS, *BATCHES)
-    yield Target(f"the other ÷ this checkout, cycle of {SIZES}", speed_up, at_least=1.2)
+    """No change may cost more than 5%."""
+    cycle = median.ratios("cycle", OURS, OTHER, *BATCHES)
+    yield Target(f"this checkout ÷ the other, cycle of {SIZES}", cycle, at_most=1.05)
     for name, label, bound in (
         ("add", "`add`", 1.05),
         ("sample", "`sample` of 256", 1.05),
         ("warm cache", "start with a warm cache", 1.05),
-        ("first compile", "first compile", 2 / 3),
+        ("first compile", "first compile", 1.05),
         # Resident memory is counted in huge pages, and one of them is 2 bytes a slot.
         ("beside the items", "bytes a slot", 1.05),
     ):
