@@ -39,7 +39,7 @@ def add_navigation(app: Any, name: str, source: list[str]) -> None:
 
     if name == root_doc:
         for caption, links in re.findall(r"^\| \*\*(.+?)\*\* \|(.*)", source[0], re.M):
-            source[0] += menu(re.findall(r"\((docs/[\w-]+)\.md\)", links), f":caption: {caption}")
+            source[0] += menu(re.findall(r"\(([\w/-]+)\.md\)", links), f":caption: {caption}")
     elif name == "docs/reference":
         sections = re.split(r"(?m)^(?=## )", source[0])
         for place, topic in enumerate(TOPICS, 1):

@@ -207,7 +207,8 @@ def examine(sampler: Sampler, items: Columns, errors: Floats, batch_size: int) -
     share = items["_share"]
     even = items["_even"]
     is_reweighted = scheme.draw == "reweighted"
-    items = items | {"probability": items["scheme_probability" if is_reweighted else "probability"]}
+    if is_reweighted:
+        items = {**items, "probability": items["scheme_probability"]}
     probability = normalized(items["probability"] * share)
     fresh_priority, fresh = refreshed(scheme, items, errors, step, size, batch_size)
     sizes = np.abs(errors)
