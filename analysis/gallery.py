@@ -1,6 +1,7 @@
-"""Draw docs/figures/gallery.png from the built-in study's results.
+"""Draw docs/figures/gallery.png from a study's results.
 
-pertools run --out DIR && python analysis/gallery.py DIR
+pertools run experiments/studies/tuned_cliffwalk.toml --out DIR
+python analysis/gallery.py DIR
 """
 
 import argparse
@@ -17,7 +18,7 @@ FIGURE = Path(__file__).parents[1] / "docs" / "figures" / "gallery.png"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", help="the --out folder of the built-in study")
+    parser.add_argument("results", help="the --out folder of that study")
     results = study.load(parser.parse_args().results)
     meta, table = results.meta, results.table
     figure = Figure(figsize=(12.5, 6), layout="constrained")

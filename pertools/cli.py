@@ -30,6 +30,12 @@ def _parser() -> argparse.ArgumentParser:
         "--ray", metavar="ADDRESS", help="run on the Ray cluster at this address, or auto"
     )
     run.add_argument("--seeds", type=int, metavar="N", help="use seeds 0 to N-1, not the file's")
+    run.add_argument(
+        "--arms", nargs="+", metavar="SCHEME", help="names or module:Class; replace the study's"
+    )
+    run.add_argument(
+        "--controls", action="store_true", default=None, help="add arms that explain each effect"
+    )
     run.add_argument("--dry-run", action="store_true", help="list the runs and stop")
     run.add_argument("--no-report", action="store_true", help="write only the Parquet tables")
 

@@ -3,7 +3,7 @@
 import base64
 import io
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from pathlib import Path
 from string import Template
@@ -48,18 +48,49 @@ class Page:
         self._folder = figures
         self._parts: list[str] = []
         self._links: list[str] = []
+        self._folds = False
+        self._in_details = False
 
     def section(self, title: str) -> None:
         anchor = f"part-{len(self._links)}"
-        self._parts.append(f'<h2 id="{anchor}">{escape(title)}</h2>')
+        heading = f'<h2 id="{anchor}">{escape(title)}</h2>'
+        if self._folds:
+            heading = f"{'</details>' * self._in_details}<details><summary>{heading}</summary>"
+            self._in_details = True
+        self._parts.append(heading)
         self._links.append(f'<a href="#{anchor}">{escape(title)}</a>')
+
+    def fold(self) -> None:
+        """Fold later sections away. Their headings then serve as the page's contents."""
+        self._folds = True
+
+    def verdicts(self, cells: pd.DataFrame, notes: Mapping[Any, str]) -> None:
+        """A table of texts, coloured where they begin "better" or "worse". `notes` are by row."""
+
+        def marked(text: str) -> str:
+            verdict = text.partition(" ")[0]
+            mark = f' class="{verdict}"' * (verdict in ("better", "worse"))
+            return f"<td{mark}>{escape(text)}</td>"
+
+        def row(label: Any, texts: pd.Series) -> str:
+            note = f"<small>{escape(notes[label])}</small>" if label in notes else ""
+            heading = f'<th scope="row">{escape(str(label))}{note}</th>'
+            return f"<tr>{heading}{''.join(map(marked, texts))}</tr>"
+
+        head = "".join(f'<th scope="col">{escape(str(label))}</th>' for label in cells.columns)
+        body = "".join(row(label, texts) for label, texts in cells.iterrows())
+        self._parts.append(
+            f'<div class="table verdicts" tabindex="0"><table><thead><tr><th scope="col">task</th>'
+            f"{head}</tr></thead><tbody>{body}</tbody></table></div>"
+        )
 
     def text(self, text: str, *, warning: bool = False) -> None:
         self._parts.append(f"""<p{' class="warning"' * warning}>{escape(text)}</p>""")
 
     def code(self, title: str, text: str) -> None:
         self._parts.append(
-            f"<details><summary>{escape(title)}</summary><pre>{escape(text)}</pre></details>"
+            f'<details class="code"><summary>{escape(title)}</summary><pre>{escape(text)}</pre>'
+            "</details>"
         )
 
     def table(self, table: pd.DataFrame, title: str = "", reading: str = "") -> None:
@@ -109,14 +140,15 @@ class Page:
         source = "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
         self._parts.append(
             f'<figure id="{name}"><figcaption><h3>{escape(title)}</h3><p>{escape(reading)}</p>'
-            f'</figcaption><img alt="{escape(title)}" src="{source}"></figure>'
+            f'</figcaption><div tabindex="0"><img alt="{escape(title)}" src="{source}"></div>'
+            "</figure>"
         )
 
     def write(self, path: str | os.PathLike[str]) -> Path:
         template = Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-        html = template.substitute(
-            self._heading, links="".join(self._links), parts="\n".join(self._parts)
-        )
+        parts = "\n".join(self._parts) + "</details>" * self._in_details
+        links = "" if self._folds else "".join(self._links)
+        html = template.substitute(self._heading, links=links, parts=parts)
         with atomic_write(path) as file:
             file.write(html.encode(errors="replace"))
         return Path(path).expanduser()

@@ -61,6 +61,7 @@ def run_report(
         for column, label in labels.items()
     }:
         page.table(pd.DataFrame([latest]), "At the last snapshot")
+    add_histograms(page, tables)
     add_recorded(page, tables)
     return page.write(path)
 
@@ -85,12 +86,10 @@ def _by_arm(plot: Callable[..., Axes], table: pd.DataFrame, **options: Any) -> l
 
 
 def add_recorded(page: Page, tables: Tables) -> None:
-    """Add a figure for whatever the tables hold."""
+    """Add a figure for whatever the tables hold, but for that of `add_histograms`."""
     tables = {name: table for name, table in tables.items() if len(table)}
     if tables.keys() & {"distribution", "batches", "histograms"}:
         page.section("Sampling")
-    if "histograms" in tables:
-        _add_histograms(page, tables)
     arms = list(
         dict.fromkeys(arm for t in tables.values() if "arm" in t for arm in t["arm"].unique())
     )
@@ -106,7 +105,9 @@ def add_recorded(page: Page, tables: Tables) -> None:
     _add_microscope(page, tables)
 
 
-def _add_histograms(page: Page, tables: Tables) -> None:
+def add_histograms(page: Page, tables: Tables) -> None:
+    if not len(tables.get("histograms", ())):
+        return
     bins = tables["histograms"]
     arms = len(style.arms(bins))
     if arms > MAX_LINES:  # They come in the order of choice, which parts those of one name.
@@ -117,9 +118,8 @@ def _add_histograms(page: Page, tables: Tables) -> None:
         if arms == len(style.arms(bins[bins["quantity"] == "weight"])) > 1:
             ax.tick_params(labelleft=False)  # The priorities' rows are named already.
 
-    priorities = partial(
-        histograms.priority_histogram, bins, distribution=tables.get("distribution")
-    )
+    distribution = tables["distribution"] if len(tables.get("distribution", ())) else None
+    priorities = partial(histograms.priority_histogram, bins, distribution=distribution)
     remark = " Each row has its own scale; a triangle tops a bin that is cut short." * (arms > 1)
     height = histograms.ridge_height(arms) if arms > 1 else 3.0
     _add(page, "histograms", [priorities, weights], remark, height=height)

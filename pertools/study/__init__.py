@@ -3,6 +3,7 @@
 from pertools.study.definition import Study
 from pertools.study.definition.file import read
 from pertools.study.definition.grid import Arm
+from pertools.study.definition.suite import suite
 from pertools.study.results import Results, load
 from pertools.study.running import dry_run, run
 from pertools.study.trial import Trial
@@ -26,4 +27,5 @@ __all__ = [
     "load",
     "read",
     "run",
+    "suite",
 ]

@@ -9,6 +9,8 @@ from pertools.study import statistics
 from pertools.study.definition import Study
 from pertools.study.definition.file import read
 from pertools.study.folder import FAILURES
+from pertools.study.report.scorecard import Scorecard
+from pertools.study.report.standings import Standings
 from pertools.study.results import Results, load
 from pertools.study.running import dry_run, run
 
@@ -23,13 +25,15 @@ def run_study(
     jobs: int | None,
     ray: str | None,
     seeds: int | None,
+    arms: list[str] | None,
+    controls: bool | None,
     dry_run: bool,
     no_report: bool,
 ) -> int:
     """Returns 1 if a run failed, else 0."""
     if out is None and not dry_run:
         raise ValueError("name a folder for the results: --out DIR")
-    defined = read(study, seeds=seeds)
+    defined = read(study, seeds=seeds, arms=arms, controls=controls)
     if dry_run or out is None:
         _list_runs(defined, out, ray)
         return 0
@@ -38,7 +42,8 @@ def run_study(
     except KeyboardInterrupt:
         print("Finished runs are stored; the same command resumes.", file=sys.stderr)
         raise
-    _print_scores(results)
+    if not _print_scorecard(results):
+        _print_scores(results)
     _print_findings(results)
     failed = _print_failures(results)
     print(f"Tables: {results.folder}" if no_report else f"Report: {results.report()}", flush=True)
@@ -47,6 +52,7 @@ def run_study(
 
 def redraw(folder: str) -> int:
     results = load(folder)
+    _print_scorecard(results)
     _print_findings(results)
     print(f"Report: {results.report()}")
     return 0
@@ -68,6 +74,19 @@ def _labelled(results: Results) -> pd.DataFrame:
     """The runs, with each one's task in its arm's label."""
     runs = results.table("runs")
     return runs.assign(arm=runs["arm"] + " on " + runs["task"]) if results.meta["tasks"] else runs
+
+
+def _print_scorecard(results: Results) -> bool:
+    """Returns whether the study has one."""
+    if not results.meta["finished"]:
+        return False
+    scorecard = Scorecard(Standings(results.folder, results.meta))
+    cells = scorecard.cells()
+    if len(cells):
+        print(f"{results.meta['name']}: {results.meta['finished']:,} runs")
+        print(scorecard.reading)
+        print(cells.to_string())
+    return bool(len(cells))
 
 
 def _print_scores(results: Results) -> None:

@@ -60,7 +60,8 @@ def read_table(
     folder: Path, name: str, columns: Sequence[str] | None = None, filters: Any = None
 ) -> pd.DataFrame:
     """`filters` are Arrow's, and keep the rows that are not wanted out of memory."""
-    with (folder / f"{name}.parquet").open("rb") as file:
+    # Arrow's own file: its threads abort an exiting interpreter if they still hold Python's.
+    with pa.OSFile(bytes(folder / f"{name}.parquet")) as file:
         known = pq.read_schema(file).names
         for column in columns or ():
             if column not in known:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -17,6 +18,9 @@ from pertools.study.folder import (
     written_times,
 )
 from pertools.support.checks import suggestion
+
+if TYPE_CHECKING:
+    from pertools.study.report.scorecard import Scorecard
 
 
 class Results:
@@ -34,10 +38,18 @@ class Results:
     @property
     def names(self) -> list[str]:
         """The tables that are there."""
-        return table_names(self.folder, self.meta)
+        stored = table_names(self.folder, self.meta)
+        return stored + ["controls"] * ("runs" in stored and "controls" in self.meta)
 
     def table(self, name: str, columns: Sequence[str] | None = None) -> pd.DataFrame:
         """One table as a DataFrame. Each row has its `arm`, its `seed` and the arm's settings.
+
+        A tuned setting has its chosen value, and one that is a schedule in some arm is text. Where
+        two columns would share a name, a setting gives way to a table's own column
+        (`beta_setting`), a workload's setting to the scheme's (`workload_fade`), and a returned
+        value to any other (`normalized_returned`). In `timings`, `buffer_share` is the time in
+        `add`, `extend`, `sample` and `update` over the run's; snapshots and refreshes count on
+        neither side.
 
         Args:
             name: One of `names`, such as `"runs"`, `"curves"` or a recorder's table.
@@ -45,14 +57,28 @@ class Results:
         """
         if name not in self.names:
             raise ValueError(f"{self.folder} has no table {name!r}: {suggestion(name, self.names)}")
-        return read_table(self.folder, name, [columns] if isinstance(columns, str) else columns)
+        columns = [columns] if isinstance(columns, str) else columns
+        if name == "controls":
+            controls = self._scorecard().controls
+            return controls if columns is None else controls[list(columns)]
+        return read_table(self.folder, name, columns)
+
+    def scorecard(self) -> pd.DataFrame:
+        """A row per task and arm: its `difference` from the baseline, and a `verdict`."""
+        return self._scorecard().table.reset_index(drop=True)
+
+    def _scorecard(self) -> "Scorecard":
+        from pertools.study.report import scorecard, standings  # Workers need no Matplotlib.
+
+        self._check_finished()
+        return scorecard.Scorecard(standings.Standings(self.folder, self.meta))
 
     def findings(self) -> list[str]:
         """The sentences that open the report: which arms differ, and what else may explain it."""
-        from pertools.study.report import findings, standings  # Workers need no Matplotlib.
+        from pertools.study.report import findings  # Workers need no Matplotlib.
 
-        self._check_finished()
-        return findings.findings(standings.Standings(self.folder, self.meta))
+        scorecard = self._scorecard()
+        return findings.findings(scorecard.standings) + scorecard.explanations()
 
     def _check_finished(self) -> None:
         if not self.meta["finished"]:

@@ -52,7 +52,7 @@ def test_runs_go_seed_by_seed():
 
 
 def test_the_built_in_study_has_the_five_base_schemes_and_weights_that_matter():
-    points = read().points
+    points = read().points[::7]
     assert [type(point.scheme) for point in points] == [
         pt.Uniform, pt.Proportional, pt.RankBased, pt.DequePriority, pt.DictPriority,
     ]  # fmt: skip

@@ -47,7 +47,7 @@ def test_a_grid_gets_its_statistics_figures_and_warnings(tmp_path):
     for words in ("Too few seeds", "3 of 27 runs failed", "9 of 27 runs never", "is &lt;nan&gt;"):
         assert words in html
     assert "<b>" not in html
-    assert set(re.findall(r'(?:src|href)="(data:|.)', html)) == {"data:", "#"}
+    assert set(re.findall(r'(?:src|href)="(data:|.)', html)) == {"data:"}
 
     runs, summary = results.table("runs"), pd.read_csv(tmp_path / "tables" / "summary.csv")
     assert summary.iqm.is_monotonic_decreasing

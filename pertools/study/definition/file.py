@@ -5,33 +5,44 @@ import os
 import re
 import sys
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from pertools.study.definition import Study
 from pertools.study.definition.grid import Arm
+from pertools.study.definition.suite import suite
 from pertools.study.settings import build, by_name, check_keys, field_names, located, table, text
 from pertools.study.workloads import BUILT_IN, Custom, Trace, Workload
 from pertools.support.checks import suggestion, whole_number
 from pertools.support.text import read_text
 
 FILE_VERSION = 1
-BUILT_IN_STUDY = Path(__file__).with_name("built_in.toml")
 KEYS = ("version", *inspect.signature(Study).parameters)
 _IMPORT_PATH = re.compile(r"""["'][\w.]+:[\w./-]+["']""")
 
 
 def read(
-    path: str | os.PathLike[str] | None = None, *, seeds: int | Iterable[int] | None = None
+    path: str | os.PathLike[str] | None = None,
+    *,
+    seeds: int | Iterable[int] | None = None,
+    arms: Sequence[str] | None = None,
+    controls: bool | None = None,
 ) -> Study:
     """The `Study` in a TOML file. This imports, and so runs, any module that the file names.
 
     Args:
         path: The file. By default the built-in study.
         seeds: A count or a list that replaces the file's.
+        arms: Schemes, by name or import path, that replace the file's arms. The file's baseline
+            holds if it is among them.
+        controls: Replaces the file's.
     """
-    file = BUILT_IN_STUDY if path is None else Path(path)
+    given: dict[str, Any] = {"seeds": seeds, "arms": arms, "controls": controls}
+    given = {key: value for key, value in given.items() if value is not None}
+    if path is None:
+        return suite(**given)
+    file = Path(path)
     if not file.is_file():
         raise FileNotFoundError(f"there is no study file at {file}")
     source = read_text(file)
@@ -42,22 +53,39 @@ def read(
         line = source.split("\n")[int(found[1]) - 1 if found else -1]
         raise ValueError(f"{file} is not valid TOML: {error}: {line!r}") from error
     folder = file.resolve().parent
-    if _IMPORT_PATH.search(source) and str(folder) not in sys.path:
+    if _IMPORT_PATH.search(f"{source} {arms}") and str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
-    if seeds is not None:
-        settings["seeds"] = seeds
+    if arms is not None:
+        _drop_arms(settings, kept=[Arm(None, arm).name for arm in arms])
+    if controls and isinstance(settings.get("controls"), dict):
+        del given["controls"]  # The file turns them on already, and says how.
     with located(file):
-        return _study({"name": file.stem, **settings}, folder)
+        return _study({"name": file.stem, **settings, **given}, folder)
+
+
+def _drop_arms(settings: dict[str, Any], kept: list[str]) -> None:
+    if settings.get("baseline") not in kept:
+        settings.pop("baseline", None)
+    if isinstance(settings.get("grid"), dict) and isinstance(settings["grid"].get("scheme"), list):
+        del settings["grid"]["scheme"]
 
 
 def _study(settings: dict[str, Any], folder: Path) -> Study:
     check_keys("a study", settings, KEYS)
     if whole_number("version", settings.pop("version", FILE_VERSION), 1) > FILE_VERSION:
         raise ValueError("this file is for a later version of pertools: upgrade it")
-    if "workload" not in settings:
-        raise ValueError('a study needs a [workload], such as type = "cliffwalk"')
-    tasks = settings["tasks"] if isinstance(settings.get("tasks"), list) else []
-    settings["workload"] = _workload(settings["workload"], tasks, folder)
+    tasks = by_name("task", settings.get("tasks"))
+    if isinstance(tasks, list):
+        settings["tasks"] = tasks
+    else:
+        tasks = []
+    typed = [task for task in tasks if isinstance(task, dict) and "type" in task]
+    if "workload" in settings:
+        untyped = [task for task in tasks if task not in typed]
+        settings["workload"] = _workload(settings["workload"], untyped, folder)
+    for task in typed:
+        with located(f"task {task.get('name')!r}"):
+            task["type"] = _workload({"type": task["type"]}, [task], folder)
     if isinstance(arms := by_name("arm", settings.get("arms")), list):
         settings["arms"] = [_arm(arm) for arm in arms]
     return Study(**settings)

@@ -16,7 +16,7 @@ from pertools.schemes import Scheme, presets
 from pertools.schemes.base import migrate_settings
 from pertools.schemes.spec import find_type, from_spec, keywords
 from pertools.study.settings import BufferSettings, check_keys, field_names, located, table, text
-from pertools.study.workloads import Workload
+from pertools.study.workloads import BUILT_IN, Custom, Workload
 from pertools.support.checks import fits_in_memory, real_number, suggestion
 from pertools.support.imports import import_object
 
@@ -114,6 +114,13 @@ def read_grid(grid: Mapping[str, Any] | None, what: str = "the grid") -> Grid:
     return factors
 
 
+def as_workload(given: Any) -> Workload:
+    """From a workload or its name, or a training function or its import path."""
+    if isinstance(given, str) and given in BUILT_IN:
+        return BUILT_IN[given]()
+    return given if isinstance(given, Workload) else Custom(given)
+
+
 @dataclass(frozen=True)
 class Task:
     """Settings of the workload or buffer that go together, and the scores that count as 0 and 1."""
@@ -121,6 +128,7 @@ class Task:
     name: str
     settings: dict[str, Any]
     range: tuple[float, float] | None
+    workload: Workload | None = None
 
     @classmethod
     def read(cls, given: Any, *, higher_is_better: bool) -> "Task":
@@ -128,6 +136,7 @@ class Task:
         if "name" not in settings:
             raise ValueError(f'the task {settings!r} needs a name, such as name = "CartPole"')
         name = text("a task's name", settings.pop("name"))
+        workload = settings.pop("type", None)
         ends = settings.pop("range", None)
         if ends is not None:
             what = f"the range of task {name!r}"
@@ -144,7 +153,7 @@ class Task:
                     f"{what} falls, but a higher score is better: put the score that counts as 0 "
                     "first, or set higher_is_better = false in [report]"
                 )
-        return cls(name, flatten(settings), ends)
+        return cls(name, flatten(settings), ends, workload)
 
 
 @dataclass(frozen=True)
@@ -163,6 +172,8 @@ class Point:
     task: str | None = None
     tuned: tuple[tuple[Key, str], ...] = ()
     candidates: tuple["Point", ...] = ()
+    # For a control, its arm's label and which control it is.
+    control_of: tuple[str, str] | None = None
 
     def check_memory(self, limit: int) -> None:
         for what, size in self.workload.sizes(self.buffer).items():
@@ -214,12 +225,12 @@ class _Plan:
     ) -> None:
         self.arm = arm
         self.task = task
-        self.workload = workload
+        self.workload = task.workload if task and task.workload else workload
         self.where = f"arm {arm.name!r}" + (f" on task {task.name!r}" if task else "")
         self.names = {
             "scheme": field_names(arm.kind),
             "buffer": field_names(BufferSettings),
-            "workload": workload.settings_known(),
+            "workload": self.workload.settings_known(),
         }
         fixed = {self._of_arm(key): value for key, value in arm.settings.items()}
         own_grid = {self._of_arm(key): values for key, values in arm.grid.items()}
@@ -265,7 +276,7 @@ class _Plan:
     def _of_task(self, task: Task, key: str) -> Key:
         if found := self.find(key, OWNERS[1:]):
             return found
-        known = suggestion(key.lower(), ["name", "range", *self.known(OWNERS[1:])])
+        known = suggestion(key.lower(), ["name", "type", "range", *self.known(OWNERS[1:])])
         raise ValueError(
             f"task {task.name!r} has no setting {key!r}, since the workload and buffer have none: "
             f"{known}"

@@ -3,10 +3,12 @@
 import json
 from pathlib import Path
 
+from pertools.plots.report import add_recorded
 from pertools.study.folder import Meta, read_table
 from pertools.study.report.draft import Draft
 from pertools.study.report.factors import add_ablation, add_tuning
-from pertools.study.report.over_time import add_learning, add_recordings
+from pertools.study.report.over_time import add_learning, add_recorded_histograms, read_recordings
+from pertools.study.report.scorecard import Scorecard
 from pertools.study.report.scores import add_comparison, add_findings, add_improvement, add_tasks
 
 
@@ -14,11 +16,18 @@ def write_report(folder: Path, meta: Meta) -> Path:
     """Write `report.html`, `figures/` (PNG and PDF) and `tables/` (CSV and LaTeX)."""
     draft = Draft(folder, meta)
     (folder / "tables").mkdir(exist_ok=True)
-    for add in (
-        add_findings, add_comparison, add_improvement, add_tasks, add_tuning, add_ablation,
-        add_learning, add_recordings,
-    ):  # fmt: skip
+    scorecard = Scorecard(draft)
+    _add_scorecard(draft, scorecard)
+    add_findings(draft)
+    _add_explanations(draft, scorecard)
+    recordings = read_recordings(draft)
+    add_recorded_histograms(draft, recordings)
+
+    draft.page.fold()
+    _add_controls(draft, scorecard)
+    for add in (add_comparison, add_improvement, add_tasks, add_tuning, add_ablation, add_learning):
         add(draft)
+    add_recorded(draft.page, recordings)
     draft.page.section("Method")
     draft.page.text(
         "A finding is the median difference, or ratio, between a run of an arm and a run of its "
@@ -37,3 +46,24 @@ def write_report(folder: Path, meta: Meta) -> Path:
         draft.page.table(medians, "Wall time", "Medians over seeds.")
     draft.page.code("The study and package versions", json.dumps(draft.meta, indent=1)[:100_000])
     return draft.page.write(draft.folder / "report.html")
+
+
+def _add_scorecard(draft: Draft, scorecard: Scorecard) -> None:
+    if len(cells := scorecard.cells()):
+        draft.export("scorecard", scorecard.table)
+        draft.page.section("Scorecard")
+        draft.page.text(scorecard.reading)
+        draft.page.verdicts(cells, draft.meta.get("questions", {}))
+
+
+def _add_explanations(draft: Draft, scorecard: Scorecard) -> None:
+    if sentences := scorecard.explanations():
+        draft.page.section("What the controls show")
+        for sentence in sentences:
+            draft.page.text(sentence)
+
+
+def _add_controls(draft: Draft, scorecard: Scorecard) -> None:
+    if scorecard.control_of:
+        draft.page.section("Controls")
+        draft.page.table(draft.export("controls", scorecard.controls))

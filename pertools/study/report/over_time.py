@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pertools.plots import curves, tasks
-from pertools.plots.report import add_recorded
+from pertools.plots.report import Tables, add_histograms
 from pertools.record.tables import LAYOUTS
 from pertools.study import statistics
 from pertools.study.folder import read_table
@@ -65,7 +65,8 @@ def _sample_efficiency(draft: Draft, learning: pd.DataFrame) -> None:
     draft.page.figure("sample_efficiency", "Sample efficiency", reading, [draw], height=3.6)
 
 
-def add_recordings(draft: Draft) -> None:
+def read_recordings(draft: Draft) -> Tables:
+    """The recorder's tables for the first task, and for as many arms as figures can show."""
     # Figures with a line an arm take the first few.
     first = draft.chosen(MAX_LINES, finished=True)
     arms = list(dict.fromkeys(first + draft.chosen(MAX_RECORDED, finished=True)))[:MAX_RECORDED]
@@ -75,14 +76,19 @@ def add_recordings(draft: Draft) -> None:
         for name in draft.tables
         if name in LAYOUTS and arms
     }
-    if any(map(len, tables.values())):
-        if draft.task:
-            draft.page.text(
-                f"The recorder's figures, from here on, show {draft.tasks[0]} alone. Its tables "
-                "hold every task."
-            )
-        _say_what_is_shown(draft, arms)
-        add_recorded(draft.page, tables)
+    return {name: table for name, table in tables.items() if len(table)}
+
+
+def add_recorded_histograms(draft: Draft, tables: Tables) -> None:
+    if not tables:
+        return
+    add_histograms(draft.page, tables)
+    if draft.task:
+        draft.page.text(
+            f"The recorder's figures show {draft.tasks[0]} alone. Its tables hold every task."
+        )
+    arms = {arm for table in tables.values() for arm in table["arm"].unique()}
+    _say_what_is_shown(draft, list(arms))
 
 
 def _say_what_is_shown(draft: Draft, arms: list[str]) -> None:

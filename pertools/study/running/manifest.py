@@ -115,7 +115,7 @@ class Manifest:
             "format": FORMAT,
             "version": FORMAT_VERSION,
             "name": study.name,
-            "workload": study.workload.name,
+            "workload": ", ".join(dict.fromkeys(point.workload.name for point in study.points)),
             **vars(study.labels),
             "baseline": next(iter(study.baselines.values()), None),
             "baselines": study.baselines,
@@ -132,6 +132,10 @@ class Manifest:
                 "points": [self._tuning[id(candidate)] for candidate in self.candidates],
             },
         }
+        if controls := {p.label: p.control_of for p in study.points if p.control_of}:
+            meta["controls"] = controls
+        if questions := {p.task: p.workload.question for p in study.points if p.workload.question}:
+            meta["questions"] = questions
         return json.loads(json.dumps(meta))  # as it is read back, so that the two compare equal
 
 

@@ -27,11 +27,13 @@ class Workload(Checked):
         kind: Its `type` in a study file.
         labels: The defaults of `[report]`.
         packages: Those whose versions are stored with a run that has imported them.
+        question: What it asks of a scheme, for its row of the scorecard.
     """
 
     kind: ClassVar[str]
     labels: ClassVar[Labels] = Labels()
     packages: ClassVar[tuple[str, ...]] = ()
+    question: ClassVar[str] = ""
 
     def run(self, trial: Trial) -> Any:
         """The score, or a dict of `score`, perhaps `converged`, and any extras, of one `trial`."""
@@ -41,6 +43,11 @@ class Workload(Checked):
     def name(self) -> str:
         """What the report and `study.json` call it."""
         return self.kind
+
+    @property
+    def fresh_every(self) -> int:
+        """The `refresh_every` of the control with fresh priorities; 0 if it has no true errors."""
+        return 0
 
     def settings(self) -> dict[str, Any]:
         """Each setting's value, defaults included. They become columns of the tables."""

@@ -90,6 +90,12 @@ class QLearner:
 class Cliffwalk(Workload):
     """Q-learning on Blind Cliffwalk. The score is the updates until Q is within `tolerance`.
 
+    The chain has n states and two actions. The right action alternates and moves on, the wrong one
+    ends the episode, and only the last right action pays. γ is 1 − 1/n, and Q starts normal with
+    standard deviation 0.1. The buffer holds the episodes of all action sequences, in random order,
+    before the first update. So every rule for `initial` gives 1, and `evict` matters only with a
+    smaller `capacity`. The table `runs` also has `final_mse`.
+
     Args:
         states: The chain's length n. The buffer holds 2^(n+1) − 2 transitions. Default 8.
         features: `"tabular"` (default), or `"linear"`, which adds a bias that all values share.
@@ -108,6 +114,7 @@ class Cliffwalk(Workload):
     max_updates: int | None = setting(None, count)
 
     kind = "cliffwalk"
+    fresh_every = 5
     labels = Labels(
         score_label="updates to convergence",
         curve_label="mean squared error of Q",
@@ -153,6 +160,7 @@ class Cliffwalk(Workload):
             if updates == next_point and updates < cap:
                 trial.log(updates, error)
                 next_point = math.ceil(updates * CURVE_RATIO)
-        trial.log(updates, error)
+        # Figures hold a finished run's last value, which must not tell how far it overshot.
+        trial.log(updates, max(error, self.tolerance))
         converged = error < self.tolerance
         return {"score": updates if converged else cap, "converged": converged, "final_mse": error}

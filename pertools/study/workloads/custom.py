@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 from pertools.schemes import Scheme
@@ -12,6 +13,13 @@ from pertools.study.trial import Trial
 from pertools.study.workloads.base import Workload, seeded_globals
 from pertools.support.frozen import store
 from pertools.support.imports import import_object, import_path
+
+FRESH_EVERY = 100
+
+
+def _passes(code: CodeType, keyword: str) -> bool:
+    """Whether a call in the code has this keyword. Python keeps their names as a tuple."""
+    return any(isinstance(names, tuple) and keyword in names for names in code.co_consts)
 
 
 @dataclass(frozen=True, init=False)
@@ -51,6 +59,11 @@ class Custom(Workload):
     @property
     def name(self) -> str:
         return import_path(self.function)
+
+    @property
+    def fresh_every(self) -> int:
+        """Only a run shows for sure whether it gives true errors, so `[controls]` can overrule."""
+        return FRESH_EVERY if _passes(inspect.unwrap(self.function).__code__, "true_errors") else 0
 
     def _defaults(self) -> dict[str, Any]:
         """Of each keyword. A function with **keywords has those given here, so typos still show."""

@@ -82,6 +82,7 @@ class DQN(Workload):
     smoothing: float = setting(0.0, real_number)
 
     kind = "dqn"
+    fresh_every = 1000
     labels = Labels(
         score_label="return, end of training",
         curve_label="episode return",

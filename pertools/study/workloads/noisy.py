@@ -34,7 +34,9 @@ NOISE_SHAPES: dict[str, Callable[[np.random.Generator], float]] = {
 class NoisyChain(Workload):
     """TD(0) along a chain that pays 1 at its end, with zero-mean noise in its first rewards.
 
-    The score is the values' mean squared error over the last half of the run.
+    The score is the values' mean squared error over the last half of the run, or 10^12 if it
+    diverges. The buffer holds 2,000 steps. In the table `runs`, `noisy_draws` is the share of the
+    draws that went to the noisy states.
 
     Args:
         states: The chain's length. Default 10.
@@ -58,6 +60,7 @@ class NoisyChain(Workload):
     step_size: float = setting(0.25, real_number, high=1e6, above=True)
 
     kind = "noisy_chain"
+    fresh_every = 5
     labels = Labels(
         score_label="mean squared error of V, last half",
         curve_label="mean squared error of V",

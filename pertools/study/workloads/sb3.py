@@ -72,6 +72,7 @@ class SB3(Workload):
     hyperparameters: dict[str, Any]
 
     kind = "sb3"
+    fresh_every = 1000
     labels = Labels(
         score_label="evaluation return, end of training",
         curve_label="evaluation return",

@@ -42,8 +42,19 @@ def _parse(path: Path, column: Column, file_digest: str) -> _Content:
 class Trace(Workload):
     """Streams recorded TD errors through a buffer, with no learning.
 
-    The score is the mean |δ| of what was replayed over the mean |δ| of the trace. For a scheme
-    that spreads priorities, as `PSER` does, each pass is one episode.
+    The score is the mean |δ| of what was replayed over the mean |δ| of the trace: it measures
+    concentration, not merit. A `capacity` below the trace's length shows eviction at work. For a
+    scheme that spreads priorities, as `PSER` does, each pass is one episode.
+
+    The table `runs` also has `never_replayed`, the share of the trace that was never drawn;
+    `final_ess_fraction`, 1 / (N·ΣP²) of the buffer at the end; `trace_ess_fraction`, the same for
+    the whole trace with every error known; and `trace_top1_share`, the share of the absolute error
+    that the largest 1% hold.
+
+    Text may have any usual separator and encoding, decimal commas, a title, blank lines and `#`
+    comments, and is held in memory while it is read. A value that is missing or not finite is
+    refused with its line. So is `1,234`, unless another value of its column shows the comma to be
+    decimal, and a column with both commas and points. NPY files are read without unpickling.
 
     Args:
         path: A CSV, NPY or Parquet file.
@@ -73,6 +84,7 @@ class Trace(Workload):
     content: _Content = field(init=False, repr=False)
 
     kind = "trace"
+    fresh_every = 100
     labels = Labels(
         score_label="replayed |δ| ÷ the trace's mean",
         curve_label="replayed |δ| ÷ the trace's mean",

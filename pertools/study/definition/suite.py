@@ -1,0 +1,46 @@
+"""The built-in study."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pertools.study.definition import BASE_SCHEMES, Study, read_arms
+from pertools.study.definition.grid import Arm
+from pertools.study.workloads.suite import TASKS
+
+BETA = 0.4
+
+
+def suite(arms: Sequence[Any] | Mapping[str, Any] | None = None, **keywords: Any) -> Study:
+    """The built-in `Study`: seven small tasks that each ask one question of a replay scheme.
+
+    >>> from pertools import study
+    >>> study.suite(["Uniform", "LAP"], seeds=30)
+    <Study 'The replay suite': 2 arms × 7 tasks × 30 seeds>
+
+    Args:
+        arms: As for `Study`. By default the five base schemes. Their defaults differ in β, so one
+            of them that is given by name or class gets a β of 0.4. All others run as they are.
+        **keywords: Those of `Study`, such as `controls=True`. Each replaces the suite's own: 20
+            `seeds`, the seven `tasks`, and a `tune` over step sizes from 1/32 to 32.
+    """
+    own: dict[str, Any] = {
+        "workload": None,
+        "name": "The replay suite",
+        "seeds": 20,
+        "tasks": [
+            {"name": task.kind.replace("_", " "), "type": task.kind, "range": [0, 1]}
+            for task in TASKS
+        ],
+        # Weights rescale the step, so each arm gets its best step size on each task.
+        "tune": {"step_size": [2.0**power for power in range(-5, 6)]},
+        "recorder": {"max_batches": 50},
+    }
+    listed = read_arms(BASE_SCHEMES if arms is None else arms)
+    return Study(arms=[_at_equal_beta(arm) for arm in listed], **own | keywords)
+
+
+def _at_equal_beta(arm: Arm) -> Arm:
+    if arm.kind not in BASE_SCHEMES[1:]:
+        return arm
+    scheme = {"type": arm.kind, "beta": BETA, **arm.keywords}
+    return Arm(arm.name, scheme, grid=arm.grid, **arm.settings)

@@ -1,0 +1,260 @@
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import pertools as pt
+from pertools import study
+from pertools.cli import main
+from pertools.plots import page
+from pertools.study.settings import BufferSettings, RecorderSettings
+from pertools.study.workloads.suite import TASKS, Propagation, RareItems, Stability
+from pertools.study.workloads.suite.base import progress
+from tests.study.helpers import QUIET, one_run, run, stored, write
+
+each_task = pytest.mark.parametrize("task", TASKS, ids=lambda task: task.kind)
+
+
+def twin_values(weights, inputs):
+    if weights.shape[1] == inputs.shape[1]:
+        return inputs @ weights[0]
+    return np.maximum(inputs @ weights[:, :-1].T, 0) @ weights[:, -1] / np.sqrt(len(weights))
+
+
+def twin_errors(weights, learner, data):
+    q = twin_values(weights, learner.inputs)
+    best = q.reshape(-1, learner.actions).max(axis=1)
+    return data["reward"] + data["discount"] * best[data["next_state"]] - q[data["pair"]]
+
+
+def twin_step(weights, learner, data, pulls):
+    """It takes its gradients by finite differences."""
+    x = learner.inputs[data["pair"]]
+    nudges = 1e-6 * np.eye(weights.size).reshape(-1, *weights.shape)
+    slopes = [twin_values(weights + d, x) - twin_values(weights - d, x) for d in nudges]
+    return weights + (np.array(slopes) / 2e-6 @ pulls / len(pulls)).reshape(weights.shape)
+
+
+@each_task
+def test_a_learner_steps_as_its_numpy_twin(task):
+    rng = np.random.default_rng(0)
+    problem = task().problem(rng)
+    learner = problem.learner
+    weights = learner.weights.copy()
+    for kappa in (np.inf, 0.05, np.inf):
+        rows = rng.integers(task.stored, size=200)
+        data = {name: column[rows] for name, column in problem.items.items()}
+        importance = rng.random(200)
+        errors = twin_errors(weights, learner, data)
+        assert learner.errors(data) == pytest.approx(errors, abs=1e-7)
+        learner.step(data, learner.errors(data), importance, 2.0, kappa)
+        weights = twin_step(weights, learner, data, 2.0 * importance * errors.clip(-kappa, kappa))
+        assert learner.weights == pytest.approx(weights, abs=1e-7)
+
+
+@each_task
+def test_a_whole_run_scores_as_a_plain_numpy_loop_does(task):
+    workload, scheme = task(updates=160, step_size=2), pt.Proportional()
+    settings = BufferSettings(capacity=task.stored), RecorderSettings(enabled=False)
+    score = workload.run(study.Trial(scheme, 3, *settings))["score"]
+
+    trial = study.Trial(scheme, 3, *settings)
+    problem, buffer = workload.problem(trial.rng), trial.buffer()
+    learner, weights = problem.learner, problem.learner.weights
+    buffer.extend({name: column[: task.stored] for name, column in problem.items.items()})
+    squares = [np.mean((twin_values(weights, problem.probes) - problem.truth) ** 2)]
+    for update in range(160):
+        first = task.stored + update * task.arrivals
+        for row in range(first, first + task.arrivals):
+            buffer.add({name: column[row] for name, column in problem.items.items()})
+        batch = buffer.sample(16)
+        errors = twin_errors(weights, learner, batch.data)
+        buffer.update(batch.ids, errors)
+        weights = twin_step(weights, learner, batch.data, 2 * batch.weights * errors)
+        squares.append(np.mean((twin_values(weights, problem.probes) - problem.truth) ** 2))
+    curve = np.clip(np.log10(squares[0] / np.array(squares[4::4])) / 3, 0, 1)
+    whole = {Propagation: curve.mean(), RareItems: curve.mean(), Stability: curve[20:].min()}
+    assert 0 < score == pytest.approx(whole.get(task, curve[20:].mean()), abs=1e-4)
+
+
+@pytest.mark.parametrize("task", [Propagation, Stability])
+def test_the_true_values_solve_the_stored_transitions(task):
+    problem = task().problem(np.random.default_rng(0))
+    items, q = problem.items, problem.truth
+    best = q.reshape(-1, 2).max(axis=1)
+    assert set(items["pair"]) == set(range(len(q)))
+    backed_up = items["reward"] + items["discount"] * best[items["next_state"]]
+    assert backed_up == pytest.approx(q[items["pair"]])
+
+
+@pytest.mark.parametrize("task", TASKS[1:-1], ids=lambda task: task.kind)
+def test_least_squares_finds_the_true_weights(task):
+    problem = task().problem(np.random.default_rng(0))
+    rows = slice(-800, None) if task.kind == "changing_target" else slice(None)
+    fit = np.linalg.lstsq(problem.learner.inputs[rows], problem.items["reward"][rows])[0]
+    tolerance = 0.3 if problem.items["noise"].any() else 1e-9
+    assert problem.probes @ fit == pytest.approx(problem.truth, abs=tolerance)
+
+
+def test_a_score_counts_the_decades_of_error_that_are_gone():
+    errors = [np.nan, 50, 5, 0.5, 0.05, 0.005, 0]
+    assert [progress(e, 5) for e in errors] == pytest.approx([0, 0, 0, 1 / 3, 2 / 3, 1, 1])
+
+
+@dataclass(frozen=True)
+class Quiet(pt.Scheme):
+    signals = {"noise": 0.0}  # noqa: RUF012
+
+    def mass(self, items):
+        return 1.0 * (items.noise == 0)
+
+
+def test_a_scheme_can_read_a_tasks_signals(tmp_path):
+    assert one_run("unlearnable_noise", Quiet(beta=0), tmp_path, recorder=QUIET).score > 0.95
+
+
+@pytest.mark.parametrize("scheme", ["ReLo", "LAP", "PSER"])
+def test_a_scheme_with_needs_of_its_own_learns(scheme, tmp_path):
+    assert one_run("forgetting", scheme, tmp_path, recorder=QUIET).score > 0
+
+
+def test_a_run_that_diverges_scores_0(tmp_path):
+    row = one_run(RareItems(step_size=1000), "Uniform", tmp_path, recorder=QUIET)
+    assert (row.score, row.status) == (0, "unconverged")
+
+
+def test_only_base_schemes_without_a_beta_get_the_suites():
+    arms = ["DictPriority", "LAP", pt.RankBased(beta=1)]
+    betas = {point.name: point.scheme.beta for point in study.suite(arms, seeds=1).points}
+    assert betas == {"dict-priority": 0.4, "lap": 0, "rank-based": 1}
+
+
+def test_the_scorecard_opens_the_report_and_one_more_arm_runs_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(page.Page, "figure", lambda *args, **options: None)
+    tasks = [
+        {"name": "rare", "type": "rare_items", "step_size": 2, "range": [0, 1]},
+        {"name": "<skew>", "type": "skewed_noise", "range": [0, 1]},
+    ]
+    options = {"tasks": tasks, "tune": None, "seeds": 12, "recorder": QUIET}
+    arms = {"uniform": "Uniform", "twin": "Uniform"}
+    run(study.suite(arms, **options), tmp_path)
+    before = stored(tmp_path)
+    results = run(study.suite(arms | {"greedy": pt.Proportional(beta=0)}, **options), tmp_path)
+    assert len(stored(tmp_path).items() - before.items()) == 2 * 12
+    assert results.scorecard()[["task", "arm", "verdict"]].to_numpy().tolist() == [
+        ["rare", "twin", "unclear"], ["rare", "greedy", "better"],
+        ["<skew>", "twin", "unclear"], ["<skew>", "greedy", "worse"],
+    ]  # fmt: skip
+    html = results.report().read_text(encoding="utf-8")
+    marks = ['<td class="better">', "&lt;skew&gt;", "Findings</h2>", "<details>", "Comparison</h2>"]
+    assert sorted(marks, key=html.index) == marks
+    assert html.count("<details") == html.count("</details>")
+
+
+MIXED = """
+seeds = 1
+baseline = "gone"
+arms = [{ name = "gone", scheme = "RankBased" }]
+tasks = [
+    { name = "cliff", type = "cliffwalk", states = 3 },
+    { name = "chain", type = "noisy_chain", updates = 20 },
+]
+"""
+
+
+def test_the_command_replaces_the_arms_of_a_study_that_mixes_workloads(tmp_path, capsys):
+    file = write(tmp_path / "mixed.toml", MIXED)
+    arguments = ["--out", str(tmp_path / "out"), "--no-report", "--arms", "Uniform", "Proportional"]
+    assert main(["run", str(file), *arguments]) == 0
+    printed = [line.split()[:2] for line in capsys.readouterr().out.splitlines()[2:5]]
+    assert printed == [["proportional"], ["cliff", "unclear"], ["chain", "unclear"]]
+    runs = study.load(tmp_path / "out").table("runs")
+    assert runs.noisy_draws.notna().tolist() == (runs.task == "chain").tolist()
+
+
+def test_tasks_that_disagree_on_which_way_is_better_are_refused():
+    with pytest.raises(ValueError, match="higher score is better in stability and a lower"):
+        study.Study("cliffwalk", tasks=[{"name": "a"}, {"name": "b", "type": "stability"}])
+    with pytest.raises(ValueError, match=r"needs a \[workload"):
+        study.Study(tasks=[{"name": "a"}, {"name": "b", "type": "stability"}])
+
+
+def test_controls_change_one_thing_each_and_are_tuned():
+    points = study.suite(["Uniform", "Proportional"], controls=True).points
+    found = {
+        point.label: {(c.scheme.normalize, c.scheme.draw, c.buffer.refresh_every) for c in tried}
+        for point in points[7:]
+        if len(tried := point.candidates) == 11
+    }
+    assert found == {
+        "proportional": {("batch", "stratified", 0)},
+        "proportional (mean weight 1)": {("mean", "stratified", 0)},
+        "proportional (same objective)": {("batch", "reweighted", 0)},
+        "proportional (fresh priorities)": {("batch", "stratified", 5)},
+    }
+
+
+def with_true_errors(trial):
+    return len(trial.buffer(4, true_errors=lambda data: data["x"]))
+
+
+@dataclass(frozen=True)
+class Stubborn(pt.Proportional):
+    def __post_init__(self):
+        super().__post_init__()
+        if self.draw == "reweighted":
+            raise ValueError("it draws by priority")
+
+
+@pytest.mark.parametrize(
+    ("workload", "scheme", "controls", "refreshes"),
+    [
+        (with_true_errors, pt.Proportional(), True, [0, 0, 0, 100]),
+        (lambda trial: 0, pt.Proportional(), True, [0, 0, 0]),
+        ("cliffwalk", pt.Proportional(), {"refresh_every": 7}, [0, 0, 0, 7]),
+        ("cliffwalk", pt.Proportional(), {"refresh_every": 0}, [0, 0, 0]),
+        ("cliffwalk", study.Arm("oracle", "RankBased", refresh_every=1), True, [1, 1, 1, 1]),
+        ("cliffwalk", Stubborn(), True, [0, 0, 5]),
+        ("cliffwalk", pt.Uniform(), True, [0]),
+    ],
+)
+def test_an_arm_gets_the_controls_that_it_can_have(workload, scheme, controls, refreshes):
+    points = study.Study(workload, [scheme], controls=controls).points
+    assert [point.buffer.refresh_every for point in points] == refreshes
+
+
+def test_a_converged_curve_ends_at_the_tolerance_however_far_it_overshot(tmp_path):
+    workload = study.Cliffwalk(states=3, step_size=1)
+    results = run(study.Study(workload, ["Uniform"], seeds=3, recorder=QUIET), tmp_path)
+    assert results.table("runs").final_mse.max() < 1e-3
+    assert results.table("curves").groupby("seed").value.last().tolist() == [1e-3] * 3
+
+
+def gains(trial, mean=0.0, reweighted=0.0):
+    scheme = trial.scheme
+    if scheme.draw == "reweighted" or scheme.normalize == "mean":
+        return trial.seed / 100 + (mean if scheme.normalize == "mean" else reweighted)
+    return trial.seed / 100 + 10 * (scheme != pt.Uniform())
+
+
+@pytest.mark.parametrize(
+    ("mean", "reweighted", "words"),
+    [
+        (0, 10, "it goes when the weights have mean 1; it stays when only the objective is kept"),
+        (5, -5, "it stays, though smaller, when the weights have mean 1; it is reversed when only"),
+    ],
+)
+def test_the_findings_say_what_the_controls_show(mean, reweighted, words, tmp_path):
+    workload = study.Custom(gains, mean=mean, reweighted=reweighted)
+    results = run(
+        study.Study(workload, ["Uniform", "Proportional"], seeds=12, controls=True), tmp_path
+    )
+    assert results.findings()[-1].startswith(f"The gain of proportional: {words}")
+    expected = {
+        "control": ["mean weight 1", "same objective"],
+        "difference_from_arm": [mean - 10, reweighted - 10],
+        "difference_from_baseline": [mean, reweighted],
+    }
+    table = results.table("controls", list(expected))
+    pd.testing.assert_frame_equal(table, pd.DataFrame(expected), check_dtype=False)
