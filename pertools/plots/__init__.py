@@ -1,4 +1,4 @@
-"""Figures. Each takes a dataframe and an optional `ax`, and returns the axes."""
+"""Figures. Each takes a table or its source, and an optional `ax`, and returns the axes."""
 
 from pertools.plots.ablation import (
     comparison,
@@ -37,7 +37,12 @@ __all__ = [
 ]  # fmt: skip
 
 _TABLES = ("histograms", "items", "batches", "bias", "staleness", "errors", "lorenz", "groups")
-_HELP = {name: f"`recorder.{name}()`, or a study's table of that name." for name in _TABLES} | {
+_SOURCES = "a recorder, its buffer or its folder, `Results`, or a dict of labels to any of these"
+_HELP = {name: f"A table such as `recorder.{name}()`, {_SOURCES}." for name in _TABLES} | {
+    "bins": "A number of bins, or their edges. By default the recorder's, or 40 linear ones.",
+    "log": "A logarithmic axis and bins. Default True.",
+    "colors": "One colour, a list with one an arm, or a dict by label. By default the scheme's.",
+    "annotate": "Mark the median and the effective sample size. Default True.",
     "summary": "From `statistics.summary`.",
     "ax": "The axes to draw on. By default a new pyplot figure's.",
     "label": "What the score is.",

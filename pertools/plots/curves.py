@@ -7,12 +7,12 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from pertools.plots import style
+from pertools.plots import sources, style
+from pertools.plots.sources import Source
 from pertools.support.bootstrap import Floats, band
 
 POINTS = 300
 BATCH_POINTS = 50  # single batches are noisy, so their lines average more
-STEP_LABEL = "sample calls"
 LABELS = {
     "ess_fraction": "effective sample size / N",
     "ess": "effective sample size",
@@ -33,6 +33,16 @@ LABELS = {
     "variance_ratio": "variance / uniform replay's",
     "scale": "scale (mean weight)",
 }
+_COLUMNS = {  # Any other column is one of `distribution`.
+    "batches": (
+        "batch_size", "unique", "beta", "weight_min", "weight_mean", "weight_max", "weight_std",
+        "weight_ess", "age_mean",
+    ),
+    "staleness": (
+        "rank_correlation", "total_variation", "since_update_mean", "since_update_median",
+        "since_update_max", "never_updated", "bias", "variance_ratio", "scale",
+    ),
+}  # fmt: skip
 _SHARES = ("ess_fraction", "gini", "top1_mass", "never_replayed", "total_variation", "replay_gini")
 
 
@@ -117,7 +127,7 @@ def draw_lines(
 
 
 def learning_curves(
-    curves: pd.DataFrame,
+    curves: Source,
     ax: Axes | None = None,
     *,
     label: str = "value",
@@ -131,21 +141,22 @@ def learning_curves(
         label: Names the values.
         log_scale: Put the values on a logarithmic axis. Default False.
     """
-    style.require(curves, ["step", "value"], "a study's curves")
+    curves = sources.table(curves, "curves", ["step", "value"])
     ax = style.prepare(ax, step_label, label)
     draw_lines(ax, curves, "step", "value", hold=True, log_y=log_scale)
     return ax
 
 
-def over_time(table: pd.DataFrame, ax: Axes | None = None, *, column: str = "ess_fraction") -> Axes:
+def over_time(table: Source, ax: Axes | None = None, *, column: str = "ess_fraction") -> Axes:
     """Any column of `distribution`, `batches` or `staleness` against the step.
 
     Args:
-        table: One of those tables of a recorder or a study.
+        table: One of those tables, or a source that has it, such as a recorder.
         column: The column to draw. Default `"ess_fraction"`.
     """
-    style.require(table, ["step", column], "a recorder's table over time")
-    ax = style.prepare(ax, STEP_LABEL, LABELS.get(column, column.replace("_", " ")))
+    name = next((name for name, known in _COLUMNS.items() if column in known), "distribution")
+    table, step_label = sources.on_user_steps(sources.table(table, name, ["step", column]))
+    ax = style.prepare(ax, step_label, LABELS.get(column, column.replace("_", " ")))
     share = column in _SHARES
     if draw_lines(ax, table, "step", column, log_y=False if share else None):
         if share:
@@ -157,21 +168,22 @@ def over_time(table: pd.DataFrame, ax: Axes | None = None, *, column: str = "ess
 
 
 def staleness(
-    staleness: pd.DataFrame, ax: Axes | None = None, *, column: str = "rank_correlation"
+    staleness: Source, ax: Axes | None = None, *, column: str = "rank_correlation"
 ) -> Axes:
     """How far stored priorities lag over time, by any `column`, such as "total_variation"."""
-    style.require(staleness, ["step", "rank_correlation"], "recorder.staleness()")
+    staleness = sources.table(staleness, "staleness", ["step", "rank_correlation"])
     return over_time(staleness, ax, column=column)
 
 
-def weights_over_time(batches: pd.DataFrame, ax: Axes | None = None) -> Axes:
+def weights_over_time(batches: Source, ax: Axes | None = None) -> Axes:
     """The mean weight of a batch; for one arm, also its smallest and largest weight."""
     columns = ["step", "weight_min", "weight_mean", "weight_max"]
-    style.require(batches, columns, "recorder.batches()")
+    batches = sources.table(batches, "batches", columns)
+    batches, step_label = sources.on_user_steps(batches)
     arms = style.arms(batches)
     if len(arms) != 1:
         return over_time(batches, ax, column="weight_mean")
-    ax = style.prepare(ax, STEP_LABEL, "importance weight")
+    ax = style.prepare(ax, step_label, "importance weight")
     steps, smallest, *_ = over_seeds(batches, "step", "weight_min")
     largest = over_seeds(batches, "step", "weight_max")[1]
     log = smallest.min(initial=1) > 0 and style.spans_decades([*smallest, *largest], 100)
@@ -185,9 +197,9 @@ def weights_over_time(batches: pd.DataFrame, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def bias(bias: pd.DataFrame, ax: Axes | None = None, *, column: str = "bias") -> Axes:
+def bias(bias: Source, ax: Axes | None = None, *, column: str = "bias") -> Axes:
     """Against β: a run's median of a `column`, such as "bias", "variance_ratio" or "scale"."""
-    style.require(bias, ["beta", column], "recorder.bias()")
+    bias = sources.table(bias, "bias", ["beta", column])
     ax = style.prepare(ax, "β", LABELS.get(column, column.replace("_", " ")))
     keys = style.keys_of(bias, "beta")
     typical = bias.groupby(keys, sort=False, observed=True)[column].median().reset_index()

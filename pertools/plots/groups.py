@@ -7,8 +7,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from pertools.plots import style
-from pertools.plots.curves import STEP_LABEL, over_seeds
+from pertools.plots import sources, style
+from pertools.plots.curves import over_seeds
+from pertools.plots.sources import Source
 from pertools.support.checks import one_of
 
 MAX_LINES = 8
@@ -46,7 +47,7 @@ def _rows_of(rows: pd.DataFrame, group: str) -> pd.DataFrame:
 
 
 def group_shares(
-    groups: pd.DataFrame, ax: Axes | None = None, *, by: str | None = None, group: Any = None
+    groups: Source, ax: Axes | None = None, *, by: str | None = None, group: Any = None
 ) -> Axes:
     """A group's share of the draws (a line) against its share of the stored items (a pale band).
 
@@ -57,9 +58,10 @@ def group_shares(
         group: The label of one group, which then gets a line for each arm. By default one arm
             shows up to 8 groups, and several arms one: those drawn least like their share.
     """
-    style.require(groups, ["step", "by", "group", "stored", "draws", "drawn"], "recorder.groups()")
+    groups = sources.table(groups, "groups", ["step", "by", "group", "stored", "draws", "drawn"])
+    groups, step_label = sources.on_user_steps(groups)
     if groups.empty:
-        return style.nothing(style.prepare(ax, STEP_LABEL, "share"))
+        return style.nothing(style.prepare(ax, step_label, "share"))
     names = list(groups["by"].unique())
     by = names[0] if by is None else one_of("by", by, names)
     rows = groups[groups["by"] == by]
@@ -68,10 +70,10 @@ def group_shares(
     else:
         labels = [one_of("group", str(group), rows["group"].map(str).unique())]
     if len(labels) == 1:
-        ax = style.prepare(ax, STEP_LABEL, f"share with {by} = {labels[0]}")
+        ax = style.prepare(ax, step_label, f"share with {by} = {labels[0]}")
         lines = style.arms(_rows_of(rows, labels[0]))
     else:
-        ax = style.prepare(ax, STEP_LABEL, "share")
+        ax = style.prepare(ax, step_label, "share")
         lines = [
             style.Series(f"{by} = {label}", color, 0, _rows_of(rows, label), 1.4)
             for label, color in zip(labels, _COLORS, strict=False)

@@ -1,25 +1,54 @@
-"""Figures of the recorder's `histograms` table."""
+"""Histograms of priorities, weights and ages."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.colors import LinearSegmentedColormap, LogNorm, to_rgb
+from matplotlib.colors import LinearSegmentedColormap, LogNorm, is_color_like, to_hex, to_rgb
+from numpy.typing import ArrayLike
 
-from pertools.plots import style
-from pertools.plots.curves import STEP_LABEL
+from pertools.plots import sources, style
+from pertools.plots.sources import Source, Values
 from pertools.plots.text import distinct, number
 from pertools.support.bootstrap import Floats
-from pertools.support.checks import one_of
+from pertools.support.checks import one_of, true_or_false, whole_number
 
+Colors = str | Sequence[Any] | Mapping[Any, Any] | None
+LINEAR_BINS = 40
+_COLUMNS = ("step", "quantity", "low", "high", "count", "share")
 _LABELS = {"priority": "priority", "weight": "importance weight", "age": "age (items added since)"}
 
 
-def _select(histograms: pd.DataFrame, *quantities: str) -> pd.DataFrame:
-    columns = ["step", "quantity", "low", "high", "count", "share"]
-    style.require(histograms, columns, "recorder.histograms()")
+def _select(source: Source, *quantities: str) -> pd.DataFrame:
+    histograms = sources.table(source, "histograms", _COLUMNS)
     return histograms[histograms["quantity"].isin(quantities)]
+
+
+def _as_recorded(found: Values, quantity: str) -> pd.DataFrame:
+    """Values in the recorder's bins: ten a decade for priorities, four an octave for weights."""
+    positive = found.values[found.values > 0]
+    if quantity == "priority":
+        index, counts = np.unique(np.floor(10 * np.log10(positive)), return_counts=True)
+        low, high = 10 ** (np.array([index, index + 1]) / 10)
+    else:
+        fraction, exponent = np.frexp(positive)
+        low, counts = np.unique(np.ldexp(np.floor(8 * fraction) / 8, exponent), return_counts=True)
+        high = low + np.ldexp(1 / 8, np.frexp(low)[1])
+    counts = np.append(len(found.values) - len(positive), counts)
+    columns = {"low": np.append(0, low), "high": np.append(0, high), "count": counts}
+    rows = pd.DataFrame({"step": 0, "quantity": quantity, **columns})[counts > 0]
+    rows.attrs["scheme"] = found.scheme
+    return rows.assign(share=rows["count"] / len(found.values))
+
+
+def _clipped(rows: pd.DataFrame) -> pd.DataFrame:
+    """Where weights are scaled by their largest, a bar beyond 1 would show some that are not."""
+    if rows["low"].max() == 1 and (rows["quantity"] == "weight").all():
+        return rows.assign(low=rows["low"].clip(upper=7 / 8), high=rows["high"].clip(upper=1))
+    return rows
 
 
 def _drawable(rows: pd.DataFrame) -> pd.DataFrame:
@@ -27,10 +56,7 @@ def _drawable(rows: pd.DataFrame) -> pd.DataFrame:
 
     The weights' bins follow the bits of a float, so their widths would draw a sawtooth.
     """
-    rows = rows[rows["high"] > 0]
-    if rows["low"].max() == 1 and (rows["quantity"] == "weight").all():
-        # These are scaled by their largest: a bar beyond 1 would show weights that there are not.
-        rows = rows.assign(low=rows["low"].clip(upper=7 / 8), high=rows["high"].clip(upper=1))
+    rows = _clipped(rows[rows["high"] > 0])
     low = rows["low"].where(rows["low"] > 0, rows["high"] / 2)
     widths = np.log(rows["high"] / low)
     return rows.assign(low=low, share=rows["share"] * widths.mean() / widths)
@@ -51,29 +77,60 @@ class _Histogram:
     """One arm's bins, with each seed counting alike, and the numbers that are marked on them."""
 
     def __init__(
-        self, arm: style.Series, quantity: str, distribution: pd.DataFrame | None, floor: float
+        self, arm: style.Series, quantity: str, exact: Values | pd.DataFrame | None, floor: float
     ) -> None:
-        """Bins up to `floor` count as `zeros`."""
+        """`exact` is the values behind the bins, or their `distribution`. Up to `floor` is 0."""
         self.arm = arm
+        self.values = exact.values if isinstance(exact, Values) else None
         runs = style.runs_of(arm.rows)
         if quantity == "priority":
             runs = [run[run["step"] == run["step"].max()] for run in runs]
         runs = [run.assign(share=run["count"] / run["count"].sum()) for run in runs]
-        pooled = pd.concat(runs)
+        self.pooled = pooled = pd.concat(runs)
         pooled["share"] /= len(runs)
         low = pooled["high"] <= floor
         bins = _drawable(pooled[~low])
         self.zeros = pooled["share"][low].sum()
+        self.outside = 0.0
         self.edges = _edges(bins)
         indices = np.searchsorted(self.edges, bins["low"])
         self.heights: Any = np.bincount(indices, bins["share"].astype(float))
         self.median, self.ess = np.median([_median_and_ess(run) for run in runs], axis=0)
-        if distribution is not None:
+        self.scheme_ess: float | None = None
+        if isinstance(exact, Values):
+            scaled = exact.values / (exact.values.max() or 1)
+            self.median = np.median(exact.values)
+            self.ess = scaled.mean() ** 2 / np.square(scaled).mean() if scaled.any() else 1.0
+            self.scheme_ess = exact.ess
+        elif exact is not None:
             keys = [name for name in ("arm", "seed", "step") if name in pooled]
-            last = pooled[keys].drop_duplicates().merge(distribution, on=keys)
+            last = pooled[keys].drop_duplicates().merge(exact, on=keys)
             if last.empty:
                 raise ValueError("distribution has no row for the histograms' last snapshot")
-            self.median, self.ess = last[["priority_median", "ess_fraction"]].median()
+            self.median, self.scheme_ess = last[["priority_median", "ess_fraction"]].median()
+
+    def span(self) -> Floats:
+        """The ends of what a log axis shows. Empty if all values are 0."""
+        if self.values is None or not len(self.edges):
+            return self.edges
+        return np.array(
+            [self.values[self.values >= self.edges[0] * 0.999].min(), self.values.max()]
+        )
+
+    def rebin(self, edges: Floats, *, log: bool) -> None:
+        """Values are counted exactly. A recorded bin is shared among those that it overlaps."""
+        if self.values is not None:
+            self.heights = np.histogram(self.values, edges)[0] / len(self.values)
+        else:
+            bins = _clipped(self.pooled[self.pooled["high"] > 0])
+            bins = bins.groupby(["low", "high"], as_index=False)["share"].sum()
+            low, high, shares = bins.to_numpy(float).T
+            self.heights = np.diff(np.clip((edges[:, None] - low) / (high - low), 0, 1) @ shares)
+            if edges[0] <= 0 <= edges[-1]:
+                self.heights[np.searchsorted(edges[1:-1], 0, "right")] += 1 - shares.sum()
+        self.edges = edges
+        self.zeros *= log
+        self.outside = max(0.0, round(1 - self.zeros - self.heights.sum(), 9))
 
 
 def _median_and_ess(run: pd.DataFrame) -> tuple[float, float]:
@@ -89,26 +146,106 @@ def _median_and_ess(run: pd.DataFrame) -> tuple[float, float]:
     return median, (shares @ middles) ** 2 / (shares @ middles**2) if high[-1] else 1.0
 
 
-def _draw_histograms(
-    table: pd.DataFrame, ax: Axes | None, quantity: str, distribution: pd.DataFrame | None = None
-) -> Axes:
-    arms = style.arms(_select(table, quantity))
+def _gather(
+    source: Source, quantity: str, distribution: pd.DataFrame | None, batch_size: int
+) -> list[_Histogram]:
+    """A histogram for each arm of each source."""
+    parts = []
+    exact: dict[str, Values | pd.DataFrame | None] = {}
+    for label, one in sources.labelled(source):
+        known: Values | pd.DataFrame | None = sources.values_in(one, quantity, batch_size)
+        if isinstance(known, Values):
+            rows = _as_recorded(known, quantity)
+        else:
+            names = ("histograms", "distribution")[: 1 + (quantity == "priority")]
+            tables = sources.tables_in(one, *names)
+            if "histograms" not in tables:
+                raise sources.missing(one, "histograms")
+            rows = _select(tables["histograms"], quantity)
+            known = tables.get("distribution")
+            known = distribution if known is None else sources.with_label(known, label)
+        if label and rows.empty:
+            raise ValueError(
+                f"{label!r} has no {quantity} to show: it is empty, or was never drawn"
+            )
+        parts.append(sources.with_label(rows, label))
+        exact |= {arm.label: known for arm in style.arms(parts[-1])}
+    arms = style.arms(parts[0] if len(parts) == 1 else pd.concat(parts, ignore_index=True))
     floor = style.NOISE * min(arm.rows["high"].max() for arm in arms) if len(arms) > 1 else 0
-    found = [_Histogram(arm, quantity, distribution, floor) for arm in arms]
+    return [_Histogram(arm, quantity, exact[arm.label], floor) for arm in arms]
+
+
+def _shared_edges(found: list[_Histogram], bins: int | ArrayLike, log: bool) -> Floats:
+    if np.ndim(bins) == 0:
+        count = whole_number("bins", bins, 1, 10_000)
+        ends = np.concatenate([np.empty(0), *(one.span() for one in found)])
+        low, high = (ends.min(), ends.max()) if len(ends) else (1.0, 1.0)
+        if not log:
+            return np.linspace(0, high, count + 1)
+        return np.geomspace(low if low < high else high / 1.25, high, count + 1)
+    edges = np.asarray(bins, float)
+    is_rising = edges.ndim == 1 and len(edges) > 1 and (np.diff(edges) > 0).all()
+    if not (is_rising and np.isfinite(edges).all()):
+        raise ValueError(f"bins must be a number, or two or more rising edges, not {bins!r:.60}")
+    if log and edges[0] <= 0:
+        raise ValueError("a log axis has no 0: start bins above it, or pass log=False")
+    return edges
+
+
+def _recolor(found: list[_Histogram], colors: Colors) -> None:
+    labels = [one.arm.label for one in found]
+    if isinstance(colors, Mapping):
+        chosen = {one_of("a label in colors", str(key), labels): colors[key] for key in colors}
+    elif is_color_like(colors):
+        chosen = dict.fromkeys(labels, colors)
+    elif isinstance(colors, str) or colors is None or len(colors) < len(labels):
+        raise ValueError(f"colors must be a colour, or one for each of {labels}, not {colors!r}")
+    else:
+        chosen = dict(zip(labels, colors, strict=False))
+    for one in found:
+        one.arm = replace(one.arm, color=to_hex(chosen.get(one.arm.label, one.arm.color)))
+
+
+def _draw_histograms(
+    found: list[_Histogram],
+    ax: Axes | None,
+    quantity: str,
+    bins: int | ArrayLike | None,
+    log: bool,
+    colors: Colors,
+    annotate: bool,
+) -> Axes:
+    log = true_or_false("log", log)
+    if bins is not None or not log:
+        edges = _shared_edges(found, LINEAR_BINS if bins is None else bins, log)
+        for one in found:
+            one.rebin(edges, log=log)
+    if colors is not None:
+        _recolor(found, colors)
     if quantity == "weight":
         height, ess = "share of draws", "ESS / n"
+    elif all(one.scheme_ess is not None for one in found):
+        height, ess = "share of items", "ESS / N"
+        for one in found:
+            one.ess = one.scheme_ess
     else:
-        height, ess = "share of items", "ESS / N" + " at α = 1" * (distribution is None)
+        height, ess = "share of items", "ESS / N at α = 1"
+    marks = ess if true_or_false("annotate", annotate) else None
     if len(found) > 1:
         ax = style.prepare(ax, _LABELS[quantity], "", (7.0, ridge_height(len(found))))
-        _draw_ridges(ax, found, ess)
+        _draw_ridges(ax, found, marks, log)
     else:
         ax = style.prepare(ax, _LABELS[quantity], height)
-        if not found or not len(found[0].edges):
-            return style.nothing(ax, "All are 0" if found else "No data")
-        _draw_one(ax, found[0], ess)
-    style.scale(ax, "x", log=True)
-    ax.set_xlim(_log_limits([edge for one in found for edge in one.edges] or [1]))
+        if not found:
+            return style.nothing(ax)
+        if not found[0].heights.any():
+            return style.nothing(ax, "None in these bins" if found[0].outside else "All are 0")
+        _draw_one(ax, found[0], marks)
+    if outside := max(one.outside for one in found):
+        style.note(ax, f"{'up to ' * (len(found) > 1)}{100 * outside:.3g}% outside the bins")
+    style.scale(ax, "x", log=log)
+    shown = [edge for one in found for edge in one.edges] or [1]
+    ax.set_xlim(_log_limits(shown) if log else (min(shown), max(shown)))
     return ax
 
 
@@ -116,7 +253,7 @@ def _outline(edges: Floats, heights: Floats) -> tuple[Floats, Floats]:
     return np.repeat(edges, 2), np.pad(np.repeat(heights, 2), 1)
 
 
-def _draw_one(ax: Axes, histogram: _Histogram, ess: str) -> None:
+def _draw_one(ax: Axes, histogram: _Histogram, ess: str | None) -> None:
     arm = histogram.arm
     heights = histogram.heights[histogram.heights > 0]
     outline = _outline(histogram.edges, histogram.heights)
@@ -126,10 +263,11 @@ def _draw_one(ax: Axes, histogram: _Histogram, ess: str) -> None:
     style.scale(ax, "y", log=log)
     low, high = max(heights.min(), 1e-7), heights.max()
     ax.set_ylim((low / 2, high * 2) if log else (0, high * 1.08))
-    if histogram.median > 0:
-        ax.axvline(histogram.median, color=style.INK, linewidth=1.1)
-    marks = f"median {_short(histogram.median)}, {ess}: {_short(histogram.ess)}"
-    ax.set_title(marks, loc="left", fontsize="small")
+    if ess:
+        if histogram.median > 0:
+            ax.axvline(histogram.median, color=style.INK, linewidth=1.1)
+        marks = f"median {_short(histogram.median)}, {ess}: {_short(histogram.ess)}"
+        ax.set_title(marks, loc="left", fontsize="small")
     if histogram.zeros:
         style.note(ax, f"{100 * histogram.zeros:.3g}% at 0")
     style.legend(ax, [arm.entry()])
@@ -140,34 +278,35 @@ def ridge_height(arms: int) -> float:
     return 0.9 + arms * (0.48 if arms <= 8 else 0.38)
 
 
-def _draw_ridges(ax: Axes, histograms: list[_Histogram], ess: str) -> None:
+def _draw_ridges(ax: Axes, histograms: list[_Histogram], ess: str | None, log: bool) -> None:
     """A row an arm, from the top, each scaled to its own tallest bin."""
     rows = np.arange(len(histograms))[::-1]
     for row, histogram in zip(rows, histograms, strict=True):
-        if len(histogram.edges):
+        if histogram.heights.any():
             # A spike, as at eps or at a weight of 1, would flatten the rest, so it is cut short.
             second, top = np.sort(np.append(histogram.heights, 0))[-2:]
             if top > 3 * second > 0:
                 top = 1.3 * second
                 at = histogram.heights.argmax()
-                middle = np.sqrt(histogram.edges[at : at + 2]).prod()
+                ends = histogram.edges[at : at + 2]
+                middle = np.sqrt(ends).prod() if log else ends.mean()
                 ax.plot(middle, row + 0.82, "^", color=histogram.arm.color, markersize=5, zorder=4)
             # The rare, large values are the ones that get replayed, so no bin may vanish.
             heights = np.minimum(histogram.heights / top, 1)
             x, y = _outline(histogram.edges, np.where(heights > 0, 0.04 + 0.78 * heights, 0))
             ax.fill_between(x, row, row + y, color=histogram.arm.color, alpha=0.45, linewidth=0)
             ax.plot(x, row + y, color=histogram.arm.color, linewidth=0.9)
-        if histogram.median > 0:
+        if ess and histogram.median > 0:
             ax.vlines(histogram.median, row, row + 0.88, color=style.INK, linewidth=1.1, zorder=3)
         ax.axhline(row, color="#CCCCCC", linewidth=0.6, zorder=1)
     labels = distinct([histogram.arm.label for histogram in histograms], 30, 2)
     style.name_rows(ax, rows + 0.4, labels)
     ax.set_ylim(0, len(rows))
     ax.grid(False, axis="y")
-    columns = {
-        "median": [_short(histogram.median) for histogram in histograms],
-        ess.replace(" at ", "\nat "): [_short(histogram.ess) for histogram in histograms],
-    }
+    columns = {}
+    if ess:
+        columns["median"] = [_short(histogram.median) for histogram in histograms]
+        columns[ess.replace(" at ", "\nat ")] = [_short(histogram.ess) for histogram in histograms]
     if any(histogram.zeros for histogram in histograms):
         columns["≈ 0"] = [f"{100 * histogram.zeros:.3g}%" for histogram in histograms]
     for column, (heading, cells) in enumerate(columns.items(), 1):
@@ -185,40 +324,69 @@ def _short(value: float) -> str:
 
 
 def priority_histogram(
-    histograms: pd.DataFrame, ax: Axes | None = None, *, distribution: pd.DataFrame | None = None
+    histograms: Source,
+    ax: Axes | None = None,
+    *,
+    bins: int | ArrayLike | None = None,
+    log: bool = True,
+    colors: Colors = None,
+    annotate: bool = True,
+    distribution: pd.DataFrame | None = None,
 ) -> Axes:
-    """The stored priorities at each run's last snapshot, with the median and effective sample size.
-
-    Several arms get a row each, on one axis. Filter on `step` for an earlier snapshot.
+    """The stored priorities, now or at a run's last snapshot. Several arms get a row each.
 
     Args:
-        distribution: The same runs' `distribution` table, which has the exact median and the
-            effective sample size of the scheme's draws. Without it both come from the bins, the
-            latter for draws in proportion to the priorities.
+        histograms: A buffer, a sampler, a recorder or its folder, `Results`, an array of
+            priorities, a `histograms` table, or a dict of labels to any of these.
+        distribution: For a bare table, the same runs' `distribution`. It has the exact median and
+            the scheme's effective sample size, which otherwise come from the bins, at α = 1.
     """
     if distribution is not None:
         columns = ["step", "priority_median", "ess_fraction"]
         style.require(distribution, columns, "recorder.distribution()")
-    return _draw_histograms(histograms, ax, "priority", distribution)
+        if not isinstance(histograms, pd.DataFrame):
+            raise ValueError("distribution goes with one histograms table: leave it out")
+    found = _gather(histograms, "priority", distribution, 0)
+    return _draw_histograms(found, ax, "priority", bins, log, colors, annotate)
 
 
-def weight_histogram(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """The importance weights of all n draws, with the median and effective sample size.
+def weight_histogram(
+    histograms: Source,
+    ax: Axes | None = None,
+    *,
+    bins: int | ArrayLike | None = None,
+    log: bool = True,
+    colors: Colors = None,
+    annotate: bool = True,
+    batch_size: int = 32,
+) -> Axes:
+    """The importance weights of all recorded draws. Several arms get a row each.
 
-    That is (Σw)² / Σw², as a share of n. Several arms get a row each, on one axis.
+    A buffer with no recorded draw gives the weights that its next draws would have, at the present
+    β. They are drawn from a copy of its sampler, so its own draws stay as they would have been.
+
+    Args:
+        histograms: A buffer, a sampler, a recorder or its folder, `Results`, an array of weights,
+            a `histograms` table, or a dict of labels to any of these.
+        batch_size: Of those next draws, since weights are usually scaled by batch. Default 32.
     """
-    return _draw_histograms(histograms, ax, "weight")
+    found = _gather(histograms, "weight", None, whole_number("batch_size", batch_size, 1))
+    return _draw_histograms(found, ax, "weight", bins, log, colors, annotate)
 
 
 def histogram_over_time(
-    histograms: pd.DataFrame, ax: Axes | None = None, *, quantity: str = "priority"
+    histograms: Source, ax: Axes | None = None, *, quantity: str = "priority"
 ) -> Axes:
     """A column a snapshot of the first seed's `quantity`: "priority", "weight" or "age"."""
     rows = _select(histograms, one_of("quantity", quantity, _LABELS))
+    rows, step_label = sources.on_user_steps(rows)
+    if step_label != "sample calls":  # Several snapshots may share one of the user's steps.
+        totals = rows.groupby(style.keys_of(rows, "step"), observed=True)["count"].transform("sum")
+        rows = rows.assign(share=rows["count"] / totals)
     arms = style.arms(rows)
     if len(arms) > 1:
         raise ValueError(f"this figure shows one arm, and the table has {len(arms)}: select one")
-    ax = style.prepare(ax, STEP_LABEL, _LABELS[quantity])
+    ax = style.prepare(ax, step_label, _LABELS[quantity])
     if not arms:
         return style.nothing(ax)
     run = style.runs_of(arms[0].rows)[0]
@@ -249,7 +417,7 @@ def histogram_over_time(
     return ax
 
 
-def age_of_draws(histograms: pd.DataFrame, ax: Axes | None = None) -> Axes:
+def age_of_draws(histograms: Source, ax: Axes | None = None) -> Axes:
     """How often items of each age were drawn, over how often uniform replay would draw them."""
     rows = _select(histograms, "age", "age_uniform")
     ax = style.prepare(ax, _LABELS["age"], "draws / uniform replay's")

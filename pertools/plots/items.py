@@ -3,13 +3,13 @@
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from scipy.stats import poisson
 
-from pertools.plots import style
+from pertools.plots import sources, style
 from pertools.plots.curves import draw_lines
+from pertools.plots.sources import Source
 
 MAX_POINTS = 3000
 
@@ -23,9 +23,9 @@ def _scatter(ax: Axes, arm: style.Series, x: Any, y: Any) -> None:
     )  # fmt: skip
 
 
-def expected_vs_observed(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
+def expected_vs_observed(items: Source, ax: Axes | None = None) -> Axes:
     """Each followed item's draws against the sum of its probabilities, in a Poisson band."""
-    style.require(items, ["expected", "observed"], "recorder.items()")
+    items = sources.table(items, "items", ["expected", "observed"])
     ax = style.prepare(ax, "expected draws", "observed draws")
     if items.empty:
         return style.nothing(ax)
@@ -49,9 +49,9 @@ def expected_vs_observed(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def stored_vs_true(errors: pd.DataFrame, ax: Axes | None = None) -> Axes:
+def stored_vs_true(errors: Source, ax: Axes | None = None) -> Axes:
     """Each item's stored priority against the one that its true error would give it."""
-    style.require(errors, ["priority", "fresh_priority"], "recorder.errors()")
+    errors = sources.table(errors, "errors", ["priority", "fresh_priority"])
     ax = style.prepare(ax, "priority from the true error", "stored priority")
     if errors.empty:
         return style.nothing(ax)
@@ -76,9 +76,9 @@ def stored_vs_true(errors: pd.DataFrame, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def lorenz_curve(lorenz: pd.DataFrame, ax: Axes | None = None, *, column: str = "replays") -> Axes:
+def lorenz_curve(lorenz: Source, ax: Axes | None = None, *, column: str = "replays") -> Axes:
     """The share of a `column`, "replays" or "probability", that the least favoured items hold."""
-    style.require(lorenz, ["items", column], "recorder.lorenz()")
+    lorenz = sources.table(lorenz, "lorenz", ["items", column])
     ax = style.prepare(ax, "share of items, least favoured first", f"share of {column}")
     if draw_lines(ax, lorenz, "items", column, log_x=False, log_y=False):
         ax.plot([0, 1], [0, 1], **style.GUIDE)
@@ -98,13 +98,13 @@ def _staircases(ax: Axes, steps: list[tuple[style.Series, Any, Any]]) -> Axes:
     return ax
 
 
-def time_to_first_replay(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
+def time_to_first_replay(items: Source, ax: Axes | None = None) -> Axes:
     """The share of items replayed within so many sample calls of being added.
 
     An item that is still stored and waiting counts only for as long as it has waited
     (Kaplan–Meier). One that was evicted unseen counts as never replayed.
     """
-    style.require(items, ["first_replay", "lifetime", "stored"], "recorder.items()")
+    items = sources.table(items, "items", ["first_replay", "lifetime", "stored"])
     ax = style.prepare(ax, "sample calls since the item was added", "share replayed at least once")
     steps = []
     for arm in style.arms(items):
@@ -118,9 +118,9 @@ def time_to_first_replay(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
     return _staircases(ax, steps)
 
 
-def replays_by_eviction(items: pd.DataFrame, ax: Axes | None = None) -> Axes:
+def replays_by_eviction(items: Source, ax: Axes | None = None) -> Axes:
     """The distribution of replays over a whole life; so far, if nothing was evicted yet."""
-    style.require(items, ["observed", "stored"], "recorder.items()")
+    items = sources.table(items, "items", ["observed", "stored"])
     evicted = items[~items["stored"].astype(bool)]
     label = "replays by the time of eviction" if len(evicted) else "replays so far (none evicted)"
     ax = style.prepare(ax, label, "cumulative share of items")

@@ -10,9 +10,10 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 
-from pertools.plots import curves, groups, histograms, items, style
+from pertools.plots import curves, groups, histograms, items, sources, style
 from pertools.plots.page import Draw, Page, titled
 from pertools.plots.text import distinct, plain
+from pertools.support.recording import read_tables
 
 Tables = Mapping[str, pd.DataFrame]
 _FIGURES = tomllib.loads(Path(__file__).with_name("report.toml").read_text(encoding="utf-8"))
@@ -24,6 +25,7 @@ _OVERVIEW = ("ess_fraction", "entropy", "gini", "top1_mass", "never_replayed", "
 _LATEST = {
     "distribution": {
         "step": "sample calls",
+        "global_step": "global step",
         "size": "items",
         "ess_fraction": "ESS / N",
         "top1_mass": "top 1%",
@@ -35,7 +37,7 @@ _STALENESS = ("rank_correlation", "total_variation", "since_update_mean")
 
 
 def run_report(
-    tables: Tables,
+    tables: sources.Source,
     path: str | os.PathLike[str] = "report.html",
     *,
     title: str = "Replay report",
@@ -44,13 +46,17 @@ def run_report(
     """Write the page for one run, and return its path.
 
     Args:
-        tables: `recorder.tables()` or `pertools.record.load(folder)`.
+        tables: A recording's folder, or a dict of tables such as `recorder.tables()`.
         path: The file to write. Default `report.html`.
         title: The page's heading.
         subtitle: A line below it.
     """
+    if isinstance(tables, str | os.PathLike):
+        tables = read_tables(tables)
     if not isinstance(tables, Mapping):
-        raise TypeError(f"tables must be recorder.tables(), not {type(tables).__name__}")
+        raise TypeError(
+            f"tables must be a folder or recorder.tables(), not {type(tables).__name__}"
+        )
     page = Page(title, subtitle)
     if not len(tables.get("batches", ())):
         page.text("No batch has been drawn yet.", warning=True)
@@ -59,6 +65,7 @@ def run_report(
         for name, labels in _LATEST.items()
         if len(tables.get(name, ()))
         for column, label in labels.items()
+        if column in tables[name]
     }:
         page.table(pd.DataFrame([latest]), "At the last snapshot")
     add_histograms(page, tables)

@@ -1,12 +1,10 @@
 """A recording on disk: a folder of Parquet parts for each table, each part written atomically."""
 
-import io
 import json
 import os
 import uuid
 import warnings
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,12 +13,11 @@ import numpy as np
 from pertools.record import tables
 from pertools.record.tables import LAYOUTS, MICROSCOPE_TABLES, MOMENT_TABLES, Columns, Rows
 from pertools.support.files import atomic_write, check_free_folder, file_path
+from pertools.support.recording import FORMAT, MARKER, read_marker, read_part, read_tables
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT = 1
-MARKER = "recording.json"
 # The newest part is rewritten as it grows, until it has this many rows.
 PART_ROWS = 16_384
 
@@ -42,7 +39,7 @@ class Stream:
     def _is_ours(self) -> bool:
         """Whether the folder holds this recording. One that holds anything else is refused."""
         if (self.folder / MARKER).is_file():
-            if _read_marker(self.folder).get("identity") == self.identity:
+            if read_marker(self.folder).get("identity") == self.identity:
                 return True
             raise ValueError(f"{self.folder} holds another recording: delete it or name another")
         check_free_folder(self.folder, "recording", ours=rf"\.{MARKER}\.partial")
@@ -54,7 +51,7 @@ class Stream:
             (self.folder / table / "tail.parquet").unlink(missing_ok=True)
             last = step - 1 if table == "batches" else step
             for path in sorted((self.folder / table).glob("*.parquet"), reverse=True):
-                frame = _read(path)
+                frame = read_part(path)
                 if frame["step"].iloc[0] <= last:
                     _replace(path, frame[frame["step"] <= last])
                     break
@@ -101,46 +98,9 @@ def _replace(path: Path, frame: "pd.DataFrame") -> None:
         frame.to_parquet(file, index=False)
 
 
-def _read(path: Path) -> "pd.DataFrame":
-    """In one go, since Windows replaces no open file."""
-    import pandas as pd
-
-    return pd.read_parquet(io.BytesIO(path.read_bytes()))
-
-
-def _read_marker(folder: Path) -> dict[str, object]:
-    try:
-        marker = json.loads((folder / MARKER).read_text(encoding="utf-8-sig"))
-        version = marker["format"]
-    except FileNotFoundError:
-        raise ValueError(f"{folder} is not a recording: it has no {MARKER}") from None
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{folder / MARKER} is damaged: {error!r}") from error
-    if version != FORMAT:
-        raise ValueError(f"{folder} has format {version!r}, not {FORMAT}: upgrade pertools")
-    return marker
-
-
 def load(folder: str | os.PathLike[str]) -> "dict[str, pd.DataFrame]":
     """The unthinned tables by name that a recorder has written to `folder`, also while it runs."""
-    import pandas as pd
-
-    root = file_path(folder)
-    scheme = str(_read_marker(root).get("scheme", ""))
-    loaded = {}
-    for table in LAYOUTS:
-        parts = []
-        for path in sorted((root / table).glob("*.parquet")):
-            with suppress(FileNotFoundError):  # A running recorder drops its tail.
-                parts.append(_read(path))
-        if not parts and table in (*MICROSCOPE_TABLES, "groups"):
-            continue
-        parts = parts or [tables.to_frame(tables.empty(table), None)]
-        if len(parts) > 1 and table != "batches":
-            # A flush straight after a snapshot describes the same step again, and wins.
-            parts[-2] = parts[-2][parts[-2]["step"] < parts[-1]["step"].iloc[0]]
-        loaded[table] = pd.concat(parts, ignore_index=True)
-        loaded[table].attrs["scheme"] = scheme
-    if "groups" in loaded:
-        loaded["groups"]["group"] = tables.typed_labels(map(json.loads, loaded["groups"]["group"]))
-    return loaded
+    scheme = str(read_marker(file_path(folder)).get("scheme", ""))
+    always = [name for name in LAYOUTS if name not in (*MICROSCOPE_TABLES, "groups")]
+    empty = {name: tables.to_frame(tables.empty(name), scheme) for name in always}
+    return empty | read_tables(folder)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.sampling.history import to_columns as to_columns
+from pertools.support.recording import typed_labels
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -90,14 +91,6 @@ def to_frame(rows: Rows | Columns, scheme: str | None) -> "pd.DataFrame":
     if scheme:
         frame.attrs["scheme"] = scheme  # gives the figures their colour
     return frame
-
-
-def typed_labels(labels: Iterable[Any]) -> "pd.Series":
-    """A column of the labels' own type if they share one, and of objects otherwise."""
-    import pandas as pd
-
-    column = pd.Series(list(labels), dtype=object)
-    return column.infer_objects() if len(set(map(type, column))) == 1 else column
 
 
 class Thinned:

@@ -1,9 +1,11 @@
 """What `pertools run` and `pertools report` do and print."""
 
 import sys
+from pathlib import Path
 
 import pandas as pd
 
+from pertools.plots import run_report
 from pertools.plots.text import number
 from pertools.study import statistics
 from pertools.study.definition import Study
@@ -13,6 +15,7 @@ from pertools.study.report.scorecard import Scorecard
 from pertools.study.report.standings import Standings
 from pertools.study.results import Results, load
 from pertools.study.running import dry_run, run
+from pertools.support.recording import is_recording
 
 SHOWN_ROWS = 30
 SHOWN_ERRORS = 5
@@ -51,6 +54,9 @@ def run_study(
 
 
 def redraw(folder: str) -> int:
+    if is_recording(folder):
+        print(f"Report: {run_report(folder, Path(folder, 'report.html'), subtitle=folder)}")
+        return 0
     results = load(folder)
     _print_scorecard(results)
     _print_findings(results)
