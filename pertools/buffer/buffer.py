@@ -13,6 +13,7 @@ from pertools.buffer import loading
 from pertools.buffer.batch import Batch
 from pertools.buffer.contents import Contents, Options, change_all
 from pertools.buffer.loading import restore  # Pickles name it here.
+from pertools.buffer.notebook import buffer_html
 from pertools.buffer.priorities import Priorities
 from pertools.buffer.protocols import Source, Steps, View
 from pertools.buffer.writers import Writers
@@ -170,6 +171,10 @@ class ReplayBuffer(Prioritized, Source):
     def object_fields(self) -> frozenset[str]:
         """The fields that `Objects` names. The whole item is ""."""
         return parts.object_fields(self._store.parts)
+
+    def _repr_html_(self) -> str:
+        with self.lock:
+            return buffer_html(type(self).__name__, self._sampler, self._store.layout)
 
     # Adding
 

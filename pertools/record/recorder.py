@@ -12,13 +12,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from pertools.record import groups, microscope, snapshots, tables
+from pertools.record.global_steps import GlobalSteps
 from pertools.record.groups import By, Grouping
 from pertools.record.history import History, Look
 from pertools.record.stream import Stream
 from pertools.record.tables import LAYOUTS, MICROSCOPE_TABLES, Rows
 from pertools.record.tensorboard_log import TensorBoardLog
+from pertools.record.wandb_log import WandbLog
 from pertools.sampling import Sampler
 from pertools.support.checks import true_or_false, whole_number
+from pertools.support.notebook import html_table
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -32,12 +35,21 @@ _WITHOUT_MICROSCOPE = LAYOUTS.keys() - MICROSCOPE_TABLES
 # The attributes that a copy goes without, and those that a checkpoint holds as they are.
 _LINKS = (
     "_sampler", "_itself", "_detached", "_tap", "_reader", "_true_errors", "_callback",
-    "_stream", "_board",
+    "_stream", "_logs", "_step",
 )  # fmt: skip
 _PROGRESS = (
     "due", "waiting", "_next_look", "_start", "_observed", "_batch_size", "_identity", "_updates",
     "_added_at_update", "_most_between_updates",
 )  # fmt: skip
+_SHOWN = {
+    "step": "last snapshot, at sample call",
+    "size": "items",
+    "ess_fraction": "effective sample size / N",
+    "top1_mass": "probability of the top 1%",
+    "never_replayed": "share never replayed",
+    "priority_median": "median priority",
+    "rank_correlation": "rank correlation with the true errors",
+}
 
 
 class Snapshot(NamedTuple):
@@ -61,6 +73,10 @@ class Recorder:
         by: What `groups()` groups the items by: names of scalar fields, such as
             `["task", "terminated"]` or `"info.level"`, or a dict that gives names to functions
             which take a batch's data and return a label a row. Each may have 256 labels.
+        step: A function that gives the step to log at, such as your count of environment steps.
+            It is read at each `sample` call, and the tables gain it as `global_step`.
+        wandb: A Weights & Biases run, which gets what `tensorboard` does. The run's own `step` is
+            left alone: the latest snapshot goes out with the next row that you log.
         tensorboard: A folder, or your `SummaryWriter`, that gets each snapshot's scalars and
             histograms. A folder needs the `tensorboard` extra.
         callback: Called as `callback(step, scalars)` after each snapshot of the buffer.
@@ -88,6 +104,8 @@ class Recorder:
         *,
         true_errors: TrueErrors | None = None,
         by: By | None = None,
+        step: Callable[[], int] | None = None,
+        wandb: Any = None,
         tensorboard: Any = None,
         callback: Callback | None = None,
         folder: Folder | None = None,
@@ -125,33 +143,47 @@ class Recorder:
         self._tap: Any = None
         self._reader: Any = None
         self._groupings: list[Grouping] = []
-        self._board: TensorBoardLog | None = None
+        self._logs: dict[str, TensorBoardLog | WandbLog] = {}
+        self._step: Callable[[], int] | None = None
+        self._global_steps: GlobalSteps | None = None
         self._true_errors: TrueErrors | None = None
         self._callback: Callback | None = None
         self._stream: Stream | None = None
         outputs = {"tensorboard": tensorboard, "callback": callback, "folder": folder}
-        self.connect(true_errors=true_errors, by=by, **outputs)
+        self.connect(true_errors=true_errors, by=by, step=step, wandb=wandb, **outputs)
 
     def connect(
         self,
         *,
         true_errors: TrueErrors | None = None,
         by: By | None = None,
+        step: Callable[[], int] | None = None,
+        wandb: Any = None,
         tensorboard: Any = None,
         callback: Callback | None = None,
         folder: Folder | None = None,
     ) -> None:
         """Set any of these later: checkpoints and copies hold neither code nor paths.
 
-        `true_errors`, `by`, `tensorboard`, `callback` and `folder` are as for `Recorder`. A copy
-        keeps the fields that it groups by, but no function. Given the folder that it wrote before,
-        a restored recorder drops the rows that came after its checkpoint, and goes on from there.
+        `true_errors`, `by`, `step`, `wandb`, `tensorboard`, `callback` and `folder` are as for
+        `Recorder`. A copy keeps the fields that it groups by, but no function. Given the folder
+        that it wrote before, a restored recorder drops the rows that came after its checkpoint,
+        and goes on from there.
         """
-        for name, function in (("true_errors", true_errors), ("callback", callback)):
+        functions = {"true_errors": true_errors, "callback": callback, "step": step}
+        for name, function in functions.items():
             if function is not None and not callable(function):
                 raise TypeError(f"{name} must be a function, not {function!r:.60}")
         sources = {} if by is None else groups.checked_by(by)
-        board = self._board if tensorboard is None else TensorBoardLog(tensorboard)
+        step = self._step if step is None else step
+        is_logged = any(output is not None for output in (wandb, tensorboard, callback))
+        if is_logged and step is None and self._global_steps is not None:
+            raise ValueError("this run has logged at your own steps: give step=... again too")
+        logs = dict(self._logs)
+        if tensorboard is not None:
+            logs["tensorboard"] = TensorBoardLog(tensorboard)
+        if wandb is not None:
+            logs["wandb"] = WandbLog(wandb)
         if folder is not None:
             self._stream = Stream(folder, self._identity, self._observed)
             self._identity = self._stream.identity
@@ -160,8 +192,11 @@ class Recorder:
         for grouping in self._groupings:
             grouping.source = sources.pop(grouping.name, grouping.source)
         self._groupings += [Grouping(name, source) for name, source in sources.items()]
-        self._board = board
-        self.wants_batches = bool(self._groupings)
+        self._logs = logs
+        self._step = step
+        if step is not None and self._global_steps is None:
+            self._global_steps = GlobalSteps()
+        self.wants_batches = bool(self._groupings) or step is not None
 
     # The tables
 
@@ -241,13 +276,34 @@ class Recorder:
         return run_report(self.tables(), path, title=title, subtitle=subtitle)
 
     def flush(self) -> None:
-        """Bring `folder` and `tensorboard` up to the present, from the last snapshot."""
-        if self._stream is None and self._board is None:
+        """Bring `folder`, `tensorboard` and `wandb` up to the present, from the last snapshot."""
+        if self._stream is None and not self._logs:
             raise ValueError("there is nowhere to flush to: use Recorder(folder=...)")
         with self._locked() as sampler:
             if sampler is not None or self._detached:
                 look = self._look()
                 self._publish(self._taken, look, final=False)
+
+    def _repr_html_(self) -> str:
+        """From the last snapshot, since a new one would read the whole buffer."""
+        with self._locked() as sampler:
+            rows: list[tuple[str, object]] = []
+            if sampler is not None:
+                rows.append(("sample calls", sampler.steps))
+            if self._global_steps is not None:
+                rows.append(("global step", self._global_steps.latest()))
+            for name in ("distribution", "staleness"):
+                last = tables.to_columns(self._history.series[name].rows()[-1:])
+                shown = [key for key in _SHOWN if len(last.get(key, ()))]
+                rows += [(_SHOWN[key], last[key][0]) for key in shown[name == "staleness" :]]
+            description = self._snapshot(None).description
+        return html_table(f"Recorder: {description or 'no buffer yet'}", rows)
+
+    def _stamped(self, found: dict[str, Any]) -> dict[str, Any]:
+        """These tables, with `global_step` if the recorder has been given a `step`."""
+        if self._global_steps is None:
+            return found
+        return {name: self._global_steps.added_to(name, rows) for name, rows in found.items()}
 
     def _read(self, *names: str) -> "list[DataFrame]":
         if names[0] in MICROSCOPE_TABLES and not self._has_microscope():
@@ -263,6 +319,7 @@ class Recorder:
                 found["groups"] = groups.columns_of(self._groupings, found["groups"])
             if "batches" in names:
                 found["batches"] = self._history.series["batches"].plus(self._taken)
+            found = self._stamped(found)
         return [tables.to_frame(found.get(name, now.items), now.scheme) for name in names]
 
     def _has_microscope(self) -> bool:
@@ -342,8 +399,13 @@ class Recorder:
         finally:
             if look:
                 self._history.keep(look)
+        if self._global_steps is not None:
+            self._global_steps.prune(self._history.series)
         if look and self._callback is not None:
-            self._callback(step, scalars)
+            self._callback(self._logged_step(step), scalars)
+
+    def _logged_step(self, calls: int) -> int:
+        return calls if self._global_steps is None else self._global_steps.latest()
 
     def observe_batch(self, ids: Any, weights: Any) -> None:
         """Called by the sampler with each draw's `ids` and `weights`, if `wants_batches`."""
@@ -353,6 +415,12 @@ class Recorder:
                 grouping.add(self._reader, ids, weights)
             except groups.UncountedError as error:  # The others still count this batch.
                 failure = error
+        if self._step is not None and self._global_steps is not None:
+            reading = self._step()
+            if type(reading) is not int or not 0 <= reading < 2**62:
+                reading = whole_number("what step() returns", reading, 0, 2**62)
+            self._global_steps.readings.append(reading)
+            self._global_steps.calls.append(self._sampler().steps)
         if failure:
             raise failure
 
@@ -436,8 +504,8 @@ class Recorder:
         return Snapshot(look, items, type(sampler.scheme).__name__, description)
 
     def _publish(self, batches: Rows, look: Look | None, *, final: bool) -> dict[str, float]:
-        """Send what is new to the folder and to TensorBoard, and return it as scalars."""
-        if self._stream is None and self._board is None and self._callback is None:
+        """Send what is new to the folder and the trackers, and return it as scalars."""
+        if self._stream is None and not self._logs and self._callback is None:
             return {}
         news: dict[str, Any] = {"batches": batches}
         if look:
@@ -447,10 +515,11 @@ class Recorder:
             news["groups"] = {name: both[name][both["step"] == look.step] for name in both}
         if self._stream is not None:
             now = self._snapshot(look)
-            self._stream.write(news | {"items": now.items}, now.scheme, final=final)
+            self._stream.write(self._stamped(news) | {"items": now.items}, now.scheme, final=final)
         scalars = snapshots.scalars_of(news)
-        if self._board is not None and look and "histograms" in news:
-            self._board.write(look.step, scalars, news["histograms"])
+        if look and "histograms" in news:
+            for log in self._logs.values():
+                log.write(self._logged_step(look.step), scalars, news["histograms"])
         return scalars
 
     # Checkpoints and copies
@@ -465,6 +534,7 @@ class Recorder:
             "before": dict(self._before),
             "taken": tables.to_columns(self._taken),
             "history": self._history.state(),
+            "global_steps": self._global_steps and self._global_steps.state(),
             "groups": [grouping.state() for grouping in self._groupings],
         }
 
@@ -485,6 +555,8 @@ class Recorder:
         recorder._history.restore(state["history"])
         recorder._groupings = list(map(Grouping.from_state, state.get("groups", ())))
         recorder.wants_batches = bool(recorder._groupings)
+        if saved := state.get("global_steps"):
+            recorder._global_steps = GlobalSteps(**saved)
         return recorder
 
     def __getstate__(self) -> dict[str, Any]:

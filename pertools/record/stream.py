@@ -85,7 +85,8 @@ class Stream:
             elif not final:
                 path = self._tails[table] = self.folder / table / "tail.parquet"
             else:
-                if earlier := self._open.pop(table, None):
+                # If `global_step` has just come, a new part begins.
+                if (earlier := self._open.pop(table, {})).keys() == rows.keys():
                     rows = {name: np.append(earlier[name], rows[name]) for name in rows}
                 path = self.folder / table / f"{rows['step'][0]:015d}.parquet"
                 if len(rows["step"]) < PART_ROWS:

@@ -37,17 +37,19 @@ class TensorBoardLog:
             return
         if isinstance(self._target, Path):
             values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
-            values += [{"tag": tag, "histo": fields} for tag, fields in _tagged(histograms)]
+            values += [
+                {"tag": tag, "histo": fields} for tag, fields in tagged_histograms(histograms)
+            ]
             _append_event(self._target, step, values)
             return
         for tag, value in scalars.items():
             self._target.add_scalar(tag, value, step)
-        for tag, fields in _tagged(histograms):
+        for tag, fields in tagged_histograms(histograms):
             self._target.add_histogram_raw(tag, *fields.values(), global_step=step)
         self._target.flush()
 
 
-def _tagged(histograms: Rows) -> Iterator[tuple[str, Histogram]]:
+def tagged_histograms(histograms: Rows) -> Iterator[tuple[str, Histogram]]:
     for quantity in ("priority", "weight", "age"):
         bins = histograms[histograms["quantity"] == QUANTITIES.index(quantity)]
         if len(bins):

@@ -18,6 +18,7 @@ from pertools.study.folder import (
     written_times,
 )
 from pertools.support.checks import suggestion
+from pertools.support.notebook import html_table
 
 if TYPE_CHECKING:
     from pertools.study.report.scorecard import Scorecard
@@ -101,6 +102,20 @@ class Results:
                 written = dict(written_times(self.folder).items() - before.items())
                 self.meta["report_files"] = sorted({*stored["report_files"], *written})
                 write_meta(self.folder, self.meta)
+
+    def _repr_html_(self) -> str:
+        from pertools.study.statistics import summary
+
+        if "runs" not in self.names:
+            return html_table(f"{self.meta['name']}: no run has finished", [])
+        by = ["task", "arm"] if self.meta["tasks"] else ["arm"]
+        higher = self.meta["higher_is_better"]
+        scores = summary(self.table("runs"), by=by, higher_is_better=higher)
+        rows = scores[[*by, "iqm", "low", "high", "failed", "unconverged"]]
+        better = "higher" if higher else "lower"
+        title = f"{self.meta['name']}: {self.meta['score_label']}; {better} is better"
+        header = [*by, "IQM", "95% from", "to", "failed", "unconverged"]
+        return html_table(title, rows.itertuples(index=False), header)
 
     def __repr__(self) -> str:
         return f"<Results of {self.meta['name']!r} in {self.folder}: {', '.join(self.names)}>"
