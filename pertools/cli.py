@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--no-report", action="store_true", help="write only the Parquet tables")
 
     report = commands.add_parser("report", help="redraw a report from stored tables")
-    report.add_argument("folder", metavar="DIR", help="the --out folder of a run")
+    report.add_argument("folder", metavar="DIR", help="the --out folder of a run, or a recording")
 
     audit = commands.add_parser("audit", help="test a sampler against the scheme that it claims")
     audit.add_argument(
