@@ -44,11 +44,24 @@ def _as_recorded(found: Values, quantity: str) -> pd.DataFrame:
     return rows.assign(share=rows["count"] / len(found.values))
 
 
-def _clipped(rows: pd.DataFrame) -> pd.DataFrame:
-    """Where weights are scaled by their largest, a bar beyond 1 would show some that are not."""
-    if rows["low"].max() == 1 and (rows["quantity"] == "weight").all():
-        return rows.assign(low=rows["low"].clip(upper=7 / 8), high=rows["high"].clip(upper=1))
-    return rows
+def _with_exact_ones(rows: pd.DataFrame, largest: float) -> pd.DataFrame:
+    """Where one arm's weights end at 1, their top bin becomes the point from 1 to 1.
+
+    If the `largest` is NaN, weights that stop in that bin are taken to be scaled by their largest.
+    """
+    if rows["low"].max() != 1 or largest > 1:
+        return rows
+    return rows.assign(high=rows["high"].clip(upper=1))
+
+
+def _recorded_weights(source: Source) -> pd.DataFrame:
+    """The bins of one source's weights. Its `batches`, if it has them, tell the largest."""
+    rows = _select(source, "weight")
+    tables = {} if isinstance(source, pd.DataFrame) else sources.tables_in(source, "batches")
+    batches = style.arms(tables["batches"]) if tables else []
+    largest = {arm.label: arm.rows["weight_max"].max() for arm in batches}
+    arms = [_with_exact_ones(arm.rows, largest.get(arm.label, np.nan)) for arm in style.arms(rows)]
+    return pd.concat(arms) if arms else rows
 
 
 def _drawable(rows: pd.DataFrame) -> pd.DataFrame:
@@ -56,8 +69,9 @@ def _drawable(rows: pd.DataFrame) -> pd.DataFrame:
 
     The weights' bins follow the bits of a float, so their widths would draw a sawtooth.
     """
-    rows = _clipped(rows[rows["high"] > 0])
+    rows = rows[rows["high"] > 0]
     low = rows["low"].where(rows["low"] > 0, rows["high"] / 2)
+    low = low.where(low < rows["high"], 7 / 8)  # Weights of exactly 1 join the bin that ends there.
     widths = np.log(rows["high"] / low)
     return rows.assign(low=low, share=rows["share"] * widths.mean() / widths)
 
@@ -102,11 +116,7 @@ class _Histogram:
             self.median = np.median(exact.values)
             self.ess = scaled.mean() ** 2 / np.square(scaled).mean() if scaled.any() else 1.0
             self.scheme_ess = exact.ess
-        elif exact is not None:
-            keys = [name for name in ("arm", "seed", "step") if name in pooled]
-            last = pooled[keys].drop_duplicates().merge(exact, on=keys)
-            if last.empty:
-                raise ValueError("distribution has no row for the histograms' last snapshot")
+        elif exact is not None and len(last := _at_same_steps(exact, pooled)):
             self.median, self.scheme_ess = last[["priority_median", "ess_fraction"]].median()
 
     def span(self) -> Floats:
@@ -122,15 +132,21 @@ class _Histogram:
         if self.values is not None:
             self.heights = np.histogram(self.values, edges)[0] / len(self.values)
         else:
-            bins = _clipped(self.pooled[self.pooled["high"] > 0])
-            bins = bins.groupby(["low", "high"], as_index=False)["share"].sum()
-            low, high, shares = bins.to_numpy(float).T
-            self.heights = np.diff(np.clip((edges[:, None] - low) / (high - low), 0, 1) @ shares)
-            if edges[0] <= 0 <= edges[-1]:
-                self.heights[np.searchsorted(edges[1:-1], 0, "right")] += 1 - shares.sum()
+            bins = self.pooled.groupby(["low", "high"], as_index=False)["share"].sum()
+            is_point = bins["low"] == bins["high"]  # zeros, and weights of exactly 1
+            points = bins[is_point]
+            low, high, shares = bins[~is_point].to_numpy(float).T
+            spread = np.diff(np.clip((edges[:, None] - low) / (high - low), 0, 1) @ shares)
+            self.heights = spread + np.histogram(points["low"], edges, weights=points["share"])[0]
         self.edges = edges
         self.zeros *= log
         self.outside = max(0.0, round(1 - self.zeros - self.heights.sum(), 9))
+
+
+def _at_same_steps(distribution: pd.DataFrame, bins: pd.DataFrame) -> pd.DataFrame:
+    """There may be none in a run that goes on between the reading of two tables."""
+    keys = [name for name in ("arm", "seed", "step") if name in bins]
+    return bins[keys].drop_duplicates().merge(distribution, on=keys)
 
 
 def _median_and_ess(run: pd.DataFrame) -> tuple[float, float]:
@@ -138,7 +154,7 @@ def _median_and_ess(run: pd.DataFrame) -> tuple[float, float]:
     bins = run.groupby(["low", "high"])["share"].sum()
     low, high = (bins.index.get_level_values(name).to_numpy(float) for name in ("low", "high"))
     shares = bins.to_numpy()
-    if low[-1] == 1:  # Weights that are scaled by their largest, and first priorities, are 1.
+    if low[-1] == 1 and (run["quantity"] == "priority").all():  # First priorities are exactly 1.
         high = np.append(high[:-1], 1.0)
     at = np.searchsorted(shares.cumsum(), 0.5 - 1e-12)
     median = high[at] - (high[at] - low[at]) * (shares[: at + 1].sum() - 0.5) / shares[at]
@@ -156,14 +172,16 @@ def _gather(
         known: Values | pd.DataFrame | None = sources.values_in(one, quantity, batch_size)
         if isinstance(known, Values):
             rows = _as_recorded(known, quantity)
+            if quantity == "weight":
+                rows = _with_exact_ones(rows, known.values.max(initial=0))
+        elif quantity == "weight":
+            rows = _recorded_weights(one)
         else:
-            names = ("histograms", "distribution")[: 1 + (quantity == "priority")]
-            tables = sources.tables_in(one, *names)
-            if "histograms" not in tables:
-                raise sources.missing(one, "histograms")
-            rows = _select(tables["histograms"], quantity)
-            known = tables.get("distribution")
-            known = distribution if known is None else sources.with_label(known, label)
+            rows = _select(one, quantity)
+            known = distribution
+            if not isinstance(one, pd.DataFrame):
+                known = sources.tables_in(one, "distribution").get("distribution")
+                known = known if known is None else sources.with_label(known, label)
         if label and rows.empty:
             raise ValueError(
                 f"{label!r} has no {quantity} to show: it is empty, or was never drawn"
@@ -347,6 +365,8 @@ def priority_histogram(
         if not isinstance(histograms, pd.DataFrame):
             raise ValueError("distribution goes with one histograms table: leave it out")
     found = _gather(histograms, "priority", distribution, 0)
+    if distribution is not None and any(one.scheme_ess is None for one in found):
+        raise ValueError("distribution has no row for the histograms' last snapshot")
     return _draw_histograms(found, ax, "priority", bins, log, colors, annotate)
 
 
@@ -362,14 +382,18 @@ def weight_histogram(
 ) -> Axes:
     """The importance weights of all recorded draws. Several arms get a row each.
 
-    A buffer with no recorded draw gives the weights that its next draws would have, at the present
-    β. They are drawn from a copy of its sampler, so its own draws stay as they would have been.
+    A buffer with no recorded draw gives the weights that its next batch may have, from many tries
+    on copies of its sampler, so its own draws stay as they would have been.
+
+    Recorded bins are up to 25% wide, and the marked numbers are estimated from them. In a bare
+    table where no weight reaches 1.25, those from 1 up are taken to be exactly 1.
 
     Args:
         histograms: A buffer, a sampler, a recorder or its folder, `Results`, an array of weights,
             a `histograms` table, or a dict of labels to any of these.
         batch_size: Of those next draws, since weights are usually scaled by batch. Default 32.
     """
+    sources.check_weights_are_known(histograms)
     found = _gather(histograms, "weight", None, whole_number("batch_size", batch_size, 1))
     return _draw_histograms(found, ax, "weight", bins, log, colors, annotate)
 
@@ -379,6 +403,8 @@ def histogram_over_time(
 ) -> Axes:
     """A column a snapshot of the first seed's `quantity`: "priority", "weight" or "age"."""
     rows = _select(histograms, one_of("quantity", quantity, _LABELS))
+    if quantity == "weight" and len(style.arms(rows)) == 1:
+        rows = _recorded_weights(next(sources.labelled(histograms))[1])
     rows, step_label = sources.on_user_steps(rows)
     if step_label != "sample calls":  # Several snapshots may share one of the user's steps.
         totals = rows.groupby(style.keys_of(rows, "step"), observed=True)["count"].transform("sum")

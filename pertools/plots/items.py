@@ -120,12 +120,21 @@ def time_to_first_replay(items: Source, ax: Axes | None = None) -> Axes:
 
 def replays_by_eviction(items: Source, ax: Axes | None = None) -> Axes:
     """The distribution of replays over a whole life; so far, if nothing was evicted yet."""
-    items = sources.table(items, "items", ["observed", "stored"])
+    return _over_lives(items, ax, "observed", "replays")
+
+
+def lifetimes(items: Source, ax: Axes | None = None) -> Axes:
+    """The distribution of the sample calls for which evicted or removed items were stored."""
+    return _over_lives(items, ax, "lifetime", "sample calls stored")
+
+
+def _over_lives(items: Source, ax: Axes | None, column: str, name: str) -> Axes:
+    items = sources.table(items, "items", [column, "stored"])
     evicted = items[~items["stored"].astype(bool)]
-    label = "replays by the time of eviction" if len(evicted) else "replays so far (none evicted)"
+    label = f"{name} by the time of eviction" if len(evicted) else f"{name} so far (none evicted)"
     ax = style.prepare(ax, label, "cumulative share of items")
     steps = []
     for arm in style.arms(evicted if len(evicted) else items):
-        replays, counts = np.unique(arm.rows["observed"], return_counts=True)
-        steps.append((arm, replays, np.cumsum(counts) / counts.sum()))
+        values, counts = np.unique(arm.rows[column], return_counts=True)
+        steps.append((arm, values, np.cumsum(counts) / counts.sum()))
     return _staircases(ax, steps)

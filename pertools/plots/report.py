@@ -27,6 +27,7 @@ _LATEST = {
         "step": "sample calls",
         "global_step": "global step",
         "size": "items",
+        "declined": "declined",
         "ess_fraction": "ESS / N",
         "top1_mass": "top 1%",
         "never_replayed": "never replayed",
@@ -120,13 +121,15 @@ def add_histograms(page: Page, tables: Tables) -> None:
     if arms > MAX_LINES:  # They come in the order of choice, which parts those of one name.
         bins = bins.sort_values("arm", key=lambda names: names.astype(str), kind="stable")
 
+    both = {name: tables[name] for name in ("batches", "distribution") if name in tables}
+    both["histograms"] = bins
+
     def weights(ax: Axes) -> None:
-        histograms.weight_histogram(bins, ax)
+        histograms.weight_histogram(both, ax)
         if arms == len(style.arms(bins[bins["quantity"] == "weight"])) > 1:
             ax.tick_params(labelleft=False)  # The priorities' rows are named already.
 
-    distribution = tables["distribution"] if len(tables.get("distribution", ())) else None
-    priorities = partial(histograms.priority_histogram, bins, distribution=distribution)
+    priorities = partial(histograms.priority_histogram, both)
     remark = " Each row has its own scale; a triangle tops a bin that is cut short." * (arms > 1)
     height = histograms.ridge_height(arms) if arms > 1 else 3.0
     _add(page, "histograms", [priorities, weights], remark, height=height)
@@ -188,7 +191,7 @@ def _add_items(page: Page, tables: Tables) -> None:
     if "items" in tables:
         panels = _by_arm(items.expected_vs_observed, tables["items"])
         _add(page, "expected_vs_observed", panels, height=2.7 if len(panels) > 1 else 3.6)
-        lives = items.time_to_first_replay, items.replays_by_eviction
+        lives = items.time_to_first_replay, items.replays_by_eviction, items.lifetimes
         _add(page, "lives", [partial(plot, tables["items"]) for plot in lives])
     if "lorenz" in tables:
         panels = [partial(items.lorenz_curve, tables["lorenz"])]

@@ -18,6 +18,14 @@ from pertools.support.bootstrap import Floats
 # A table, a buffer, a sampler, a recorder, its folder, `Results`, or a dict of labels to these.
 Source = Any
 PREVIEW_DRAWS = 2**15
+_MAX_PREVIEW_BATCHES = 1024
+_PASS_WEIGHTS = "the weights of its batches, as in weight_histogram(batch.weights)"
+# What holds no priorities or tables itself, by an attribute that only it has.
+_INSTEAD = {
+    "errors_of": f"a LaBER keeps no priorities or weights: pass {_PASS_WEIGHTS}",
+    "after_fork": "a client holds no items: pass the served buffer, in the server's process, or "
+    f"its recorder's folder, or {_PASS_WEIGHTS}",
+}
 _NEEDS = dict.fromkeys(("staleness", "errors", "bias"), "true_errors=...") | {"groups": "by=..."}
 
 
@@ -30,8 +38,10 @@ class Values(NamedTuple):
 
 
 def labelled(source: Source) -> Iterator[tuple[str, Source]]:
-    """The sources in a dict, with their labels. A lone source has the label ""."""
-    if not isinstance(source, Mapping) or _is_tables(source):
+    """The sources in a dict or a `Mix`, with their labels. A lone source has the label ""."""
+    if _is_mix(source):
+        source = source.buffers
+    elif not isinstance(source, Mapping) or _is_tables(source):
         yield "", source
         return
     if len({*map(str, source)}) < max(len(source), 1):
@@ -39,6 +49,26 @@ def labelled(source: Source) -> Iterator[tuple[str, Source]]:
     for label, inner in source.items():
         for rest, found in labelled(inner):
             yield f"{label}: {rest}" if rest else str(label), found
+
+
+def _is_mix(source: Source) -> bool:
+    return hasattr(type(source), "buffers") and hasattr(type(source), "shares")
+
+
+def check_weights_are_known(source: Source) -> None:
+    """Only a recorder knows a `Mix`'s weights: a part's own next draws would be scaled apart."""
+    if _is_mix(source) and not all(map(_has_recorded_draws, source.buffers.values())):
+        raise ValueError(
+            "a Mix scales its weights over all parts: give each part a recorder and draw from the "
+            f"mix, or pass {_PASS_WEIGHTS}"
+        )
+    if isinstance(source, Mapping):
+        for inner in source.values():
+            check_weights_are_known(inner)
+
+
+def _has_recorded_draws(source: Source) -> bool:
+    return source.recorder is not None and len(source.recorder.batches()) > 0
 
 
 def _is_tables(source: Mapping[Any, Any]) -> bool:
@@ -65,10 +95,12 @@ def tables_in(source: Source, *names: str) -> dict[str, pd.DataFrame]:
         return {} if source.recorder is None else tables_in(source.recorder, *names)
     if hasattr(source, "histograms"):
         return {name: getattr(source, name)() for name in names if name in recording.TABLES}
+    for attribute, fix in _INSTEAD.items():
+        if hasattr(source, attribute):
+            raise TypeError(fix)
     raise TypeError(
         f"this figure takes a DataFrame of {names[0]}, a buffer or sampler, a Recorder or its "
-        f"folder, a study's Results, or a dict of labels to these, not {type(source).__name__}. "
-        "For a Mix, pass its parts"
+        f"folder, a study's Results, or a dict of labels to these, not {type(source).__name__}"
     )
 
 
@@ -129,7 +161,7 @@ def values_in(source: Source, quantity: str, batch_size: int) -> Values | None:
         return None
     scheme = type(sampler.scheme).__name__
     if quantity == "weight":
-        if sampler.recorder is not None and len(sampler.recorder.batches()):
+        if _has_recorded_draws(sampler):
             return None
         return Values(_next_weights(sampler, batch_size), scheme)
     items = sampler.columns()
@@ -139,17 +171,26 @@ def values_in(source: Source, quantity: str, batch_size: int) -> Values | None:
 
 
 def _next_weights(sampler: Any, batch_size: int) -> Floats:
-    """Drawn from a copy, so that they hold under every scheme and the original is untouched."""
+    """Many tries at the next batch, on copies, so that the original is untouched."""
     with sampler.lock:
-        twin = type(sampler).from_state(sampler.state(), sampler.scheme)
-    beta = twin.beta
-    weights = [np.empty(0)]
-    for _ in range(min(-(-PREVIEW_DRAWS // batch_size), 1024)):
-        if not twin.drawable or (len(weights) > 1 and twin.drawable < twin.min_size):
-            break
-        is_distinct = twin.scheme.draw == "without_replacement"
-        n = min(batch_size, twin.drawable) if is_distinct else batch_size
-        weights.append(twin.sample(n, beta=beta).weights)
+        state = sampler.state()
+        scheme = sampler.active_scheme
+        beta = sampler.beta
+        drawable = sampler.drawable
+    if not drawable:
+        return np.empty(0)
+    if scheme.draw == "without_replacement":
+        batch_size = min(batch_size, drawable)
+    batches = min(-(-PREVIEW_DRAWS // batch_size), _MAX_PREVIEW_BATCHES)
+    # Draws may change the distribution, as under `revisit`, so a copy gives only a small share of
+    # its items. The copies together then take about the same time at any size.
+    per_copy = max(1, len(state["history"]["serials"]) // (64 * batch_size))
+    weights = []
+    for index in range(batches):
+        if index % per_copy == 0:
+            twin = type(sampler).from_state(state, scheme)
+            twin.reseed(index)
+        weights.append(twin.sample(batch_size, beta=beta).weights)
     return np.concatenate(weights)
 
 

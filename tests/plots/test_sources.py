@@ -61,6 +61,57 @@ def test_a_buffer_without_a_recorder_shows_its_next_weights_and_draws_as_before(
     assert buffer.sample(500).ids.tolist() == twin.sample(500).ids.tolist()
 
 
+@pytest.mark.parametrize("recorded", [False, True])
+def test_weights_just_above_one_are_not_shown_as_one(recorded):
+    scheme = pt.Proportional(alpha=1, beta=1, eps=0, normalize="none")
+    buffer = pt.ReplayBuffer(2, scheme, seed=0, recorder=pt.Recorder() if recorded else None)
+    buffer.extend({"x": [0, 1]}, [9, 11])
+    buffer.sample(1000)
+    ax = drawn(plots.weight_histogram, buffer, bins=[0.5, 1, 2])
+    assert bars(ax)[1] == pytest.approx([0.55, 0.45], abs=0.01)
+    assert bars(drawn(plots.weight_histogram, buffer))[0][-1] == 1.25
+
+
+def test_recorded_weights_of_exactly_one_stay_in_one_bin():
+    buffer = pt.ReplayBuffer(2, pt.Uniform(), recorder=pt.Recorder())
+    buffer.extend({"x": [0, 1]})
+    buffer.sample(8)
+    ax = drawn(plots.weight_histogram, buffer, log=False)
+    assert bars(ax)[1].tolist() == [0] * 39 + [1]
+    assert ax.get_title("left") == "median 1, ESS / n: 1"
+
+
+def test_a_mix_shows_its_parts_and_only_weights_that_it_gave():
+    mix = pt.Mix({name: filled() for name in "ab"})
+    ax = drawn(plots.priority_histogram, mix)
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["a", "b"]
+    with pytest.raises(ValueError, match="each part a recorder"):
+        drawn(plots.weight_histogram, {"mine": mix})
+    mix = pt.Mix({name: filled(pt.Recorder()) for name in "ab"})
+    batch = mix.sample(64)
+    ax = drawn(plots.over_time, mix, column="weight_mean")
+    means = [batch.weights[mix.parts(batch.ids) == name].mean() for name in "ab"]
+    assert [line.get_ydata()[0] for line in ax.lines] == pytest.approx(means)
+    assert len(drawn(plots.weight_histogram, mix).get_yticklabels()) == 2
+
+
+def test_a_client_and_laber_say_what_to_pass():
+    buffer = pt.ReplayBuffer(4, pt.Uniform())
+    with pytest.raises(TypeError, match=r"batch\.weights"):
+        drawn(plots.weight_histogram, pt.LaBER(buffer, len))
+    with pt.serve(buffer) as server, pytest.raises(TypeError, match="the served buffer"):
+        drawn(plots.priority_histogram, server.client())
+
+
+def test_a_folder_whose_tables_end_at_different_steps_is_drawn(tmp_path):
+    buffer = filled(pt.Recorder(folder=tmp_path))
+    buffer.sample(4)
+    buffer.sample(4)
+    buffer.recorder.flush()
+    (tmp_path / "distribution" / "tail.parquet").unlink()
+    assert "at α = 1" in drawn(plots.priority_histogram, tmp_path).get_title("left")
+
+
 def test_options():
     ax = drawn(plots.priority_histogram, [0, 1, 3, 4], bins=2, log=False, colors="red")
     assert np.concatenate(bars(ax)).tolist() == [0, 2, 4, 0.5, 0.5]
