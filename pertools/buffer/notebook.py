@@ -3,6 +3,7 @@
 import numpy as np
 
 from pertools.sampling import Sampler
+from pertools.sampling.sampler import core_of
 from pertools.storage import Layout
 from pertools.support.notebook import html_table
 
@@ -19,8 +20,9 @@ def buffer_html(name: str, sampler: Sampler, layout: Layout | None) -> str:
     ]
     if sampler.drawable < len(sampler):
         rows.append(("drawable", sampler.drawable))
-    priorities = sampler.columns(at_most=SAMPLED_ITEMS)["priority"]
-    if len(priorities):
+    if len(sampler):
+        state = core_of(sampler).state  # `columns` would first bring every mass up to date.
+        priorities = state.records["priority"][state.scattered_slots(SAMPLED_ITEMS)]
         low, median, high = np.quantile(priorities, [0, 0.5, 1])
         basis = f" (of a sample of {len(priorities):,})" * (len(priorities) < len(sampler))
         rows.append(("priorities", f"{low:.3g} to {high:.3g}, median {median:.3g}{basis}"))

@@ -10,7 +10,6 @@ from pertools.record.tensorboard_log import Histogram, tagged_histograms
 
 # Not "global_step", which the user's own row may hold with another value.
 AXIS = "replay/global_step"
-_SECTIONS = ("batches", "distribution", "staleness", "groups", "histograms")
 _MAX_BINS = 512  # W&B's limit
 
 
@@ -21,8 +20,7 @@ class WandbLog:
         if not all(hasattr(run, name) for name in ("log", "define_metric")):
             raise TypeError(f"wandb must be the run that wandb.init() returns, not {run!r:.60}")
         run.define_metric(AXIS, hidden=True)
-        for section in _SECTIONS:
-            run.define_metric(f"{section}/*", step_metric=AXIS)
+        self._defined: set[str] = set()
         self._run = run
         self._process = os.getpid()
 
@@ -30,7 +28,13 @@ class WandbLog:
         if os.getpid() != self._process:  # A forked child's steps would mix with its parent's.
             return
         drawn = {tag: _histogram(fields) for tag, fields in tagged_histograms(histograms)}
-        self._run.log({AXIS: step, **scalars, **drawn}, commit=False)
+        row = scalars | drawn
+        # One by one, since "histograms/*" would move the user's own histograms to our axis. W&B
+        # takes a "*" only at the end of a name, so a label that holds one is cut there.
+        for name in sorted(row.keys() - self._defined):
+            self._run.define_metric("".join(name.partition("*")[:2]), step_metric=AXIS)
+            self._defined.add(name)
+        self._run.log({AXIS: step, **row}, commit=False)
 
 
 def _histogram(fields: Histogram) -> Any:

@@ -44,8 +44,9 @@ def test_an_offline_run_gets_the_snapshots_and_keeps_its_own_step(loop, tmp_path
     assert [row["replay/global_step"] for row in rows] == [640, 680, 720]
     gini = run.recorder.distribution().gini
     assert [row["distribution/gini"] for row in rows] == pytest.approx(gini)
-    axes = {record.metric.glob_name: record.metric.step_metric for record in records}
-    assert axes["distribution/*"] == "replay/global_step"
+    axes = {record.metric.name: record.metric.step_metric for record in records}
+    assert axes["distribution/gini"] == axes["histograms/weight"] == "replay/global_step"
+    assert not any(record.metric.glob_name for record in records)
     weights = np.concatenate([batch.weights for batch in batches])
     assert rows[-1]["histograms/weight._type"] == "histogram"
     counts, _ = np.histogram(weights, rows[-1]["histograms/weight.bins"])
