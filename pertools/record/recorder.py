@@ -42,13 +42,15 @@ _PROGRESS = (
     "_added_at_update", "_most_between_updates",
 )  # fmt: skip
 _SHOWN = {
-    "step": "last snapshot, at sample call",
-    "size": "items",
-    "ess_fraction": "effective sample size / N",
-    "top1_mass": "probability of the top 1%",
-    "never_replayed": "share never replayed",
-    "priority_median": "median priority",
-    "rank_correlation": "rank correlation with the true errors",
+    "distribution": {
+        "step": "last snapshot, at sample call",
+        "size": "items",
+        "ess_fraction": "effective sample size / N",
+        "top1_mass": "probability of the top 1%",
+        "never_replayed": "share never replayed",
+        "priority_median": "median priority",
+    },
+    "staleness": {"rank_correlation": "rank correlation with the true errors"},
 }
 
 
@@ -65,30 +67,41 @@ class Recorder:
     """Watches a buffer's draws without changing them, in bounded memory.
 
     It takes a snapshot of the whole buffer now and then, and each table over time ends with one of
-    the present. The tables still read after the buffer has been dropped.
+    the present. If the loop has by then added its next round's items, that last row leaves them
+    out, unless they change the others' probabilities, as under `RankBased`.
+
+    It does not keep its buffer alive, and the tables still read after the buffer has been dropped.
+    It does hold your functions, so a method of the buffer's owner makes a reference cycle.
 
     Args:
         true_errors: Turns on the microscope. Given stored items (as `Batch.data`; ids, for a
-            bare `Sampler`), it returns their current TD errors.
+            bare `Sampler`), up to 1,024 at a time, it returns their current TD errors. A snapshot
+            with a NaN or infinite one is left out, with a warning.
         by: What `groups()` groups the items by: names of scalar fields, such as
             `["task", "terminated"]` or `"info.level"`, or a dict that gives names to functions
-            which take a batch's data and return a label a row. Each may have 256 labels.
+            which take a batch's data and return a label a row. Each may have 256 labels: one
+            more raises, and ends that grouping alone. NaN becomes None.
         step: A function that gives the step to log at, such as your count of environment steps.
-            It is read at each `sample` call, and the tables gain it as `global_step`.
+            It is read at each `sample` call, and the tables gain it as `global_step`. A snapshot
+            has that of the draw before it.
         wandb: A Weights & Biases run, which gets what `tensorboard` does. The run's own `step` is
             left alone: the latest snapshot goes out with the next row that you log.
         tensorboard: A folder, or your `SummaryWriter`, that gets each snapshot's scalars and
-            histograms. A folder needs the `tensorboard` extra.
+            histograms, the latter also as `log10_…`. A folder needs the `tensorboard` extra.
         callback: Called as `callback(step, scalars)` after each snapshot of the buffer.
-        folder: A new or empty folder, to which every row is streamed. See `record.load`.
-        every: Sample calls between snapshots. By default this grows with the buffer and the run.
+        folder: A new or empty folder, to which every row is streamed. See `record.load`. A forked
+            child writes nothing to its parent's.
+        every: Sample calls between snapshots. By default the largest of 8, a 32nd of the calls so
+            far and a 256th of the items, rounded down to a power of two.
         exact: If False, a snapshot during the run estimates a buffer of more than 2^17 items from
-            an even sample, which is quicker. Default True.
+            an even sample of 2^14, which is quicker. `priority_max` is then the sample's, and
+            `ess` runs high where few items hold much of the probability. Default True.
         max_batches: Rows of `batches()`, past which every other one is dropped. Default 200,000.
         max_looks: Likewise, the snapshots in `distribution()`, `staleness()` and `groups()`.
             Default 1,000.
         max_histograms: Likewise, the snapshots in `histograms()` and `bias()`. Default 32.
         microscope_items: The most items whose true errors one snapshot asks for. Default 4,096.
+            Under a `Fade` that leaves most items behind, half come from the latest 16 half-lives.
 
     >>> import pertools as pt
     >>> recorder = pt.Recorder()
@@ -166,9 +179,10 @@ class Recorder:
         """Set any of these later: checkpoints and copies hold neither code nor paths.
 
         `true_errors`, `by`, `step`, `wandb`, `tensorboard`, `callback` and `folder` are as for
-        `Recorder`. A copy keeps the fields that it groups by, but no function. Given the folder
-        that it wrote before, a restored recorder drops the rows that came after its checkpoint,
-        and goes on from there.
+        `Recorder`. A copy keeps the fields that it groups by, but no function: until they
+        are given again, `global_step` is NaN, and `sample` raises for a function of `by`. Given
+        the folder that it wrote before, a restored recorder drops the rows that came after its
+        checkpoint, and goes on from there.
         """
         functions = {"true_errors": true_errors, "callback": callback, "step": step}
         for name, function in functions.items():
@@ -209,11 +223,19 @@ class Recorder:
         return self._read("distribution")[0]
 
     def histograms(self) -> "DataFrame":
-        """A row per snapshot, quantity and bin: stored priorities, drawn weights and drawn ages."""
+        """A row per snapshot, quantity and bin: stored priorities, drawn weights and drawn ages.
+
+        Zeros have the bin from 0 to 0. Unless the oldest item is the one to be evicted,
+        `age_uniform` is interpolated between snapshots.
+        """
         return self._read("histograms")[0]
 
     def items(self) -> "DataFrame":
-        """A row per followed item: expected and observed draws, first replay and lifetime."""
+        """A row per followed item: expected and observed draws, first replay and lifetime.
+
+        It follows up to 512 stored items, and keeps the last 4,096 of those that were evicted or
+        removed. Unlike `replays`, `observed` does not count the windows that only pass over a step.
+        """
         return self._read("items")[0]
 
     def groups(self) -> "DataFrame":
@@ -221,7 +243,8 @@ class Recorder:
 
         `stored` is the group's share of the stored items. `draws` is its exact count of draws since
         the snapshot before, evicted items included; `drawn` is its share of those draws, and
-        `weight_mean` their mean weight.
+        `weight_mean` their mean weight. A draw counts under the label that the stored item has at
+        that moment. Each `by` costs a second read of each batch, and one of all items a snapshot.
 
         >>> import pertools as pt
         >>> recorder = pt.Recorder(by=["task"])
@@ -252,7 +275,11 @@ class Recorder:
         return self._read("errors")[0]
 
     def bias(self) -> "DataFrame":
-        """A row per snapshot and β: bias, variance and scale. Needs `true_errors`."""
+        """A row per snapshot and β: bias, variance and scale. Needs `true_errors`.
+
+        `total_bias` is scale × (1 + bias) − 1, except under `normalize="batch"`. There the divisor
+        is itself random, which adds a bias of its own: in a batch of 1 every weight is 1.
+        """
         return self._read("bias")[0]
 
     def tables(self) -> "dict[str, DataFrame]":
@@ -292,10 +319,9 @@ class Recorder:
                 rows.append(("sample calls", sampler.steps))
             if self._global_steps is not None:
                 rows.append(("global step", self._global_steps.latest()))
-            for name in ("distribution", "staleness"):
-                last = tables.to_columns(self._history.series[name].rows()[-1:])
-                shown = [key for key in _SHOWN if len(last.get(key, ()))]
-                rows += [(_SHOWN[key], last[key][0]) for key in shown[name == "staleness" :]]
+            for table, labels in _SHOWN.items():
+                for last in self._history.table(table, self._last_snapshot.look)[-1:]:
+                    rows += [(label, last[column]) for column, label in labels.items()]
             description = self._snapshot(None).description
         return html_table(f"Recorder: {description or 'no buffer yet'}", rows)
 
