@@ -126,7 +126,8 @@ def _normalized(runs: pa.Table, survey: _Survey, meta: Meta) -> pa.Array:
 
     tasks = [meta["points"][index]["columns"]["task"] for index, _ in survey.run_ids]
     scores = runs.select(["score", "status"]).to_pandas().assign(seed=0, task=tasks)
-    scaled = normalize(scores, meta["tasks"], higher_is_better=meta["higher_is_better"])
+    ranges = {task: meta["tasks"][task] for task in set(tasks)}
+    scaled = normalize(scores, ranges, higher_is_better=meta["higher_is_better"])
     return pa.array(scaled.to_numpy(), from_pandas=True)
 
 

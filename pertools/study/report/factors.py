@@ -34,12 +34,13 @@ def add_tuning(draft: Draft) -> None:
         tried = tried[tried["arm"].isin(arms)].drop_duplicates(["arm", *draft.strata, name])
         if len(tried) and tried[name].dtype.kind in "fiu":
             panels += draft.task_panels(draft.styled(tried), partial(draw, name))
+    others = "vary too" if draft.meta["tuning"].get("spread") else "are at their chosen values"
     if panels:
         draft.page.figure(
             "tuning", "Score against each tuned setting",
             "On the tuning seeds, which no other figure uses. A ring marks the chosen value; one "
             "with a failed or unconverged run, which counts at its cap, loses to any without."
-            + " The other tuned settings are at their chosen values." * (len(draft.tuned) > 1),
+            + f" The other tuned settings {others}." * (len(draft.tuned) > 1),
             panels[:MAX_TASKS], columns=2, height=3.4,
         )  # fmt: skip
         draft.say_if_chosen(len(arms), "The figure shows")
@@ -81,7 +82,7 @@ def add_ablation(draft: Draft) -> None:
 def _effects(draft: Draft) -> None:
     factors, ratio = list(dict.fromkeys(["name", *draft.factors])), draft.ratio
     table = statistics.factor_effects(
-        draft.runs, factors, strata=draft.strata, ratio=ratio, higher_is_better=draft.higher
+        draft.pooled, factors, strata=draft.strata, ratio=ratio, higher_is_better=draft.higher
     )
     draft.export("effects", table)
     most = max(2, MAX_ROWS // max(table["factor"].nunique(), 1))
@@ -101,7 +102,7 @@ def _effects(draft: Draft) -> None:
 def _pooled(draft: Draft, *by: str) -> pd.DataFrame:
     """A summary for each name that the grid spreads, pooled over the other factors."""
     return statistics.summary(
-        draft.runs,
+        draft.pooled,
         by=["name", *by],
         strata=["arm", *draft.strata],
         higher_is_better=draft.higher,

@@ -1,96 +1,25 @@
 """What a study found, in plain sentences that are computed from its tables."""
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-import numpy as np
 import pandas as pd
 
-from pertools.plots.text import level, number
+from pertools.plots.text import number
 from pertools.study.report.standings import Standings
+from pertools.study.report.verdicts import cautions, verdicts
+from pertools.study.report.wording import MAX_LISTED, joined, setting_text
 from pertools.study.settings import counted
-from pertools.support.bootstrap import CONFIDENCE
 
-MAX_LISTED = 6
 # Mean weights further apart than this factor are pointed out.
 WEIGHT_RATIO = 1.25
 STEP_SIZES = ("step_size", "learning_rate", "lr")
+# These workloads divide each step by the gradient's running size, as Adam does.
+ADAPTIVE = {"dqn", "sb3"}
 
 
 def findings(standings: Standings) -> list[str]:
-    parts = (_differences, _scale, _settings, _weights, _tuning)
+    parts = (cautions, verdicts, _scale, _settings, _weights, _tuning, _tuning_effort)
     return [sentence for part in parts for sentence in part(standings)]
-
-
-def setting_text(value: Any) -> str:
-    return str(value) if isinstance(value, list | dict) else level(value)
-
-
-def _listed(words: Iterable[object], most: int = MAX_LISTED) -> str:
-    texts = [str(word) for word in words]
-    if len(texts) > most:
-        texts[most - 1 :] = [f"{len(texts) - most + 1:,} more"]
-    return " and ".join(filter(None, [", ".join(texts[:-1]), *texts[-1:]]))
-
-
-def _differences(standings: Standings) -> Iterator[str]:
-    table = standings.differences
-    if table.empty:
-        yield "Nothing is compared: no arm and baseline both have a finished run."
-        return
-    rivals = table["baseline"].unique()
-    rival = rivals[0] if len(rivals) == 1 else "the baseline at the same grid values"
-    comparisons = counted(len(table), "comparison")
-    if np.isinf(table["high"]).all():
-        yield (
-            f"No arm can be told apart from {rival}, whatever the scores: that takes at least "
-            f"{_seeds_needed(len(table), len(standings.tasks) or 1)} seeds with {comparisons}."
-        )
-        return
-    counts = table["verdict"].value_counts()
-    verdicts = [
-        f"{counted(counts[verdict], 'arm')} {'is' if counts[verdict] == 1 else 'are'} {verdict}"
-        for verdict in ("better", "worse")
-        if verdict in counts
-    ] or ["no arm is shown to be better or worse"]
-    yield (
-        f"Compared with {rival}, {' and '.join(verdicts)}. The intervals allow for {comparisons}: "
-        f"together they hold with {CONFIDENCE:.0%} confidence."
-    )
-    size = (np.log(table["difference"]) if standings.ratio else table["difference"]).abs()
-    clear = table.loc[size[table["verdict"] != "unclear"].nlargest(len(table)).index]
-    for row in clear.head(MAX_LISTED).itertuples():
-        yield (
-            f"{row.arm} is {row.verdict} than {row.baseline} in {standings.scale['label']}: "
-            f"{_amount(row, standings.ratio)}.{_caveat(standings, row.arm, row.baseline)}"
-        )
-    if len(clear) > MAX_LISTED:
-        yield f"Smaller differences: {_listed(clear['arm'][MAX_LISTED:])}."
-    unclear = table[table["verdict"] == "unclear"]
-    if len(unclear):
-        arms = (f"{row.arm} at {_amount(row, standings.ratio)}" for row in unclear.itertuples())
-        yield f"Cannot be told apart from {rival} in {standings.scale['label']}: {_listed(arms)}."
-
-
-def _seeds_needed(comparisons: int, tasks: int) -> int:
-    """The fewest with which winning every pair of runs is too unlikely to be chance."""
-    orders = 2 * comparisons / (1 - CONFIDENCE)
-    return next(n for n in range(1, 100) if math.comb(2 * n, n) ** tasks >= orders)
-
-
-def _amount(row: Any, ratio: bool) -> str:
-    def signed(value: float) -> str:
-        return "+" * (value > 0 and not ratio) + number(value)
-
-    ends = f"{signed(row.low)} to {signed(row.high)}" if row.high < math.inf else "too few runs"
-    return f"{signed(row.difference)}{' times as much' * ratio} ({ends})"
-
-
-def _caveat(standings: Standings, *arms: str) -> str:
-    status = standings.runs.loc[standings.runs["arm"].isin(arms), "status"]
-    bad = int((status != "ok").sum())
-    return f" That rests on {counted(bad, 'run')} that failed or never converged." * bool(bad)
 
 
 def _scale(standings: Standings) -> Iterator[str]:
@@ -100,14 +29,14 @@ def _scale(standings: Standings) -> Iterator[str]:
     said = f"Scores are normalised within each {standings.task} before they are pooled."
     if unranged := [task for task in standings.tasks if task not in given]:
         said += (
-            f" No range is given for {_listed(unranged)}, so there the worst run counts as 0 and "
+            f" No range is given for {joined(unranged)}, so there the worst run counts as 0 and "
             "the best run as 1."
         )
     if turned := [
         t for t in standings.tasks if t in given and given[t][0] != standings.ranges[t][0]
     ]:
         said += (
-            f" Lower is better but the range of {_listed(turned)} rises, so the report takes "
+            f" Lower is better but the range of {joined(turned)} rises, so the report takes "
             "1 − normalized there."
         )
     yield said
@@ -115,7 +44,7 @@ def _scale(standings: Standings) -> Iterator[str]:
 
 def _named(names: Sequence[str], noun: str) -> str:
     """The names, or where they are long and a `noun` is given, only how many."""
-    text = _listed(names, 5)
+    text = joined(names, 5)
     return counted(len(names), noun) if noun and len(names) > 1 and len(text) > 90 else text
 
 
@@ -151,7 +80,7 @@ def _settings(standings: Standings) -> Iterator[str]:
         )
     settings = [*(name for name in names if name in meant), *spelt]
     yield (
-        f"The arms differ in {_listed(settings, len(settings))}."
+        f"The arms differ in {joined(settings, len(settings))}."
         + " A difference in score may come from any of these." * (len(settings) > 1)
     )
 
@@ -163,49 +92,76 @@ def _weights(standings: Standings) -> Iterator[str]:
     weights = max(rivals, key=lambda group: group.max() / group.min(), default=None)
     if weights is None or weights.max() <= WEIGHT_RATIO * weights.min():
         return
-    tuned = [standings.tried(name) for name in STEP_SIZES if name in standings.tuned]
-    remedy = (
-        "Each arm's step size was tuned, which allows for that."
-        if set(weights.index) <= {arm for tried in tuned for arm in tried["arm"]}
-        else "Compare each arm at its own best step size, with [tune]."
-    )
-    yield (
+    spread = (
         f"Mean weights range from {number(weights.min())} ({weights.idxmin()}) to "
-        f"{number(weights.max())} ({weights.idxmax()}). Weights scale the gradient, so that can "
-        f"act as a step size up to {weights.max() / weights.min():.1f} times as large. {remedy}"
+        f"{number(weights.max())} ({weights.idxmax()})."
     )
+    if set(standings.workloads.values()) <= ADAPTIVE:
+        yield (
+            f"{spread} Adam and RMSprop cancel a constant factor, so that matters only as it "
+            "changes during a run, or through their ε and any clipping of the gradient."
+        )
+        return
+    arms = set(weights.index)
+    names = [name for name in STEP_SIZES if name in standings.tuned]
+    if not arms <= {arm for name in names for arm in standings.tried(name)["arm"]}:
+        remedy = "Compare each arm at its own best step size, with [tune]."
+    elif arms & {arm for name in names for arm in _at_edge(standings, name)["arm"]}:
+        remedy = "Tuning does not rule that out, since a step size is at the edge of those tried."
+    else:
+        remedy = "Each arm's step size was tuned, which allows for that."
+    yield (
+        f"{spread} Under plain gradient descent that scales the step by up to "
+        f"{weights.max() / weights.min():.1f} times; Adam would cancel a constant factor. {remedy}"
+    )
+
+
+def _cases(standings: Standings, rows: pd.DataFrame) -> pd.Series:
+    return rows["arm"] + (" on " + rows[standings.task].astype(str) if standings.task else "")
+
+
+def _at_edge(standings: Standings, name: str) -> pd.DataFrame:
+    """The chosen points at which this setting is the smallest or largest that was tried."""
+    tried = standings.tried(name)
+    sizes = pd.to_numeric(tried[name], errors="coerce")
+    if sizes.dtype.kind not in "fiu":
+        return tried.iloc[:0]
+    among = sizes.groupby(_cases(standings, tried))
+    edge = sizes.eq(among.transform("min")) | sizes.eq(among.transform("max"))
+    return tried[tried["chosen"] & edge]
 
 
 def _tuning(standings: Standings) -> Iterator[str]:
     if standings.tuning.empty:
         return
-
-    def cases(rows: pd.DataFrame) -> pd.Series:
-        return rows["arm"] + (" on " + rows[standings.task].astype(str) if standings.task else "")
-
     seeds = counted(len(standings.meta["tuning"]["seeds"]), "seed")
     for name in standings.tuned:
         tried = standings.tried(name)
         chosen = tried[tried["chosen"]]
         if chosen.empty:
             continue
-        values = _by_value(chosen, name, cases(chosen), "case")
+        values = _by_value(chosen, name, _cases(standings, chosen), "case")
         untuned = standings.runs["arm"][~standings.runs["arm"].isin(chosen["arm"])].unique()
         lacking = f" It was not tuned for {_named(untuned, 'arm')}." * bool(len(untuned))
         yield f"Tuned on {seeds} that no scored run uses, {name} is {values}.{lacking}"
-        sizes = pd.to_numeric(tried[name], errors="coerce")
-        if sizes.dtype.kind not in "fiu":
-            continue
-        among = sizes.groupby(cases(tried))
-        edge = tried["chosen"] & (
-            sizes.eq(among.transform("min")) | sizes.eq(among.transform("max"))
-        )
-        if edge.any():
+        if len(edge := _at_edge(standings, name)):
             yield (
-                f"The tuned {name} is at the edge of its grid, so a better one may lie beyond: "
-                f"{_by_value(tried[edge], name, cases(tried[edge]))}."
+                f"The tuned {name} is at the edge of those tried, so a better one may lie beyond: "
+                f"{_by_value(edge, name, _cases(standings, edge))}."
             )
     chosen = standings.tuning[standings.tuning["chosen"]]
     troubled = chosen[chosen["failed"] + chosen["unconverged"] > 0]
     if len(troubled):
-        yield f"Every tuning point of {_listed(cases(troubled))} had a failed or unconverged run."
+        cases = joined(_cases(standings, troubled))
+        yield f"Every tuning point of {cases} had a failed or unconverged run."
+
+
+def _tuning_effort(standings: Standings) -> Iterator[str]:
+    if standings.tuning.empty:
+        return
+    runs = standings.tuning.groupby("arm", sort=False)["runs"].sum().reset_index()
+    if runs["runs"].nunique() > 1:
+        yield (
+            f"The arms had different numbers of tuning runs ({_by_value(runs, 'runs', runs['arm'])}"
+            "), which favours those with more. Ranges with `points` give each arm the same number."
+        )

@@ -25,11 +25,12 @@ def add_learning(draft: Draft) -> None:
     learning = _read(draft, "curves", ["step", "value", *draft.strata], arms)
     if learning.empty:
         return
+    learning = _down_to_tolerance(draft, learning)
     draft.page.section("Learning")
     _say_what_is_shown(draft, arms)
     step_label = draft.meta["step_label"]
-    if draft.task:
-        _sample_efficiency(draft, learning)
+    if draft.task and len(shared := draft.on_shared_tasks(learning)):
+        _sample_efficiency(draft, shared)
     draw = partial(
         curves.learning_curves, label=draft.meta["curve_label"], step_label=step_label,
         log_scale=draft.meta["log_scale"],
@@ -37,9 +38,22 @@ def add_learning(draft: Draft) -> None:
     draft.page.figure(
         "learning_curves", "Learning curves",
         "A line is the interquartile mean over seeds and a band its 95% interval. A run "
-        "that has ended keeps its last value.",
+        "that has ended keeps its last value."
+        + " One that converged stays at the tolerance." * ("cliffwalk" in draft.workloads.values()),
         draft.task_panels(learning, draw), columns=2, height=3.0 if draft.task else 3.6,
     )  # fmt: skip
+
+
+def _down_to_tolerance(draft: Draft, learning: pd.DataFrame) -> pd.DataFrame:
+    """A Cliffwalk stops once it is within its tolerance. How far it overshot is no merit."""
+    tasks = [task for task, workload in draft.workloads.items() if workload == "cliffwalk"]
+    if not tasks:
+        return learning
+    keys = ["arm", *draft.strata]
+    tolerances = learning[keys].merge(draft.raw.drop_duplicates(keys), "left")["tolerance"]
+    stops = learning[draft.task].isin(tasks) if draft.task else True
+    floor = np.where(stops, tolerances.to_numpy(float), -np.inf)
+    return learning.assign(value=np.maximum(learning["value"], floor))
 
 
 def _sample_efficiency(draft: Draft, learning: pd.DataFrame) -> None:

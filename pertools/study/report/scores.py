@@ -7,7 +7,8 @@ import pandas as pd
 from pertools.plots import ablation, tasks
 from pertools.study import statistics
 from pertools.study.report.draft import MAX_LINES, MAX_ROWS, MAX_TASKS, Draft
-from pertools.study.report.findings import findings, setting_text
+from pertools.study.report.findings import findings
+from pertools.study.report.wording import setting_text
 from pertools.study.settings import counted
 
 SCORES = "iqm", "low", "high", "runs", "failed", "unconverged"
@@ -21,10 +22,16 @@ def add_findings(draft: Draft) -> None:
     for warning in _warnings(draft):
         page.text(warning, warning=True)
     if len(table := draft.differences):
-        columns = "arm", "baseline", "difference", "low", "high", "verdict"
+        columns = "arm", "baseline", "verdict", "probability", "difference", "low", "high"
         heading = "ratio" if draft.ratio else "difference"
-        printed = draft.export("differences", table, *columns, difference=heading)
-        page.table(printed, "Against the baseline", "The intervals hold for all rows together.")
+        printed = draft.export(
+            "differences", table, *columns, "statistic", difference=heading, statistic="of the"
+        )
+        page.table(
+            printed, "Against the baseline",
+            "A verdict rests on the probability that a run of the arm wins, and allows for all "
+            "comparisons. Each 95% interval is for its row alone.",
+        )  # fmt: skip
     if len(draft.differing.columns) > 1 + len(draft.strata):
         shown = draft.differing.map(lambda value: "–" if value != value else setting_text(value))
         draft.export("settings", draft.differing, printed=shown)
@@ -62,7 +69,7 @@ def _warnings(draft: Draft) -> list[str]:
         found.append(
             f"Too few seeds to conclude from the figures: {which} fewer than "
             f"{statistics.ENOUGH_SEEDS} finished runs. Bootstrap intervals from so few are too "
-            "narrow, and a single run gives none. Those of the findings hold at any number."
+            "narrow, and a single run gives none. The verdicts allow for the number of seeds."
         )
     if counts["failed"]:
         found.append(
@@ -74,24 +81,12 @@ def _warnings(draft: Draft) -> list[str]:
             f"{counts['unconverged']:,} of {total:,} runs never converged. Each counts at the "
             "cap, so an arm with many is worse than it looks."
         )
-    if draft.task:
-        covered = draft.runs.dropna(subset=["score"]).groupby("arm")[draft.task].nunique()
-        if lacking := int((covered < len(draft.tasks)).sum()):
-            found.append(
-                f"Not every task has a finished run of {counted(lacking, 'arm')}. Those tasks are "
-                "left out of such an arm's pooled score, which cannot be compared with the others'."
-            )
-    if draft.meta["planned"] > total:
-        found.append(
-            f"The study is unfinished: {total:,} of {draft.meta['planned']:,} runs are here. "
-            "Run it again on the same folder to go on."
-        )
     return found
 
 
 def add_improvement(draft: Draft) -> None:
     table = statistics.improvement(
-        draft.runs, draft.baselines, strata=draft.strata, higher_is_better=draft.higher
+        draft.pooled, draft.baselines, strata=draft.strata, higher_is_better=draft.higher
     )
     if table.empty:
         return
@@ -113,7 +108,7 @@ def add_tasks(draft: Draft) -> None:
         return
     arms = draft.chosen(MAX_LINES, finished=True)
     profile = statistics.performance_profile(
-        draft.runs[draft.runs["arm"].isin(arms)], strata=draft.strata, resamples=500
+        draft.pooled[draft.pooled["arm"].isin(arms)], strata=draft.strata, resamples=500
     )
     draft.export("profile", profile)
     draft.page.figure(
@@ -126,7 +121,7 @@ def add_tasks(draft: Draft) -> None:
 
     draft.page.section("Tasks")
     higher, keys = draft.meta["higher_is_better"], [draft.task, "arm"]
-    table = statistics.summary(draft.raw, by=keys, higher_is_better=higher)
+    table = draft.summary_by_task
     table = table.sort_values(draft.task, key=lambda t: pd.factorize(t)[0], kind="stable")
     arms = draft.chosen(20)
     # Long names take most of half a page.

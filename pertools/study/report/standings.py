@@ -2,6 +2,7 @@
 
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,15 +18,16 @@ class Standings:
 
     Tasks, and likewise the values of a grid over `env`, are never pooled raw: `task` then names
     their column, and `runs` has normalised scores of which higher is better. `raw` has the scores
-    as they are.
+    as they are. Give it to judge runs of which the folder has no table yet.
     """
 
-    def __init__(self, folder: Path, meta: Meta) -> None:
+    def __init__(self, folder: Path, meta: Meta, raw: pd.DataFrame | None = None) -> None:
         self.folder = folder
         self.meta = meta
         self.tables = table_names(folder, meta)
         self.tuned = meta["tuning"]["factors"] if "tuning" in self.tables else []
-        raw = read_table(folder, "runs")
+        raw = read_table(folder, "runs") if raw is None else raw
+        self.looks = meta.get("looks", 1)
         self.factors = [f for f in meta["factors"] if f in raw and raw[f].nunique(False) > 1]
         self.task = "task" if meta["tasks"] else "env" if "env" in self.factors else None
         self.strata = [self.task] if self.task else []
@@ -61,11 +63,40 @@ class Standings:
         return ranges
 
     def normalized(self, table: pd.DataFrame) -> pd.Series:
-        return statistics.normalize(table, self.ranges, by=self.strata[0])
+        ranges = {task: self.ranges[task] for task in table[self.strata[0]].unique()}
+        return statistics.normalize(table, ranges, by=self.strata[0])
+
+    def on_shared_tasks(self, table: pd.DataFrame) -> pd.DataFrame:
+        """The rows of the tasks that all of the table's arms have, since only those pool."""
+        if not self.task:
+            return table
+        arms = table.groupby(self.task, dropna=False)["arm"].transform("nunique")
+        return table[arms == table["arm"].nunique()]
+
+    @cached_property
+    def pooled(self) -> pd.DataFrame:
+        pooled = self.on_shared_tasks(self.runs)
+        if pooled.empty:
+            raise ValueError(f"no {self.task} has runs of every arm, so they cannot be compared")
+        return pooled
+
+    @cached_property
+    def workloads(self) -> dict[Any, str]:
+        """By task, which is None for a study without any."""
+        return {
+            point["columns"].get(self.task): point.get("workload", self.meta["workload"])
+            for point in self.meta["points"]
+        }
 
     @cached_property
     def summary(self) -> pd.DataFrame:
-        return statistics.summary(self.runs, strata=self.strata, higher_is_better=self.higher)
+        return statistics.summary(self.pooled, strata=self.strata, higher_is_better=self.higher)
+
+    @cached_property
+    def summary_by_task(self) -> pd.DataFrame:
+        """Of the scores as they are."""
+        higher = self.meta["higher_is_better"]
+        return statistics.summary(self.raw, by=[*self.strata, "arm"], higher_is_better=higher)
 
     @cached_property
     def ranked(self) -> pd.DataFrame:
@@ -73,20 +104,55 @@ class Standings:
 
     @cached_property
     def baselines(self) -> dict[str, str]:
-        """Each arm's baseline, as far as both have runs. Without any, the first arm is."""
+        """Each arm's first baseline, as far as both have runs. Without any, the first arm is."""
         arms = self.runs["arm"].unique().tolist()
-        named = self.meta["baselines"]
-        wanted = {self.arm_of[arm]: self.arm_of.get(other) for arm, other in named.items()}
-        present = set(arms)
-        found = {a: b for a, b in wanted.items() if b and a != b and present.issuperset((a, b))}
-        return found or dict.fromkeys(arms[1:], arms[0])
+        return self._present(self.meta["baselines"]) or dict.fromkeys(arms[1:], arms[0])
+
+    def _present(self, baselines: dict[str, str]) -> dict[str, str]:
+        wanted = {self.arm_of[arm]: self.arm_of.get(other) for arm, other in baselines.items()}
+        present = set(self.runs["arm"])
+        return {a: b for a, b in wanted.items() if b and a != b and present.issuperset((a, b))}
+
+    @cached_property
+    def compared(self) -> dict[str, list[str]]:
+        """Each arm's baselines. Controls are judged apart, so that they cost the arms no power."""
+        controls = {self.arm_of[label] for label in self.meta.get("controls", ())}
+        found: dict[str, list[str]] = {}
+        for each in [self.baselines, *map(self._present, self.meta.get("more_baselines", ()))]:
+            for arm, baseline in each.items():
+                if arm not in controls:
+                    found.setdefault(arm, []).append(baseline)
+        return found
+
+    @cached_property
+    def comparisons(self) -> int:
+        """The rows that share the error rate: those of each task, and those over all tasks."""
+        scopes = len(self.tasks) + 1 if len(self.tasks) > 1 else 1
+        return max(1, scopes * sum(map(len, self.compared.values())))
+
+    def _judge(self, runs: pd.DataFrame, strata: list[str]) -> pd.DataFrame:
+        present = set(runs["arm"])
+        compared = {arm: [b for b in of if b in present] for arm, of in self.compared.items()}
+        return statistics.differences(
+            runs[["arm", *strata, "seed", "score", "status"]],
+            {arm: baselines for arm, baselines in compared.items() if baselines},
+            strata=strata, ratio=self.ratio, higher_is_better=self.higher,
+            comparisons=self.comparisons, looks=self.looks,
+        )  # fmt: skip
 
     @cached_property
     def differences(self) -> pd.DataFrame:
-        return statistics.differences(
-            self.runs, self.baselines, strata=self.strata, ratio=self.ratio,
-            higher_is_better=self.higher,
-        )  # fmt: skip
+        """A row per arm and baseline, over all tasks."""
+        return self._judge(self.pooled, self.strata)
+
+    @cached_property
+    def differences_by_task(self) -> pd.DataFrame:
+        """A row per `task`, arm and baseline. Without tasks, `task` is None."""
+        if not self.task:
+            return self.differences.assign(task=None)
+        tasks = self.runs.groupby(self.task, sort=False, dropna=False)
+        tables = [self._judge(runs, []).assign(task=task) for task, runs in tasks]
+        return pd.concat([t for t in tables if len(t)] or tables[:1], ignore_index=True)
 
     @cached_property
     def tuning(self) -> pd.DataFrame:
@@ -100,11 +166,17 @@ class Standings:
         )  # fmt: skip
 
     def tried(self, setting: str) -> pd.DataFrame:
-        """The rows of `tuning` in which only this setting differs from the chosen point."""
+        """The rows of `tuning` that show this setting's effect.
+
+        On a grid only this setting differs from the chosen point. Over ranges, all do.
+        """
         keys = ["arm", *self.strata]
-        others = [*keys, *(name for name in self.tuned if name != setting)]
-        rows = self.tuning.merge(self.tuning.loc[self.tuning["chosen"], others])
-        return rows[rows.groupby(keys, dropna=False)["arm"].transform("size") > 1]
+        rows = self.tuning
+        if not self.meta["tuning"].get("spread"):
+            others = [*keys, *(name for name in self.tuned if name != setting)]
+            rows = rows.merge(rows.loc[rows["chosen"], others])
+        values = rows[setting].astype(str).groupby([rows[key] for key in keys], dropna=False)
+        return rows[values.transform("nunique") > 1]
 
     def rivals(self, table: pd.DataFrame) -> list[pd.Series]:
         """Keys that group a table's rows by what they are compared with: baseline and task."""

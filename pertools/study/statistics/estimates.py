@@ -1,20 +1,21 @@
 """Estimates with bootstrap intervals: an arm's score, its chance to win, a factor's effect."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import pandas as pd
 
 from pertools.plots.text import level
 from pertools.study.statistics.runs import (
+    Baselines,
     Names,
     checked,
     chunks,
     codes_of,
     failed_as_worst,
     listed,
+    one_run_a_seed,
     pairs,
     positions,
+    same_strata,
     with_settings,
 )
 from pertools.support.bootstrap import (
@@ -55,7 +56,9 @@ def summary(
     """
     by, strata = listed(by), listed(strata)
     runs = checked(runs, [*by, *strata], confidence, resamples)
-    scores = failed_as_worst(runs, [*by, *strata], higher_is_better)
+    one_run_a_seed(runs, [*by, *strata, "arm", "task"])
+    same_strata(runs, by, strata)
+    scores = failed_as_worst(runs, by, strata, higher_is_better)
     stratum, seeds = codes_of(runs, strata), codes_of(runs, ["seed"])
     failed = runs["score"].isna().to_numpy()
     unconverged = (runs.get("status", pd.Series("", runs.index)) == "unconverged").to_numpy()
@@ -91,7 +94,7 @@ def summary(
 
 def improvement(
     runs: pd.DataFrame,
-    baseline: str | Mapping[str, str],
+    baseline: Baselines,
     *,
     by: str = "arm",
     strata: Names = (),
@@ -107,6 +110,7 @@ def improvement(
     """
     strata = listed(strata)
     runs = checked(runs, [by, *strata], confidence, resamples)
+    one_run_a_seed(runs, [by, *strata, "arm"])
     merit = (runs["score"] * (1 if higher_is_better else -1)).fillna(-np.inf).to_numpy()
     pair = codes_of(runs, [*strata, "seed"])
     rows, firsts = [], []
@@ -162,7 +166,9 @@ def factor_effects(
     """
     factors, strata = listed(factors), listed(strata)
     runs = checked(runs, ["arm", *factors, *strata], confidence, resamples)
-    runs["score"] = failed_as_worst(runs, ["arm", *strata], higher_is_better)
+    one_run_a_seed(runs, ["arm", *strata])
+    same_strata(runs, ["arm"], strata)
+    runs["score"] = failed_as_worst(runs, ["arm"], strata, higher_is_better)
     runs = runs[runs["score"].notna()].reset_index(drop=True)
     if ratio and (runs["score"] <= 0).any():
         raise ValueError("ratio=True needs scores above 0")

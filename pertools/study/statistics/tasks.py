@@ -8,8 +8,19 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from pertools.study.statistics.runs import Names, checked, chunks, codes_of, listed, positions
+from pertools.study.statistics.runs import (
+    Names,
+    as_numbers,
+    checked,
+    chunks,
+    codes_of,
+    listed,
+    one_run_a_seed,
+    positions,
+    same_strata,
+)
 from pertools.support.bootstrap import CONFIDENCE, RESAMPLES, Floats, iqm, percentile_interval
+from pertools.support.checks import suggestion
 
 THRESHOLDS = 101
 STEPS = 20
@@ -37,6 +48,10 @@ def normalize(
         higher_is_better: Which run is the best. Default True.
     """
     scores = checked(runs, [by])["score"]
+    tasks = runs[by].unique().tolist()
+    for task in ranges or ():
+        if task not in tasks:
+            raise ValueError(f"ranges has {task!r}, which no run has: {suggestion(task, tasks)}")
     normalized = np.full(len(runs), np.nan)
     for task, own in scores.groupby(runs[by].to_numpy(), dropna=False):
         ends = (ranges or {}).get(task)
@@ -63,6 +78,7 @@ def performance_profile(
         thresholds: By default 101, evenly over all the scores.
     """
     runs = checked(runs, [by, *listed(strata)], confidence, resamples)
+    one_run_a_seed(runs, [by, *listed(strata), "arm", "task"])
     if thresholds is None:
         low, high = runs["score"].min(), runs["score"].max()
         thresholds = np.linspace(low - 0.01 * (high - low), high, THRESHOLDS)
@@ -85,7 +101,8 @@ def sample_efficiency(
 ) -> pd.DataFrame:
     """A row per arm and `step`: the `iqm` over its runs of all tasks, from `low` to `high`.
 
-    A run's curve is interpolated between its points, and keeps its last value after them.
+    A run's curve is interpolated between its points, and keeps its last value after them. Rows
+    that share a run and a step are averaged.
 
     Args:
         curves: A study's `curves`, with `seed`, `step` and a normalised `value`.
@@ -94,10 +111,13 @@ def sample_efficiency(
     strata = listed(strata)
     scored = curves.assign(score=0) if isinstance(curves, pd.DataFrame) else curves
     curves = checked(scored, [by, "step", "value", *strata], confidence, resamples)
-    curves = curves[np.isfinite(curves["value"])].sort_values("step", kind="stable")
-    each_run = sorted(
-        positions(codes_of(curves, [by, *strata, "seed"])), key=lambda run: curves.index[run[0]]
-    )
+    curves = curves.assign(step=as_numbers(curves, "step"), value=as_numbers(curves, "value"))
+    curves = curves[np.isfinite(curves["step"]) & np.isfinite(curves["value"])]
+    keys = [key for key in dict.fromkeys([by, *strata, "arm", "task", "seed"]) if key in curves]
+    means = curves["value"].groupby(codes_of(curves, [*keys, "step"])).transform("mean")
+    curves = curves.assign(value=means).drop_duplicates([*keys, "step"])
+    curves = curves.sort_values("step", kind="stable")
+    each_run = sorted(positions(codes_of(curves, keys)), key=lambda run: curves.index[run[0]])
     x, y = curves["step"].to_numpy(float), curves["value"].to_numpy(float)
     if steps is None:
         steps = np.linspace(max(x[run[0]] for run in each_run), x[-1], STEPS) if len(x) else []
@@ -120,6 +140,7 @@ def _curves(
     seed: int,
 ) -> pd.DataFrame:
     """The statistic of `values` (points × runs) for each arm, with a stratified interval."""
+    same_strata(runs, [by], strata)
     stratum, tables = codes_of(runs, strata), []
     for members in positions(codes_of(runs, [by])):
         parts = [members[part] for part in positions(stratum[members])]
