@@ -30,6 +30,7 @@ _LATEX = str.maketrans(
         "\n": " ",
         "\r": " ",
         "–": "--",
+        "−": "$-$",
     }
 )
 
@@ -74,6 +75,11 @@ def _inert(value: Any) -> Any:
         return "'" + value
 
 
+def escaped(text: str) -> str:
+    """`text` as LaTeX that prints it."""
+    return text.translate(_LATEX)
+
+
 def to_latex(table: pd.DataFrame, path: str | os.PathLike[str]) -> Path:
     """Write a table as a LaTeX `tabular`, rounded and escaped, and return the path.
 
@@ -87,7 +93,7 @@ def to_latex(table: pd.DataFrame, path: str | os.PathLike[str]) -> Path:
     numeric = [pd.api.types.is_numeric_dtype(kind) for kind in table.dtypes]
 
     def line(values: Any) -> str:
-        texts = [cell(value).translate(_LATEX) for value in values]
+        texts = [escaped(cell(value)) for value in values]
         signed = [
             "$-$" + text[1:] if number and text[:1] == "-" and text[1:2].isdigit() else text
             for text, number in zip(texts, numeric, strict=True)

@@ -8,6 +8,7 @@ from pertools.study.folder import Meta, read_table
 from pertools.study.report.draft import Draft
 from pertools.study.report.factors import add_ablation, add_tuning
 from pertools.study.report.over_time import add_learning, add_recorded_histograms, read_recordings
+from pertools.study.report.paper import add_method
 from pertools.study.report.scorecard import Scorecard
 from pertools.study.report.scores import add_comparison, add_findings, add_improvement, add_tasks
 
@@ -28,17 +29,7 @@ def write_report(folder: Path, meta: Meta) -> Path:
     for add in (add_comparison, add_improvement, add_tasks, add_tuning, add_ablation, add_learning):
         add(draft)
     add_recorded(draft.page, recordings)
-    draft.page.section("Method")
-    draft.page.text(
-        "A finding is the median difference, or ratio, between a run of an arm and a run of its "
-        "baseline on the same task. Its interval inverts the rank-sum test, with Bonferroni's "
-        "allowance for the number of comparisons."
-    )
-    draft.page.text(
-        "A score is the interquartile mean (IQM) over seeds, with a 95% percentile bootstrap "
-        "interval that resamples within each task; so is each point of a curve. Arms share seeds. "
-        "An unconverged run counts at its cap, and a failed one as its arm's worst."
-    )
+    add_method(draft)
     if "timings" in draft.tables:
         timings = read_table(folder, "timings", ["arm", "wall_seconds", "buffer_share"])
         medians = timings.groupby("arm", sort=False, observed=True).median().reset_index()

@@ -32,14 +32,8 @@ class Scorecard:
     @cached_property
     def table(self) -> pd.DataFrame:
         """A row per task and arm. The error rate holds for all rows together."""
-        rows = [
-            (task, arm, baseline)
-            for task in self.standings.tasks or [None]
-            for arm, baseline in self.standings.baselines.items()
-            if arm not in self.control_of
-        ]
-        table = pd.DataFrame(rows, columns=["task", "arm", "baseline"])
-        return table.join(self._compare(rows), how="inner")
+        columns = ["task", "arm", "baseline", *MEASURES, "probability"]
+        return self.standings.differences_by_task[columns]
 
     @cached_property
     def controls(self) -> pd.DataFrame:
@@ -76,8 +70,9 @@ class Scorecard:
         if not rivals:
             return pd.DataFrame(columns=MEASURES, index=pd.RangeIndex(0))
         table = statistics.differences(
-            pd.concat(sides, ignore_index=True), rivals, higher_is_better=standings.higher
-        )
+            pd.concat(sides, ignore_index=True), rivals, higher_is_better=standings.higher,
+            looks=standings.looks,
+        )  # fmt: skip
         return table[MEASURES].set_axis(table["arm"].astype(int).to_numpy())
 
     @property
@@ -97,6 +92,8 @@ class Scorecard:
         table = self.table.assign(
             cell=self.table["verdict"] + " " + self.table["difference"].map(_signed)
         )
+        if table.duplicated(["task", "arm"]).any():
+            table["arm"] += " against " + table["baseline"]
         wide = table.pivot(index="task", columns="arm", values="cell")
         wide = wide.loc[table["task"].unique(), table["arm"].unique()[:MAX_COLUMNS]]
         return wide.fillna("no runs").rename_axis(index=None, columns=None)

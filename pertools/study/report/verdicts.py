@@ -25,8 +25,8 @@ MOST_ADVISED = 1000
 def cautions(standings: Standings) -> Iterator[str]:
     for part in (_failures, _missing, _added_seeds):
         yield from part(standings)
-    for part, rest in ((_reversals, "differ by task"), (_means, "have a mean that disagrees")):
-        found = list(part(standings))
+    for find, rest in ((_reversals, "differ by task"), (_means, "have a mean that disagrees")):
+        found = list(find(standings))
         yield from (sentence for _, sentence in found[:MAX_LISTED])
         if arms := dict.fromkeys(arm for arm, _ in found[MAX_LISTED:]):
             yield f"Other results that {rest}: those of {joined(arms)}."

@@ -98,6 +98,7 @@ class Manifest:
         return {
             "key": hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24],
             "scheme": to_spec(point.scheme),
+            "workload": point.workload.name,
             "columns": {
                 "arm": point.label,
                 **({} if point.task is None else {"task": point.task}),

@@ -32,8 +32,10 @@ COLUMNS = [
     "baseline", "difference", "low", "high", "verdict", "probability", "statistic",
     "mean_difference", "p_value", "level", "paired", "seeds", "failed",
 ]  # fmt: skip
-# On normal scores, a run tells the rank tests about this much of what it tells a t-test.
+# On normal scores, a run tells the rank tests about this much of what it tells a t-test. As the
+# seed explains more of a score, ranks keep only a pair's sign, which tells less.
 EFFICIENCY = 0.9
+SIGN_EFFICIENCY = 0.58
 MOST_SEEDS = 10**9
 
 
@@ -298,15 +300,21 @@ def _seeds_for(
     together = _finished(comparison.shared or [], failed, paired=True)
     of_pairs = [(scores[x] - scores[y]).var(ddof=1) for x, y in together if len(x) > 1]
     strata = len(comparison.sides)
+    unpaired = float(np.mean(variances))
+    within = float(np.mean(of_pairs or variances))
+    left = min(1, math.sqrt(within / unpaired)) if unpaired else 1
+    efficiency = np.interp(left, [0.05, 0.6], [SIGN_EFFICIENCY, EFFICIENCY])
 
     def is_enough(seeds: int) -> bool:
         paired = bool(of_pairs) and _can_pair(seeds, level)
-        variance = np.mean(of_pairs if paired else variances) / (EFFICIENCY * seeds * strata)
+        variance = (
+            within / (efficiency * (seeds - 1)) if paired else unpaired / (EFFICIENCY * seeds)
+        )
         freedom = seeds - 1 if paired else 2 * strata * (seeds - 1)
         critical = -special.stdtrit(freedom, level / 2)
         # The normal approximation of a noncentral t.
         margin = special.ndtri(power) * math.sqrt(1 + critical**2 / (2 * freedom))
-        return bool(shift >= (critical + margin) * math.sqrt(variance))
+        return bool(shift >= (critical + margin) * math.sqrt(variance / strata))
 
     counts = range(max(2, fewest_seeds(level, strata)), MOST_SEEDS)
     return counts.start + bisect.bisect_left(counts, True, key=is_enough)

@@ -52,7 +52,7 @@ def paired(sides: Sides, seeds: Sequence[Floats]) -> tuple[float, float]:
     seed = np.concatenate(seeds).astype(np.int64)
 
     def by_seed(parts: list[Floats]) -> Floats:
-        return np.bincount(seed, np.concatenate(parts))[np.unique(seed)]
+        return np.bincount(seed, np.concatenate(parts))[np.unique(seed)].astype(float)
 
     gaps = by_seed([_beaten(x, np.r_[x, y]) - _beaten(y, np.r_[x, y]) for x, y in sides])
     if gaps.sum() * (probability - 0.5) <= 0:
