@@ -5,6 +5,8 @@ from . import study as study
 from .auditing import AuditReport as AuditReport
 from .auditing import assert_sampler as assert_sampler
 from .auditing import audit as audit
+from .auditing import audit_loss as audit_loss
+from .auditing import audit_returns as audit_returns
 from .buffer import Batch as Batch
 from .buffer import LaBER as LaBER
 from .buffer import Mix as Mix

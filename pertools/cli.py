@@ -49,6 +49,12 @@ def _parser() -> argparse.ArgumentParser:
     audit.add_argument("--expect", metavar="SCHEME", help="the scheme that it should follow")
     audit.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
     audit.add_argument("--capacity", type=int, metavar="N", help="also test at this capacity")
+    for flag in ("--capacities", "--batch-sizes"):
+        audit.add_argument(flag, type=int, nargs="+", metavar="N", help="use only these")
+    audit.add_argument(
+        "--undrawable", type=int, nargs=2, default=(0, 0), metavar=("OLDEST", "NEWEST"),
+        help="how many items at each end are never drawn",
+    )  # fmt: skip
     audit.add_argument(
         "--late-updates", action="store_true", help="also test updates that come after an eviction"
     )

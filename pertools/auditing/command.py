@@ -56,7 +56,9 @@ def _audit_built_in(options: dict[str, Any]) -> tuple[bool, AuditReport]:
             report = reports[name] = audit(pertools_subject(kind()), kind(), **options)
             mark = "ok" if report.passed else "FAIL"
             counts = f"{len(report.verdicts)} checks, {report.draws:,} draws"
-            print(f"{mark:4}  {name:14} {counts}, {report.seconds:.1f} s", flush=True)
+            skipped = ", ".join(v.check for v in report.verdicts if v.status == "skipped")
+            untested = f"; untested: {skipped}" if skipped else ""
+            print(f"{mark:4}  {name:14} {counts}, {report.seconds:.1f} s{untested}", flush=True)
     failed = [report for report in reports.values() if not report.passed]
     for report in failed:
         print(f"\n{report}")

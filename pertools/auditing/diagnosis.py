@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from pertools.auditing.judge import Judge
-from pertools.auditing.oracle import Oracle, value_at
+from pertools.auditing.oracle import EVICTIONS, Oracle, value_at
 from pertools.auditing.report import Fault
 from pertools.auditing.trial import AuditTrial
 from pertools.schemes import Scheme
-from pertools.schemes.base import DRAWS, EVICTIONS, INITIALS, NORMALIZATIONS
+from pertools.schemes.base import DRAWS, INITIALS, NORMALIZATIONS
 
 _NO_SETTING_EXPLAINS = {"calls", "arrays", "seed", "bad input", "real capacity"}
 _USUAL: dict[str, tuple[Any, ...]] = {
@@ -45,7 +45,8 @@ def _rivals(scheme: Scheme, trials: list[AuditTrial]) -> Iterator[tuple[str, Sch
 
 
 def _explains(rival: Scheme, trial: AuditTrial, threshold: float) -> bool:
-    judge = Judge(Oracle(rival, trial.capacity), trial.judge.check, trial.judge_seed)
+    oracle = Oracle(rival, trial.capacity, trial.setup.undrawable)
+    judge = Judge(oracle, trial.judge.check, trial.judge_seed)
     try:
         for method, arguments in trial.log:
             getattr(judge, method)(*arguments)

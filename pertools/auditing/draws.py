@@ -144,7 +144,7 @@ class CountTests:
         bases = None if self.adaptive or self.simulated else _log_bases(oracle)
         if bases is None or np.ptp(bases) < 1e-3 or not 5 <= len(bases) <= 10_000:
             return None
-        observed = self._items[0, oracle.items[: oracle.size]]
+        observed = self._items[0, oracle.items[: oracle.size][oracle.eligible()]]
         claimed = oracle.active.alpha
 
         def expected(alpha: float) -> Floats:
@@ -194,9 +194,11 @@ def _log_bases(oracle: Oracle) -> Floats | None:
     scheme = oracle.scheme
     if replaces(scheme, "plan") or isinstance(scheme.alpha, Schedule) or oracle.fade:
         return None
+    if scheme.draw == "reweighted":
+        return None
     if type(scheme).mass is RankBased.mass:
-        return -np.log(oracle.ranks)
-    priorities = oracle.priorities[: oracle.size]
+        return -np.log(oracle.ranks[oracle.eligible()])
+    priorities = oracle.priorities[: oracle.size][oracle.eligible()]
     plain = type(scheme).mass in (Scheme.mass, Uniform.mass)
     return np.log(priorities) if plain and priorities.all() else None
 

@@ -159,7 +159,7 @@ class Judge:
         else:
             counts[2] += nominal
         if self.check == "draws":
-            if self.oracle.scheme.draw == "iid":
+            if self.oracle.scheme.draw in ("iid", "reweighted"):
                 twins = distribution.independent(self._rng, slots.shape)
             self._batch_tests.add(distribution, slots, twins)
         return simulated
@@ -173,7 +173,7 @@ class Judge:
         given = np.ones(slots.shape) if weights is None else weights
         if wrong := wrong_weights(self.oracle, distribution, slots, given, betas):
             text, guesses = wrong
-            if weights is None:
+            if weights is None and not distribution.reweighted:
                 text = f"no weights are returned, but β is {betas.max():g}: claim beta=0"
             self.guesses += guesses
             self.contradict(check, text)

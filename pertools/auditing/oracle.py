@@ -21,6 +21,13 @@ Simulated = tuple[Ints, Floats]
 _FADED_AWAY = 1e-190
 # Priorities this close may be ordered either way by a sampler that rounds to float32.
 NEAR_TIE = 2e-6
+EVICTIONS = ("oldest", "lowest")
+_MODELLED: dict[str, tuple[object, ...]] = {
+    "admit": (None, "always"),
+    "evict": EVICTIONS,
+    "max_replays": (None,),
+    "revisit": (None, 0),
+}
 _ARRAYS = {"priority": "priorities", "replays": "replays", "rank": "ranks"}
 
 
@@ -34,21 +41,29 @@ class Distribution:
     def __init__(self, oracle: "Oracle", plan: BatchPlan):
         scheme = oracle.active
         items = oracle.items[: oracle.size]
-        masses = oracle.masses()
+        eligible = oracle.eligible()
+        masses = oracle.masses() * eligible
+        self.size = int(eligible.sum())
         self.alpha = scheme.alpha
         self.plan = plan
         self.distinct = scheme.draw == "without_replacement"
-        self.normalize = scheme.normalize
+        self.reweighted = scheme.draw == "reweighted"
+        self.normalize = None if self.reweighted else scheme.normalize
         self.certain = "rank" not in oracle.reads or oracle.ranks_are_clear()
         if plan.window is not None:
-            masses = (items >= np.sort(items)[-plan.window]).astype(np.float64)
+            masses = (items >= np.sort(items[eligible])[-plan.window :][0]) * eligible * 1.0
         # Uniform draws stand in for priorities that are all 0, but not for a scheme's own mass.
-        self.empty = not masses.any() and plan.uniform < 1 and oracle.priorities.any()
-        masses = masses / masses.max() if masses.any() else np.ones(len(items))
+        prioritized = oracle.priorities[: oracle.size][eligible].any()
+        self.empty = not masses.any() and plan.uniform < 1 and prioritized
+        masses = masses / masses.max() if masses.any() else eligible * 1.0
+        uniform = eligible / self.size
         self.chances: Floats = masses / masses.sum()
         if plan.uniform:
-            self.chances = (1 - plan.uniform) * self.chances + plan.uniform / len(items)
-        self.newest = int(items.argmax()) if plan.newest else None
+            self.chances = (1 - plan.uniform) * self.chances + plan.uniform * uniform
+        self._scheme_chances = self.chances
+        if self.reweighted:
+            self.chances = uniform
+        self.newest = int(np.where(eligible, items, -1).argmax()) if plan.newest else None
         self.drawable = int(np.count_nonzero(self.chances > (_FADED_AWAY if scheme.fade else 0)))
         # normalize="buffer" depends on the least likely item, which may or may not have faded to 0.
         faded_away = self.drawable < np.count_nonzero(self.chances)
@@ -74,20 +89,23 @@ class Distribution:
         `times` are those of `simulate`. An item's inclusion probability is 1 − exp(−rate · time).
         """
         n = slots.shape[1]
-        chances = self.chances if times is None else self.rates
+        chances = self._scheme_chances if times is None else self.rates
         if times is None and self.newest is not None:
             chances = chances * ((n - 1) / n)
             chances[self.newest] += 1 / n
         drawn = chances[slots]
+        if self.reweighted:
+            return (drawn > 0) * (self.size * np.where(drawn > 0, drawn, 1)) ** (1 - betas[:, None])
         least = chances[chances > 0].min() if self.normalize == "buffer" else 1.0
         with np.errstate(all="ignore"):
             if times is not None:
                 drawn = -np.expm1(-drawn * times[:, None]) / n
                 least = -np.expm1(-least * times[:, None]) / n
-            if self.normalize == "batch":
+            if self.normalize in ("batch", "mean"):
                 least = drawn.min(axis=1, keepdims=True)
-            unit = 1 / len(chances) if self.normalize == "none" else least
-            return (drawn / unit) ** -betas[:, None]
+            unit = 1 / self.size if self.normalize == "none" else least
+            weights = (drawn / unit) ** -betas[:, None]
+            return weights / weights.mean(1, keepdims=True) if self.normalize == "mean" else weights
 
     def independent(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Ints:
         running = self.free_chances.cumsum()
@@ -109,6 +127,16 @@ class Distribution:
             size = np.count_nonzero(rates)
             times[:] = -size * np.log1p(-n / size) if n < size else np.inf
         return slots, times
+
+
+def check_modelled(scheme: Scheme) -> None:
+    """Refuse a claim that the oracle cannot follow, whose right subjects would fail."""
+    for name, values in _MODELLED.items():
+        if (value := getattr(scheme, name, None)) not in values:
+            raise ValueError(
+                f"the audit cannot test {name}={value!r}: "
+                f"build the subject and expect with {name} at its default"
+            )
 
 
 def value_at(setting: float | Schedule, step: int) -> float:
@@ -145,7 +173,8 @@ class _Columns:
 class Oracle:
     """Items are numbered 0, 1, ... as they are added. Its slots need not match the subject's."""
 
-    def __init__(self, scheme: Scheme, capacity: int):
+    def __init__(self, scheme: Scheme, capacity: int, undrawable: tuple[int, int] = (0, 0)):
+        self.undrawable = undrawable
         self.scheme = scheme
         self.capacity = capacity
         self.size = self.added = self.steps = 0
@@ -177,6 +206,14 @@ class Oracle:
     def ranks(self) -> Ints:
         """1 for the highest priority, and among equal ones for the newest."""
         return np.lexsort((-self.items[: self.size], -self.priorities[: self.size])).argsort() + 1
+
+    def eligible(self) -> NDArray[np.bool_]:
+        """False for the oldest and newest items that the subject never draws."""
+        oldest, newest = self.undrawable
+        if not oldest and not newest:
+            return np.ones(self.size, bool)
+        older = self.items[: self.size].argsort().argsort()
+        return (older >= oldest) & (older < self.size - newest)
 
     def slots(self, items: Ints) -> Ints:
         """Where the items are; -1 for those that are not stored."""
@@ -319,10 +356,10 @@ class Oracle:
 
     def may_refuse_sample(self) -> bool:
         """Whether there is no mass to draw by, or normalize="buffer" may underflow a float32."""
-        if not self.size:
+        if self.size <= sum(self.undrawable):
             return False
         distribution = self.distribution()
-        if distribution.empty or self.scheme.normalize != "buffer":
+        if distribution.empty or distribution.normalize != "buffer":
             return bool(distribution.empty)
         # The margin covers rounding, and inclusion probabilities, which are random.
         ratio = distribution.chances[distribution.chances > 0].min() / 10**5

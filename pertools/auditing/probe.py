@@ -39,7 +39,7 @@ class Watchdog:
     `on_tick` gets the number of calls so far, also while one of them lasts.
     """
 
-    def __init__(self, patience: float, on_tick: Callable[[int], None]):
+    def __init__(self, patience: float, on_tick: Callable[[int], None] = lambda _: None):
         self.patience = patience
         self.calls = 0
         self.in_call = self.fired = False
@@ -51,6 +51,20 @@ class Watchdog:
     def close(self) -> None:
         self._done.set()
         self._thread.join()
+
+    def run(self, name: str, call: Callable[[], Any]) -> Any:
+        """Whatever goes wrong in `call` is raised as a `Fault`."""
+        self.calls += 1
+        self.in_call = True
+        try:
+            return call()
+        except Hang:
+            text = f"{name} did not return in {self.patience:g} s"
+            raise Fault("calls", text) from None
+        except (Exception, SystemExit) as error:
+            raise Raised("calls", f"{name} raised {_describe(error)}") from error
+        finally:
+            self.in_call = False
 
     def _watch(self, thread: int, on_tick: Callable[[int], None]) -> None:
         watched = -1
@@ -114,29 +128,18 @@ def _describe(error: BaseException) -> str:
 class Probe:
     """One subject. Whatever goes wrong in it is raised as a `Fault`."""
 
-    def __init__(self, make: Make, capacity: int, seed: int, watchdog: Watchdog):
+    def __init__(
+        self, make: Callable[[int, int], object], capacity: int, seed: int, watchdog: Watchdog
+    ):
         self._watchdog = watchdog
-        self._subject = self._watched(f"make({capacity}, seed)", partial(make, capacity, seed))
-
-    def _watched(self, name: str, call: Callable[[], Any]) -> Any:
-        self._watchdog.calls += 1
-        self._watchdog.in_call = True
-        try:
-            return call()
-        except Hang:
-            text = f"{name} did not return in {self._watchdog.patience:g} s"
-            raise Fault("calls", text) from None
-        except (Exception, SystemExit) as error:
-            raise Raised("calls", f"{name} raised {_describe(error)}") from error
-        finally:
-            self._watchdog.in_call = False
+        self._subject = watchdog.run(f"make({capacity}, seed)", partial(make, capacity, seed))
 
     def call(self, method: str, *arguments: object, **keywords: object) -> Any:
         if not callable(bound := getattr(self._subject, method, None)):
             kind = type(self._subject).__name__
             raise Fault("calls", f"make returned a {kind}, which has no {method}()")
         name = f"sample({arguments[0]})" if method == "sample" else method
-        return self._watched(name, partial(bound, *arguments, **keywords))
+        return self._watchdog.run(name, partial(bound, *arguments, **keywords))
 
     def must_refuse(self, check: str, what: str, method: str, *arguments: object) -> None:
         with suppress(Raised):
@@ -149,12 +152,12 @@ class Probe:
             shown = reprlib.repr(returned)
             raise Fault("calls", f"sample({n}) must return (tags, handles, weights), not {shown}")
         tags, handles, weights = returned
-        numbers = _numbers("tags", tags, n)
+        numbers = drawn_numbers("tags", tags, n)
         if numbers.dtype.kind == "f":
             whole = (numbers == np.rint(numbers)) & (np.abs(numbers, dtype=float) < 2.0**62)
             if not whole.all():
                 raise Fault("calls", f"sample({n}) returned the tag {numbers[whole.argmin()]}")
-        checked = None if weights is None else _numbers("weights", weights, n).copy()
+        checked = None if weights is None else drawn_numbers("weights", weights, n).copy()
         return Reply(numbers.astype(np.int64), checked, (tags, handles, weights))
 
     def update(self, handles: Any, errors: Any, signals: Signals | None = None) -> str | None:
@@ -168,7 +171,7 @@ class Probe:
         return "handles" if fingerprint(handles) != before else None
 
 
-def _numbers(name: str, values: Any, n: int) -> NDArray:
+def drawn_numbers(name: str, values: Any, n: int) -> NDArray:
     try:
         array = to_numpy(values, name)
         if array.dtype == object:

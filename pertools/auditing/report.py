@@ -6,7 +6,7 @@ import io
 import textwrap
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from pertools.auditing.oracle import Floats
 from pertools.schemes import Scheme
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _WIDTH = 100
+_MARKS = {"passed": "ok", "failed": "FAIL", "skipped": "skip"}
 # In the order of the report: a fault of an earlier one often shows in the later ones too.
 CHECKS = {
     "calls": "every call returned, with sensible values",
@@ -77,28 +78,39 @@ class Fault(Exception):
 
 class Verdict(NamedTuple):
     check: str
-    passed: bool
+    status: Literal["passed", "failed", "skipped"]
     detail: str
-    p_value: float
-    draws: int
+    p_value: float = float("nan")
+    draws: int = 0
+
+    @property
+    def passed(self) -> bool:
+        return self.status == "passed"
+
+    @classmethod
+    def of(cls, check: str, claim: str, fault: str | None, draws: int, why_not: str) -> "Verdict":
+        """A check that found no `fault` has passed only if it judged some `draws`."""
+        if fault is not None:
+            return cls(check, "failed", fault, draws=draws)
+        return cls(check, "passed", claim, draws=draws) if draws else cls(check, "skipped", why_not)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AuditReport:
-    """What `audit` found. Print it, show it in a notebook, or read `passed` and `table`.
+    """What an audit found. Print it, show it in a notebook, or read `passed` and `table`.
 
     Args:
-        expect: The scheme that was claimed.
+        expect: The scheme that was claimed; for returns or a loss, the claim in words.
         verdicts: One for each check, as in `table`.
         diagnosis: The one changed setting under which the sampler would have passed, or None.
         counts: The draws that `plot` shows.
-        false_alarm: The most that a correct sampler fails.
+        false_alarm: The most that a correct subject fails; 0 if no check uses statistics.
         seed: The audit's seed.
-        draws: How many draws were judged.
+        draws: How many draws were judged; for a loss, how many gradients.
         seconds: How long the audit took.
     """
 
-    expect: Scheme
+    expect: Scheme | str
     verdicts: tuple[Verdict, ...]
     diagnosis: str | None
     counts: Counts | None
@@ -109,8 +121,11 @@ class AuditReport:
 
     @property
     def passed(self) -> bool:
-        """Whether every check passed. It is also the report's truth value."""
-        return all(verdict.passed for verdict in self.verdicts)
+        """Whether some check passed and none failed. It is also the report's truth value."""
+        return bool(self._checks("passed")) and not self._checks("failed")
+
+    def _checks(self, status: str) -> list[str]:
+        return [verdict.check for verdict in self.verdicts if verdict.status == status]
 
     def __bool__(self) -> bool:
         """So that `assert audit(...)` can fail."""
@@ -118,24 +133,37 @@ class AuditReport:
 
     @cached_property
     def table(self) -> "pd.DataFrame":
-        """A row a check: `check`, `passed`, `detail`, `p_value` (corrected) and `draws`."""
+        """A row a check: `check`, `passed`, `detail`, `p_value`, `draws` and `status`."""
         import pandas as pd
 
-        return pd.DataFrame(self.verdicts)
+        table = pd.DataFrame(self.verdicts)
+        table["passed"] = table["status"] == "passed"
+        return table[["check", "passed", "detail", "p_value", "draws", "status"]]
 
     def _headline(self) -> str:
-        failed = sum(not verdict.passed for verdict in self.verdicts)
         total = len(self.verdicts)
-        return f"FAILED {failed} of {total} checks" if failed else f"PASSED all {total} checks"
+        skipped = self._checks("skipped")
+        untested = f"; untested: {', '.join(skipped)}" if skipped else ""
+        if failed := self._checks("failed"):
+            return f"FAILED {len(failed)} of {total} checks{untested}"
+        if not self.passed:
+            return f"NO VERDICT{untested}"
+        share = f"{total - len(skipped)} of" if skipped else "all"
+        return f"PASSED {share} {total} checks{untested}"
+
+    def _claim(self) -> str:
+        return self.expect if isinstance(self.expect, str) else repr(self.expect)
 
     def _footer(self) -> str:
+        if not self.false_alarm:
+            return f"{self.draws:,} gradients in {self.seconds:.1f} s, seed {self.seed}."
         return (
             f"{self.draws:,} draws in {self.seconds:.1f} s, seed {self.seed}. "
-            f"A correct sampler fails at most 1 audit in {1 / self.false_alarm:,.0f}."
+            f"A correct subject fails at most 1 audit in {1 / self.false_alarm:,.0f}."
         )
 
     def _advice(self) -> str | None:
-        if self.diagnosis is None and sum(not verdict.passed for verdict in self.verdicts) > 1:
+        if self.diagnosis is None and len(self._checks("failed")) > 1:
             return "One fault often fails several checks: start with the first."
         return self.diagnosis
 
@@ -145,13 +173,13 @@ class AuditReport:
                 text, _WIDTH, initial_indent=head, subsequent_indent=" " * len(head)
             )
 
-        lines = [self._headline(), wrapped("Claim: ", repr(self.expect)), ""]
-        for check, passed, detail, *_ in self.verdicts:
-            lines.append(wrapped(f"  {'ok' if passed else 'FAIL':4}  {check:13}  ", detail))
+        lines = [wrapped("", self._headline()), wrapped("Claim: ", self._claim()), ""]
+        for check, status, detail, *_ in self.verdicts:
+            lines.append(wrapped(f"  {_MARKS[status]:4}  {check:13}  ", detail))
         return "\n".join([*lines, "", *filter(None, [self._advice()]), self._footer()])
 
     def _repr_html_(self) -> str:
-        marks = self.table["passed"].map({True: "ok", False: "FAIL"})
+        marks = self.table["status"].map(_MARKS)
         rows = self.table.assign(passed=marks)[["passed", "check", "detail"]]
         table = rows.to_html(index=False, header=False)
         picture = ""
@@ -161,7 +189,7 @@ class AuditReport:
             source = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
             picture = f'<img alt="Expected against observed draws" src="{source}">'
         return (
-            f"<div><p><b>{self._headline()}</b> <code>{html.escape(repr(self.expect))}</code></p>"
+            f"<div><p><b>{self._headline()}</b> <code>{html.escape(self._claim())}</code></p>"
             f"{table}<p><b>{html.escape(self._advice() or '')}</b></p>"
             f"{picture}<p>{self._footer()}</p></div>"
         )

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from pertools.auditing.arguments import Sizes, check_make, sizes
 from pertools.auditing.diagnosis import diagnose
+from pertools.auditing.oracle import check_modelled
 from pertools.auditing.probe import Make, Watchdog
 from pertools.auditing.report import CHECKS, AuditReport, Evidence, Verdict
 from pertools.auditing.scenarios import scenarios
@@ -35,6 +37,9 @@ def audit(
     bad_input: bool = False,
     pins: bool = False,
     capacity: int | None = None,
+    capacities: Sizes = None,
+    batch_sizes: Sizes = None,
+    undrawable: tuple[int, int] = (0, 0),
     effort: float = 1.0,
     timeout: float = 15.0,
     progress: bool | None = None,
@@ -53,6 +58,9 @@ def audit(
         bad_input: Also ask that a NaN error and the like be refused. Default False.
         pins: Also test `add(tag, pinned=True)` and `pin(handles, pinned)`. Default False.
         capacity: Turns on the thorough mode, which also fills a buffer of this size (up to 2^25).
+        capacities: The only capacities to build it with. By default many, from 1 to 6,000.
+        batch_sizes: The only batch sizes to ask for. By default many, from 1 to 4,097.
+        undrawable: How many of the `(oldest, newest)` stored items it never draws. Default (0, 0).
         effort: Scales the number of draws, about 600,000 at the default of 1.
         timeout: Seconds of CPU time after which a call counts as hung, which fails the audit and
             ends it; ten times that in the first trials and at the real capacity. Default 15.
@@ -64,12 +72,10 @@ def audit(
     >>> audit(pertools_subject(Proportional(alpha=0.5)), Proportional()).diagnosis
     'Everything seen fits alpha=0.5 in place of 0.6.'
     """
-    if not callable(make):
-        raise TypeError(
-            f"make must be a function or class that takes (capacity, seed), not {make!r}"
-        )
+    check_make(make)
     if not isinstance(expect, Scheme):
         raise TypeError(f"expect must be a scheme, such as Proportional(), not {expect!r}")
+    check_modelled(expect)
     seed = whole_number("seed", seed)
     false_alarm = real_number("false_alarm", false_alarm, high=0.5, above=True)
     effort = real_number("effort", effort, high=100, above=True)
@@ -77,6 +83,13 @@ def audit(
         capacity = whole_number("capacity", capacity, 1, MAX_CAPACITY)
         fits_in_memory(f"auditing a capacity of {capacity:,}", 400 * capacity, "lower it")
     timeout = real_number("timeout", timeout, above=True)
+    if np.shape(undrawable) != (2,):
+        raise TypeError(f"undrawable must be a pair (oldest, newest), not {undrawable!r}")
+    oldest, newest = (whole_number("undrawable", count, 0, 1000) for count in undrawable)
+    capacities = sizes("capacities", capacities, oldest + newest + 1, MAX_CAPACITY)
+    batch_sizes = sizes("batch_sizes", batch_sizes, 1, 1 << 16)
+    if capacities and capacity not in (None, *capacities):
+        raise ValueError(f"capacity={capacity} must be one of capacities={list(capacities)}")
 
     began = time.perf_counter()
     wanted = {"late updates": late_updates, "seed": seeded, "bad input": bad_input, "pins": pins}
@@ -94,7 +107,10 @@ def audit(
             bar.update(len(trials) - 1 - bar.n)
 
     with bar, closing(Watchdog(timeout, show_progress)) as watchdog:
-        setup = Setup(make, expect, effort, watchdog, error_range(expect), signal_ranges(expect))
+        ranges = error_range(expect), signal_ranges(expect)
+        setup = Setup(
+            make, expect, effort, watchdog, *ranges, capacities, batch_sizes, (oldest, newest)
+        )
         seeds = np.random.SeedSequence(seed).spawn(len(planned))
         for (check, size, script), stream in zip(planned, seeds, strict=True):
             slow = len(trials) < _COLD_TRIALS or size == capacity
@@ -113,7 +129,11 @@ def audit(
     diagnosis = diagnose(expect, trials, threshold)
     if diagnosis is None or "alpha=" in diagnosis:
         evidence = [replace(found, text=found.exponent or found.text) for found in evidence]
-    verdicts = [_verdict(c, evidence, exercised[c], threshold, tests) for c in CHECKS if c in due]
+    verdicts = [
+        _verdict(check, trials, evidence, exercised[check], threshold, tests)
+        for check in CHECKS
+        if check in due
+    ]
     counted = [found for found in evidence if found.counts is not None]
     shown = [found for found in counted if found.refutes(threshold)] or counted
     return AuditReport(
@@ -129,18 +149,23 @@ def audit(
 
 
 def _verdict(
-    check: str, evidence: list[Evidence], draws: int, threshold: float, tests: int
+    check: str,
+    trials: list[AuditTrial],
+    evidence: list[Evidence],
+    draws: int,
+    threshold: float,
+    tests: int,
 ) -> Verdict:
     evidence = [found for found in evidence if found.check == check]
     against = [found for found in evidence if found.refutes(threshold)]
     values = [min(found.p * tests, 1.0) for found in evidence if found.p is not None]
     p = min(values, default=np.nan)
-    if against:
-        # The scenarios run from plain to special, so the first finding is the easiest to act on.
-        return Verdict(check, False, against[0].text, p, draws)
-    if not draws:
-        return Verdict(check, False, "not reached: a fault or a refusal ended its trial", p, 0)
-    return Verdict(check, True, CHECKS[check], p, draws)
+    # The scenarios run from plain to special, so the first finding is the easiest to act on.
+    fault = against[0].text if against else None
+    own = [trial for trial in trials if trial.judge.check == check] or trials
+    reasons = (trial.cut_short for trial in own if trial.cut_short)
+    why_not = next(reasons, "not reached: a fault or a refusal ended its trial")
+    return Verdict.of(check, CHECKS[check], fault, draws, why_not)._replace(p_value=p)
 
 
 def assert_sampler(make: Make, expect: Scheme, **options: Any) -> AuditReport:

@@ -10,7 +10,7 @@ import numpy as np
 
 from pertools.auditing.oracle import Floats, Ints
 from pertools.auditing.probe import fingerprint
-from pertools.auditing.trial import AuditTrial
+from pertools.auditing.trial import AuditTrial, Unfit
 from pertools.schemes import Linear, Schedule, Scheme
 from pertools.schemes.base import declared_signals
 from pertools.support.arrays import to_numpy
@@ -23,7 +23,7 @@ class Scenario(NamedTuple):
 
 
 def _plain(trial: AuditTrial, *, count: int, size: float, batches: dict[int, int]) -> None:
-    trial.load(count)
+    trial.load(trial.adapted(count))
     trial.assign(trial.around(size, 1.5), rounds=2 if size < 1 else 1)
     for n, calls in batches.items():
         trial.measure(f"errors near {size:g}", n, calls)
@@ -34,16 +34,16 @@ def _two_levels(trial: AuditTrial) -> None:
     alpha = trial.oracle.active.alpha
     gap = 3.4 / max(alpha, 0.3)
     high = min(np.exp(gap / 2), trial.scheme.clip or np.inf)
-    is_high = trial.rng.permutation(trial.capacity) < trial.capacity / (1 + np.exp(alpha * gap))
+    is_high = trial.rng.permutation(trial.fill) < trial.fill / (1 + np.exp(alpha * gap))
     levels = np.where(is_high, high, high * np.exp(-gap))
-    trial.add(trial.capacity)
+    trial.add(trial.fill)
     trial.assign(lambda items: trial.errors(levels[items]), rounds=2)
     trial.measure("a few large errors among small ones", 64, 900)
 
 
 def _batch_sizes(trial: AuditTrial) -> None:
     """Mild errors, under which a batch that recurs or depends on another stands out."""
-    trial.load(trial.capacity + 45)
+    trial.load(trial.fill + 45)
     trial.assign(trial.around(1, 0.3))
     for n, calls in {4: 200, 8: 200, 16: 300, 31: 60, 33: 60, 64: 60, 100: 40, 128: 40}.items():
         trial.measure("errors close to 1", n, calls)
@@ -88,7 +88,7 @@ def _zeros(trial: AuditTrial) -> None:
 
 
 def _updates(trial: AuditTrial) -> None:
-    trial.load(trial.capacity * 3 // 2)
+    trial.load(trial.fill * 3 // 2)
     trial.assign(trial.around(1, 0.3))
     for n in (1, 2, 7):
         trial.learn(n, trial.around(30, 0.3))
@@ -104,16 +104,19 @@ def _updates(trial: AuditTrial) -> None:
 
 
 def _duplicates(trial: AuditTrial) -> None:
-    trial.load(9)
+    trial.load(9 + sum(trial.setup.undrawable))
     for n in (12, 40, 300):
         reply = trial.sample(n)
+        if len(np.unique(reply.tags)) == len(reply.tags):
+            raise Unfit("no batch held an item twice")
         trial.update(reply, trial.around(1, 1.5)(reply.tags))
-        trial.measure(f"after {n} different errors for {trial.oracle.size} items", 256, 8)
+        situation = f"after {len(reply.tags)} different errors for {trial.oracle.size} items"
+        trial.measure(situation, 256, 8)
 
 
 def _new_items(trial: AuditTrial, *, count: int) -> None:
     """The largest priority falls below 1, rises, and falls again, which tells the rules apart."""
-    trial.load(count)
+    trial.load(trial.adapted(count))
     trial.measure("no error yet", 64, 10)
     for size, history in ((0.03, "errors below 1"), (40, "errors rose"), (2, "errors fell")):
         trial.assign(trial.around(size, 0.7), rounds=2)
@@ -127,13 +130,13 @@ def _new_items(trial: AuditTrial, *, count: int) -> None:
         trial.update(reply, errors)
         trial.add(2)
         trial.measure(f"items added after the error {sign * record:.3g}", 256, 6)
-    trial.add(trial.capacity - 3)
+    trial.add(trial.fill - 3)
     trial.measure("nearly all items added after the last update", 256, 6)
 
 
 def _largest_is_evicted(trial: AuditTrial) -> None:
     """The oldest item has by far the largest priority when its turn comes to be evicted."""
-    trial.load(trial.capacity)
+    trial.load(trial.fill)
     usual = trial.around(2, 0.3)
     trial.assign(lambda items: usual(items) * np.where(items == 0, 32, 1))
     trial.add(1)
@@ -145,17 +148,18 @@ def _largest_is_evicted(trial: AuditTrial) -> None:
 
 def _eviction(trial: AuditTrial) -> None:
     """Measures the buffer on both sides of each wrap."""
+    trial.must_wrap()
     capacity = trial.capacity
     for goal in [*(capacity + k for k in (-1, 0, 1, capacity, capacity + 1)), 5 * capacity]:
-        if goal > trial.oracle.added:
+        if goal > max(trial.oracle.added, sum(trial.setup.undrawable)):
             trial.add(goal - trial.oracle.added)
-            trial.measure(f"after add number {trial.oracle.added}", 64, 2 + capacity // 2)
+            trial.measure(f"after add number {trial.oracle.added}", 64, min(2 + capacity // 2, 200))
             trial.assign(trial.around(0.4, 0.7))
 
 
 def _agent(trial: AuditTrial, *, steps: int, n: int) -> None:
     """Adds, draws and updates in turn, so that anything refreshed too late is out of date."""
-    trial.add(min(trial.capacity, 4))
+    trial.load(min(trial.fill, trial.adapted(4)))
     with trial.phase(f"adds, batches of {n} and updates in turn"):
         for _ in range(trial.times(steps)):
             trial.add(int(trial.rng.integers(3)))
@@ -171,7 +175,7 @@ def _schedules(trial: AuditTrial, *, most: int) -> None:
     scheme = trial.scheme
     ends = [s.steps for s in (scheme.alpha, scheme.beta) if isinstance(s, Linear)]
     calls = max((end + 50 for end in ends if end <= most), default=2000)
-    trial.load(trial.capacity)
+    trial.load(trial.fill)
     trial.assign(trial.around(1, 1.5))
     for _ in range(4):
         with trial.phase("along the schedule"):
@@ -182,11 +186,11 @@ def _schedules(trial: AuditTrial, *, most: int) -> None:
 
 def _drift(trial: AuditTrial, *, count: int, rounds: int, n: int) -> None:
     """Sums kept by differences lose the small masses whenever a huge one passes through."""
-    trial.load(count)
+    trial.load(trial.adapted(count))
     trial.assign(trial.around(1))
     for step in range(trial.times(rounds)):
         trial.learn(n, trial.around(1))
-        if step % 16 == 0 and count > trial.capacity:
+        if step % 16 == 0 and count > trial.fill:
             trial.add(3)
     trial.measure(f"after {trial.oracle.steps:,} updates", 256, 40)
     for huge in (1e6, 1e12, 1e30):
@@ -199,9 +203,11 @@ def _drift(trial: AuditTrial, *, count: int, rounds: int, n: int) -> None:
 
 
 def _late_updates(trial: AuditTrial, *, adds: int) -> None:
-    trial.load(trial.capacity + 3)
+    trial.must_wrap()
+    adds = adds if adds == 1 else math.ceil(adds * trial.capacity / 24)
+    trial.load(trial.fill + 3)
     trial.assign(trial.around(0.3, 0.3))
-    late = trial.sample_for_later(trial.capacity // 2)
+    late = trial.sample_for_later(trial.fill // 2)
     trial.add(adds)
     trial.update(late, trial.errors_for(late, trial.around(100, 0.3)))
     trial.measure(f"an update that came {adds} add{'s' * (adds > 1)} late", 256, 12)
@@ -213,20 +219,20 @@ def _signals(trial: AuditTrial) -> None:
     usual = trial.around(1, 0.3)
 
     def give(situation: str, given: list[str], *, errors: bool) -> None:
-        reply = trial.sample(4 * trial.capacity)
+        reply = trial.sample(4 * trial.fill)
         new_errors = trial.errors_for(reply, usual) if errors else None
         trial.update(reply, new_errors, signals=trial.signals_for(reply.tags, given))
         trial.measure(situation, 256, 8)
 
-    trial.load(trial.capacity)
+    trial.load(trial.fill)
     give("signals given with errors", names, errors=True)
     for name in names:
         give(f"the signal {name!r} given without errors", [name], errors=False)
     give("errors given without signals", [], errors=True)
-    trial.add(trial.capacity // 2)
+    trial.add(trial.fill // 2)
     trial.measure("items added in the place of some that had signals", 256, 8)
     give("signals for items that have had no error", names, errors=False)
-    trial.add(trial.capacity // 2, signals=names)
+    trial.add(trial.fill // 2, signals=names)
     trial.measure("items added with signals", 256, 8)
     give("a first error for items that were added with signals", [], errors=True)
 
@@ -246,9 +252,9 @@ def _fading(trial: AuditTrial, *, most: int) -> None:
             trial.draw(1, ticks)
             trial.add(3)
 
-    trial.add(3)
+    trial.add(trial.adapted(3))
     for _ in range(4):
-        wait(min(0.7, trial.capacity / 5 / fade.half_life) if by_adds else 0.7)
+        wait(min(0.7, trial.fill / 5 / fade.half_life) if by_adds else 0.7)
         trial.draw(1, 5)
         trial.learn(8, usual)
     trial.measure("items of ages up to a few half-lives", 256, 24)
@@ -264,9 +270,12 @@ def _fading(trial: AuditTrial, *, most: int) -> None:
 
 def _pins(trial: AuditTrial) -> None:
     """The pinned items are the oldest, or the lowest, so eviction must pass them over."""
+    trial.must_wrap()
     capacity = trial.capacity
     usual = trial.around(0.4, 0.3)
     trial.load(capacity)
+    if capacity < 12 or trial.batch_size(capacity // 3) > capacity // 2:
+        raise Unfit("it needs a capacity of at least 12, and of twice a batch")
     trial.assign(usual)
     reply = trial.sample(capacity // 3)
     trial.update(reply, trial.errors_for(reply, trial.around(0.1, 0.1)))
@@ -294,7 +303,7 @@ def _pins(trial: AuditTrial) -> None:
 def _real_capacity(trial: AuditTrial) -> None:
     """Masses of 1 and 0.02: beyond a total of 2^18, float32 cannot resolve the small ones."""
     trial.keeps_log = False
-    capacity = trial.capacity
+    capacity = trial.fill
     # The oracle scans the buffer for each item that it evicts.
     trial.load(capacity + max(1, min(capacity // 8, 2**27 // capacity)))
     small = 0.02 ** (1 / max(trial.oracle.active.alpha, 0.3))
@@ -309,14 +318,14 @@ def _real_capacity(trial: AuditTrial) -> None:
 
 
 def _arrays(trial: AuditTrial) -> None:
-    trial.load(trial.capacity)
+    trial.load(trial.fill)
     trial.assign(trial.around(1))
     for n in (32, 32, 8, 1, 256):
         kept = trial.sample(n)
         before = [fingerprint(part) for part in kept.returned]
         for _ in range(3):
             trial.learn(n, trial.around(1))
-        trial.add(trial.capacity // 2)
+        trial.add(trial.fill // 2)
         names = zip(("tags", "handles", "weights"), kept.returned, before, strict=True)
         if changed := [name for name, part, was in names if fingerprint(part) != was]:
             text = f"later calls overwrite the {' and '.join(changed)} of a batch that was kept"
@@ -330,12 +339,13 @@ def _arrays(trial: AuditTrial) -> None:
 
 
 def _isolation(trial: AuditTrial) -> None:
-    trial.load(trial.capacity)
+    trial.load(trial.fill)
     trial.assign(trial.around(0.3))
     other = trial.subject(trial.seed // 2)
-    for tag in range(trial.capacity):
+    for tag in range(trial.fill):
         other.call("add", trial.first_tag + 10_000 + tag)
-    other.update(other.sample(4).returned[1], trial.around(100)(np.arange(4)))
+    n = trial.batch_size(4)
+    other.update(other.sample(n).returned[1], trial.around(100)(np.arange(n)))
     trial.add(2)
     trial.measure("while a second buffer is in use", 128, 12)
 
@@ -346,12 +356,13 @@ def _seed(trial: AuditTrial) -> None:
 
     def draws(seed: int) -> list[int]:
         subject = trial.subject(seed)
-        for tag in range(trial.capacity):
+        for tag in range(trial.fill):
             subject.call("add", trial.first_tag + tag)
-        n = 1 if trial.scheme.draw == "without_replacement" else 3
+        n = trial.batch_size(1 if trial.scheme.draw == "without_replacement" else 3)
         return [tag for _ in range(50) for tag in subject.sample(n).tags.tolist()]
 
-    trial.add(trial.capacity)  # The oracle then knows whether these samples may be refused.
+    trial.add(trial.fill)  # The oracle then knows whether these samples may be refused.
+    trial.sample(1)
     before = global_state()
     first, again, other = draws(trial.seed), draws(trial.seed), draws(trial.seed + 1)
     trial.judge.exercised["seed"] += 3 * len(first)
@@ -365,12 +376,13 @@ def _seed(trial: AuditTrial) -> None:
 
 def _bad_input(trial: AuditTrial) -> None:
     demand_refusal = partial(trial.probe.must_refuse, "bad input")
-    demand_refusal("a sample from an empty buffer", "sample", 4)
-    trial.load(trial.capacity)
+    demand_refusal("a sample from an empty buffer", "sample", min(trial.setup.batch_sizes or [4]))
+    trial.load(trial.fill)
     trial.assign(trial.around(1, 0.3))
-    demand_refusal("a batch size of -1", "sample", -1)
-    if trial.scheme.draw == "without_replacement":
-        demand_refusal("a batch of more distinct items than exist", "sample", trial.capacity + 1)
+    if not trial.setup.batch_sizes:
+        demand_refusal("a batch size of -1", "sample", -1)
+    if trial.scheme.draw == "without_replacement" and not trial.setup.batch_sizes:
+        demand_refusal("a batch of more distinct items than exist", "sample", trial.fill + 1)
     reply = trial.sample(4)
     n = len(reply.tags)
     handles = reply.returned[1]

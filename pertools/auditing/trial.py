@@ -21,6 +21,17 @@ Errors = Callable[[Ints], Floats]
 _GRID = 64
 _BLOCK_DRAWS = 1 << 20
 _TIE_BREAKS = 6
+_MOST_BATCHES = 2000
+# Filling a larger buffer in every trial would take minutes.
+MOST_FILLED = 10_000
+
+
+class Unfit(Exception):
+    """The subject's fixed sizes do not allow the rest of a trial. The message says why."""
+
+
+def nearest(allowed: Iterable[int], wanted: int) -> int:
+    return min(allowed, key=lambda size: max(size / wanted, wanted / size))
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,9 @@ class Setup:
     watchdog: Watchdog
     error_range: tuple[float, float]
     signal_ranges: dict[str, tuple[float, float]]
+    capacities: tuple[int, ...]
+    batch_sizes: tuple[int, ...]
+    undrawable: tuple[int, int]
 
 
 def _holding(scheme: Scheme, errors: Floats, signals: Signals | None = None) -> Oracle:
@@ -80,15 +94,21 @@ def signal_ranges(scheme: Scheme) -> dict[str, tuple[float, float]]:
 class AuditTrial:
     """`log` holds every call to the judge, so that other schemes can be tried on it."""
 
-    def __init__(self, setup: Setup, check: str, capacity: int, seeds: np.random.SeedSequence):
+    def __init__(self, setup: Setup, check: str, planned: int, seeds: np.random.SeedSequence):
         self.setup = setup
         self.scheme = setup.scheme
-        self.capacity = capacity
+        self._planned = planned
+        self._hidden = sum(setup.undrawable)
+        wanted = planned if check == "real capacity" else planned + self._hidden
+        self.capacity = nearest(setup.capacities or [wanted], wanted)
+        self.fill = self.capacity if self.capacity <= max(MOST_FILLED, wanted) else wanted
+        """The capacity, or the number of items that stands in for one that is too large to fill."""
+        self.cut_short: str | None = None
         self.rng = np.random.default_rng(seeds)
         self.seed, self.judge_seed = self.rng.integers(2**31, size=2).tolist()
         # Tags are not slot numbers, nor the 0 of an empty slot, and float32 holds them exactly.
         self.first_tag = int(self.rng.integers(1000, 9000))
-        self.oracle = Oracle(self.scheme, capacity)
+        self.oracle = Oracle(self.scheme, self.capacity, setup.undrawable)
         self.judge = Judge(self.oracle, check, self.judge_seed)
         self.log: list[tuple[str, tuple[Any, ...]]] = []
         self.keeps_log = True
@@ -149,8 +169,17 @@ class AuditTrial:
             if not any(self._add_untied(wanted, pinned, signals) for _ in range(_TIE_BREAKS)):
                 return
 
+    def adapted(self, count: int) -> int:
+        """A number of adds that wraps this buffer if `count` would have wrapped the planned one."""
+        return count - self._planned + self.fill if count > self._planned else count + self._hidden
+
+    def must_wrap(self) -> None:
+        if self.fill < self.capacity:
+            raise Unfit(f"it needs a capacity of at most {MOST_FILLED:,}, to fill many times")
+
     def load(self, count: int) -> None:
         """Add the first items. Where the lowest is evicted, they must differ before the wrap."""
+        count = max(count, self._hidden + 1)
         self.add(min(count, self.capacity))
         if count > self.capacity:
             if self.scheme.evict == "lowest":
@@ -192,14 +221,35 @@ class AuditTrial:
         above = oracle.initial() > least * (1 + 100 * NEAR_TIE)
         return tied if steady and above else 0
 
-    def _possible(self, n: int) -> int:
-        """The batch size nearest to n that the scheme can draw."""
+    def batch_size(self, n: int) -> int:
+        """The batch size nearest to n that the scheme and the subject can draw."""
+        if self.oracle.size <= self._hidden:
+            raise Unfit("every item that it stores is undrawable")
+        n = max(n, 1)
+        allowed = self.setup.batch_sizes
         if self.scheme.draw != "without_replacement":
-            return n
-        return min(n, self.oracle.distribution().drawable)
+            return nearest(allowed or [n], n)
+        most = self.oracle.distribution().drawable
+        if allowed and allowed[0] > most:
+            raise Unfit(f"it stores too few items for a batch of {allowed[0]:,} distinct ones")
+        return nearest([size for size in allowed if size <= most] or [min(n, most)], n)
+
+    def _calls(self, n: int, batches: int) -> int:
+        """How many of the subject's batches stand in for so many of n."""
+        if not self.setup.batch_sizes:
+            return batches
+        return max(batches, min(batches * n // self.batch_size(n), _MOST_BATCHES))
+
+    def _probe_sample(self, n: int) -> Reply:
+        try:
+            return self.probe.sample(n)
+        except Raised:
+            if self.setup.batch_sizes and n > self.oracle.size - self._hidden:
+                raise Unfit(f"the subject refuses a batch of {n:,} from fewer items") from None
+            raise
 
     def sample(self, n: int) -> Reply:
-        reply = self.probe.sample(self._possible(n))
+        reply = self._probe_sample(self.batch_size(n))
         self._judge_batches([reply])
         return reply
 
@@ -255,7 +305,7 @@ class AuditTrial:
         # A priority that remembers the old one needs several updates to come down.
         if replaces(self.scheme, "priority") and rounds > 1:
             rounds *= 2
-        for _ in range(rounds * math.ceil(2 * size / n)):
+        for _ in range(self._calls(n, rounds * math.ceil(2 * size / n))):
             self.learn(n, errors)
 
     def draw(self, n: int, batches: int) -> None:
@@ -263,9 +313,9 @@ class AuditTrial:
         one_by_one = self.scheme.draw == "without_replacement" and self.distribution_moves
         block = 1 if one_by_one else max(1, _BLOCK_DRAWS // n)
         for done in range(0, batches, block):
-            size = self._possible(n)
+            size = self.batch_size(n)
             self._judge_batches(
-                [self.probe.sample(size) for _ in range(min(block, batches - done))]
+                [self._probe_sample(size) for _ in range(min(block, batches - done))]
             )
 
     def measure(self, situation: str, n: int, batches: int) -> None:
@@ -274,16 +324,18 @@ class AuditTrial:
             batches = max(100, batches // 3)
         if self.scheme.draw == "without_replacement" and n > self.oracle.size > 1:
             # A batch of the whole buffer shows nothing of the distribution.
-            smaller = max(1, self._possible(n) // 3)
+            smaller = max(1, self.batch_size(n) // 3)
             batches = max(batches, min(batches * n // smaller, 150))
             n = smaller
-        with self.phase(f"{situation}, batches of {self._possible(n):,}"):
-            self.draw(n, self.times(batches))
+        with self.phase(f"{situation}, batches of {self.batch_size(n):,}"):
+            self.draw(n, self.times(self._calls(n, batches)))
 
     def run(self, script: Callable[["AuditTrial"], None]) -> None:
         try:
             self.probe = self.subject(self.seed)
             script(self)
+        except Unfit as reason:
+            self.cut_short = str(reason)
         except Fault as fault:
             refused = isinstance(fault, Raised) and str(fault).startswith("sample(")
             if refused and self.oracle.may_refuse_sample():

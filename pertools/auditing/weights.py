@@ -21,7 +21,8 @@ def _logs(weights: NDArray, dtype: np.dtype) -> Floats:
 
 def _tolerance(distribution: Distribution, weights: NDArray, betas: Floats) -> float:
     least = 2e-3 if weights.dtype == np.float16 else TOLERANCE
-    return max(least, TOLERANCE * distribution.alpha * betas.max())
+    power = np.abs(1 - betas).max() if distribution.reweighted else betas.max()
+    return max(least, TOLERANCE * distribution.alpha * power)
 
 
 def wrong_weights(
@@ -144,16 +145,19 @@ def _explain(
     oracle: Oracle, slots: Ints, seen: Floats, due: Floats, beta: float
 ) -> tuple[str, Guesses]:
     """What is wrong with the weights of one batch."""
+    rest = (seen != 0) | (due != 0)
+    slots, seen, due = slots[rest], seen[rest], due[rest]
     for at in np.flatnonzero(~(np.isfinite(seen) & (seen > 0))):
         return f"a weight is {seen[at]:g}, where {due[at]:.4g} is expected", []
     logs = np.log(seen)
     due_logs = np.log(np.clip(due, 1e-300, 1e300))
     gaps = logs - due_logs
+    reweighted = oracle.scheme.draw == "reweighted"
     if np.ptp(gaps) < 1e-4:
         ratio = math.exp(min(gaps.mean(), 700))
-        how = f"normalize={oracle.scheme.normalize!r}"
+        how = 'draw="reweighted"' if reweighted else f"normalize={oracle.scheme.normalize!r}"
         return f"all weights of a batch are {ratio:.5g} times those of {how}", []
-    if len(np.unique(due_logs.round(3))) >= 4:
+    if len(np.unique(due_logs.round(3))) >= 4 and not reweighted:
         slope, offset = np.polyfit(due_logs, logs, 1)
         if np.abs(offset + slope * due_logs - logs).max() < 1e-4:
             alpha = oracle.active.alpha

@@ -54,6 +54,10 @@ class Softmax(pt.Scheme):
         Doubt(evict="lowest", fade=pt.Fade(40, clock="sample")),
         pt.Proportional(fade=pt.Fade(2.5), normalize="buffer", initial=pt.ShareOfTotal(8, 50)),
         pt.Uniform(fade=pt.Fade(3), draw=DISTINCT),
+        pt.Proportional(normalize="mean", draw=DISTINCT, beta=1),
+        pt.RankBased(normalize="mean"),
+        pt.Proportional(draw="reweighted", eps=0, beta=pt.Linear(0, 1, 200)),
+        pt.UniformMixing(share=0.3, draw="reweighted"),
     ],
     ids=lambda scheme: type(scheme).__name__,
 )
@@ -76,3 +80,9 @@ def test_our_buffer_passes(scheme):
 )
 def test_a_distribution_that_is_more_than_a_power_is_told_from_its_neighbour(really, claim):
     assert not pt.audit(pertools_subject(really), claim, effort=0.5).passed
+
+
+@pytest.mark.parametrize("setting", [{"normalize": "mean"}, {"draw": "reweighted"}])
+def test_mean_and_reweighted_are_told_from_the_default(setting):
+    claim = pt.Proportional(**setting)
+    assert not pt.audit(pertools_subject(pt.Proportional()), claim, effort=0.02)

@@ -63,8 +63,7 @@ def test_each_fault_fails_its_check(name, only, monkeypatch):
         bad_input=check == "bad input",
         pins=check == "pins",
     )
-    failed = [verdict for verdict in report.verdicts if not verdict.passed]
-    assert check in [v.check for v in failed if not v.detail.startswith("not reached")], report
+    assert check in [v.check for v in report.verdicts if v.status == "failed"], report
 
 
 class Float32(PlainSampler):

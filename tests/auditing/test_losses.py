@@ -1,0 +1,117 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import pertools as pt
+
+
+def huber(errors, kappa=1.0):
+    size = np.abs(errors)
+    return np.where(size <= kappa, errors**2 / 2, kappa * (size - kappa / 2))
+
+
+def log_softmax(logits):
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def quantile(p, t):
+    errors = t[:, None, :] - p[:, :, None]
+    taus = (np.arange(p.shape[1], dtype=np.float32)[:, None] + 0.5) / p.shape[1]
+    return (np.abs(taus - (errors < 0)) * huber(errors)).mean(2).sum(1)
+
+
+RIGHT = {
+    "mean": ((), lambda p, t, w: (w * (p - t) ** 2).mean()),
+    "sum": ((), lambda p, t, w: w @ huber(p - t)),
+    "weighted mean": ((), lambda p, t, w: np.average(huber(p - t), weights=w)),
+    "scaled by the largest": ((), lambda p, t, w: (w / w.max() * huber(p - t, 10)).mean()),
+    "root inside a square": ((), lambda p, t, w: ((np.sqrt(w) * (p - t)) ** 2).mean()),
+    "inside an absolute value": ((), lambda p, t, w: np.abs(w * (p - t)).mean()),
+    "root of the mean": ((), lambda p, t, w: np.sqrt((w * (p - t) ** 2).mean())),
+    "clipped errors": ((), lambda p, t, w: (w * (p - t).clip(-1, 1) ** 2).mean()),
+    "with a constant": ((), lambda p, t, w: 50 + (w * huber(p - t)).mean()),
+    "log cosh": ((), lambda p, t, w: (w * np.log(np.cosh(p - t))).mean()),
+    "column": ((1,), lambda p, t, w: (w[:, None] * (p - t) ** 2).mean()),
+    "two critics": ((2,), lambda p, t, w: (w @ (p - t) ** 2).sum()),
+    "logits": ((51,), lambda p, t, w: -(w * (t * log_softmax(p)).sum(1)).mean()),
+    "probabilities": ((51,), lambda p, t, w: -(w * (t * np.log(p)).sum(1)).mean()),
+    "quantiles": ((8,), lambda p, t, w: (w * quantile(p, t)).mean()),
+    "sequences": ((5, 3), lambda p, t, w: (w[:, None, None] * huber(p - t)).mean()),
+}
+WRONG = {
+    "unused": ((), lambda p, t, w: huber(p - t).mean(), "unused"),
+    "added": ((), lambda p, t, w: (w + huber(p - t)).mean(), "unused"),
+    "inside the square": ((), lambda p, t, w: ((w * (p - t)) ** 2).mean(), "squared"),
+    "twice": ((), lambda p, t, w: (w * w * huber(p - t)).mean(), "squared"),
+    "root": ((), lambda p, t, w: (w**0.5 * huber(p - t)).mean(), "square root"),
+    "divided": ((), lambda p, t, w: (huber(p - t) / w).mean(), "inverted"),
+    "inside Huber": ((), lambda p, t, w: huber(w * (p - t)).mean(), "nonlinearity"),
+    "root inside Huber": ((), lambda p, t, w: huber(w**0.5 * (p - t), 100).mean(), "nonlinearity"),
+    "clipped after": ((), lambda p, t, w: (w * (p - t) ** 2).clip(0, 1).mean(), "nonlinearity"),
+    "on predictions": ((), lambda p, t, w: ((w * p - t) ** 2).mean(), "nonlinearity"),
+    "matrix": ((1,), lambda p, t, w: (w * (p - t) ** 2).mean(), "broadcast"),
+    "column of weights": ((), lambda p, t, w: (w[:, None] * huber(p - t)).mean(), "broadcast"),
+    "after the mean": ((), lambda p, t, w: (w * huber(p - t).mean()).mean(), "broadcast"),
+    "wrong axis": ((8,), lambda p, t, w: (w * huber(p - t)).mean(), "broadcast"),
+    "matrix of errors": ((), lambda p, t, w: (w * (p - t[:, None]) ** 2).mean(), "broadcast"),
+    "reversed": ((), lambda p, t, w: (w[::-1] * huber(p - t)).mean(), "out of order"),
+    "sorted": ((), lambda p, t, w: (np.sort(w) * huber(p - t)).mean(), "out of order"),
+    "rolled": ((), lambda p, t, w: (np.roll(w, 1) * huber(p - t)).mean(), "out of order"),
+    "one critic": ((2,), lambda p, t, w: w @ huber(p - t)[:, 0] + huber(p - t)[:, 1].sum(), "own"),
+    "not reduced": ((), lambda p, t, w: w * huber(p - t), "one number"),
+    "no result": ((), lambda p, t, w: None, "one number"),
+    "constant": ((), lambda p, t, w: 1.0, "hardly change"),
+    "random": ((), lambda p, t, w: w @ huber(p - t) + np.random.default_rng().random(), "random"),
+}
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_right_loss_passes(name):
+    shape, loss = RIGHT[name]
+    report = pt.audit_loss(loss, shape)
+    assert report.table["passed"].all(), report
+    assert f"shape={shape}" in str(report)
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_a_wrong_loss_fails_with_its_cause(name):
+    shape, loss, cause = WRONG[name]
+    report = pt.audit_loss(loss, shape)
+    assert not report.passed
+    assert report.table.query("status == 'failed'")["detail"].str.contains(cause).any(), report
+
+
+def test_a_fixed_batch_size():
+    def loss(p, t, w):
+        return w.reshape(256) @ huber(p - t)
+
+    assert not pt.audit_loss(loss)
+    assert pt.audit_loss(loss, batch_sizes=256)
+    assert not pt.audit_loss(lambda p, t, w: loss(p, t, w**1.5), batch_sizes=[256])
+
+
+@pytest.mark.parametrize("options", [{"loss": 3}, {"shape": (0,)}, {"batch_sizes": [1]}])
+def test_bad_arguments_are_refused(options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        pt.audit_loss(**{"loss": RIGHT["mean"][1]} | options)
+
+
+@pytest.mark.parametrize(("name", "critics"), [("DQN", 1), ("SAC", 2), ("TD3", 2)])
+def test_our_stable_baselines3_losses_pass(name, critics):
+    sb3 = pytest.importorskip("pertools.integrations.sb3", exc_type=ImportError)
+    import torch
+
+    model = object.__new__(getattr(sb3, f"Prioritized{name}"))
+    buffer = SimpleNamespace(scheme=pt.Proportional(), update=lambda *_: None)
+    model.replay_buffer = SimpleNamespace(buffer=buffer)
+    model.device = "cpu"
+    model._values = torch.as_tensor
+
+    def loss(p, t, w):
+        batch = SimpleNamespace(ids=None, weights=w)
+        return model._critic_loss(batch, p, torch.as_tensor(t[:, :1]))
+
+    report = pt.audit_loss(loss, (critics,), batch_sizes=[4])
+    assert report, report
