@@ -160,16 +160,19 @@ def _cases(rng: np.random.Generator, shape: tuple[int, ...]) -> Iterator[Case]:
         values = rng.uniform(0.2, 0.8, shape)
         return values / values.sum(-1, keepdims=True) if shape[1:] and shape[-1] > 1 else values
 
+    # One item's share of the loss falls with n, and its change must stay above float32's rounding.
+    step = min(max(shape[0] / 256, 1 / 64), 0.5)
     # Some normalisations give weights above 1.
     for largest in (1.0, 3.0):
         for scale in _SCALES:
             targets = rng.normal(0, max(scale, 1), shape)
-            predictions = targets + scale * signed()
+            errors = scale * signed()
+            steps = step * errors * rng.uniform(0.5, 1, shape)
             name = f"errors near {scale:g}"
-            yield Case(name, predictions, targets, weights(largest), scale * signed() / 64)
+            yield Case(name, targets + errors, targets, weights(largest), steps)
         # For a loss that takes the logarithm of its input.
         predictions = probabilities()
-        steps = predictions * signed() / 64
+        steps = predictions * signed() * step / 4
         yield Case("probabilities", predictions, probabilities(), weights(largest), steps)
 
 

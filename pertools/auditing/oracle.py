@@ -55,7 +55,7 @@ class Distribution:
         # Uniform draws stand in for priorities that are all 0, but not for a scheme's own mass.
         prioritized = oracle.priorities[: oracle.size][eligible].any()
         self.empty = not masses.any() and plan.uniform < 1 and prioritized
-        masses = masses / masses.max() if masses.any() else eligible * 1.0
+        masses = masses / masses.max() if masses.any() else eligible.astype(np.float64)
         uniform = eligible / self.size
         self.chances: Floats = masses / masses.sum()
         if plan.uniform:

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from pertools.auditing.arguments import Sizes, check_make, sizes
 from pertools.auditing.probe import Probe, Watchdog, drawn_numbers
 from pertools.auditing.report import AuditReport, Fault, Verdict
+from pertools.auditing.trial import MOST_FILLED
 from pertools.support.checks import real_number, true_or_false, whole_number
 
 CHECKS = {
@@ -29,7 +30,6 @@ CHECKS = {
 }
 _COLUMNS = ("tags", "returns", "next_tags", "discounts")
 _ENDS = {"terminated": "terminations", "truncated": "truncations"}
-_MOST_CAPACITY = 100_000
 _BATCHES = 300  # at most, between the adds of one trial
 
 
@@ -88,7 +88,7 @@ def audit_returns(
 
     An item reaches over k steps: n, or fewer at its episode's end. Its return is Σ gamma^i · r_i,
     and its discount is gamma^k, or 0 after a termination. The newest n steps may be held back, or
-    drawn with fewer rewards.
+    drawn with fewer rewards, and so may an episode be held back until it ends.
 
     Args:
         make: `make(capacity, seed)` returns a fresh object with `add(tag, reward, terminated,
@@ -98,7 +98,8 @@ def audit_returns(
         gamma: The discount for one step that it claims.
         drops_last_steps: It drops steps with fewer than n rewards ahead of them by design, so skip
             the check that they are drawn. Default False.
-        capacities: The only capacities to build it with, from 4n + 8 to 100,000. By default two.
+        capacities: The only capacities to build it with, from 4n + 8. By default two. One above
+            10,000 is not filled, which leaves the seam untested.
         batch_sizes: The only batch sizes to ask for. By default 1 to 32, and at most what it holds.
         seed: Decides the episodes and the subjects' seeds. Default 0.
         false_alarm: The most that a correct buffer fails. Default 0.001.
@@ -109,7 +110,7 @@ def audit_returns(
     gamma = real_number("gamma", gamma, high=1, above=True)
     drops_last_steps = true_or_false("drops_last_steps", drops_last_steps)
     least = 4 * n + 8
-    capacities = sizes("capacities", capacities, least, _MOST_CAPACITY) or (least, 8 * n + 37)
+    capacities = sizes("capacities", capacities, least, 1 << 40) or (least, 8 * n + 37)
     batch_sizes = sizes("batch_sizes", batch_sizes, 1, 1 << 16)
     seed = whole_number("seed", seed)
     false_alarm = real_number("false_alarm", false_alarm, high=0.5, above=True)
@@ -142,10 +143,13 @@ def audit_returns(
         skipped = dict.fromkeys([*_ENDS.values(), "seam"], "the returns are wrong everywhere")
     if drops_last_steps:
         skipped["last steps"] = "the subject drops them by design"
+    reasons = dict.fromkeys(CHECKS, "`calls` failed" if "calls" in faults else "no draw showed it")
+    if "calls" not in faults and capacities[0] > MOST_FILLED:
+        reasons["seam"] = f"it needs a capacity of at most {MOST_FILLED:,}, to wrap"
     verdicts = [
         Verdict(check, "skipped", skipped[check])
         if check in skipped
-        else Verdict.of(check, claim, faults.get(check), judged[check], "no draw could show it")
+        else Verdict.of(check, claim, faults.get(check), judged[check], reasons[check])
         for check, claim in CHECKS.items()
         if check != "last steps" or n > 1
     ]
@@ -198,9 +202,13 @@ class ReturnsTrial:
         self.judged = Counter[str]()
         self._batch_sizes = batch_sizes
         self._rng = rng
-        self._steps = list(_episodes(rng, n, capacity))
+        # The capacity, or the number of steps that stands in for one that is too large to fill.
+        stand_in = 8 * max([n + 5, *batch_sizes])
+        self._fill = capacity if capacity <= max(MOST_FILLED, stand_in) else stand_in
+        self._steps = list(_episodes(rng, n, self._fill))
         self._index = {float(step.tag): t for t, step in enumerate(self._steps)}
         self._added = 0
+        self._ended = 0  # steps of episodes that are over
         self._rounding = 2e-6 * (n + 4)
         # For each step, how many follow in its episode, itself included, up to n.
         self._reach = np.ones(len(self._steps), np.int64)
@@ -213,25 +221,29 @@ class ReturnsTrial:
 
     def run(self, probe: Probe, false_alarm: float) -> None:
         stride = math.ceil(len(self._steps) / _BATCHES)
-        half = self.capacity // 2
+        most = min(self.capacity, len(self._steps))
         # Enough to see each step that is stored, if it has at least half the uniform probability.
-        enough = 2 * (self.capacity + self.n) * math.log(len(self._steps) / false_alarm)
+        enough = 2 * (most + self.n) * math.log(len(self._steps) / false_alarm)
         for step in self._steps:
             probe.call("add", *step)
             self._added += 1
-            if self._added % half == 0:
+            self._ended = self._added if step.end else self._ended
+            if self._added % (self._fill // 2) == 0:
                 self._draw_all(probe, enough)
             elif self._added % stride == 0:
                 self._draw(probe, 1)
 
-    def _surely_stored(self) -> range:
+    def _recent(self, end: int) -> range:
         """Buffers differ in what they count towards the capacity, and may hold n steps back."""
-        return range(max(self._added - self.capacity // 2, 0), max(self._added - self.n, 0))
+        return range(max(self._added - self._fill // 2, 0), max(min(self._added - self.n, end), 0))
+
+    def _complete(self, steps: range) -> int:
+        return int((self._reach[steps.start : steps.stop] == self.n).sum())
 
     def _draw(self, probe: Probe, draws: float) -> set[float]:
         """Judge at least so many draws, if the subject surely has enough. Returns their tags."""
-        stored = self._surely_stored()
-        complete = int((self._reach[stored.start : stored.stop] == self.n).sum())
+        # The second count is for a subject that stores an episode only when it ends.
+        complete = min(map(self._complete, (self._recent(self._added), range(self._ended))))
         k = int(self._rng.choice(self._batch_sizes or [min(complete, 32)]))
         if not complete or (k > complete and self._added < self.capacity + self.n):
             return set()
@@ -249,7 +261,7 @@ class ReturnsTrial:
 
     def _draw_all(self, probe: Probe, draws: float) -> None:
         drawn = self._draw(probe, draws)
-        for t in self._surely_stored() if drawn else ():
+        for t in self._recent(self._ended) if drawn else ():
             steps = self._steps[t : t + self._reach[t]]
             check = "reachable" if len(steps) == self.n else "last steps"
             self.judged[check] += 1
