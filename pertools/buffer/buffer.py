@@ -19,6 +19,7 @@ from pertools.buffer.protocols import Source, Steps, View
 from pertools.buffer.writers import Writers
 from pertools.checkpoint import archive
 from pertools.episodes import EndFlags
+from pertools.kernels.state import DECLINED
 from pertools.sampling import DEFAULT_SCHEME, Draw, Episodes, Sampler
 from pertools.sampling.arguments import Ids, as_errors, unmasked
 from pertools.sampling.core import Observer
@@ -67,6 +68,10 @@ class ReplayBuffer(Prioritized, Source):
             and `sample` and `get` take a `view`.
         check_gaps: By default a linked step follows another only if its observation is the other's
             next one. Give `False` if the two are normalised or augmented apart.
+        key: An integer or text field that is unique among the stored items, for `find`. Adding a
+            stored key overwrites that item's fields, and gives it the error and signals if there
+            are any. It keeps its id, age, replays, pin and staleness, and `admit` is not asked. By
+            default there is no key.
 
     Attributes:
         lock: Every call holds it. Hold it yourself to make several calls as one.
@@ -85,6 +90,7 @@ class ReplayBuffer(Prioritized, Source):
         end_flags: Mapping[str, str | None] | None = None,
         episodes: Episodes | None = None,
         check_gaps: bool = True,
+        key: str | None = None,
     ) -> None:
         wanted, disk = parts.split(storage)
         sampler = Sampler(capacity, scheme, seed=seed, min_size=min_size, episodes=episodes)
@@ -94,8 +100,10 @@ class ReplayBuffer(Prioritized, Source):
         if example is not None:
             layout = Layout.of(example, wanted, batched=False, declared=True)
         with Folder.creating(disk) as folder:
-            self._hold(Contents(sampler, Store(sampler.capacity, wanted, folder), flags))
+            self._hold(Contents(sampler, Store(sampler.capacity, wanted, folder), flags, key))
             if layout is not None:
+                if self._contents.keys is not None:
+                    self._contents.keys.field(layout)
                 self._store.adopt(layout)
             self.recorder = recorder
             if folder is not None:
@@ -115,6 +123,11 @@ class ReplayBuffer(Prioritized, Source):
     def schemes(self) -> tuple[Scheme, ...]:
         """Its one scheme, in the form in which a `Mix` gives those of its parts."""
         return (self.scheme,)
+
+    @property
+    def key(self) -> str | None:
+        """The field by which `find` looks items up, or None."""
+        return None if self._contents.keys is None else self._contents.keys.name
 
     @property
     def links_steps(self) -> bool:
@@ -148,8 +161,8 @@ class ReplayBuffer(Prioritized, Source):
 
     @property
     def full(self) -> bool:
-        """Whether the next item evicts one."""
-        return len(self) == self.capacity
+        """Whether the next item evicts one. Those that have had their `max_replays` make room."""
+        return len(self) - self._core.native.spent.count == self.capacity
 
     @property
     def priorities(self) -> Priorities:
@@ -186,8 +199,8 @@ class ReplayBuffer(Prioritized, Source):
         drawable: bool = True,
         signals: Signals = None,
         pinned: bool = False,
-    ) -> int:
-        """Store a copy of one item and return its id.
+    ) -> int | Any:  # With None for Any, every typed caller would have to check for it.
+        """Store a copy of one item and return its id, or None if the scheme declines it.
 
         Args:
             item: It has the fields and shapes of the first.
@@ -204,9 +217,12 @@ class ReplayBuffer(Prioritized, Source):
                 if rows is not None and drawable is True and signals is None and pinned is False:
                     is_read = type(item) is rows.read_in_place
                     leaves = item if is_read else rows.structure.flatten(item)
-                    if (new_id := self._core.add(rows.native, leaves, error)) is not None:
+                    if (new_id := self._core.add(rows.native, leaves, error)) >= 0:
                         return new_id
-                return self._contents.add(item, None, error, Options(drawable, signals, pinned))
+                    if new_id == DECLINED:
+                        return None
+                new_id = self._contents.add(item, None, error, Options(drawable, signals, pinned))
+                return new_id if new_id >= 0 else None
             except Exception:
                 self._contents.note_refusal()
                 raise
@@ -224,6 +240,9 @@ class ReplayBuffer(Prioritized, Source):
         pinned: bool = False,
     ) -> Ids:
         """Store several items and return their ids. Of more than can fit, the last are kept.
+
+        With an `admit` rule or a `key` it has the effect of one `add` after another, and a declined
+        item has the id -1. Otherwise the items of one call never evict each other if they all fit.
 
         >>> buffer = ReplayBuffer(10)
         >>> ids = buffer.extend({"reward": [1.0, 2.0]}, errors=[0.5, -3.0])
@@ -329,6 +348,14 @@ class ReplayBuffer(Prioritized, Source):
         with self.lock:
             reader = self._contents.reader(view, for_draws=False)
             return self._contents.read(reader, self._core.state.slots_of(ids), are_drawn=False)
+
+    def find(self, keys: ArrayLike) -> Ids:
+        """The ids of the items with these `keys`, one or several, and -1 for each absent one."""
+        with self.lock:
+            self._store.check_open()
+            if self._contents.keys is None:
+                raise ValueError('find needs a key: build the buffer with key="a field\'s name"')
+            return self._contents.keys.find(keys)
 
     def set(self, ids: ArrayLike, fields: Any, *, mask: ArrayLike | None = None) -> None:
         with self.lock:

@@ -11,13 +11,14 @@ import numpy as np
 
 from pertools.buffer.batch import Batch
 from pertools.buffer.flushing import StorageGuard
+from pertools.buffer.keys import KeyIndex
 from pertools.buffer.linking import Linker
 from pertools.buffer.protocols import Reader, Steps, View
 from pertools.buffer.writers import Pending
 from pertools.checkpoint import archive
 from pertools.episodes import EndFlags
 from pertools.kernels.slots import END
-from pertools.kernels.state import ENDS, PINNED, STORED
+from pertools.kernels.state import DECLINED, ENDS, PINNED, STORED
 from pertools.sampling.arguments import Ids, as_follows, as_marks
 from pertools.sampling.core import NO_ROWS, Arrival
 from pertools.sampling.episodes import Streams
@@ -26,6 +27,7 @@ from pertools.sampling.signals import Signals
 from pertools.schemes.spec import to_spec
 from pertools.storage import Layout, Store, Structure, parts
 from pertools.storage.backend import Leaves
+from pertools.storage.device import indexable
 from pertools.storage.folder import Folder
 from pertools.storage.layout import as_columns, count_items
 from pertools.support.checks import fits_in_memory, whole_number
@@ -54,13 +56,16 @@ class Change(NamedTuple):
 class Contents:
     """Callers hold `core.lock`."""
 
-    def __init__(self, sampler: Sampler, store: Store, end_flags: EndFlags) -> None:
+    def __init__(
+        self, sampler: Sampler, store: Store, end_flags: EndFlags, key: str | None
+    ) -> None:
         self.sampler, self.store = sampler, store
         self.core = core_of(sampler)
         self.linker = Linker(self.core, store, end_flags)
+        self.keys = None if key is None else KeyIndex(key, self.core, store)
         self.writers: dict[str, Pending] = {}
         self.view_streams = 0  # how many random streams views have been given
-        self.core.storage = self._guard = StorageGuard(store, self._flush_unless_deleted)
+        self.core.storage = self._guard = StorageGuard(store, key, self._flush_unless_deleted)
         self.core.choose_paths()
 
     # Adding
@@ -76,7 +81,10 @@ class Contents:
         return items, count_items(structure, structure.flatten(items))
 
     def add(self, items: Any, n: int | None, errors: Any, options: Options) -> Any:
-        """Store n items and return their ids; for None, one item without an axis, and its id."""
+        """Store n items and return their ids; for None, one item without an axis, and its id.
+
+        A declined item has a negative id, which is -1 in an array.
+        """
         core, count = self.core, 1 if n is None else n
         marks = as_marks(count, options.pinned, options.ends)
         follows = as_follows(options.follows, count, core.native.largest_id)
@@ -110,22 +118,27 @@ class Contents:
         if steps.is_shaped and not flags.is_shaped:
             flags = replace(flags, is_shaped=True)
         arrival = Arrival(steps.errors, steps.signals, True, marks, None, streams, envs)
-        added = self.core.state.counters.added
+        offered = self.sampler.offered
         try:
             return self._insert(steps.items, len(envs), arrival, None)
         finally:
-            if flags is not self.linker.flags and self.core.state.counters.added != added:
+            if flags is not self.linker.flags and self.sampler.offered != offered:
                 self.linker.use(flags)
 
     def _insert(self, items: Any, n: int | None, arrival: Arrival, to_link: Options | None) -> Any:
         core, store = self.core, self.store
+        if self.keys is not None and n != 0:
+            arrival = arrival._replace(keys=self.keys.of(items, n), ids=np.full(n or 1, -1))
         if store.plain is not None and to_link is None:
             leaves = store.plain.structure.flatten(items)
-            if (ids := core.insert(store.plain.native, leaves, n, arrival)) is not None:
+            inserter: Any = core if arrival.keys is None else self.keys
+            if (ids := inserter.insert(store.plain.native, leaves, n, arrival)) is not None:
                 return int(ids[0]) if n is None else ids
         store.check_open()
         if store.is_crowded(n or 1):
             self._make_room()
+        if n and core.native.eviction.admit:
+            arrival = arrival._replace(ids=np.full(n, -1))
         before, added = (store.layout, store.rows, store.backends), core.state.counters.added
         try:
             if store.layout is None:
@@ -135,11 +148,13 @@ class Contents:
             store.encode(encoded, n)
             ids = self._insert_rows(given, encoded, n, arrival, to_link)
             if len(store.rows.fields) < len(encoded):  # Some fields are kept by slot.
-                store.write(encoded, self._slots_of_new(ids))
+                self._write_by_slot(encoded, ids, arrival)
             return ids
         except BaseException:
             state = core.state
-            if (count := state.counters.added - added) == 0:
+            if arrival.ids is not None and arrival.ids.max() >= 0:
+                self._write_by_slot(encoded, arrival.ids, arrival)
+            elif (count := state.counters.added - added) == 0:
                 store.use(*before)  # A refused item neither fixes nor widens the layout.
             else:  # An interrupt came after the kernel, so the add has happened.
                 size = core.native.size
@@ -159,9 +174,9 @@ class Contents:
         core, store = self.core, self.store
         store.convert(leaves, n, min(core.state.counters.added, store.capacity))
         rows = store.rows.native, [leaves[i] for i in store.rows.fields]
-        has_more = not (arrival.signals is arrival.marks is arrival.streams is None)
+        has_more = not (arrival.signals is arrival.marks is arrival.streams is arrival.keys is None)
         is_usual = n is None and arrival.drawable is True and not has_more
-        if is_usual and (new_id := core.add(*rows, arrival.errors)) is not None:
+        if is_usual and ((new_id := core.add(*rows, arrival.errors)) >= 0 or new_id == DECLINED):
             return new_id
         if to_link is not None:
             ends_are_given = to_link.ends is not None
@@ -172,21 +187,29 @@ class Contents:
             steps = self.linker.columns(given, leaves, n, markers.leaves)
             marks = self.linker.marks(markers, steps, n or 1, arrival, ends_are_given)
             arrival = arrival._replace(marks=marks)
-        ids: Any = core.insert(*rows, n, arrival)
+        inserter: Any = core if arrival.keys is None else self.keys
+        ids = inserter.insert(*rows, n, arrival)
         if to_link is not None:
             if arrival.streams is None:
                 core.thread = threading.current_thread() if is_unchecked else None
             self.linker.settle(markers)
         return int(ids[0]) if n is None else ids
 
-    def _slots_of_new(self, ids: Any) -> Ids | list[int]:
-        """The slots of those items of one add that found room, which are the last."""
+    def _write_by_slot(self, encoded: Leaves, ids: Any, arrival: Arrival) -> None:
+        """Finish those items of one add that are stored. Usually they are the last."""
         state = self.core.state
         if type(ids) is int:
-            return [ids & state.slot_mask]
-        if len(ids) > 1 and not state.stored(ids[:1])[0]:
+            if ids >= 0:
+                self.store.write(encoded, [ids & state.slot_mask])
+            return
+        if arrival.ids is not None and len(ids) > 1:  # Any may be declined, evicted or overwritten.
+            kept = len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]
+            kept = kept[state.stored(ids[kept])]
+            encoded = {i: _rows(values, kept) for i, values in encoded.items()}
+            ids = ids[kept]
+        elif len(ids) and not state.stored(ids[:1])[0]:
             ids = ids[state.stored(ids)]
-        return ids & state.slot_mask
+        self.store.write(encoded, ids & state.slot_mask)
 
     # Reading
 
@@ -238,6 +261,8 @@ class Contents:
     def prepare_set(self, ids: Ids, leaves: Leaves) -> Change:
         """Check new values for some fields of these items. No stored item changes."""
         core, store = self.core, self.store
+        if self.keys is not None:
+            self.keys.check_unchanged(ids, leaves)
         if store.is_crowded(len(ids)):
             self._make_room()
         core.before_change()
@@ -313,10 +338,17 @@ class Contents:
             "storage": [parts.to_data(part) for part in self.store.parts],
             "markers": asdict(self.linker.flags),
             "view_streams": self.view_streams,
+            "key": self.keys and self.keys.name,
             "folder": index_of and {"flush_every": index_of.flush_every},
             "items": self.store.state(slots, in_place=index_of is not None),
             "writers": [pending.to_data() for pending in self.writers.values()],
         }
+
+
+def _rows(values: Any, kept: Ids) -> Any:
+    if type(values) is list:
+        return [values[row] for row in kept]
+    return indexable(values)[kept].view(values.dtype)
 
 
 def change_all(changes: list[tuple[Contents, Change]]) -> None:

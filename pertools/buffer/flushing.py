@@ -9,7 +9,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
+from pertools.buffer.keys import check_unlinked
 from pertools.schemes import Scheme
+from pertools.schemes.base import replaces
 from pertools.schemes.spec import to_spec
 from pertools.storage import Store, parts
 
@@ -20,8 +22,9 @@ _on_disk: "weakref.WeakSet[StorageGuard]" = weakref.WeakSet()
 class StorageGuard:
     """What a buffer's sampler asks before it changes. It keeps neither of the two alive."""
 
-    def __init__(self, store: Store, flush: Callable[[], None]) -> None:
+    def __init__(self, store: Store, key: str | None, flush: Callable[[], None]) -> None:
         self._store = store
+        self._key = key
         self._flush = weakref.WeakMethod(flush)
         self._timer: threading.Timer | None = None
         self.is_on_disk = store.folder is not None
@@ -31,6 +34,7 @@ class StorageGuard:
 
     def check_scheme(self, scheme: Scheme) -> None:
         parts.check_eviction(self._store.parts, scheme.evict)
+        check_unlinked(self._key, replaces(scheme, "spread"))
         if self.is_on_disk:
             to_spec(scheme)  # The next flush must be able to write it.
 

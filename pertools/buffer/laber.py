@@ -122,8 +122,13 @@ class LaBER(Source):
 
     def _check_scheme(self) -> None:
         for scheme in self.buffer.schemes:
-            if not isinstance(scheme, Uniform):
+            if not isinstance(scheme, Uniform) or scheme.revisit:
                 raise ValueError(
                     f"LaBER's first batch is uniform, but this buffer follows {scheme!r}; build it "
                     "with Uniform(), or call set_scheme(Uniform())"
+                )
+            if scheme.max_replays:
+                raise ValueError(
+                    "LaBER does not combine with max_replays: its large batch would use up items "
+                    "that the learner never gets. Drop one of them"
                 )

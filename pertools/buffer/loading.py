@@ -35,7 +35,7 @@ def restore(
     if state["items"] is not None:
         slots = core_of(sampler).state.slots_with(STORED)
         store.restore(state["items"], slots, in_place=bool(state["folder"]))
-    contents = Contents(sampler, store, _end_flags(state))
+    contents = Contents(sampler, store, _end_flags(state), state.get("key"))
     contents.view_streams = state.get("view_streams", 0)
     buffer = cls.__new__(cls)
     buffer._hold(contents)

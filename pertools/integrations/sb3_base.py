@@ -86,7 +86,8 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         """
         distinct = self.buffer.scheme.draw == "without_replacement"
         sampler = self.buffer.sampler
-        if sampler.drawable < max(sampler.min_size, distinct * batch_size * (self.laber or 1)):
+        needed = max(sampler.min_size, distinct * batch_size * (self.laber or 1))
+        if sampler.drawable < needed:
             return  # Too early: the first n-step items are still pending, or too few are stored.
         self.policy.set_training_mode(True)
         parts = self._get_torch_save_params()[0]
@@ -100,6 +101,8 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
             measured["weight_mean"] = float(batch.weights.sum()) / batch_size
             for name, value in measured.items():
                 logs.setdefault(name, []).append(value)
+            if sampler.drawable < needed:
+                break  # The items have had their `max_replays`.
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         for name, values in logs.items():
             self.logger.record(f"train/{name}", sum(values) / len(values))

@@ -58,11 +58,11 @@ from pertools.native.structs import (
 @entry
 def add(state: State, rows: Rows, item: object, error: float) -> int:
     """Store one item with a checked `error`, or NaN for none. Returns its id, or a failure."""
-    if not _bind_item(rows, address_of(item), -1):
+    if not bind_item(rows, address_of(item), -1):
         return UNREADABLE
     if state.hooks.is_uneventful and not state.hooks.is_uneventful(state, rows):
         return UNREADABLE
-    thread = _release_gil_for(address_of(item), 1, rows.stride)
+    thread = release_gil_for(address_of(item), 1, rows.stride)
     new_id = add_item(state, error)
     if new_id >= 0:
         write_row(rows, new_id & ((1 << state.slot_bits) - 1), 0)
@@ -88,11 +88,11 @@ def extend(
     follows: Ints,
 ) -> int:
     """Store an item for each entry of `ids`. Returns 0, UNREADABLE or BAD_VALUE."""
-    if not _bind_item(rows, address_of(items), len(ids) if has_axis else -1):
+    if not bind_item(rows, address_of(items), len(ids) if has_axis else -1):
         return UNREADABLE
     if not are_valid(state.settings, errors, priorities, masses, signals):
         return BAD_VALUE
-    thread = _release_gil_for(address_of(items), len(ids), rows.stride)
+    thread = release_gil_for(address_of(items), len(ids), rows.stride)
     add_items(
         state, rows, ids, errors, priorities, masses, flags, marks, streams, stream_of, follows
     )
@@ -177,7 +177,7 @@ def put_rows(rows: Rows, items: object, count: int, slot: int) -> int:
     """
     if slot < 0 or (slot + abs(count)) * rows.stride > len(rows.bytes):
         return BAD_VALUE
-    if not _bind_item(rows, address_of(items), count):
+    if not bind_item(rows, address_of(items), count):
         return UNREADABLE
     for i in range(abs(count)):
         write_row(rows, slot + i, i)
@@ -185,13 +185,13 @@ def put_rows(rows: Rows, items: object, count: int, slot: int) -> int:
 
 
 @kernel
-def _release_gil_for(item: int, count: int, row_bytes: int) -> int:
+def release_gil_for(item: int, count: int, row_bytes: int) -> int:
     """Only arrays in a list of pertools' own are sure to outlive another thread's turn."""
     return release_gil(count, row_bytes) if object_at(item).type == interpreter().list else 0
 
 
 @kernel
-def _bind_item(rows: Rows, item: int, count: int) -> bool:
+def bind_item(rows: Rows, item: int, count: int) -> bool:
     """Point each field at its bytes in `item`: a dict, or a list of the fields in order.
 
     `count` is the length of the leading axis, or -1 for none. The answer is False if anything

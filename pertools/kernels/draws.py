@@ -48,7 +48,9 @@ def choose_slots(state: State, slots: Ints, probabilities: Floats, beta: float) 
     draw.random = state.count.random
     draw.beta = _value_at(state.settings.beta, state.count.steps) if beta != beta else beta
     draw.reference = 1 / state.drawable
-    if hooks.draw_planned:
+    if hooks.draw_revisiting:
+        hooks.draw_revisiting(state, slots, probabilities)
+    elif hooks.draw_planned:
         status = hooks.draw_planned(state, slots, probabilities)
         if status:
             return status
@@ -85,6 +87,11 @@ def finish_draw(
     state.count.batch_size = len(slots)
     if state.tracker:
         state.hooks.track_batch(state, slots, weights, state.draw.beta)
+    if len(state.revisit.last):
+        state.hooks.note_visits(state, slots)
+    if state.spent.max_replays:
+        state.hooks.drop_spent(state)
+        state.hooks.spend(state, slots)
     state.count.random = state.draw.random
     state.count.steps += 1
     state.drawn += len(slots)

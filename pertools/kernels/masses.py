@@ -15,7 +15,7 @@ from pertools.kernels.state import (
     id_in,
     slot_of,
 )
-from pertools.kernels.trees import compact, repair, set_member
+from pertools.kernels.trees import compact, recount, repair, set_member
 from pertools.native.compile import entry, hook, kernel
 from pertools.native.memory import CHUNK, prefetch, scratch_floats, scratch_ints
 from pertools.native.power import raise_to
@@ -73,18 +73,37 @@ def other_masses(state: State, slots: Ints, given: Floats, masses: Floats) -> No
 
 
 @kernel
-def refresh_members(state: State, slots: Ints, given: Floats) -> None:
-    """`refresh`, for slots that were also filled, emptied, or made drawable or not."""
-    for i in range(len(slots)):
-        is_drawable = state.records[slots[i]].tag & DRAWABLE != 0
-        state.drawable += set_member(state.drawable_slots, slots[i], is_drawable)
+def refresh_orders(state: State, slots: Ints) -> None:
+    """Follow slots that were filled or emptied, or whose items were pinned or unpinned."""
     if state.eviction.unpinned.root:
         state.hooks.reindex(state, state.eviction.unpinned, slots)
-    if state.recency.root:
-        state.hooks.reindex(state, state.recency, slots)
     if state.ages.root:
         state.hooks.reindex(state, state.ages, slots)
+
+
+@kernel
+def refresh_drawable(state: State, slots: Ints, given: Floats) -> None:
+    """`refresh`, for slots that were also made drawable or not."""
+    changed = 0
+    for i in range(len(slots)):
+        is_drawable = state.records[slots[i]].tag & DRAWABLE != 0
+        change = set_member(state.drawable_slots, slots[i], is_drawable)
+        state.drawable += change
+        changed |= change
+    if changed:
+        recount(state.drawable_slots, slots)
+    if state.recency.root:
+        state.hooks.reindex(state, state.recency, slots)
+    if len(state.revisit.last):
+        state.hooks.refresh_visits(state, slots)
     state.hooks.refresh(state, slots, given)
+
+
+@kernel
+def refresh_members(state: State, slots: Ints, given: Floats) -> None:
+    """Follow any change of these slots."""
+    refresh_orders(state, slots)
+    refresh_drawable(state, slots, given)
 
 
 @kernel

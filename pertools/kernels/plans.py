@@ -141,6 +141,8 @@ def probabilities_of(state: State, slots: Ints, out: Floats, n: int) -> None:
     if state.drawable < state.size:
         for i in range(len(slots)):
             out[i] *= state.records[slots[i]].tag & DRAWABLE != 0
+    if len(state.revisit.last):
+        state.hooks.mix_in_staleness(state, slots, out)
 
 
 @entry

@@ -4,7 +4,7 @@ It gives a step's position in its run in O(1), and the step at any position in O
 skew-binary jump pointers of Myers (1983). A step that is alone in its run needs no entry.
 """
 
-from pertools.kernels.state import Links, Run, RunIndex
+from pertools.kernels.state import SPENT, Links, Run, RunIndex
 from pertools.native.compile import entry, kernel
 from pertools.native.structs import widen
 
@@ -126,7 +126,10 @@ def split_run(index: RunIndex, links: Links, earlier: int, later: int) -> None:
 @kernel
 def goes_on(index: RunIndex, links: Links, slot: int) -> bool:
     """Whether this index has a step and its successor in one run."""
-    return links[slot].next != 0 and (index.over_ends != 0 or links[slot].ends == 0)
+    link = links[slot]
+    if link.next and index.over_ends:
+        return (link.held | links[link.next - 1].held) & SPENT == 0
+    return link.next != 0 and link.ends == 0
 
 
 @entry

@@ -3,16 +3,17 @@
 import math
 
 from pertools.kernels.episodes import may_be_drawn
-from pertools.kernels.eviction import next_victim
+from pertools.kernels.eviction import next_victim, random_below
 from pertools.kernels.masses import refresh_members, refresh_one
 from pertools.kernels.rows import Rows, write_row
 from pertools.kernels.state import (
     ALL_PINNED,
+    DECLINED,
     DRAWABLE,
     FIXED,
     FLAG_BITS,
     HAS_ERROR,
-    LOWEST,
+    IF_HIGHER,
     MAX_SEEN,
     MEAN,
     OLDEST,
@@ -65,6 +66,31 @@ def next_priority(state: State) -> float:
 
 
 @kernel
+def _new_priority(state: State, error: float, priority: float) -> float:
+    """An `error` of NaN is none, and a `priority` of NaN follows from the error."""
+    if priority == priority:
+        return priority
+    return priority_for(state.settings, error) if error == error else initial_priority(state)
+
+
+@hook
+def contest(state: State, error: float, priority: float) -> int:
+    """The slot that the `admit` rule gives an unpinned item in a full buffer, or DECLINED."""
+    counters = state.count
+    if state.eviction.admit == IF_HIGHER:
+        priority, bound = _new_priority(state, error, priority), state.eviction.lowest.top
+        if priority > bound or bound <= TINY:  # Most items are declined without a search.
+            slot = next_victim(state)
+            if priority > state.records[slot].priority:
+                return slot
+    elif random_below(state, counters.candidates + 1) < state.capacity - state.pinned:
+        return next_victim(state)
+    counters.candidates += 1
+    counters.declined += 1
+    return DECLINED
+
+
+@kernel
 def _take_slot(state: State) -> int:
     """A free slot, or else that of the item which has to go."""
     counters = state.count
@@ -93,13 +119,11 @@ def _vacate(state: State, slot: int) -> None:
 def insert(state: State, slot: int, error: float, priority: float, flags: int) -> int:
     """Record one new item, and return its slot, which the caller must then link and refresh.
 
-    A negative `slot` leaves the choice to the eviction rule. An `error` of NaN is none, and a
-    `priority` of NaN follows from the error.
+    A negative `slot` leaves the choice to the eviction rule.
     """
     counters = state.count
     has_error = error == error
-    if priority != priority:
-        priority = priority_for(state.settings, error) if has_error else initial_priority(state)
+    priority = _new_priority(state, error, priority)
     slot = _take_slot(state) if slot < 0 else slot
     record = state.records[slot]
     if record.tag & STORED:
@@ -120,6 +144,10 @@ def insert(state: State, slot: int, error: float, priority: float, flags: int) -
     if flags & PINNED:
         state.pinned += 1
         counters.in_ring = 0
+    else:
+        counters.candidates += 1
+    if len(state.revisit.last):
+        state.revisit.last[slot] = counters.steps
     if len(state.fade.records):
         birth = counters.steps if state.fade.by_samples else counters.added
         state.hooks.fade_from(state, slot, birth)
@@ -132,14 +160,28 @@ def insert(state: State, slot: int, error: float, priority: float, flags: int) -
 
 
 @kernel
+def offer(state: State, slot: int, error: float, priority: float, flags: int) -> int:
+    """`insert`, or DECLINED if the `admit` rule turns the item away."""
+    if state.eviction.admit and state.size == state.capacity and not flags & PINNED:
+        slot = state.hooks.contest(state, error, priority)
+        if slot == DECLINED:
+            return DECLINED
+    return state.hooks.insert(state, slot, error, priority, flags)
+
+
+@kernel
 def add_item(state: State, error: float) -> int:
     """The usual add: one drawable item, whose priority and mass the kernels work out.
 
-    Returns its id, or ALL_PINNED.
+    Returns its id, ALL_PINNED or DECLINED.
     """
     if state.pinned == state.capacity:
         return ALL_PINNED
-    slot = state.hooks.insert(state, -1, error, math.nan, DRAWABLE)
+    if state.spent.count:
+        state.hooks.drop_spent(state)
+    slot = offer(state, -1, error, math.nan, DRAWABLE)
+    if slot == DECLINED:
+        return DECLINED
     if len(state.links):
         state.hooks.link_arrival(state, slot, state.stream[0], state.stream[0].last, 0)
     refresh_one(state, slot, floats_at(0, 0))
@@ -163,29 +205,34 @@ def add_items(
     """Store the bound rows, any number of them, and fill `ids`. The other spans may be empty.
 
     Each item follows the last of its stream, unless there are `follows`. There must be a slot that
-    is not pinned, and if any item is pinned, one for each item.
+    is not pinned, and if any item is pinned, one for each item. A declined item has the id -1.
     """
-    n, initial, rule = len(ids), state.settings.initial, state.eviction.rule
+    n, initial, eviction = len(ids), state.settings.initial, state.eviction
+    if n and state.spent.count:
+        state.hooks.drop_spent(state)
     # The trees follow a chunk at a time, unless the next item's slot or priority is read off them.
     by_rule = len(errors) == 0 and initial != MAX_SEEN and initial != FIXED
-    in_turn = state.count.in_ring and rule == OLDEST and not state.eviction.unpinned.root
-    chunk = CHUNK if in_turn and not by_rule and not len(state.horizon_runs.members) else 1
+    chunk = 1 if by_rule or len(state.horizon_runs.members) else CHUNK
+    searches = eviction.rule != OLDEST or eviction.unpinned.root != 0
     first_kept = max(n - state.capacity + state.pinned, 0)
     first_victim = n
     slots, count = scratch_ints(), 0
     for i in range(n):
-        if i == first_kept and rule == LOWEST and n > 1:
+        if i == first_kept and searches and n > 1 and not eviction.admit:
             # Chosen beforehand, so that items of one call never evict each other.
             first_victim = min(i + state.capacity - state.size, n)
             state.hooks.choose_victims(state, part(ids, first_victim, n - first_victim))
         own_marks = marks[i] if len(marks) else 0
-        slot = state.hooks.insert(
+        slot = offer(
             state,
             ids[i] if i >= first_victim else -1,
             errors[i] if len(errors) else math.nan,
             priorities[i] if len(priorities) else math.nan,
             flags | own_marks & PINNED,
         )
+        if slot == DECLINED:
+            ids[i] = -1
+            continue
         if len(state.links):
             stream = streams[stream_of[i] if len(stream_of) else 0]
             earlier = follows[i] if len(follows) else stream.last
@@ -193,7 +240,8 @@ def add_items(
         ids[i] = id_in(state.records[slot].tag, slot, state.slot_bits)
         slots[count] = slot
         count += 1
-        if count == chunk or i + 1 == n:
+        is_contested = eviction.admit != 0 and state.size == state.capacity
+        if count == chunk or i + 1 == n or is_contested or (searches and i < first_kept):
             given = part(masses, i + 1 - count, count) if len(masses) else masses
             refresh_members(state, part(slots, 0, count), given)
             count = 0
@@ -201,7 +249,7 @@ def add_items(
 
 
 @kernel
-def _hold(state: State, slot: int, held: bool) -> None:
+def hold(state: State, slot: int, held: bool) -> None:
     record = state.records[slot]
     if len(state.links):
         state.links[slot].held = held
@@ -210,13 +258,21 @@ def _hold(state: State, slot: int, held: bool) -> None:
 
 
 @kernel
-def _remove(state: State, slot: int) -> None:
+def remove(state: State, slot: int) -> None:
     counters = state.count
     counters.in_ring = 0
     _vacate(state, slot)
     state.serials[slot] = 0.0
     state.free_slots[counters.free] = slot
     counters.free += 1
+
+
+@kernel
+def restart_if_empty(state: State) -> None:
+    counters = state.count
+    if state.size == 0:
+        counters.used = counters.free = counters.cursor = counters.candidates = 0
+        counters.in_ring = 1
 
 
 @entry
@@ -229,12 +285,14 @@ def edit(state: State, action: int, ids: Ints, priorities: Floats) -> None:
         slot = slot_of(state.records, state.slot_bits, ids[i])
         if slot >= 0:
             record = state.records[slot]
+            if state.spent.count:  # The edit decides anew whether it is spent.
+                state.hooks.unspend(state, slot)
             if action == REMOVE:
-                _remove(state, slot)
+                remove(state, slot)
             elif action == HOLD:
-                _hold(state, slot, True)
+                hold(state, slot, True)
             elif action == RELEASE:
-                _hold(state, slot, False)
+                hold(state, slot, False)
             elif action == PIN:
                 state.pinned += record.tag & PINNED == 0
                 record.tag |= PINNED
@@ -242,8 +300,11 @@ def edit(state: State, action: int, ids: Ints, priorities: Floats) -> None:
             elif action == UNPIN:
                 state.pinned -= record.tag & PINNED != 0
                 record.tag &= ~PINNED
-            elif action == RESTORE and len(state.fade.records):
-                state.hooks.fade_from(state, slot, state.fade.records[slot].birth)
+            elif action == RESTORE:
+                if len(state.links):
+                    hold(state, slot, state.links[slot].held != 0)
+                if len(state.fade.records):
+                    state.hooks.fade_from(state, slot, state.fade.records[slot].birth)
             elif action == END and len(state.links):
                 state.hooks.link_end(state, slot)
             elif action == SET_PRIORITY:
@@ -257,7 +318,7 @@ def edit(state: State, action: int, ids: Ints, priorities: Floats) -> None:
         if count == CHUNK or i + 1 == len(ids):
             refresh_members(state, part(changed, 0, count), floats_at(0, 0))
             count = 0
-    if state.size == 0:
-        counters.used = counters.free = counters.cursor = 0
-        counters.in_ring = 1
+    if state.spent.max_replays:
+        state.hooks.spend(state, ids)
+    restart_if_empty(state)
     take_gil(thread)

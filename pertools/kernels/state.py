@@ -7,6 +7,7 @@ from pertools.kernels.ranks import RankIndex
 from pertools.kernels.trees import Bitset, Tree
 from pertools.native.compile import kernel
 from pertools.native.structs import (
+    Bytes,
     Floats,
     HookTable,
     Int32s,
@@ -27,7 +28,8 @@ NO_MASS, EQUAL_MASS, PRIORITY_POWER, RANK_POWER, GIVEN_MASS = range(5)
 MAX_SEEN, MAX_STORED, MEAN, FIXED, UNTIL_FULL, SHARE_OF_TOTAL = range(6)
 STRATIFIED, IID, WITHOUT_REPLACEMENT, REWEIGHTED = range(4)
 BY_BATCH, BY_BUFFER, UNSCALED, BY_MEAN = range(4)
-OLDEST, LOWEST = range(2)
+OLDEST, LOWEST, RANDOM = range(3)
+ALWAYS, IF_HIGHER, RESERVOIR = range(3)
 
 # A record's tag holds these flags, and above them how many items the slot has held.
 STORED, DRAWABLE, HAS_ERROR = 1, 2, 4
@@ -39,10 +41,12 @@ FLAG_BITS = 8
 
 # A new item's marks are PINNED and these. AFTER_GAP is a start that only its observation shows.
 ENDS, STARTS, AFTER_GAP = 1, 2, 4
+SPENT = 2  # in a link's `held`: the step has had its `max_replays`
 
 # What a call returns in place of its result. Nothing has changed.
 UNREADABLE, BAD_VALUE, TOO_FEW, NO_MEMORY, ALL_PINNED = -1, -2, -3, -4, -5
 UNDERFLOW = -6  # A weight is too small for a float32.
+DECLINED = -7  # The `admit` rule has turned the item away, and counted it.
 
 
 class Record(Structure):
@@ -109,9 +113,32 @@ class RunIndex(Structure):
 
 class Eviction(Structure):
     _fields_ = (
-        ("rule", c_int64),
+        *int_fields("rule admit"),
         ("unpinned", RankIndex),  # by age, once items no longer leave in the order of their slots
         ("lowest", Tree),  # bounds on the priorities
+    )
+
+
+class Spent(Structure):
+    """The unpinned items that have had their `max_replays`, and leave at the next draw or add."""
+
+    _fields_ = (
+        *int_fields("max_replays count"),
+        ("slots", Bitset),
+        ("flags", Bytes),  # by slot: the STORED and DRAWABLE that a spent item had, or 0
+    )
+
+
+class Visits(Structure):
+    _fields_ = int_fields("count total")
+
+
+class Revisit(Structure):
+    _fields_ = (
+        ("share", c_double),
+        ("last", Ints),  # by slot: `steps` just after the item was last drawn or added
+        ("first_leaf", c_int64),
+        ("nodes", span_of(Visits)),
     )
 
 
@@ -149,6 +176,8 @@ class Counters(Structure):
         *int_fields(
             "added steps stale_updates random is_seeded used free in_ring cursor batch_size"
         ),
+        *int_fields("declined overwritten"),
+        ("candidates", c_int64),  # unpinned items added or declined since it was last empty
         ("max_seen", c_double),
     )
 
@@ -174,6 +203,8 @@ class Hooks(HookTable):
         *int_fields("mean_reference reweight"),
         *int_fields("insert refresh other_masses refresh_priority_sum mark_dirty spread"),
         *int_fields("widen_bounds find_extreme choose_victims"),
+        *int_fields("random_victim contest spend unspend drop_spent"),
+        *int_fields("refresh_visits note_visits draw_revisiting mix_in_staleness"),
         *int_fields("choose_slots finish_draw draw_uniformly"),
         *int_fields("draw_planned probabilities_of"),
         *int_fields("reindex slots_at_ranks ranks_of_slots"),
@@ -212,6 +243,8 @@ class State(Structure):
         ("horizon_runs", RunIndex),  # kept if a step needs neighbours in order to be drawn
         ("episode_runs", RunIndex),  # kept once a view has looked for goals
         ("eviction", Eviction),
+        ("spent", Spent),
+        ("revisit", Revisit),
         ("free_slots", Int32s),
         ("drawable_slots", Bitset),
         *((name, Tree) for name in ("mass", "least_mass", "priority_sum")),

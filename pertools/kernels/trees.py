@@ -156,14 +156,22 @@ def find_top(tree: Tree) -> int:
 
 @kernel
 def set_member(bitset: Bitset, position: int, is_member: bool) -> int:
-    """Returns the change in the number of members."""
+    """Returns the change in the number of members. After a change, `recount` must follow."""
     word = bitset.words[position >> 6]
     change = is_member - (word >> (position & 63) & 1)
     if change:
         word ^= 1 << (position & 63)
         bitset.words[position >> 6] = word
-        set_leaf(bitset.counts, position >> 6, count_bits(word))
+        bitset.counts.levels[0][position >> 6] = count_bits(word)
     return change
+
+
+@kernel
+def recount(bitset: Bitset, positions: Ints) -> None:
+    words = part(scratch_ints(), 0, len(positions))
+    for i in range(len(positions)):
+        words[i] = positions[i] >> 6
+    repair(bitset.counts, words)
 
 
 @kernel

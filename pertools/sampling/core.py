@@ -59,6 +59,8 @@ class Arrival(NamedTuple):
     follows: Ids | None = None
     streams: Streams | None = None  # by default the sampler's own
     stream_of: Ids | None = None  # each item's index in `streams`; by default 0
+    keys: Any = None  # for a buffer with a key
+    ids: Ids | None = None  # to be filled, for a caller that must know them after an interrupt
 
 
 class Core:
@@ -76,6 +78,7 @@ class Core:
         self.storage: StorageGuard | None = None
         self.on_draw: Callable[[], None] | None = None  # called before each draw
         self.tracker = tracker
+        self.adder: Any = bridge.add  # A buffer with a key has another.
         self.thread: threading.Thread | None = None  # whose step the own stream's latest is
         self._is_unwarned_copy = self._shares_random_stream = False
         self.rebuild(scheme, history)
@@ -138,12 +141,12 @@ class Core:
 
     # Insert
 
-    def add(self, rows: Rows, item: Any, error: Any) -> int | None:
-        """The usual add of one item, if the kernel can take it as it is. Otherwise None."""
+    def add(self, rows: Rows, item: Any, error: Any) -> int:
+        """The usual add of one item: its id, DECLINED, or another failure if it needs `insert`."""
         if not self._adds_plainly:
-            return None
+            return native.UNREADABLE
         if self.thread is not None and self.thread is not threading.current_thread():
-            return None
+            return native.UNREADABLE
         if self._is_guarded:
             self.before_change()
         if error is None:
@@ -152,24 +155,24 @@ class Core:
             if not isinstance(error, float | np.float32):
                 error = reals(error, "error", 1, "item")[0]
             if not abs(float(error)) <= self._max_error:
-                return None
-        new_id = bridge.add.run(self.native, rows, item, error)
-        return new_id if new_id >= 0 else None
+                return native.BAD_VALUE
+        return self.adder.run(self.native, rows, item, error)
 
     def insert(self, rows: Rows, items: Any, n: int | None, arrival: Arrival) -> Ids | None:
         """Store n items or, for None, one without a leading axis, and return their ids.
 
-        It returns None, and changes nothing, if the items need converting first.
+        A declined item has the id -1. It returns None, and changes nothing, if the items need
+        converting first.
         """
         if self._is_guarded:
             self.before_change()
-        errors, signals, drawable, marks, follows, streams, stream_of = arrival
+        errors, signals, drawable, marks, follows, streams, stream_of, _, ids = arrival
         count = 1 if n is None else n
         if count:
-            self._make_room(count, marks is not None and bool((marks & native.PINNED).any()))
+            self.make_room(count, marks is not None and bool((marks & native.PINNED).any()))
         errors = None if errors is None else as_errors(errors, count, "item")
         given = self.evaluator.for_new_items(count, errors, signals)
-        ids = np.empty(count, np.int64)
+        ids = np.empty(count, np.int64) if ids is None else ids
         flags = native.DRAWABLE if drawable else 0
         streams = self.state.stream if streams is None else streams
         status = bridge.extend.run(
@@ -182,7 +185,8 @@ class Core:
             self.state.signal_names.note(signals)
         return None if status else ids
 
-    def _make_room(self, count: int, are_pinned: bool) -> None:
+    def make_room(self, count: int, are_pinned: bool) -> None:
+        """Refuse new items that the pins leave no room for."""
         capacity, pinned = self.native.capacity, self.native.pinned
         if pinned == capacity:
             raise ValueError(

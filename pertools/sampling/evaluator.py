@@ -20,6 +20,7 @@ from pertools.sampling.state import Ids, SamplerState
 from pertools.schemes import Fade, Schedule
 from pertools.schemes.base import (
     COLUMNS,
+    TURNOVER_KEYWORDS,
     BatchPlan,
     Floats,
     Scheme,
@@ -41,7 +42,7 @@ _OF_ITEM_ALONE = ("error", "priority", "replays")
 _SPOT_CHECK_EVERY = 256
 SLOW_SCAN = 20_000  # items, from which a mass over all of them costs far more than a usual draw
 # Keywords that have no say in how an error becomes a priority.
-_OTHER_KEYWORDS = ("alpha", "beta", "draw", "initial", "normalize", "evict")
+_OTHER_KEYWORDS = ("alpha", "beta", "draw", "initial", "normalize", "evict", *TURNOVER_KEYWORDS)
 
 
 class Update(NamedTuple):
@@ -99,7 +100,8 @@ class Evaluator:
         first = np.full(count if signals else 1, next_priority.run(state.native))
         _, masses, table = self.without_errors(None, first, signals)
         # Later priorities may differ from the first, so their masses wait for the next draw.
-        return None, masses if count == 1 else None, table
+        # So may the first, once spent items have left.
+        return None, masses if count == 1 and not state.native.spent.count else None, table
 
     def for_update(self, ids: Any, errors: Any, reduce: str | None, signals: Signals) -> Update:
         state = self._state

@@ -21,7 +21,7 @@ from pertools.kernels.trees import MAX_CAPACITY, MAX_MASS
 from pertools.sampling.episodes import Episodes, Streams, new_streams
 from pertools.support.checks import fits_in_memory, whole_number
 
-VERSION = 3
+VERSION = 4
 BYTES_PER_SLOT = 64
 COUNTERS = tuple(name for name, *_ in Counters._fields_)
 _RECORD, _LINK = np.dtype(Record), np.dtype(Link)
@@ -44,6 +44,7 @@ class SamplerHistory:
     distinct_signals: tuple[tuple[str, str], ...] = ()  # as in `SignalNames`
     births: NDArray[np.float64] | None = None  # in `sample` calls, if the scheme fades by those
     fade_shift: int = 0
+    visits: NDArray[np.int64] | None = None  # under `revisit`: `steps` at each item's last visit
 
     @classmethod
     def blank(cls, capacity: int, min_size: int, **counters: Any) -> Self:
@@ -92,6 +93,7 @@ class SamplerHistory:
             "distinct_signals": sorted(self.distinct_signals),
             "births": None if self.births is None else self.births.copy(),
             "fade_shift": self.fade_shift,
+            "visits": None if self.visits is None else self.visits.copy(),
         }
 
     @classmethod
@@ -99,14 +101,19 @@ class SamplerHistory:
         """The inverse of `to_data`. Kernels trust a history, so a damaged one stops here."""
         if data["version"] in (1, 2):
             data = _upgraded(data)
-        elif data["version"] != VERSION:
+        elif data["version"] not in (3, VERSION):
             raise ValueError(f"sampler format {data['version']} is newer: upgrade pertools")
-        slots = data["history"]
+        slots, visits = data["history"], data.get("visits")
+        counters = slots["counters"]
+        if data["version"] < 4:  # These did not note when they were last empty.
+            since_empty = counters["added" if counters["used"] == data["capacity"] else "used"]
+            candidates = since_empty - int(np.count_nonzero(slots["tag"] & PINNED))
+            counters = counters | {"candidates": candidates, "declined": 0, "overwritten": 0}
         alpha_origin, beta_origin = data["origins"]
         history = cls(
             *_checked_sizes(data["capacity"], data["min_size"]),
             origins=(alpha_origin, beta_origin),
-            counters={name: slots["counters"][name] for name in COUNTERS},
+            counters={name: counters[name] for name in COUNTERS},
             records=from_columns(slots, _RECORD),
             serials=np.asarray(slots["serials"], np.float64),
             free_slots=np.asarray(slots["free_slots"], np.int32),
@@ -118,6 +125,7 @@ class SamplerHistory:
             distinct_signals=tuple(map(tuple, data["distinct_signals"])),
             births=None if data["births"] is None else np.asarray(data["births"], np.float64),
             fade_shift=whole_number("the fade's shift", data["fade_shift"], -(2**61), 2**61),
+            visits=None if visits is None else np.asarray(visits, np.int64),
         )
         if not (history._is_sound() and history._links_are_sound()):
             raise ValueError("the saved sampler is damaged: its slots and counters disagree")
@@ -139,7 +147,10 @@ class SamplerHistory:
             )
             and not (count["in_ring"] and (tags & PINNED).any())
             and 0 <= count["cursor"] < self.capacity
-            and count["steps"] >= 0
+            and all(count[name] >= 0 for name in ("steps", "candidates", "declined", "overwritten"))
+            and (
+                self.visits is None or (self.visits.shape == (slots,) and (self.visits >= 0).all())
+            )
             and count["batch_size"] >= 1
             and count["free"] == len(self.free_slots)
             and not (count["in_ring"] and count["free"])

@@ -21,7 +21,7 @@ from numba.extending import (
 )
 
 from pertools.kernels.slots import add_item
-from pertools.kernels.state import NO_MEMORY, UNDERFLOW, Handle, state_of
+from pertools.kernels.state import DECLINED, NO_MEMORY, UNDERFLOW, Handle, state_of
 from pertools.kernels.sum_tree import Forest, search, write_values
 from pertools.kernels.trees import MAX_MASS
 from pertools.kernels.updates import all_within, are_valid, update_items
@@ -45,6 +45,10 @@ class SamplerType(HandleType):
     layout = Handle
 
 
+class AdmittingSamplerType(SamplerType):
+    """Under an `admit` rule, where `add` may return None."""
+
+
 @cache
 def _type(kind: type[HandleType]) -> HandleType:
     source = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
@@ -52,7 +56,11 @@ def _type(kind: type[HandleType]) -> HandleType:
 
 
 typeof_impl.register(SumTree)(lambda tree, context: _type(SumTreeType))
-typeof_impl.register(Sampler)(lambda sampler, context: _type(SamplerType))
+
+
+@typeof_impl.register(Sampler)
+def _type_of_sampler(sampler: Sampler, context: Any) -> HandleType:
+    return _type(SamplerType if sampler.scheme.admit == "always" else AdmittingSamplerType)
 
 
 def _array(values: Any, dtype: Any) -> Any:
@@ -214,25 +222,41 @@ def _len_for(sampler: Any) -> Any:
     return size if isinstance(sampler, SamplerType) else None
 
 
+@register_jitable
+def _add(sampler: Any, error: Any) -> int:
+    """The new item's id, or DECLINED."""
+    handle, state = struct_of(sampler), _state(sampler)
+    given = math.nan
+    if handle.has_storage:
+        raise ValueError("this sampler belongs to a buffer, where a slot needs an item")
+    if error is not None:
+        given = np.float64(error)
+        if not abs(given) <= state.settings.max_error:
+            raise ValueError("the error must be finite, and its mass at most 1e290")
+    take_lock(handle.busy)
+    new_id = add_item(state, given)
+    release_lock(handle.busy)
+    if new_id < 0 and new_id != DECLINED:
+        raise ValueError("every slot is pinned: remove or unpin an item first")
+    return new_id
+
+
 @overload_method(SamplerType, "add")
 def _add_for(sampler: Any, error: Any = None) -> Any:
     def add(sampler: Any, error: Any = None) -> Any:
-        handle, state = struct_of(sampler), _state(sampler)
-        given = math.nan
-        if handle.has_storage:
-            raise ValueError("this sampler belongs to a buffer, where a slot needs an item")
-        if error is not None:
-            given = np.float64(error)
-            if not abs(given) <= state.settings.max_error:
-                raise ValueError("the error must be finite, and its mass at most 1e290")
-        take_lock(handle.busy)
-        new_id = add_item(state, given)
-        release_lock(handle.busy)
-        if new_id < 0:
-            raise ValueError("every slot is pinned: remove or unpin an item first")
+        state = _state(sampler)
+        if state.eviction.admit:
+            raise ValueError("this sampler has got an admit rule: pass it to compiled code again")
+        new_id = _add(sampler, error)
         return Placement(new_id & ((1 << state.slot_bits) - 1), new_id)
 
-    return add
+    def offer(sampler: Any, error: Any = None) -> Any:
+        new_id = _add(sampler, error)
+        if new_id == DECLINED:
+            return None
+        return Placement(new_id & ((1 << _state(sampler).slot_bits) - 1), new_id)
+
+    return offer if isinstance(sampler, AdmittingSamplerType) else add
 
 
 @register_jitable

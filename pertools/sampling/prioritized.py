@@ -43,6 +43,17 @@ class Prioritized:
         return self._core.state.counters.added
 
     @property
+    def declined(self) -> int:
+        """Items that the scheme's `admit` rule has turned away. They do not count in `added`."""
+        return self._core.state.counters.declined
+
+    @property
+    def offered(self) -> int:
+        """Items that `add` and `extend` have been given: added, declined, or overwritten by key."""
+        counters = self._core.state.counters
+        return counters.added + counters.declined + counters.overwritten
+
+    @property
     def stale_updates(self) -> int:
         """Errors that came for an item which was no longer stored."""
         return self._core.state.counters.stale_updates
@@ -108,6 +119,8 @@ class Prioritized:
     def remove(self, ids: ArrayLike) -> None:
         """Drop these items. New items fill their slots before anything is evicted.
 
+        The first `remove` or `pin` builds an index of the items' ages, in O(N).
+
         Args:
             ids: One id or several. An item that is no longer stored is passed over.
         """
@@ -158,6 +171,10 @@ class Prioritized:
         `priority`, `probability`, `replays`, `since_update` (calls of `sample`) and `drawable`;
         then one for each of the scheme's signals, `pinned` while any item is, and `sample_age` if
         items fade by that clock.
+
+        `probability` is the chance that a row of the next batch holds the item. Under
+        `draw="reweighted"` that is 1/N, and the further column `scheme_probability` has the P that
+        the scheme would have drawn with, from which the weights follow.
         """
         import pandas as pd
 

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from pertools.kernels.episodes import link_steps
 from pertools.kernels.slots import HOLD, RELEASE, REMOVE, SET_PRIORITY
-from pertools.kernels.state import STORED, TRACKED
+from pertools.kernels.state import DECLINED, STORED, TRACKED, UNREADABLE
 from pertools.sampling.arguments import (
     Ids,
     as_follows,
@@ -25,7 +25,7 @@ from pertools.sampling.arguments import (
 from pertools.sampling.core import NO_ROWS, Arrival, Core, Observer
 from pertools.sampling.episodes import Episodes
 from pertools.sampling.evaluator import first_max_seen
-from pertools.sampling.eviction import check_eviction
+from pertools.sampling.eviction import check_eviction, check_no_turnover
 from pertools.sampling.history import SamplerHistory
 from pertools.sampling.prioritized import Prioritized
 from pertools.sampling.signals import Signals
@@ -155,18 +155,18 @@ class Sampler(Prioritized):
         drawable: bool = True,
         signals: Signals = None,
         pinned: bool = False,
-    ) -> Placement:
-        """Make room for one item, and say where it goes.
+    ) -> Placement | Any:  # With None for Any, every typed caller would have to check for it.
+        """Make room for one item, and say where it goes. None if the scheme declines it.
 
         `error`, `drawable`, `signals` and `pinned` are as in `ReplayBuffer.add`.
         """
         with self.lock:
-            new_id = None
+            new_id = UNREADABLE
             if drawable is True and signals is None and pinned is False and not self._core.storage:
-                new_id = self._core.add(NO_ROWS, [], error) if type(error) in _PLAIN else None
-            if new_id is None:
+                new_id = self._core.add(NO_ROWS, [], error) if type(error) in _PLAIN else new_id
+            if new_id < 0 and new_id != DECLINED:
                 new_id = int(self._insert(1, Arrival(error, signals, drawable), pinned)[0])
-        return Placement(new_id & self.slot_mask, new_id)
+        return Placement(new_id & self.slot_mask, new_id) if new_id >= 0 else None
 
     def extend(
         self,
@@ -183,12 +183,17 @@ class Sampler(Prioritized):
 
         `n` is how many. `errors`, `drawable`, `ends`, `follows`, `signals` and `pinned` are as in
         `ReplayBuffer.extend`, except that there are no end flags to tell the ends.
+
+        A declined item has the id -1 and the slot `capacity`, so that writing it is an error.
         """
         n = whole_number("n", n)
         fits_in_memory(f"adding {n:,} items at once", 16 * n, "add them in parts")
         with self.lock:
             ids = self._insert(n, Arrival(errors, signals, drawable), pinned, ends, follows)
-        return Placement(ids & self.slot_mask, ids)
+        slots = ids & self.slot_mask
+        if self._core.native.eviction.admit:
+            slots[ids < 0] = self.capacity
+        return Placement(slots, ids)
 
     def _insert(
         self, n: int, arrival: Arrival, pinned: bool, ends: Any = None, follows: Any = None
@@ -409,6 +414,8 @@ class Sampler(Prioritized):
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         history, counts = SamplerHistory.from_data(saved["state"]), saved["state"]["tap"]
+        if saved["state"]["version"] < 4:
+            check_no_turnover(saved["scheme"])
         tracker = None if counts is None else DrawTracker.from_data(counts)
         tracked = np.flatnonzero(history.records["tag"] & TRACKED)
         if not np.array_equal(tracked, [] if tracker is None else tracker.slots()):

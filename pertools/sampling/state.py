@@ -23,12 +23,13 @@ from pertools.kernels import (
     updates,
 )
 from pertools.kernels import state as layout
-from pertools.kernels.state import DIRTY, DRAWABLE, HAS_ERROR, PINNED, STORED, id_in
+from pertools.kernels.state import DIRTY, DRAWABLE, HAS_ERROR, PINNED, SPENT, STORED, id_in
 from pertools.kernels.trees import MAX, MAX_MASS, MIN, SUM, padded
 from pertools.native.memory import Arena
 from pertools.sampling.arguments import Ids, as_ids
-from pertools.sampling.eviction import prepare_eviction
+from pertools.sampling.eviction import prepare_eviction, prepare_spending
 from pertools.sampling.history import COUNTERS, SamplerHistory
+from pertools.sampling.revisiting import prepare_revisiting
 from pertools.sampling.signals import SignalNames
 from pertools.schemes import (
     Fade,
@@ -86,12 +87,20 @@ class SamplerState:
         self.active = with_alpha(scheme, self.scheduled_alpha())
         self.own_priority = replaces(scheme, "priority") or replaces(scheme, "bounded")
         self.fade = scheme.fade
-        self.extras = extras if self.counters.in_ring else extras | {"unpinned"}
+        is_in_turn = self.counters.in_ring and not scheme.max_replays
+        if scheme.evict == "random":  # It needs no order until something is pinned.
+            is_in_turn = not (history.records["tag"] & PINNED).any()
+        self.extras = extras if is_in_turn else extras | {"unpinned"}
         self._read_keywords()
         self._allocate_slots(history)
         self._allocate_links(history)
         self._allocate_signals(history)
         prepare_eviction(native, self._arena, scheme, out_of_turn="unpinned" in self.extras)
+        if scheme.max_replays:
+            self.spent = prepare_spending(native, self._arena, scheme.max_replays)
+        self._visits = None
+        if scheme.revisit:
+            self._visits = prepare_revisiting(native, self._arena, scheme.revisit, history)
         if self.fade is not None:
             self._allocate_fading(self.fade, history)
         self._allocate_trees()
@@ -279,22 +288,30 @@ class SamplerState:
     def history(self) -> SamplerHistory:
         """Views of this state's memory, valid until it next changes."""
         known = min(self.counters.added, self.native.capacity)
+        records, links = self.records[:known], None if self.links is None else self.links[:known]
+        if self.native.spent.count:  # Which items are spent follows from the scheme.
+            records = records.copy()
+            records["tag"] |= self.spent[:known]
+            if links is not None:
+                links = links.copy()
+                links["held"] &= ~np.uint8(SPENT)
         return SamplerHistory(
             self.native.capacity,
             self.native.min_size,
             self.origins,
             {name: getattr(self.counters, name) for name in COUNTERS},
-            self.records[:known],
+            records,
             self.serials[:known],
             self._free_slots[: self.counters.free],
             self.stream,
             self.episodes,
-            None if self.links is None else self.links[:known],
+            links,
             {name: values[:known] for name, values in self.signals.items()},
             tuple(self.signal_names.unseen),
             tuple(self.signal_names.distinct),
             self._births[:known] if self.native.fade.by_samples else None,
             self.native.fade.shift,
+            None if self._visits is None else self._visits[:known],
         )
 
     def scheduled_alpha(self) -> float:
@@ -389,9 +406,8 @@ class SamplerState:
             fading.prepare_faded.run(native)
         if self.own_mass and self.lacks_mass():
             return out
-        if native.drawable and (
-            self.settings.has_plan or self.settings.mass_source == layout.RANK_POWER
-        ):
+        is_ranked = self.settings.mass_source == layout.RANK_POWER
+        if native.drawable and (self.settings.has_plan or is_ranked or self.scheme.revisit):
             native.hooks.enable(plans.probabilities_of)
             plans.read_probabilities.run(native, slots, out)
         elif native.mass.top > 0:
@@ -428,6 +444,8 @@ class SamplerState:
                 "drawn; ask for fewer, or use draw='iid'"
             )
         fix = "add more first"
+        if native.spent.count:
+            fix = f"{native.spent.count:,} have had their max_replays, so add more first"
         if episodes is not None and episodes.holds_steps_back:
             across = "" if episodes.across else ", or go on over their ends with across=True"
             fix = (

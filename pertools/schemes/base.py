@@ -21,7 +21,7 @@ from pertools.schemes.keywords import (
     UntilFull,
     with_keyword_help,
 )
-from pertools.support.checks import one_of, real_number
+from pertools.support.checks import one_of, real_number, whole_number
 from pertools.support.frozen import Checked, setting
 
 Floats = NDArray[np.float64]
@@ -41,7 +41,10 @@ _TAKEN_NAMES = (
 DRAWS = ("stratified", "iid", "without_replacement", "reweighted")
 INITIALS = ("max_seen", "max_stored", "mean")
 NORMALIZATIONS = ("batch", "buffer", "none", "mean")
-EVICTIONS = ("oldest", "lowest")
+EVICTIONS = ("oldest", "lowest", "random")
+ADMISSIONS = ("always", "if_higher", "reservoir")
+TURNOVER_KEYWORDS = ("admit", "max_replays", "revisit")
+_EVICTION_FOR = {"if_higher": "lowest", "reservoir": "random"}
 MAX_EXPONENT = 100.0
 ALPHA_JUMPS = 20
 
@@ -149,6 +152,9 @@ class Scheme(Checked):
     normalize: str = "batch"
     evict: str = "oldest"
     fade: Fade | None = None
+    admit: str = "always"
+    max_replays: int | None = None
+    revisit: float = 0.0
 
     depends_on: ClassVar[tuple[str, ...] | None] = None
     _can_fade: ClassVar[bool] = True
@@ -204,9 +210,9 @@ def replaces(scheme: Scheme, method: str) -> bool:
 
 
 def migrate_settings(kind: type[Scheme], stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Versions 0.1 and 0.2 stored a scheme's own `fade`, which its class now calls `own_fade`."""
+    """Earlier versions stored a scheme's own `fade`, say, which its class now calls `own_fade`."""
     settings = dict(stored)
-    for name in _RESERVED.keys() & stored.keys():
+    for name in {*_RESERVED, *TURNOVER_KEYWORDS} & stored.keys():
         value = stored[name]
         is_ours = name == "fade" and (isinstance(value, Fade | Mapping) or value == "none")
         if f"own_{name}" in kind.__dataclass_fields__.keys() - stored.keys() and not is_ours:
@@ -262,7 +268,11 @@ def check_keywords(scheme: Scheme) -> None:
         "draw": one_of("draw", scheme.draw, DRAWS),
         "normalize": one_of("normalize", scheme.normalize, NORMALIZATIONS),
         "evict": one_of("evict", scheme.evict, EVICTIONS),
+        "admit": one_of("admit", scheme.admit, ADMISSIONS),
+        "revisit": real_number("revisit", scheme.revisit, high=1),
     }
+    if scheme.max_replays is not None:
+        checked["max_replays"] = whole_number("max_replays", scheme.max_replays, 1, 2**32 - 1)
     if isinstance(scheme.alpha, Linear) and scheme.alpha.jumps is None:
         checked["alpha"] = replace(scheme.alpha, jumps=ALPHA_JUMPS)
     if scheme.clip is not None:
@@ -281,6 +291,33 @@ def check_keywords(scheme: Scheme) -> None:
         object.__setattr__(scheme, name, value)
     _check_reserved(scheme)
     _check_fade(scheme)
+    _check_admit(scheme)
+    _check_revisit(scheme)
+
+
+def _check_admit(scheme: Scheme) -> None:
+    if (needed := _EVICTION_FOR.get(scheme.admit, scheme.evict)) != scheme.evict:
+        raise ValueError(f'admit="{scheme.admit}" needs evict="{needed}", not "{scheme.evict}"')
+    if scheme.admit == "reservoir" and scheme.max_replays is not None:
+        raise ValueError(
+            'admit="reservoir" does not combine with max_replays: new items would fill the slots '
+            "of spent ones, and the buffer be no even sample of all. Drop one of them"
+        )
+
+
+def _check_revisit(scheme: Scheme) -> None:
+    if not scheme.revisit:
+        return
+    if scheme.draw == "without_replacement":
+        raise ValueError(
+            'revisit does not combine with draw="without_replacement", whose weights assume '
+            'fixed masses: use draw="stratified", which seldom repeats an item'
+        )
+    if normalization(scheme) == "buffer":
+        raise ValueError(
+            'revisit does not combine with normalize="buffer": the least likely item changes with '
+            'every draw, and finding it takes O(N). Use normalize="batch" or "none"'
+        )
 
 
 def _check_fade(scheme: Scheme) -> None:

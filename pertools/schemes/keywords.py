@@ -134,8 +134,15 @@ KEYWORD_HELP = {
     "'max_stored', 'mean' (of those stored), a number, `UntilFull(...)` or `ShareOfTotal(...)`.",
     "normalize": "Weights are divided by the largest in the 'batch', by the largest possible in "
     "the 'buffer', by the batch's 'mean', or by 'none'. Not under draw='reweighted'.",
-    "evict": "What a full buffer gives up: its 'oldest' item, or its 'lowest' priority.",
+    "evict": "What a full buffer gives up: its 'oldest' item, its 'lowest' priority, or a "
+    "'random' item.",
     "fade": "A `Fade`, which makes masses halve with age, or None.",
+    "admit": "What a full buffer takes: any item ('always'); with evict='lowest', one above the "
+    "priority that would leave ('if_higher'); or with evict='random', an even sample of all that "
+    "were offered ('reservoir').",
+    "max_replays": "An unpinned item leaves once it has been drawn this often. None is no limit.",
+    "revisit": "The share of the draws, from 0 to 1, that go by the `sample` calls since an item "
+    "was last drawn or added.",
 }
 
 

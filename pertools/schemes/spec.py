@@ -8,11 +8,12 @@ import numpy as np
 
 from pertools import schemes
 from pertools.schemes import Fade, Schedule, Scheme, ShareOfTotal, UntilFull
-from pertools.schemes.base import migrate_settings
+from pertools.schemes.base import TURNOVER_KEYWORDS, migrate_settings
 from pertools.support.checks import suggestion
 from pertools.support.imports import find_imported, import_object, import_path
 
 _BASES = (Scheme, Schedule, UntilFull, ShareOfTotal, Fade)
+_LATER_KEYWORDS = ("fade", *TURNOVER_KEYWORDS)
 BUILT_IN: dict[str, type] = {
     name: kind
     for name, kind in sorted(vars(schemes).items())
@@ -29,8 +30,10 @@ def to_spec(value: Any) -> Any:
     """JSON-ready data: `{"type": "Proportional", "beta": {"type": "Linear", ...}, ...}`."""
     if isinstance(value, _BASES):
         settings = {name: to_spec(setting) for name, setting in keywords(value).items()}
-        if isinstance(value, Scheme) and value.fade is None:
-            del settings["fade"]  # Stored checkpoints have none, and their specs are compared.
+        for name in _LATER_KEYWORDS if isinstance(value, Scheme) else ():
+            # Stored checkpoints have none, and their specs are compared.
+            if getattr(value, name) == getattr(Scheme, name) == getattr(type(value), name, None):
+                settings.pop(name, None)
         kind = type(value)
         is_ours = kind in BUILT_IN.values()
         return {"type": kind.__name__ if is_ours else import_path(kind), **settings}

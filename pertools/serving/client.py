@@ -220,6 +220,10 @@ class Client(Source, Sink):
             fields = _on_host(fields)
         self._ask("set", _on_host(ids), fields, mask=_on_host(mask))
 
+    def find(self, keys: ArrayLike) -> Any:
+        """As `ReplayBuffer.find(keys)`. It sees all that this client has added."""
+        return self._ask("find", _on_host(keys))
+
     @cached_property
     def _has_objects(self) -> bool:
         return ask(self._route, self._terms.timeout, "has_objects")
@@ -284,9 +288,11 @@ class Client(Source, Sink):
         return known.scheme
 
     @property
-    def added(self) -> int:
+    def offered(self) -> int:
         """A count that moves when `write_steps` has taken its items, whatever it then raises."""
         return self._opened().written
+
+    added = offered
 
     def check(self, items: Any) -> None:
         """Raise what `extend` would for these `items`, which are columns, and send nothing."""

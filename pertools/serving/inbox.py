@@ -93,18 +93,17 @@ class Inbox:
         errors, *values = numbers.T
         signals = dict(zip(self._signals, values, strict=True))
         errors = errors if kinds[0] == ROW_WITH_ERROR else None
-        # Under any other rule of eviction an item may push out the one before it, and a scheme's
-        # own methods may see how many items come at once. So only here is `extend` many adds.
-        if (
-            self._buffer.scheme.evict == "oldest"
-            and self._contents.core.evaluator.adds_are_compiled
-        ):
-            added = self._buffer.added
+        # `extend` has the effect of many adds, except that its items never evict each other, and
+        # that a scheme's own methods may see how many come at once.
+        scheme = self._buffer.scheme
+        is_in_turn = scheme.evict == "oldest" or scheme.admit != "always"
+        if is_in_turn and self._contents.core.evaluator.adds_are_compiled:
+            offered = self._buffer.offered
             try:
                 items = self._structure.unflatten(iter(columns))
                 return self.extend(items, errors, {"signals": signals or None}, False)
             except Exception:  # It changed nothing, so the calls at fault can be found.
-                if self._buffer.added != added:
+                if self._buffer.offered != offered:
                     raise
         for i, leaves in enumerate(zip(*columns, strict=True)):
             item = self._structure.unflatten(iter(leaves))

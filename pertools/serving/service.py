@@ -50,7 +50,7 @@ class Service:
         self._description = b""
         if self._buffer is not None:
             with self._lock:
-                self._start = self._buffer.added, self._buffer.sampler.drawn
+                self._start = self._buffer.offered, self._buffer.sampler.drawn
                 self._buffer.layout  # noqa: B018  # A closed buffer raises here.
                 self._describe()
 
@@ -80,6 +80,11 @@ class Service:
 
     def read(self, name: str) -> object:
         return getattr(self._source, name)
+
+    def find(self, keys: Any) -> Any:
+        if self._buffer is None:
+            raise TypeError(f"a {type(self._source).__name__} has no keys: ask one of its buffers")
+        return self._buffer.find(keys)
 
     def has_objects(self) -> bool:
         """Whether a tensor may be stored as the object that it is."""
@@ -131,8 +136,8 @@ class Service:
             return self._wait_for(is_ready, timeout)
 
     def _draws_owed(self, ratio: float) -> float:
-        added, drawn = self._start
-        return ratio * (self._buffer.added - added) - (self._buffer.sampler.drawn - drawn)
+        offered, drawn = self._start
+        return ratio * (self._buffer.offered - offered) - (self._buffer.sampler.drawn - drawn)
 
     def _is_ready(self, n: int) -> bool:
         ratio = self._terms.samples_per_add

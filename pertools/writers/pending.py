@@ -214,14 +214,14 @@ class Pending:
         else:
             steps = Steps(None, envs, ended)
         parts = _alike_parts(steps)
-        ids, added = [], []
+        ids, offered = [], []
         try:
             for part in parts:
-                added.append(buffer.added)
+                offered.append(buffer.offered)
                 ids.append(buffer.write_steps(self.name, self.streams, part))
             self.progress, self.is_waiting = after, False
         except BaseException:
-            if stored := len(added) - (added[-1:] == [buffer.added]):  # Some items are in.
+            if stored := len(offered) - (offered[-1:] == [buffer.offered]):  # Some items are in.
                 self.progress, self.is_waiting = after, False
                 for part in parts[stored:]:
                     buffer.write_steps(self.name, self.streams, part)

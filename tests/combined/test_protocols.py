@@ -299,9 +299,9 @@ class TestSink:
     def test_each_environment_of_a_writer_is_a_stream_of_its_own(self):
         writer = pt.StepWriter(self.sink, num_envs=2, name="actor")
         for t in range(2):
-            added = self.sink.added
+            offered = self.sink.offered
             writer.add(steps([t, 100 + t]), errors=[2.0, 3.0])
-            assert self.sink.added > added
+            assert self.sink.offered > offered
             self.sink.add(steps(200 + t), 4.0)
         writer.end_episode([True, False])
         writer.add(steps([2, 102]), errors=[2.0, 3.0])
