@@ -129,7 +129,8 @@ class Forgetting(_ScoredLate):
 
     kind = "forgetting"
     question = "Does it keep what is old and still true?"
-    arrivals = 4
+    # So many that a first-in, first-out buffer has no old item left when scoring begins.
+    arrivals = 20
     # The sine of the angle between the old inputs' subspace and the new ones'.
     tilt = 0.3
 
