@@ -109,6 +109,10 @@ class RecorderSettings(Checked):
     max_looks: int = setting(64, whole_number, 2, 10**6)
     max_histograms: int = setting(8, whole_number, 2, 10**6)
     by: tuple[str, ...] = setting((), several, text)
+    seeds: int | None = setting(None, count)
+
+    def records(self, seed: int) -> bool:
+        return self.enabled and (self.seeds is None or seed < self.seeds)
 
 
 @dataclass(frozen=True, kw_only=True)

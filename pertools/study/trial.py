@@ -140,7 +140,7 @@ class Trial:
             raise ValueError("no capacity: set it in the study's [buffer], or in trial.buffer()")
         if settings.refresh_every and true_errors is None:
             raise ValueError("refresh_every needs fresh errors: call trial.buffer(true_errors=...)")
-        if watching.enabled:
+        if watching.records(self.seed):
             self.recorder = recorder = _TimedRecorder(
                 true_errors=true_errors if watching.microscope else None,
                 every=watching.every or every,

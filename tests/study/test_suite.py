@@ -152,6 +152,13 @@ def test_the_scorecard_opens_the_report_and_one_more_arm_runs_alone(tmp_path, mo
     assert html.count("<details") == html.count("</details>")
 
 
+@pytest.mark.parametrize(("seeds", "recorded"), [(7, [0, 1, 2, 3, 4]), ([8, 9], [8, 9])])
+def test_the_suite_records_a_few_seeds(seeds, recorded, tmp_path):
+    tasks = [{"name": "rare", "type": "rare_items", "updates": 40}]
+    results = run(study.suite(["Uniform"], tasks=tasks, tune=None, seeds=seeds), tmp_path)
+    assert results.table("histograms").seed.unique().tolist() == recorded
+
+
 MIXED = """
 seeds = 1
 baseline = "gone"

@@ -187,7 +187,7 @@ def test_a_mistake_is_refused_with_its_cause(options, message):
 
 def test_the_built_in_study_is_fair():
     study = read()
-    assert len(study.tuning_seeds) >= 3
+    assert len(study.tuning_seeds) >= 8
     assert {point.scheme.beta for point in study.points if point.scheme != pt.Uniform()} == {0.4}
     for point in study.points:
         assert [c.workload.step_size for c in point.candidates] == [2**k for k in range(-5, 6)]

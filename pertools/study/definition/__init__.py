@@ -75,7 +75,8 @@ class Study:
         buffer: `capacity` (the workload's own), `min_size` (1), and `refresh_every` (0, never): the
             batches between recomputing every priority from the true errors.
         recorder: `enabled` (True), `microscope` (True), and the `Recorder`'s `by`, `every`,
-            `max_batches` (256), `max_looks` (64) and `max_histograms` (8).
+            `max_batches` (256), `max_looks` (64) and `max_histograms` (8). With `seeds` = n, only
+            seeds 0 to n − 1 are recorded, which saves time and space.
         report: `score_label`, `curve_label`, `step_label`, `higher_is_better`, `log_scale`, and
             `curve_is_score`: whether a task's range applies to the curve. By default the
             workload's.
