@@ -11,7 +11,7 @@ from pertools.study import statistics
 from pertools.study.definition import Study
 from pertools.study.definition.file import read
 from pertools.study.folder import FAILURES
-from pertools.study.report.scorecard import Scorecard
+from pertools.study.report import scorecard
 from pertools.study.report.standings import Standings
 from pertools.study.results import Results, load
 from pertools.study.running import dry_run, run
@@ -49,6 +49,8 @@ def run_study(
         _print_scores(results)
     _print_findings(results)
     failed = _print_failures(results)
+    if not no_report and sys.stderr.isatty():
+        print("Drawing the report…", file=sys.stderr)
     print(f"Tables: {results.folder}" if no_report else f"Report: {results.report()}", flush=True)
     return int(failed)
 
@@ -86,11 +88,11 @@ def _print_scorecard(results: Results) -> bool:
     """Returns whether the study has one."""
     if not results.meta["finished"]:
         return False
-    scorecard = Scorecard(Standings(results.folder, results.meta))
-    cells = scorecard.cells()
+    standings = Standings(results.folder, results.meta)
+    cells = scorecard.cells(standings)
     if len(cells):
         print(f"{results.meta['name']}: {results.meta['finished']:,} runs")
-        print(scorecard.reading)
+        print(scorecard.caption(standings))
         print(cells.to_string())
     return bool(len(cells))
 

@@ -56,16 +56,19 @@ def table_names(folder: Path, meta: Meta) -> list[str]:
     return [name for name in meta["tables"] if (folder / f"{name}.parquet").is_file()]
 
 
+def check_columns(table: str, columns: Sequence[str], known: Sequence[str]) -> None:
+    for column in columns:
+        if column not in known:
+            raise ValueError(f"{table} has no column {column!r}: {suggestion(column, known)}")
+
+
 def read_table(
     folder: Path, name: str, columns: Sequence[str] | None = None, filters: Any = None
 ) -> pd.DataFrame:
     """`filters` are Arrow's, and keep the rows that are not wanted out of memory."""
     # Arrow's own file: its threads abort an exiting interpreter if they still hold Python's.
     with pa.OSFile(bytes(folder / f"{name}.parquet")) as file:
-        known = pq.read_schema(file).names
-        for column in columns or ():
-            if column not in known:
-                raise ValueError(f"{name} has no column {column!r}: {suggestion(column, known)}")
+        check_columns(name, columns or (), pq.read_schema(file).names)
         wanted = None if columns is None else list(dict.fromkeys(columns))
         return pq.read_table(file, columns=wanted, filters=filters).to_pandas()
 

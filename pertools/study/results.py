@@ -10,6 +10,7 @@ import pandas as pd
 from pertools.study.assemble import assemble
 from pertools.study.folder import (
     Meta,
+    check_columns,
     claim,
     read_meta,
     read_table,
@@ -21,7 +22,7 @@ from pertools.support.checks import suggestion
 from pertools.support.notebook import html_table
 
 if TYPE_CHECKING:
-    from pertools.study.report.scorecard import Scorecard
+    from pertools.study.report.standings import Standings
 
 
 class Results:
@@ -60,26 +61,37 @@ class Results:
             raise ValueError(f"{self.folder} has no table {name!r}: {suggestion(name, self.names)}")
         columns = [columns] if isinstance(columns, str) else columns
         if name == "controls":
-            controls = self._scorecard().controls
-            return controls if columns is None else controls[list(columns)]
+            return self._controls(columns)
         return read_table(self.folder, name, columns)
 
+    def _controls(self, columns: Sequence[str] | None) -> pd.DataFrame:
+        from pertools.study.report import controls
+
+        table = controls.compared(self._standings())
+        check_columns("controls", columns or (), list(table))
+        return table if columns is None else table[list(columns)]
+
     def scorecard(self) -> pd.DataFrame:
-        """A row per task and arm: its `difference` from the baseline, and a `verdict`."""
-        return self._scorecard().table.reset_index(drop=True)
+        """A row per task and arm: its `verdict`, and its `difference` from the baseline."""
+        from pertools.study.report import scorecard
 
-    def _scorecard(self) -> "Scorecard":
-        from pertools.study.report import scorecard, standings  # Workers need no Matplotlib.
-
-        self._check_finished()
-        return scorecard.Scorecard(standings.Standings(self.folder, self.meta))
+        return scorecard.rows(self._standings())
 
     def findings(self) -> list[str]:
-        """The sentences that open the report: which arms differ, and what else may explain it."""
-        from pertools.study.report import findings  # Workers need no Matplotlib.
+        """The report's sentences: which arms differ, and what else may explain it."""
+        from pertools.study.report import controls, findings
 
-        scorecard = self._scorecard()
-        return findings.findings(scorecard.standings) + scorecard.explanations()
+        standings = self._standings()
+        sentences = findings.findings(standings)
+        if "controls" in self.meta:
+            sentences += controls.explanations(standings, controls.compared(standings))
+        return sentences
+
+    def _standings(self) -> "Standings":
+        from pertools.study.report.standings import Standings  # Workers need no Matplotlib.
+
+        self._check_finished()
+        return Standings(self.folder, self.meta)
 
     def _check_finished(self) -> None:
         if not self.meta["finished"]:

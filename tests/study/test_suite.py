@@ -231,37 +231,75 @@ def test_an_arm_gets_the_controls_that_it_can_have(workload, scheme, controls, r
     assert [point.buffer.refresh_every for point in points] == refreshes
 
 
-def test_a_converged_curve_ends_at_the_tolerance_however_far_it_overshot(tmp_path):
-    workload = study.Cliffwalk(states=3, step_size=1)
-    results = run(study.Study(workload, ["Uniform"], seeds=3, recorder=QUIET), tmp_path)
-    assert results.table("runs").final_mse.max() < 1e-3
-    assert results.table("curves").groupby("seed").value.last().tolist() == [1e-3] * 3
-
-
-def gains(trial, mean=0.0, reweighted=0.0):
+def gains(trial, mean=0.0, reweighted=0.0, fresh=0.0):
+    """The arm gains 10, and each control what is given: None fails, and a pair takes turns."""
+    trial.buffer(4, true_errors=lambda data: data["x"])
     scheme = trial.scheme
-    if scheme.draw == "reweighted" or scheme.normalize == "mean":
-        return trial.seed / 100 + (mean if scheme.normalize == "mean" else reweighted)
-    return trial.seed / 100 + 10 * (scheme != pt.Uniform())
+    gain = 10 * (scheme != pt.Uniform())
+    if scheme.normalize == "mean":
+        gain = mean
+    elif scheme.draw == "reweighted":
+        gain = reweighted
+    elif trial._buffer_settings.refresh_every:
+        gain = fresh
+    return trial.seed / 100 + (gain[trial.seed % 2] if isinstance(gain, list) else gain)
 
 
 @pytest.mark.parametrize(
-    ("mean", "reweighted", "words"),
+    ("mean", "reweighted", "fresh", "clauses"),
     [
-        (0, 10, "it goes when the weights have mean 1; it stays when only the objective is kept"),
-        (5, -5, "it stays, though smaller, when the weights have mean 1; it is reversed when only"),
+        (0, 10, 15, [
+            "it goes when the weights have mean 1 (+10.00 to 0), so it comes from their scale",
+            "it stays when only the objective is kept (+10.00 to +10.00), so the objective alone",
+            "fresh priorities make the arm better (+5.00)",
+        ]),
+        (5, -5, 10, [
+            "it stays, though smaller, when the weights have mean 1 (+10.00 to +5.00)",
+            "it is reversed when only the objective is kept (+10.00 to -5.00)",
+            "the controls cannot tell whether fresh priorities change it",
+        ]),
+        ([-20, 40], 0, None, [
+            "the controls cannot tell whether it stays when the weights have mean 1",
+            "it goes when only the objective is kept (+10.00 to 0), so it comes from the sampling",
+            "no run has fresh priorities",
+        ]),
+        (1, [-1, 9], 2, [
+            "it mostly goes when the weights have mean 1 (+10.00 to +1.00)",
+            "it shrinks when only the objective is kept (+10.00 to +4.00)",
+            "fresh priorities make the arm worse (-8.00)",
+        ]),
     ],
-)
-def test_the_findings_say_what_the_controls_show(mean, reweighted, words, tmp_path):
-    workload = study.Custom(gains, mean=mean, reweighted=reweighted)
-    results = run(
-        study.Study(workload, ["Uniform", "Proportional"], seeds=12, controls=True), tmp_path
-    )
-    assert results.findings()[-1].startswith(f"The gain of proportional: {words}")
+)  # fmt: skip
+def test_the_findings_say_what_the_controls_show(mean, reweighted, fresh, clauses, tmp_path):
+    workload = study.Custom(gains, mean=mean, reweighted=reweighted, fresh=fresh)
+    options = {"seeds": 12, "controls": True, "recorder": QUIET}
+    results = run(study.Study(workload, ["Uniform", "Proportional"], **options), tmp_path)
+    said = results.findings()[-1].removeprefix("The gain of proportional: ").split("; ")
+    assert [c[: len(wanted)] for c, wanted in zip(said, clauses, strict=True)] == clauses
+    kept = np.array([np.nan if g is None else np.mean(g) for g in (mean, reweighted, fresh)])
     expected = {
-        "control": ["mean weight 1", "same objective"],
-        "difference_from_arm": [mean - 10, reweighted - 10],
-        "difference_from_baseline": [mean, reweighted],
+        "control": ["mean weight 1", "same objective", "fresh priorities"],
+        "difference_from_arm": kept - 10,
+        "difference_from_baseline": kept,
     }
     table = results.table("controls", list(expected))
-    pd.testing.assert_frame_equal(table, pd.DataFrame(expected), check_dtype=False)
+    pd.testing.assert_frame_equal(table, pd.DataFrame(expected), check_dtype=False, atol=0.02)
+
+
+def test_controls_change_no_cell_of_the_scorecard(tmp_path, monkeypatch):
+    monkeypatch.setattr(page.Page, "figure", lambda *args, **options: None)
+    tasks = [{"name": name, "range": [0, 1], "fresh": None} for name in "ab"]
+    options = {"tasks": tasks, "seeds": 8, "recorder": QUIET}
+    arms = ["Uniform", "Proportional"]
+    plain = run(study.Study(gains, arms, **options), tmp_path).scorecard()
+    results = run(study.Study(gains, arms, controls=True, **options), tmp_path)
+    pd.testing.assert_frame_equal(results.scorecard(), plain)
+    assert results.table("controls").task.tolist() == [*"aaabbb"]
+    html = results.report().read_text(encoding="utf-8")
+    marks = [
+        "16 runs failed: see",
+        '<td class="better">',
+        "The gain of proportional on b",
+        "<details",
+    ]
+    assert sorted(marks, key=html.index) == marks

@@ -5,27 +5,39 @@ from pathlib import Path
 
 from pertools.plots.report import add_recorded
 from pertools.study.folder import Meta, read_table
+from pertools.study.report import controls, scorecard
 from pertools.study.report.draft import Draft
 from pertools.study.report.factors import add_ablation, add_tuning
 from pertools.study.report.over_time import add_learning, add_recorded_histograms, read_recordings
 from pertools.study.report.paper import add_method
-from pertools.study.report.scorecard import Scorecard
-from pertools.study.report.scores import add_comparison, add_findings, add_improvement, add_tasks
+from pertools.study.report.scores import (
+    add_comparison,
+    add_differences,
+    add_findings,
+    add_improvement,
+    add_tasks,
+)
 
 
 def write_report(folder: Path, meta: Meta) -> Path:
     """Write `report.html`, `figures/` (PNG and PDF) and `tables/` (CSV and LaTeX)."""
     draft = Draft(folder, meta)
     (folder / "tables").mkdir(exist_ok=True)
-    scorecard = Scorecard(draft)
-    _add_scorecard(draft, scorecard)
+    _add_scorecard(draft)
     add_findings(draft)
-    _add_explanations(draft, scorecard)
+    control_rows = controls.compared(draft) if "controls" in meta else None
+    if control_rows is not None:
+        draft.page.section("What the controls show")
+        for sentence in controls.explanations(draft, control_rows):
+            draft.page.text(sentence)
     recordings = read_recordings(draft)
     add_recorded_histograms(draft, recordings)
 
     draft.page.fold()
-    _add_controls(draft, scorecard)
+    add_differences(draft)
+    if control_rows is not None:
+        draft.page.section("Controls")
+        draft.page.table(draft.export("controls", control_rows).rename(columns=_spaced))
     for add in (add_comparison, add_improvement, add_tasks, add_tuning, add_ablation, add_learning):
         add(draft)
     add_recorded(draft.page, recordings)
@@ -39,22 +51,13 @@ def write_report(folder: Path, meta: Meta) -> Path:
     return draft.page.write(draft.folder / "report.html")
 
 
-def _add_scorecard(draft: Draft, scorecard: Scorecard) -> None:
-    if len(cells := scorecard.cells()):
-        draft.export("scorecard", scorecard.table)
+def _add_scorecard(draft: Draft) -> None:
+    if len(cells := scorecard.cells(draft)):
+        draft.export("scorecard", scorecard.rows(draft))
         draft.page.section("Scorecard")
-        draft.page.text(scorecard.reading)
+        draft.page.text(scorecard.caption(draft))
         draft.page.verdicts(cells, draft.meta.get("questions", {}))
 
 
-def _add_explanations(draft: Draft, scorecard: Scorecard) -> None:
-    if sentences := scorecard.explanations():
-        draft.page.section("What the controls show")
-        for sentence in sentences:
-            draft.page.text(sentence)
-
-
-def _add_controls(draft: Draft, scorecard: Scorecard) -> None:
-    if scorecard.control_of:
-        draft.page.section("Controls")
-        draft.page.table(draft.export("controls", scorecard.controls))
+def _spaced(column: str) -> str:
+    return column.replace("_", " ")

@@ -33,7 +33,9 @@ class Draft(Standings):
             counted(self.runs["seed"].nunique(), "seed"),
             counted(len(self.runs), "run"),
         ]
-        subtitle = f"Workload: {meta['workload']}. {', '.join(counts)}."
+        # Several workloads are named by their tasks.
+        workload = f"Workload: {meta['workload']}. " * (len(set(self.workloads.values())) < 2)
+        subtitle = f"{workload}{', '.join(counts)}."
         self.page = Page(str(meta["name"]), subtitle, folder / "figures")
 
     def export(

@@ -96,6 +96,7 @@ def read_recordings(draft: Draft) -> Tables:
 def add_recorded_histograms(draft: Draft, tables: Tables) -> None:
     if not tables:
         return
+    draft.page.section("What was replayed")
     add_histograms(draft.page, tables)
     if draft.task:
         draft.page.text(

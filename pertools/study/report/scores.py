@@ -21,6 +21,11 @@ def add_findings(draft: Draft) -> None:
         page.text(sentence)
     for warning in _warnings(draft):
         page.text(warning, warning=True)
+
+
+def add_differences(draft: Draft) -> None:
+    page = draft.page
+    page.section("Differences")
     if len(table := draft.differences):
         columns = "arm", "baseline", "verdict", "probability", "difference", "low", "high"
         heading = "ratio" if draft.ratio else "difference"

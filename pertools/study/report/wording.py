@@ -18,3 +18,11 @@ def joined(words: Iterable[object], most: int = MAX_LISTED) -> str:
     if len(texts) > most:
         texts[most - 1 :] = [f"{len(texts) - most + 1:,} more"]
     return " and ".join(filter(None, [", ".join(texts[:-1]), *texts[-1:]]))
+
+
+def brief_difference(difference: float) -> str:
+    """With its sign, and two decimals unless that would show 0 or too many digits."""
+    size = abs(difference)
+    if not size:
+        return "0"
+    return format(difference, "+.1g" if size < 0.005 else "+.2f" if size < 100 else "+,.0f")

@@ -160,7 +160,6 @@ class Cliffwalk(Workload):
             if updates == next_point and updates < cap:
                 trial.log(updates, error)
                 next_point = math.ceil(updates * CURVE_RATIO)
-        # Figures hold a finished run's last value, which must not tell how far it overshot.
-        trial.log(updates, max(error, self.tolerance))
+        trial.log(updates, error)
         converged = error < self.tolerance
         return {"score": updates if converged else cap, "converged": converged, "final_mse": error}
