@@ -29,6 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--ray", metavar="ADDRESS", help="run on the Ray cluster at this address, or auto"
     )
+    run.add_argument("--slurm", metavar="PARTITION", help="run as Slurm job arrays there")
     run.add_argument("--seeds", type=int, metavar="N", help="use seeds 0 to N-1, not the file's")
     run.add_argument(
         "--arms", nargs="+", metavar="SCHEME", help="names or module:Class; replace the study's"
@@ -39,8 +40,22 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--dry-run", action="store_true", help="list the runs and stop")
     run.add_argument("--no-report", action="store_true", help="write only the Parquet tables")
 
-    report = commands.add_parser("report", help="redraw a report from stored tables")
-    report.add_argument("folder", metavar="DIR", help="the --out folder of a run, or a recording")
+    report = commands.add_parser("report", help="redraw a report, or make one of a table of scores")
+    report.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="the --out DIR of a run, a recording, or a CSV or Parquet file with a row per run",
+    )
+    table = report.add_argument_group("for a file")
+    table.add_argument("--out", metavar="DIR", help="folder for tables, figures and report.html")
+    table.add_argument("--baseline", nargs="+", metavar="ARM", help="default: uniform or the first")
+    table.add_argument("--curves", metavar="FILE", help="learning curves, with a row per step")
+    for role in ("arm", "seed", "score", "task", "step", "value"):
+        table.add_argument(f"--{role}", metavar="COLUMN", help=f"if it is not called {role}")
+    table.add_argument(
+        "--lower-is-better", dest="higher_is_better", action="store_false", default=None
+    )
+    table.add_argument("--log-scale", action="store_true", default=None, help="compare by ratios")
 
     audit = commands.add_parser("audit", help="test a sampler against the scheme that it claims")
     audit.add_argument(

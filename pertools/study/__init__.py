@@ -6,6 +6,7 @@ from pertools.study.definition.grid import Arm
 from pertools.study.definition.suite import suite
 from pertools.study.results import Results, load
 from pertools.study.running import dry_run, run
+from pertools.study.tables import from_tables
 from pertools.study.trial import Trial
 from pertools.study.workloads import DQN, SB3, Cliffwalk, Custom, NoisyChain, Trace
 from pertools.study.workloads.trace import alpha_for_ess, ess_fraction
@@ -24,6 +25,7 @@ __all__ = [
     "alpha_for_ess",
     "dry_run",
     "ess_fraction",
+    "from_tables",
     "load",
     "read",
     "run",

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import ArrayLike
@@ -61,6 +62,12 @@ def assemble(folder: Path, meta: Meta) -> Meta:
     meta = {**meta, "finished": len(runs), "versions": listed}
     write_meta(folder, meta)
     return meta
+
+
+def stored_runs(folder: Path, meta: Meta) -> pd.DataFrame:
+    """The table of runs, without writing it."""
+    scored = _Survey(folder, meta)
+    return scored.labelled(_table(scored.rows, RUN_COLUMNS), scored.run_ids).to_pandas()
 
 
 class _Survey:
@@ -133,7 +140,8 @@ def _normalized(runs: pa.Table, survey: _Survey, meta: Meta) -> pa.Array:
 
 def _stored(folder: Path, plan: Meta) -> Iterator[tuple[tuple[int, int], Outcome]]:
     for index, point in enumerate(plan["points"]):
-        for seed in plan["seeds"]:
+        count = plan.get("seed_counts", {}).get(point["columns"]["arm"])
+        for seed in plan["seeds"][:count]:
             if outcome := unpack(run_path(folder, point["key"], seed)):
                 yield (index, seed), outcome
 

@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -15,6 +16,7 @@ from pertools.study.report import scorecard
 from pertools.study.report.standings import Standings
 from pertools.study.results import Results, load
 from pertools.study.running import dry_run, run
+from pertools.study.tables import from_tables
 from pertools.support.recording import is_recording
 
 SHOWN_ROWS = 30
@@ -27,24 +29,27 @@ def run_study(
     out: str | None,
     jobs: int | None,
     ray: str | None,
+    slurm: str | None,
     seeds: int | None,
     arms: list[str] | None,
     controls: bool | None,
     dry_run: bool,
     no_report: bool,
 ) -> int:
-    """Returns 1 if a run failed, else 0."""
+    """Returns 1 if a run failed or is still to do, else 0."""
     if out is None and not dry_run:
         raise ValueError("name a folder for the results: --out DIR")
     defined = read(study, seeds=seeds, arms=arms, controls=controls)
     if dry_run or out is None:
-        _list_runs(defined, out, ray)
+        _list_runs(defined, out, ray, slurm)
         return 0
     try:
-        results = run(defined, out, jobs=jobs, ray=ray, report=False)
+        results = run(defined, out, jobs=jobs, ray=ray, slurm=slurm, report=False)
     except KeyboardInterrupt:
         print("Finished runs are stored; the same command resumes.", file=sys.stderr)
         raise
+    if not results.meta["finished"]:
+        return 1
     if not _print_scorecard(results):
         _print_scores(results)
     _print_findings(results)
@@ -52,22 +57,34 @@ def run_study(
     if not no_report and sys.stderr.isatty():
         print("Drawing the report…", file=sys.stderr)
     print(f"Tables: {results.folder}" if no_report else f"Report: {results.report()}", flush=True)
-    return int(failed)
+    return int(failed or results.meta["finished"] < results.meta["planned"])
 
 
-def redraw(folder: str) -> int:
-    if is_recording(folder):
-        print(f"Report: {run_report(folder, Path(folder, 'report.html'), subtitle=folder)}")
+def redraw(source: str, **options: Any) -> int:
+    """`options` are the keywords of `from_tables`, for a `source` that is a file."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if not Path(source).exists():
+        raise FileNotFoundError(f"{source} is not a pertools results folder, nor a file of scores")
+    if not Path(source).is_dir():
+        if "out" not in given:
+            raise ValueError("name a folder for the report: --out DIR")
+        results = from_tables(source, report=False, **given)
+    elif given:
+        raise ValueError(f"{source} is a folder, and the options of report are for a file")
+    elif is_recording(source):
+        print(f"Report: {run_report(source, Path(source, 'report.html'), subtitle=source)}")
         return 0
-    results = load(folder)
-    _print_scorecard(results)
+    else:
+        results = load(source)
+    if results.meta["finished"] and not _print_scorecard(results):
+        _print_scores(results)
     _print_findings(results)
     print(f"Report: {results.report()}")
     return 0
 
 
-def _list_runs(study: Study, out: str | None, ray: str | None) -> None:
-    planned = dry_run(study, out, ray=ray)
+def _list_runs(study: Study, out: str | None, ray: str | None, slurm: str | None) -> None:
+    planned = dry_run(study, out, ray=ray, slurm=slurm)
     for line in planned:
         task = "" if line.task is None else f" on {line.task}"
         tuning = line.tuning and f", tuning {line.tuning}"
@@ -86,8 +103,6 @@ def _labelled(results: Results) -> pd.DataFrame:
 
 def _print_scorecard(results: Results) -> bool:
     """Returns whether the study has one."""
-    if not results.meta["finished"]:
-        return False
     standings = Standings(results.folder, results.meta)
     cells = scorecard.cells(standings)
     if len(cells):

@@ -40,7 +40,21 @@ def read_meta(folder: Path) -> Meta | None:
         raise ValueError(f"{folder} was written by a later version of pertools: upgrade it")
     # Version 0.1 had none of these.
     tuning: Meta = {"factors": [], "seeds": [], "points": []}
-    return {"tasks": {}, "tuning": tuning, "curve_is_score": True} | meta
+    defaults = {"tasks": {}, "tuning": tuning, "curve_is_score": True}
+    # Nor had 0.2 these.
+    seeds = len(meta["seeds"])
+    defaults |= {"more_baselines": [], "seeds_a_round": seeds, "max_seeds": seeds}
+    return defaults | {"first_verdicts": None} | meta
+
+
+def first_verdicts(earlier: Meta | None, meta: Meta) -> int | None:
+    """On how many seeds the folder gave verdicts, before its seeds were changed by hand."""
+    if earlier is None or not set(earlier["arms"]) & set(meta["arms"]):
+        return None
+    same_plan = all(earlier[key] == meta[key] for key in ("seeds_a_round", "max_seeds"))
+    seeds = len(earlier["seeds"])
+    had_verdicts = earlier["finished"] and len(earlier["arms"]) > 1 and seeds > 1
+    return earlier["first_verdicts"] or (seeds if had_verdicts and not same_plan else None)
 
 
 def write_meta(folder: Path, meta: Meta) -> None:
@@ -98,7 +112,15 @@ def claim(folder: Path) -> Iterator[None]:
         yield
 
 
-def clear_derived(folder: Path, meta: Meta) -> None:
+def begin(folder: Path, meta: Meta) -> None:
+    """From here until the tables are written, `study.json` says that none is to be trusted."""
+    if earlier := read_meta(folder):
+        write_meta(folder, {**earlier, "finished": None})
+        _clear_derived(folder, earlier)
+    write_meta(folder, {**meta, "tables": [], "report_files": [], "finished": None})
+
+
+def _clear_derived(folder: Path, meta: Meta) -> None:
     """Remove what `meta` says was made from the runs. They stay, so it can be made again."""
     made = {FAILURES, *meta["report_files"], *(f"{name}.parquet" for name in meta["tables"])}
     for name in made.intersection(written_times(folder)):

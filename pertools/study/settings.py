@@ -117,16 +117,20 @@ class RecorderSettings(Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class Resources:
-    """`[resources]`: what each run reserves on a Ray cluster. `memory` is in bytes."""
+    """`[resources]`: what each run reserves on Ray or Slurm. `memory` is in bytes."""
 
     cpus: float = 1
     gpus: float = 0
     memory: int | None = None
+    # Slurm's time limit. Without one, the partition's holds.
+    minutes: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("cpus", "gpus"):
             if (share := real_number(name, getattr(self, name), above=name == "cpus")) > 1:
                 whole_number(f"{name} above 1", share)
+        if self.minutes is not None:
+            store(self, minutes=count("minutes", self.minutes))
         if self.memory is not None:
             store(self, memory=whole_number("memory, in bytes such as 8e9,", self.memory, 2**20))
 

@@ -176,7 +176,8 @@ def _above_data(head: dict[int, Row], is_header: Callable[[Row], bool]) -> list[
     ]
     if named:
         first = next((at for at in numeric if at > named[0]), len(rows))
-        return lines[: max(at for at in named if at < first) + 1]
+        header = rows[max(at for at in named if at < first)]
+        return lines[: rows.index(header) + 1]  # Files that were joined repeat it.
     start = numeric[0] if numeric else 1
     # ",0" is what pandas writes above a series that has no name.
     return lines[: start + (rows[start : start + 1] == [("", "0")])]

@@ -2,6 +2,7 @@ import re
 
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from scipy import stats
 
 import pertools as pt
@@ -76,3 +77,21 @@ def test_many_arms_are_all_in_the_tables_and_some_in_the_figure(tmp_path):
     _, html = report(tmp_path, [pt.Proportional()], grid=grid, seeds=1)
     assert "40 of the 60 arms" in html
     assert len(pd.read_csv(tmp_path / "tables" / "summary.csv")) == 60
+
+
+def test_a_run_that_overshot_its_tolerance_is_not_drawn_as_better(tmp_path, monkeypatch):
+    lines = {}
+
+    def figure(self, name, title, reading, panels, **_):
+        if name == "learning_curves":
+            panels[0](ax := Figure().add_subplot())
+            lines.update({line: line.get_ydata() for line in ax.lines})
+
+    monkeypatch.setattr(page.Page, "figure", figure)
+    workload = study.Cliffwalk(states=2, step_size=1, tolerance=0.02)
+    arms = ["Uniform", "Proportional"]
+    results = study.run(study.Study(workload, arms, seeds=4), tmp_path, report=False)
+    curves = results.table("curves")  # As earlier releases stored them:
+    curves.replace({"value": {0.02: 1e-9}}).to_parquet(tmp_path / "curves.parquet")
+    results.report()
+    assert [heights.min() for heights in lines.values()] == pytest.approx([0.02, 0.02])

@@ -16,6 +16,7 @@ import pytest
 import pertools as pt
 from pertools.study import Arm, Cliffwalk, Custom, Study, Trace, dry_run, load, read
 from pertools.study.folder import claim
+from pertools.study.running import manifest
 from pertools.study.running.execute import execute
 from pertools.support.checks import memory_limit
 from tests.study.helpers import QUIET, assert_same_tables, one_run, run, stored, tiny, write
@@ -379,3 +380,40 @@ def test_a_training_function_declares_where_its_episodes_end(tmp_path):
     declared = Custom(train, end_flags={"over": "done"}, check_gaps=False)
     assert one_run(declared, pt.PSER(), tmp_path).score == 2
     assert "end_flags=" in run(Study(train, ["PSER"], seeds=1), tmp_path).table("runs").error[0]
+
+
+@pytest.mark.parametrize("in_a_script", [False, True])
+def test_an_edited_helper_elsewhere_on_the_path_counts(in_a_script, tmp_path, monkeypatch):
+    source = "def train(trial):\n    import far_helper\n    return far_helper.score()"
+    write(tmp_path / "code" / "near.py", source)
+    script = {"__name__": "__main__"}
+    exec(source, script)
+
+    def score(value):
+        write(tmp_path / "lib" / "far_values.py", f"SCORE = {value}")
+        write(
+            tmp_path / "lib" / "far_helper.py",
+            "from far_values import SCORE\nscore = SCORE.__abs__",
+        )
+        for folder in ("code", "lib"):
+            monkeypatch.syspath_prepend(tmp_path / folder)
+        workload = script["train"] if in_a_script else "near:train"
+        return run(Study(workload, ["Uniform"], seeds=1), tmp_path / "out").table("runs").score[0]
+
+    assert [score(1), score(2), score(1)] == [1, 2, 1]
+    assert len(stored(tmp_path / "out")) == 2
+
+
+def test_pertools_own_source_counts_unless_it_is_installed(tmp_path, monkeypatch):
+    def version(folder, source):
+        write(tmp_path / folder / "pertools" / "schemes" / "base.py", source)
+        monkeypatch.setattr(pt, "__file__", str(tmp_path / folder / "pertools" / "__init__.py"))
+        manifest.own_version.cache_clear()
+        study = tiny()
+        return manifest.Manifest(study).path(tmp_path, study.points[0], 0)
+
+    try:
+        assert version("checkout", "a = 1") != version("checkout", "a = 2")
+        assert version("site-packages", "a = 1") == version("site-packages", "a = 2")
+    finally:
+        manifest.own_version.cache_clear()

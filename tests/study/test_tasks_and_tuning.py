@@ -175,6 +175,13 @@ def test_the_command_lists_tasks_and_tuning_and_prints_the_findings(tmp_path, ca
         ({"tune": {"rat": [1]}}, "did you mean 'rate'"),
         ({"tune": {"rate": 1}}, "must be a list"),
         ({"tune": {"rate": [1, 1.0]}}, "a value twice"),
+        ({"tune": {"rate": {"low": 1}}}, "needs both ends"),
+        ({"tune": {"rate": {"low": 2, "high": 1}}}, "must be above 2"),
+        ({"tune": {"rate": {"low": 0, "high": 1, "log": True}}}, "low must be above 0"),
+        ({"tune": {"rate": {"low": 0, "hihg": 1}}}, "did you mean 'high'"),
+        ({"tune": {"scale": {"low": 1, "high": 3}}}, "16 different points of whole numbers"),
+        ({"tune": {"rate": [1, 2], "points": 4}}, "points needs a range"),
+        ({"tune": {"rate": {"low": 1, "high": 2}, "points": 10**9}}, "2,000,000,000 arms"),
         ({"tune": {"seeds": 3}}, "nothing to tune"),
         ({"tune": {"seeds": 0, "rate": [1]}}, "seeds must be at least 1"),
         ({"tune": {"rate": range(10**9)}}, "2,000,000,000 arms"),
@@ -192,3 +199,28 @@ def test_the_built_in_study_is_fair():
     for point in study.points:
         assert [c.workload.step_size for c in point.candidates] == [2**k for k in range(-5, 6)]
     assert tiny().tuning_seeds == []
+
+
+def test_ranges_give_every_arm_the_same_number_of_points(tmp_path):
+    tune = {
+        "seeds": 1, "points": 8, "rate": {"low": 0.25, "high": 32, "log": True},
+        "alpha": {"low": 0, "high": 1}, "env": ["a", "b"],
+    }  # fmt: skip
+    results = run(two_arms(tune=tune), tmp_path)
+    tried = results.table("tuning")
+    for _, points in tried.groupby("arm"):
+        assert points.rate.tolist() == [2.0**power for power in range(-2, 6)]
+        assert sorted(points.env) == list("aaaabbbb")
+    alphas = tried.alpha[tried.arm == "proportional"]
+    assert sorted(alphas) == pytest.approx(np.arange(8) / 7, abs=1e-4)
+    assert abs(np.corrcoef(alphas, range(8))[0, 1]) < 0.5
+    best = tried.loc[tried.groupby("arm", sort=False).score.idxmax()]
+    assert results.table("runs").rate[::2].tolist() == best.rate.tolist()
+    found = " ".join(results.findings())
+    assert "rate is" in found and "tuning runs" not in found
+
+
+def test_whole_ends_give_whole_values_where_the_setting_is_no_float():
+    tune = {"points": 3, "batch_size": {"low": 2, "high": 20, "log": True}}
+    (point,) = Study("cliffwalk", ["Uniform"], tune=tune).points
+    assert [candidate.workload.batch_size for candidate in point.candidates] == [2, 6, 20]

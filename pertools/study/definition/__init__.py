@@ -15,7 +15,9 @@ from pertools.study.definition.grid import (
     as_workload,
     expand,
     read_grid,
+    read_tuned,
 )
+from pertools.study.definition.tuning import POINTS, Range
 from pertools.study.settings import (
     BufferSettings,
     Labels,
@@ -62,12 +64,18 @@ class Study:
             and settings of the workload or buffer; or a dict of them by name. Every arm runs on
             every task, and its own settings hold against the task's. A task's `type` is a workload
             of its own.
-        tune: A grid to choose over. Each arm takes, on each task, the values with the best IQM
-            on `seeds` (default 3) seeds that no scored run uses.
+        tune: For each setting to tune, a list of values or a range such as `{"low": 1e-4, "high":
+            1e-2, "log": True}`. Each arm takes, on each task, the point with the best IQM on
+            `seeds` (default 3) seeds that no scored run uses. Lists alone are tried in every
+            combination. An arm with a range gets `points` (default 16) points, spread over its
+            ranges and lists. A range with whole ends gives whole numbers, unless the setting's
+            default is a float.
         seeds: A count from 0, or a list. Every arm gets the same seeds. Default 10.
+        max_seeds: Add `seeds` more in each round, up to this many, to arms that lack a verdict and
+            to their baselines. The error rate holds over all rounds.
         name: The report's title.
-        baseline: The arm that the others are compared with, at the same grid values. By default
-            the first `Uniform` arm.
+        baseline: The arm that the others are compared with, at the same grid values, or a
+            list of such arms. By default the first `Uniform` arm.
         controls: Whether each prioritized arm gets control arms: one whose weights have mean 1, one
             with the same objective and uniform draws, and one with fresh priorities. A dict
             turns them on too: its `refresh_every` replaces the workload's own number of batches
@@ -80,13 +88,17 @@ class Study:
         report: `score_label`, `curve_label`, `step_label`, `higher_is_better`, `log_scale`, and
             `curve_is_score`: whether a task's range applies to the curve. By default the
             workload's.
-        resources: What a run reserves on Ray: `cpus` (1), `gpus` (0) and `memory` in bytes (none).
+        resources: What a run reserves on Ray or Slurm: `cpus` (1), `gpus` (0), `memory` in bytes
+            (none), and on Slurm the time limit `minutes` (the partition's).
     """
 
-    # A study pickled by version 0.1 lacks these.
+    # A study pickled by an earlier release lacks these.
     tasks: Sequence[Task] = ()
     tuning_seeds: Sequence[int] = ()
     resources = Resources()
+    further_seeds: Sequence[int] = ()
+    more_baselines: Sequence[dict[str, str]] = ()
+    has_ranges = False
 
     def __init__(
         self,
@@ -97,8 +109,9 @@ class Study:
         tasks: Sequence[Mapping[str, Any]] | Mapping[str, Any] | None = None,
         tune: Mapping[str, Any] | None = None,
         seeds: int | Iterable[int] = 10,
+        max_seeds: int | None = None,
         name: str = "study",
-        baseline: str | None = None,
+        baseline: str | Sequence[str] | None = None,
         controls: bool | Mapping[str, Any] = False,
         buffer: Mapping[str, Any] | None = None,
         recorder: Mapping[str, Any] | None = None,
@@ -112,6 +125,7 @@ class Study:
             raise ValueError('a study needs a [workload], such as type = "cliffwalk"')
         self.workload = as_workload(workloads[0] if workload is None else workload)
         self.seeds = _seeds(seeds)
+        self.further_seeds = _further_seeds(self.seeds, max_seeds)
         self.recorder = build(RecorderSettings, "[recorder]", recorder)
         self.resources = build(Resources, "[resources]", resources)
         labels = _labels([task.get("type", self.workload) for task in listed] or [self.workload])
@@ -125,24 +139,39 @@ class Study:
         self.tasks = () if tasks is None else _tasks(listed, self.labels.higher_is_better)
         tuned = table("[tune]", tune)
         count = whole_number("[tune]'s seeds", tuned.pop("seeds", TUNING_SEEDS), 1, MAX_RUNS)
+        # A list is the values of a setting of that name.
+        has_points = "points" in tuned and not isinstance(tuned["points"], Iterable)
+        tries = whole_number("[tune]'s points", tuned.pop("points"), 2) if has_points else POINTS
+        to_tune = read_tuned(tuned)
+        self.has_ranges = any(isinstance(values, Range) for values in to_tune.values())
+        if has_points and not self.has_ranges:
+            raise ValueError(
+                "[tune]'s points needs a range, such as step_size = { low = 0.1, high = 1.0 }"
+            )
         if tune and not tuned:
             raise ValueError("[tune] has nothing to tune: add a list such as step_size = [0.1, 1]")
-        scored = set(self.seeds)
+        scored = set(self.all_seeds)
         unused = (seed for seed in itertools.count(FIRST_TUNING_SEED) if seed not in scored)
         self.tuning_seeds = list(itertools.islice(unused, count if tuned else 0))
-        most = min(MAX_ARMS, MAX_RUNS // (len(self.seeds) + len(self.tuning_seeds)))
+        most = min(MAX_ARMS, MAX_RUNS // (len(scored) + len(self.tuning_seeds)))
         self.points = expand(
             read_arms(BASE_SCHEMES if arms is None else arms),
             self.tasks,
             factors,
-            read_grid(tuned, "[tune]"),
+            to_tune,
             self.workload,
             build(BufferSettings, "[buffer]", buffer),
             most=most if controls is False else most // (1 + len(CONTROLS)),
+            tries=tries,
         )
         # Controls are judged apart, so that they cost the arms' verdicts no power.
-        self.baselines = _baselines(self.points, baseline)
+        self.baselines, *self.more_baselines = _each_baseline(self.points, baseline)
         self.points += control_points(self.points, controls)
+
+    @property
+    def all_seeds(self) -> list[int]:
+        """The seeds of every round, as far as `max_seeds`."""
+        return [*self.seeds, *self.further_seeds]
 
     def runs(self) -> list[tuple[str, int]]:
         """Each scored run's arm and seed. They go seed by seed, so that a stop leaves no bias."""
@@ -153,7 +182,8 @@ class Study:
         """In words, such as "5 arms × 2 tasks × 10 seeds"."""
         sizes = len({point.label for point in self.points}), len(self.tasks), len(self.seeds)
         named = zip(sizes, ("arm", "task", "seed"), strict=True)
-        return " × ".join(counted(size, noun) for size, noun in named if size)
+        most = f", up to {len(self.all_seeds):,}" * bool(self.further_seeds)
+        return " × ".join(counted(size, noun) for size, noun in named if size) + most
 
     def __repr__(self) -> str:
         return f"<Study {self.name!r}: {self.size}>"
@@ -170,6 +200,17 @@ def _seeds(seeds: Any) -> Sequence[int]:
     if not listed or len(set(listed)) < len(listed):
         raise ValueError("seeds must be a count, or a list of different seeds")
     return listed
+
+
+def _further_seeds(seeds: Sequence[int], max_seeds: Any) -> list[int]:
+    if max_seeds is None:
+        return []
+    most = whole_number(
+        f"beside {counted(len(seeds), 'seed')}, max_seeds", max_seeds, len(seeds), MAX_RUNS
+    )
+    taken = set(seeds)
+    unused = (seed for seed in itertools.count() if seed not in taken)
+    return list(itertools.islice(unused, most - len(seeds)))
 
 
 def _with_workloads(tasks: Any) -> list[dict[str, Any]]:
@@ -218,6 +259,17 @@ def _named(name: str, arm: Any) -> Arm:
     if isinstance(arm, Arm):
         return Arm(name, {"type": arm.kind, **arm.keywords}, grid=arm.grid, **arm.settings)
     return Arm(name, arm)
+
+
+def _each_baseline(points: list[Point], baseline: Any) -> list[dict[str, str]]:
+    """`_baselines` for each of a list. Baselines are not compared with each other."""
+    if not isinstance(baseline, list | tuple):
+        return [_baselines(points, baseline)]
+    if not baseline:
+        raise ValueError("the list of baselines is empty: name one arm or more")
+    each = [_baselines(points, text("a baseline", name)) for name in dict.fromkeys(baseline)]
+    own = {label: label for matched in each for label in matched.values()}
+    return [matched | own for matched in each]
 
 
 def _baselines(points: list[Point], baseline: str | None) -> dict[str, str]:

@@ -33,7 +33,7 @@ def read(
 
     Args:
         path: The file. By default the built-in study.
-        seeds: A count or a list that replaces the file's.
+        seeds: A count or a list that replaces the file's, and its `max_seeds`.
         arms: Schemes, by name or import path, that replace the file's arms. The file's baseline
             holds if it is among them.
         controls: Replaces the file's.
@@ -55,6 +55,8 @@ def read(
     folder = file.resolve().parent
     if _IMPORT_PATH.search(f"{source} {arms}") and str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
+    if seeds is not None:
+        settings.pop("max_seeds", None)
     if arms is not None:
         _drop_arms(settings, kept=[Arm(None, arm).name for arm in arms])
     if controls and isinstance(settings.get("controls"), dict):
@@ -64,8 +66,9 @@ def read(
 
 
 def _drop_arms(settings: dict[str, Any], kept: list[str]) -> None:
-    if settings.get("baseline") not in kept:
-        settings.pop("baseline", None)
+    named = settings.get("baseline")
+    listed = named if isinstance(named, list) else [named]
+    settings["baseline"] = [name for name in listed if name in kept] or None
     if isinstance(settings.get("grid"), dict) and isinstance(settings["grid"].get("scheme"), list):
         del settings["grid"]["scheme"]
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import itertools
 import math
 import re
 from collections import Counter
@@ -15,6 +14,7 @@ import numpy as np
 from pertools.schemes import Scheme, presets
 from pertools.schemes.base import migrate_settings
 from pertools.schemes.spec import find_type, from_spec, keywords
+from pertools.study.definition.tuning import Range, combinations, spread
 from pertools.study.settings import BufferSettings, check_keys, field_names, located, table, text
 from pertools.study.workloads import BUILT_IN, Custom, Workload
 from pertools.support.checks import fits_in_memory, real_number, suggestion
@@ -27,6 +27,7 @@ OWNERS = ("scheme", "buffer", "workload")
 # Whose setting, and its name.
 Key = tuple[str, str]
 Grid = dict[str, Sequence[Any]]
+Tuned = Mapping[str, Sequence[Any] | Range]
 
 
 class Arm:
@@ -114,6 +115,13 @@ def read_grid(grid: Mapping[str, Any] | None, what: str = "the grid") -> Grid:
     return factors
 
 
+def read_tuned(tune: Mapping[str, Any]) -> Tuned:
+    return {
+        key: Range.read(key, v) if isinstance(v, Mapping) else read_grid({key: v}, "[tune]")[key]
+        for key, v in flatten(tune).items()
+    }
+
+
 def as_workload(given: Any) -> Workload:
     """From a workload or its name, or a training function or its import path."""
     if isinstance(given, str) and given in BUILT_IN:
@@ -184,15 +192,19 @@ def expand(
     arms: Sequence[Arm],
     tasks: Sequence[Task],
     grid: Grid,
-    tune: Grid,
+    tune: Tuned,
     workload: Workload,
     buffer: BufferSettings,
     *,
     most: int,
+    tries: int,
 ) -> list[Point]:
-    """Every arm on every task at every combination of its factors, counted before any is built."""
+    """Every arm on every task at every combination of its factors, counted before any is built.
+
+    An arm that is tuned over a range gets `tries` points.
+    """
     each: Sequence[Task | None] = [*tasks] or [None]
-    plans = [_Plan(arm, task, grid, tune, workload) for arm in arms for task in each]
+    plans = [_Plan(arm, task, grid, tune, tries, workload) for arm in arms for task in each]
     for what, factors in (("the grid", grid), ("[tune]", tune)):
         for key in factors:
             found = [(plan, plan.find(key)) for plan in plans]
@@ -201,7 +213,7 @@ def expand(
                 raise ValueError(f"{what} has no setting {key!r}: {suggestion(key.lower(), known)}")
             if all(setting is None or setting in plan.own for plan, setting in found):
                 raise ValueError(f"{what}'s {key} changes nothing: every arm sets its own")
-    count = sum(math.prod(map(len, (plan.factors | plan.tuned).values())) for plan in plans)
+    count = sum(math.prod(map(len, plan.factors.values())) * plan.tries for plan in plans)
     if count > most:
         raise ValueError(
             f"the grid makes {count:,} arms{', with tasks and tuning' * bool(tasks or tune)}, and "
@@ -221,7 +233,7 @@ class _Plan:
     """Which settings of one arm on one task are fixed, which vary and which are tuned."""
 
     def __init__(
-        self, arm: Arm, task: Task | None, grid: Grid, tune: Grid, workload: Workload
+        self, arm: Arm, task: Task | None, grid: Grid, tune: Tuned, tries: int, workload: Workload
     ) -> None:
         self.arm = arm
         self.task = task
@@ -235,10 +247,8 @@ class _Plan:
         fixed = {self._of_arm(key): value for key, value in arm.settings.items()}
         own_grid = {self._of_arm(key): values for key, values in arm.grid.items()}
         of_task = {self._of_task(task, key): v for key, v in task.settings.items()} if task else {}
-        shared, tuned = (
-            {found: values for key, values in factors.items() if (found := self.find(key))}
-            for factors in (grid, tune)
-        )
+        shared = {found: values for key, values in grid.items() if (found := self.find(key))}
+        tuned = {found: values for key, values in tune.items() if (found := self.find(key))}
         if both := fixed.keys() & own_grid.keys():
             raise ValueError(f"arm {arm.name!r} sets {min(both)[1]} and also has it in its grid")
         if both := tuned.keys() & (shared | own_grid).keys():
@@ -253,6 +263,9 @@ class _Plan:
         self.fixed = of_task | fixed
         self.factors = {key: v for key, v in shared.items() if key not in self.own} | own_grid
         self.tuned = {key: values for key, values in tuned.items() if key not in self.own}
+        self.lists = {key: v for key, v in self.tuned.items() if not isinstance(v, Range)}
+        self.has_range = len(self.lists) < len(self.tuned)
+        self.tries = tries if self.has_range else math.prod(map(len, self.lists.values()))
         if task and ("workload", "env") in self.factors:
             raise ValueError("a study with tasks cannot have env in its grid: make each a task")
 
@@ -282,14 +295,25 @@ class _Plan:
             f"{known}"
         )
 
+    def _tried(self) -> list[dict[Key, Any]]:
+        if not self.has_range:
+            return list(combinations(self.lists))
+        defaults = {("scheme", f.name): f.default for f in dataclasses.fields(self.arm.kind)}
+        defaults |= {("workload", name): v for name, v in self.workload.settings().items()}
+        return spread(self.tuned, self.tries, defaults)
+
     def points(self, buffer: BufferSettings) -> Iterator[Point]:
-        for grid_values in _combinations(self.factors):
+        tried = self._tried()
+        for grid_values in combinations(self.factors):
             with located(self.where):
-                candidates = [
-                    self._point(grid_values, t, buffer) for t in _combinations(self.tuned)
-                ]
+                candidates = [self._point(grid_values, values, buffer) for values in tried]
             if len({candidate.tuned for candidate in candidates}) < len(candidates):
-                raise ValueError("[tune] lists a value twice")
+                raise ValueError(
+                    f"[tune]'s ranges do not give {self.tries} different points of whole numbers: "
+                    "lower points, list the values, or write the ends as decimals, such as 1.0"
+                    if self.has_range
+                    else "[tune] lists a value twice"
+                )
             yield dataclasses.replace(
                 candidates[0], candidates=tuple(candidates) * bool(self.tuned)
             )
@@ -322,11 +346,6 @@ class _Plan:
         )
         point.check_memory(LARGEST_MEMORY)
         return point
-
-
-def _combinations(factors: dict[Key, Sequence[Any]]) -> Iterator[dict[Key, Any]]:
-    for values in itertools.product(*factors.values()):
-        yield dict(zip(factors, values, strict=True))
 
 
 def _build_scheme(kind: type, given: dict[str, Any]) -> Scheme:

@@ -45,7 +45,7 @@ def add_learning(draft: Draft) -> None:
 
 
 def _down_to_tolerance(draft: Draft, learning: pd.DataFrame) -> pd.DataFrame:
-    """A Cliffwalk stops once it is within its tolerance. How far it overshot is no merit."""
+    """Curves stored by 0.2 or earlier end where a Cliffwalk overshot, which is no merit."""
     tasks = [task for task, workload in draft.workloads.items() if workload == "cliffwalk"]
     if not tasks:
         return learning

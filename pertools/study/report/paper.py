@@ -101,8 +101,8 @@ def _tests(standings: Standings) -> Iterator[str]:
         f"{counted(standings.comparisons, 'comparison')}"
         f"{f' and {standings.looks} looks' * (standings.looks > 1)} (Bonferroni)."
     )
-    if first := standings.meta.get("seeds_added_to"):
-        yield f"That does not allow for an earlier look at the results of {first}."
+    if first := standings.seeds_added_to:
+        yield f"That does not allow for an earlier look at the results of {first} seeds."
 
 
 def paper_table(standings: Standings) -> str:
@@ -185,7 +185,7 @@ def _caption(standings: Standings, baselines: list[str], letters: dict[str, str]
     ]
     if baselines:
         rival = baselines[0] if len(baselines) == 1 else "the arm's baseline"
-        rate = "nominal " * bool(meta.get("seeds_added_to")) + f"{1 - CONFIDENCE:.0%}"
+        rate = "nominal " * bool(standings.seeds_added_to) + f"{1 - CONFIDENCE:.0%}"
         parts.append(
             "$+$ and $-$ mark arms that are better and worse than "
             + escaped("the baseline of that letter" if letters else rival)

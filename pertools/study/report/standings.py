@@ -1,5 +1,6 @@
 """A study's runs as its findings and figures compare them."""
 
+import math
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import pandas as pd
 
 from pertools.study import statistics
 from pertools.study.folder import Meta, read_table, table_names
+from pertools.support.bootstrap import RESAMPLES
 
 NORMALIZED = "normalised score"
 
@@ -21,13 +23,18 @@ class Standings:
     as they are. Give it to judge runs of which the folder has no table yet.
     """
 
-    def __init__(self, folder: Path, meta: Meta, raw: pd.DataFrame | None = None) -> None:
+    def __init__(
+        self, folder: Path, meta: Meta, raw: pd.DataFrame | None = None, resamples: int = RESAMPLES
+    ) -> None:
         self.folder = folder
         self.meta = meta
-        self.tables = table_names(folder, meta)
+        self.tables = table_names(folder, meta) if raw is None else []
+        self.resamples = resamples
         self.tuned = meta["tuning"]["factors"] if "tuning" in self.tables else []
         raw = read_table(folder, "runs") if raw is None else raw
-        self.looks = meta.get("looks", 1)
+        self.looks = math.ceil(meta["max_seeds"] / meta["seeds_a_round"])
+        first = meta.get("first_verdicts")
+        self.seeds_added_to = first if first and first < len(meta["seeds"]) else None
         self.factors = [f for f in meta["factors"] if f in raw and raw[f].nunique(False) > 1]
         self.task = "task" if meta["tasks"] else "env" if "env" in self.factors else None
         self.strata = [self.task] if self.task else []
@@ -118,7 +125,7 @@ class Standings:
         """Each arm's baselines. Controls are judged apart, so that they cost the arms no power."""
         controls = {self.arm_of[label] for label in self.meta.get("controls", ())}
         found: dict[str, list[str]] = {}
-        for each in [self.baselines, *map(self._present, self.meta.get("more_baselines", ()))]:
+        for each in [self.baselines, *map(self._present, self.meta["more_baselines"])]:
             for arm, baseline in each.items():
                 if arm not in controls:
                     found.setdefault(arm, []).append(baseline)
@@ -137,7 +144,7 @@ class Standings:
             runs[["arm", *strata, "seed", "score", "status"]],
             {arm: baselines for arm, baselines in compared.items() if baselines},
             strata=strata, ratio=self.ratio, higher_is_better=self.higher,
-            comparisons=self.comparisons, looks=self.looks,
+            comparisons=self.comparisons, looks=self.looks, resamples=self.resamples,
         )  # fmt: skip
 
     @cached_property

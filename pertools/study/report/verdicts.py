@@ -23,7 +23,7 @@ MOST_ADVISED = 1000
 
 
 def cautions(standings: Standings) -> Iterator[str]:
-    for part in (_failures, _missing, _added_seeds):
+    for part in (_failures, _unfinished, _missing, _added_seeds):
         yield from part(standings)
     for find, rest in ((_reversals, "differ by task"), (_means, "have a mean that disagrees")):
         found = list(find(standings))
@@ -50,6 +50,14 @@ def _failures(standings: Standings) -> Iterator[str]:
     )
 
 
+def _unfinished(standings: Standings) -> Iterator[str]:
+    if standings.meta["planned"] > len(standings.runs):
+        yield (
+            f"The study is unfinished: {len(standings.runs):,} of {standings.meta['planned']:,} "
+            "runs are here. Run it again on the same folder to go on."
+        )
+
+
 def _shared_tasks(standings: Standings) -> list[Any]:
     return standings.pooled[standings.task].unique().tolist() if standings.task else []
 
@@ -62,11 +70,11 @@ def _missing(standings: Standings) -> Iterator[str]:
 
 
 def _added_seeds(standings: Standings) -> Iterator[str]:
-    if first := standings.meta.get("seeds_added_to"):
+    if first := standings.seeds_added_to:
         yield (
-            f"Seeds were added to this folder after it gave verdicts on {first}, so the error rate "
-            f"of {1 - CONFIDENCE:.0%} no longer holds. To add seeds as needed and keep it, set "
-            "max_seeds from the start."
+            f"Seeds were added after this folder gave verdicts on {first} seeds, so the error "
+            f"rate of {1 - CONFIDENCE:.0%} no longer holds. To add seeds and keep it, "
+            "set max_seeds from the start."
         )
 
 
@@ -165,7 +173,7 @@ def verdicts(standings: Standings) -> Iterator[str]:
     scope = " over all tasks" * (len(standings.tasks) > 1)
     yield (
         f"Compared with {rival}{scope}, {' and '.join(tally)}. The chance of any false verdict"
-        f"{' would be' if standings.meta.get('seeds_added_to') else ' is'} at most "
+        f"{' would be' if standings.seeds_added_to else ' is'} at most "
         f"{1 - CONFIDENCE:.0%}, allowing for {family}. Each interval is at {CONFIDENCE:.0%} for "
         "itself alone."
     )

@@ -64,7 +64,7 @@ def on_cores(runs: Sequence[Run], sources: tuple[Sources, ...], jobs: int) -> Fi
     def calls(indices: deque[int]) -> Iterator[Any]:
         while indices:
             started.add(index := indices.popleft())
-            yield delayed(work_for)(os.getpid(), os.getcwd(), index, _parcel(runs[index], sources))
+            yield delayed(work_for)(os.getpid(), os.getcwd(), index, parcel(runs[index], sources))
 
     def pool(indices: deque[int]) -> Finished:
         with parallel_config(backend="loky", inner_max_num_threads=1):
@@ -113,7 +113,7 @@ def on_ray(
             room = jobs or 2 * int(ray.cluster_resources().get("CPU", 0) / resources.cpus) + 8
             while waiting and len(running) < room:
                 index = waiting.popleft()
-                running[remote.remote(_parcel(runs[index], sources))] = index
+                running[remote.remote(parcel(runs[index], sources))] = index
             for done in ray.wait(list(running), num_returns=1, timeout=5)[0]:
                 index = running.pop(done)
                 try:
@@ -145,16 +145,16 @@ def _warn_if_no_node_has(needs: dict[str, float], nodes: list[dict[str, Any]]) -
         )
 
 
-def _parcel(run: Run, sources: tuple[Sources, ...]) -> Parcel:
+def parcel(run: Run, sources: tuple[Sources, ...]) -> Parcel:
     try:
         return pertools.__version__, sources, cloudpickle.dumps(run)
     except Exception as error:
         raise TypeError(f"arm {run[0].label!r} cannot be sent to a worker: {error}") from error
 
 
-def work(parcel: Parcel) -> bytes:
+def work(sent: Parcel) -> bytes:
     """The packed outcome of one run."""
-    version, code, run = parcel
+    version, code, run = sent
     try:
         if version != pertools.__version__:
             raise ImportError(f"it has pertools {pertools.__version__}, not {version}")
@@ -167,13 +167,13 @@ def work(parcel: Parcel) -> bytes:
     return pack(execute(*arguments))
 
 
-def work_for(driver: int, folder: str, index: int, parcel: Parcel) -> tuple[int, bytes]:
+def work_for(driver: int, folder: str, index: int, sent: Parcel) -> tuple[int, bytes]:
     """`work` in a process of this machine, which follows the driver's folder and ends with it."""
     if driver != os.getpid():
         _end_with(driver)
         with suppress(OSError):
             os.chdir(folder)
-    return index, work(parcel)
+    return index, work(sent)
 
 
 @cache

@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
-import pertools
 from pertools.schemes.spec import columns, keywords, to_spec
 from pertools.study.definition import Study
 from pertools.study.definition.grid import Key, Point
 from pertools.study.folder import FORMAT, FORMAT_VERSION, Meta, run_path
-from pertools.study.running.usercode import read_code
+from pertools.study.running.usercode import own_version, read_code
 from pertools.study.settings import RecorderSettings
 from pertools.study.workloads import Custom
 
@@ -88,7 +87,7 @@ class Manifest:
         self, point: Point, settings: dict[Key, Any], recorder: RecorderSettings
     ) -> dict[str, Any]:
         identity = {
-            "pertools": pertools.__version__,
+            "pertools": own_version(),
             "scheme": to_spec(point.scheme),
             "buffer": vars(point.buffer),
             "workload": plain(point.workload.identity()),
@@ -108,10 +107,14 @@ class Manifest:
             },
         }
 
-    def meta(self, scored: list[Point]) -> Meta:
-        """What `study.json` says before these points are run. While tuning there are none."""
+    def meta(self, scored: list[Point], counts: dict[str, int] | None = None) -> Meta:
+        """What `study.json` says before these points are run. While tuning there are none.
+
+        `counts` has each arm's number of seeds so far.
+        """
         study = self.study
         names = self._names
+        counts = counts or {point.label: len(study.seeds) for point in study.points}
         meta = {
             "format": FORMAT,
             "version": FORMAT_VERSION,
@@ -123,13 +126,18 @@ class Manifest:
             "arms": list(dict.fromkeys(point.label for point in study.points)),
             "factors": list({names[key]: 0 for point in study.points for key in point.varied}),
             "tasks": {task.name: task.range for task in study.tasks},
-            "seeds": list(study.seeds),
-            "planned": len(study.points) * len(study.seeds),
+            "more_baselines": study.more_baselines,
+            "seeds": study.all_seeds[: max(counts.values())],
+            "seed_counts": counts,
+            "seeds_a_round": len(study.seeds),
+            "max_seeds": len(study.all_seeds),
+            "planned": sum(counts[point.label] for point in study.points),
             "recorder": vars(study.recorder),
             "points": [self._scored[id(point)] for point in scored],
             "tuning": {
                 "factors": list({names[key]: 0 for c in self.candidates for key, _ in c.tuned}),
                 "seeds": list(study.tuning_seeds),
+                "spread": study.has_ranges,
                 "points": [self._tuning[id(candidate)] for candidate in self.candidates],
             },
         }

@@ -3,22 +3,28 @@
 import ast
 import atexit
 import dataclasses
+import dis
 import hashlib
 import importlib
+import importlib.util
 import inspect
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
 import numpy as np
 
+import pertools
+
 _PLAIN = (bool, int, float, complex, str, bytes, type(None))
+_ONLY_REPORTS = ("plots/", "study/report/", "study/statistics/")
 _HOOKS = ("__call__", "__post_init__", "__init__")
 
 
@@ -42,6 +48,17 @@ def _is_installed(root: Path) -> bool:
     return root.name in ("site-packages", "dist-packages")
 
 
+@cache
+def own_version() -> str:
+    """pertools' version and, where it may be edited, a digest of the code that runs can reach."""
+    package = Path(pertools.__file__).parent
+    if _is_installed(package.parent):
+        return pertools.__version__
+    names = sorted(file.relative_to(package).as_posix() for file in package.rglob("*.py"))
+    files = ((n, (package / n).read_bytes()) for n in names if not n.startswith(_ONLY_REPORTS))
+    return f"{pertools.__version__}+{Sources(str(package), tuple(files)).digest()}"
+
+
 def read_code(things: Iterable[Any]) -> tuple[tuple[Sources, ...], dict[Any, str]]:
     """The sources behind classes, functions and module names, and a digest of each but ours."""
     modules = {thing: getattr(thing, "__module__", thing) for thing in things}
@@ -50,9 +67,11 @@ def read_code(things: Iterable[Any]) -> tuple[tuple[Sources, ...], dict[Any, str
     for thing, module in modules.items():
         if module in sources:
             own = sources[module]
+            used = set() if own is None else set(_imported(own.files))
             # What is loaded counts too: a file may have been edited since its import.
-            loaded = "" if thing == module else _fingerprint(thing, with_globals=not own)
-            digests[thing] = (own.digest() if own else "") + loaded
+            loaded = "" if thing == module else _fingerprint(thing, used, with_globals=not own)
+            helpers = Sources("", _read(used, _editable_root))
+            digests[thing] = (own.digest() if own else "") + helpers.digest() + loaded
     return tuple(filter(None, sources.values())), digests
 
 
@@ -71,17 +90,45 @@ def _find_sources(module_name: str) -> Sources | None:
         return None
     root = path.parents[depth]
     package = module_name.partition(".")[0]
+    files = _read(
+        [module_name], lambda top: None if _is_installed(root) and top != package else root
+    )
+    return Sources(str(root), files) if files else None
+
+
+def _editable_root(package: str) -> Path | None:
+    """The folder from which a package is imported, unless it is Python's own or installed."""
+    if package in sys.stdlib_module_names or package == "__main__":
+        return None
+    try:
+        spec = importlib.util.find_spec(package)
+    except (ImportError, ValueError):
+        return None
+    place = spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
+    root = Path(place).parent if place else None
+    return None if root is None or _is_installed(root) else root
+
+
+def _read(
+    modules: Iterable[str], root_of: Callable[[str], Path | None]
+) -> tuple[tuple[str, bytes], ...]:
+    """These modules' files and all that they import, as far as `root_of` a package finds them."""
+    root_of = cache(root_of)
     files: dict[str, bytes] = {}
-    waiting = [module_name]
+    waiting = list(modules)
     while waiting:
         name = waiting.pop()
-        if _is_ours(name) or (_is_installed(root) and name.partition(".")[0] != package):
-            continue
+        root = None if _is_ours(name) else root_of(name.partition(".")[0])
         for relative in _files_of(name):
-            if relative not in files and (root / relative).is_file():
+            if root and relative not in files and (root / relative).is_file():
                 files[relative] = (root / relative).read_bytes()
-                waiting += _imports(files[relative], Path(relative).parent.parts)
-    return Sources(str(root), tuple(sorted(files.items()))) if files else None
+                waiting += _imported([(relative, files[relative])])
+    return tuple(sorted(files.items()))
+
+
+def _imported(files: Iterable[tuple[str, bytes]]) -> Iterator[str]:
+    for relative, content in files:
+        yield from _imports(content, Path(relative).parent.parts)
 
 
 def _files_of(module_name: str) -> Iterator[str]:
@@ -107,10 +154,11 @@ def _imports(source: bytes, package: tuple[str, ...]) -> Iterator[str]:
                 yield ".".join(base)
 
 
-def _fingerprint(thing: Any, *, with_globals: bool) -> str:
+def _fingerprint(thing: Any, used: set[str], *, with_globals: bool) -> str:
     """A digest of a function or class as loaded, which in a notebook is all that there is.
 
     `with_globals` takes in the plain data, functions and classes of its module that it names.
+    The other modules that it draws on are added to `used`.
     """
     seen: dict[int, Any] = {}
 
@@ -130,7 +178,10 @@ def _fingerprint(thing: Any, *, with_globals: bool) -> str:
             yield sorted(map(repr, value))
         elif isinstance(value, CodeType):
             yield value.co_code, value.co_names
+            used.update(_imports_of(value))
             yield from parts(value.co_consts)
+        elif inspect.ismodule(value):
+            used.add(value.__name__)
         elif id(value) not in seen and getattr(value, "__module__", None) == thing.__module__:
             seen[id(value)] = value
             if inspect.isclass(value):
@@ -143,8 +194,19 @@ def _fingerprint(thing: Any, *, with_globals: bool) -> str:
                 keyword_defaults = tuple((function.__kwdefaults__ or {}).items())
                 yield from parts((function.__code__, function.__defaults__, keyword_defaults))
                 yield from parts(tuple(_named_values(function, with_globals)))
+        elif isinstance(home := getattr(value, "__module__", None), str) and id(value) not in seen:
+            used.add(home)
 
     return _digest(parts(thing))
+
+
+def _imports_of(code: CodeType) -> Iterator[str]:
+    module = ""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "IMPORT_NAME":
+            yield (module := instruction.argval)
+        elif instruction.opname == "IMPORT_FROM":
+            yield f"{module}.{instruction.argval}"
 
 
 def _named_values(function: Any, with_globals: bool) -> Iterator[Any]:
