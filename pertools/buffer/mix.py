@@ -5,10 +5,11 @@ import ctypes
 import math
 import operator
 import os
-from collections.abc import Callable, Mapping
+from _thread import RLock
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import wraps
-from itertools import starmap
+from itertools import compress, starmap
 from types import MappingProxyType
 from typing import Any, Self, TypeVar, cast
 
@@ -19,8 +20,8 @@ from pertools.buffer.batch import Batch
 from pertools.buffer.buffer import ReplayBuffer, contents_of, new_values
 from pertools.buffer.contents import change_all
 from pertools.buffer.loading import loading
-from pertools.buffer.mix_parts import MixedLayout, check_parts, common_normalization, merged
-from pertools.buffer.protocols import Source, View
+from pertools.buffer.mix_parts import Survey, check_parts, merged
+from pertools.buffer.protocols import Reader, Source, View
 from pertools.checkpoint import CheckpointError, archive
 from pertools.kernels.mixing import PART_SHIFT, draw_parts, split_ids, update_parts
 from pertools.native.memory import CHUNK
@@ -34,6 +35,7 @@ from pertools.sampling.arguments import (
 )
 from pertools.sampling.signals import Signals
 from pertools.schemes import Scheme
+from pertools.schemes.base import Floats
 from pertools.storage.structure import difference
 from pertools.support.arrays import reals
 from pertools.support.checks import fits_in_memory, one_of, real_number, whole_number
@@ -47,10 +49,20 @@ Group = tuple[int, Ids, Ids]  # a part, the indices of its rows, and its own ids
 
 
 def _locked(method: Method) -> Method:
-    """Call it under all parts' locks."""
-    return cast(
-        Method, wraps(method)(lambda mix, *a, **k: _holding(mix._locks, method, mix, *a, **k))
-    )
+    """Call it under all parts' locks. An `ExitStack` would cost more than the draw."""
+
+    @wraps(method)
+    def locked(mix: "Mix", /, *arguments: Any, **keywords: Any) -> Any:
+        held: list[bool] = []
+        # Taking and releasing are one C call each, so an interrupt cannot leave a lock held.
+        releases = map(RLock.release, compress(mix._locks, held))
+        try:
+            held.extend(map(RLock.acquire, mix._locks))
+            return method(mix, *arguments, **keywords)
+        finally:
+            any(releases)
+
+    return cast(Method, locked)
 
 
 class Mix(Source):
@@ -92,14 +104,13 @@ class Mix(Source):
         # Every mix takes its parts' locks in one order, so that two cannot wait for each other.
         self._locks = sorted((part.lock for part in self._parts), key=id)
         self._position = stream_position(seed)
-        self._layout = MixedLayout(self._names, [contents.store for contents in self._contents])
-        self._normalization: tuple[list[Any], int] = [], 0  # and the schemes that it is for
+        self._survey = Survey(self._names, self._contents, self._handles)
         self._counts = np.empty(len(self._parts), _INT64)
-        self._betas = np.empty(len(self._parts), _FLOAT64)
+        self._own_betas = np.full(len(self._parts), math.nan)  # NaN is a scheme's own β.
         self.shares = dict.fromkeys(buffers, 1.0) if shares is None else shares
-        _holding(self._locks, self._layout.check)
+        _locked(lambda mix: mix._survey.check())(self)
         if self._checks_schemes:
-            common_normalization(self.buffers)
+            self._survey.normalize()
 
     @property
     def buffers(self) -> Mapping[str, ReplayBuffer]:
@@ -159,47 +170,58 @@ class Mix(Source):
             n = whole_number("the batch size", n, 1)
             size = max((part.layout.item_bytes for part in self._parts if part.layout), default=0)
             fits_in_memory(f"a batch of {n:,}", 2 * n * (size + 32), "draw a smaller one")
-        self._layout.check()
-        cores, counts = self._cores, self._counts
-        shares = self._shares
-        readers, watched = {}, []
-        self._betas.fill(math.nan)
-        try:
-            for p in shares.nonzero()[0].tolist():
-                if view is not None:
-                    readers[p] = self._contents[p].reader(view, for_draws=True)
-                if beta is not None or not cores[p].draws_plainly:
-                    self._betas[p] = cores[p].before_draw(beta)
-                    watched.append(p)
-        except ValueError as error:
-            raise self._naming(p, error) from None
+        survey = self._survey
+        survey.check()
+        normalize = survey.normalize()
+        shares, counts = self._shares, self._counts
+        is_at_once = survey.reads_at_once(view)
+        readers = {}
+        if view is not None:
+            asked = [survey.first] if is_at_once else shares.nonzero()[0].tolist()
+            readers = self._readers(view, asked)
+        watched = survey.watched if beta is None else range(len(counts))
+        betas = self._before_draw(watched, shares, beta) if watched else self._own_betas
         ids, scratch = np.empty(n, _INT64), np.empty(4 * n, _INT64)
         weights, probabilities = np.empty(n, _FLOAT32), np.empty(n, _FLOAT64)
-        normalize = self._normalize()
         if failure := draw_parts.run(
-            self._handles, shares, self._betas, normalize, self._position,
+            self._handles, shares, betas, normalize, self._position,
             counts, scratch, ids, weights, probabilities,
         ):  # fmt: skip
             status, p = divmod(failure, CHUNK)
             try:
-                cores[p].state.refuse_draw(status, int(counts[p]) or 1)
+                self._cores[p].state.refuse_draw(status, int(counts[p]) or 1)
             except ValueError as error:
                 raise self._naming(p, error) from None
-        data = self._layout.take(ids) if view is None else None
-        if watched or data is None:
+        data = survey.read(ids, readers.get(survey.first)) if is_at_once else None
+        if survey.watched or data is None:
             groups = _groups(counts, scratch[:n], scratch[n : 2 * n])
-            for p, rows, own_ids in groups:
-                cores[p].after_draw(own_ids, weights[rows])
+            for p, rows, own_ids in groups if survey.watched else ():
+                self._cores[p].after_draw(own_ids, weights[rows])
             if data is None:
                 data = self._read(groups, view, readers, are_drawn=True)
                 weights = self._contents[groups[0][0]].store.like(weights)
         return tuple.__new__(Batch, (data, ids, weights, probabilities))
 
-    def _normalize(self) -> int:
-        schemes = [core.state.scheme for core in self._cores]
-        if schemes != self._normalization[0]:
-            self._normalization = schemes, common_normalization(self.buffers)
-        return self._normalization[1]
+    def _readers(self, view: View, parts: Iterable[int]) -> dict[int, Reader | None]:
+        """What reads the view from each of these parts."""
+        readers = {}
+        try:
+            for p in parts:
+                readers[p] = self._contents[p].reader(view, for_draws=True)
+        except ValueError as error:
+            raise self._naming(p, error) from None
+        return readers
+
+    def _before_draw(self, parts: Iterable[int], shares: Floats, beta: float | None) -> Floats:
+        """Do the Python that these parts need before a draw. Returns each part's β."""
+        betas = self._own_betas.copy()
+        try:
+            for p in parts:
+                if shares[p]:
+                    betas[p] = self._cores[p].before_draw(beta)
+        except ValueError as error:
+            raise self._naming(p, error) from None
+        return betas
 
     def _read(
         self, groups: list[Group], view: View | None, readers: dict[int, Any], *, are_drawn: bool
@@ -215,7 +237,7 @@ class Mix(Source):
     @_locked
     def reseed(self, seed: Any) -> None:
         """Start new random streams from `seed`, for the mix and for each of its parts."""
-        self._layout.check()
+        self._survey.check()
         self._position = stream_position(seed)
         for p, part in enumerate(self._parts):
             part.reseed(None if seed is None else [self._position % 2**64, p])
@@ -270,9 +292,9 @@ class Mix(Source):
     @_locked
     def get(self, ids: ArrayLike, *, view: View | None = None) -> Any:
         _, groups = self._split(ids)
-        self._layout.check()
+        self._survey.check()
         if not groups:
-            return self._parts[self._layout.first].get([], view=view)
+            return self._parts[self._survey.first].get([], view=view)
         readers = {}
         try:
             for p, _, own_ids in groups:
@@ -284,12 +306,12 @@ class Mix(Source):
 
     @_locked
     def set(self, ids: ArrayLike, fields: Any, *, mask: ArrayLike | None = None) -> None:
-        self._layout.check()
+        self._survey.check()
         ids, leaves = new_values(
-            self._contents[self._layout.first].store.known_layout(), ids, fields, mask
+            self._contents[self._survey.first].store.known_layout(), ids, fields, mask
         )
         n, groups = self._split(ids)
-        columns, changes = self._layout.fitted(leaves, n), []
+        columns, changes = self._survey.fitted(leaves, n), []
         try:
             for p, rows, own_ids in groups:
                 contents = self._contents[p]
@@ -398,14 +420,6 @@ class Mix(Source):
 
     def __copy__(self) -> Self:
         return copy.deepcopy(self)
-
-
-def _holding(locks: list[Any], work: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
-    """An `ExitStack` would cost as much as a small draw."""
-    with locks[0], locks[min(len(locks) - 1, 1)]:
-        return (
-            work(*given, **named) if len(locks) <= 2 else _holding(locks[2:], work, *given, **named)
-        )
 
 
 def _groups(counts: Ids, order: Ids, own_ids: Ids) -> list[Group]:

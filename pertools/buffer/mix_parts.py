@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.buffer.buffer import ReplayBuffer
-from pertools.kernels.bridge import take_rows
-from pertools.kernels.mixing import MAX_PARTS, row_addresses
+from pertools.buffer.contents import Contents
+from pertools.buffer.mix_rows import MixedRows
+from pertools.buffer.protocols import Reader, View
+from pertools.kernels.mixing import MAX_PARTS
 from pertools.sampling.arguments import Ids
 from pertools.schemes import Uniform
 from pertools.schemes.base import NORMALIZATIONS, normalization
@@ -45,39 +47,31 @@ def check_parts(buffers: Mapping[str, ReplayBuffer]) -> None:
             raise ValueError(f"the parts {other!r} and {name!r} are one buffer; add their shares")
 
 
-def common_normalization(buffers: Mapping[str, ReplayBuffer]) -> int:
-    """The kernels' number for the `normalize` on which the prioritized parts agree."""
-    chosen = {
-        name: normalization(part.scheme)
-        for name, part in buffers.items()
-        if not isinstance(part.scheme, Uniform) or part.scheme.draw == "reweighted"
-    }
-    if len(set(chosen.values())) > 1:
-        raise ValueError(
-            f"a mix normalises its weights once, so its parts need one normalize, not {chosen}: "
-            "change a part with mix.buffers[name].set_scheme(...). A reweighted one has 'none'"
-        )
-    return NORMALIZATIONS.index(next(iter(chosen.values()), "batch"))
+class Survey:
+    """What a mix knows of its parts. `check` brings it up to date, and is quick if it is.
 
-
-class MixedLayout:
-    """The layout that all parts share. A part gets it with its first item, and a field may widen.
+    A part gets its layout with its first item, a field may widen, and a scheme may be replaced.
 
     Attributes:
         first: The first part that has a layout, or 0.
+        watched: The parts whose draws need Python, as for a recorder or a scheme's own methods.
     """
 
-    def __init__(self, names: list[str], stores: list[Store]) -> None:
-        self._names, self._stores = names, stores
-        self._rows: list[Any] = []
-        self._packed: Any = None
-        self.first = 0
+    def __init__(self, names: list[str], parts: list[Contents], handles: Ids) -> None:
+        self._names, self._parts, self._handles = names, parts, handles
+        self._stores = [part.store for part in parts]
+        self._halves = [(part.store, part.core, part.linker) for part in parts]
+        self._seen: list[Any] = []
 
     def check(self) -> None:
-        stores = self._stores
-        rows = [(store.layout, store.rows) for store in stores]
-        if rows == self._rows:
+        seen = [
+            (store.layout, store.rows, core.state.scheme, core.draws_plainly, linker.flags)
+            for store, core, linker in self._halves
+        ]
+        if seen == self._seen:
             return
+        self._seen = []
+        stores = self._stores
         for store in stores:
             store.check_open()
         known = [p for p, store in enumerate(stores) if store.layout is not None]
@@ -88,25 +82,42 @@ class MixedLayout:
                     f"{self._names[known[0]]!r} the part {self._names[p]!r} {problem}"
                 )
         self.first = known[0] if known else 0
-        self._packed = None
+        self.watched = [p for p, part in enumerate(self._parts) if not part.core.draws_plainly]
+        self._normalize: int | None = None
         orders = {tuple(stores[p].layout.names) for p in known}
-        if len(orders) == 1 and all(stores[p].plain for p in known):
-            origins = np.array(
-                [store.rows.native.bytes.address if store.rows else 0 for store in stores]
-            )
-            masks = np.array([(1 << (store.capacity - 1).bit_length()) - 1 for store in stores])
-            self._packed = origins, masks, stores[self.first].rows.by_address()
-        self._rows = rows
+        is_packed = len(orders) == 1 and all(stores[p].plain for p in known)
+        self._rows = MixedRows(stores, self.first, self._handles) if is_packed else None
+        linking = [_linking(self._parts[p]) for p in known]
+        self._are_linked_alike = all(one == linking[0] for one in linking)
+        self._seen = seen
 
-    def take(self, ids: Ids) -> Any:
-        """These drawn items in one gather, or None unless the parts' rows are packed alike."""
-        if self._packed is None:
-            return None
-        origins, masks, anywhere = self._packed
-        rows, addresses = self._stores[self.first].rows, np.empty_like(ids)
-        row_addresses.run(ids, origins, masks, rows.stride, addresses)
-        data = take_rows.run(anywhere, addresses)
-        return data if rows.keyed else rows.structure.unflatten(iter(data))
+    def normalize(self) -> int:
+        """The kernels' number for the `normalize` on which the prioritized parts agree."""
+        if self._normalize is None:
+            schemes = zip(self._names, (part.sampler.scheme for part in self._parts), strict=True)
+            chosen = {
+                name: normalization(scheme)
+                for name, scheme in schemes
+                if not isinstance(scheme, Uniform) or scheme.draw == "reweighted"
+            }
+            if len(set(chosen.values())) > 1:
+                raise ValueError(
+                    "a mix normalises its weights once, so its parts need one normalize, not "
+                    f"{chosen}: change a part with mix.buffers[name].set_scheme(...). A reweighted "
+                    "one has 'none'"
+                )
+            self._normalize = NORMALIZATIONS.index(next(iter(chosen.values()), "batch"))
+        return self._normalize
+
+    def reads_at_once(self, view: View | None) -> bool:
+        """Whether a batch can be read from all parts in one go, rather than part by part."""
+        can_view = view is None or (self._are_linked_alike and getattr(view, "spans_parts", False))
+        return self._rows is not None and can_view
+
+    def read(self, ids: Ids, reader: Reader | None) -> Any:
+        """The data of these drawn items, if `reads_at_once`. The `reader` is the first part's."""
+        rows: Any = self._rows
+        return rows.fetch(ids) if reader is None else reader(rows, ids, True)
 
     def fitted(self, leaves: Leaves, count: int) -> dict[str, NDArray[Any]]:
         """New values for some fields of `count` items, as checked columns by name."""
@@ -119,6 +130,13 @@ class MixedLayout:
             else:
                 columns[field.name] = np.fromiter(field.objects(values, count), object, count)
         return columns
+
+
+def _linking(part: Contents) -> tuple[Any, ...]:
+    """All that decides what a view makes of a part's steps."""
+    flags = part.linker.flags
+    declared = {name for name, meaning in flags.named.items() if meaning}
+    return part.sampler.episodes, flags.meanings, declared, flags.is_trusted, flags.is_shaped
 
 
 def _mismatch(first: Store, second: Store) -> str | None:

@@ -35,6 +35,7 @@ class View(Protocol):
     """What shapes drawn steps as they are read: a `Window`, `NStep` or `Hindsight`."""
 
     needs_last_steps: ClassVar[bool]  # whether an episode's last steps must be drawable
+    spans_parts: ClassVar[bool] = False  # whether its reader takes all of a mix's rows at once
 
     def check(self, layout: Layout, end_flags: EndFlags) -> Reader:
         """Refuse steps whose `layout` or `end_flags` do not fit, or return what reads a batch."""

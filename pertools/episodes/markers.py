@@ -76,7 +76,7 @@ class Markers:
         self.leaves_before = (*(m.leaf for m in self._ids), *(later for _, later in self.pairs))
 
     @staticmethod
-    @lru_cache(16)
+    @lru_cache(256)
     def of(flags: EndFlags, layout: Layout) -> "Markers":
         """For reading stored steps."""
         return Markers(flags, layout)

@@ -33,16 +33,19 @@ from pertools.native.cpython import (
     int_value,
     interpreter,
     list_get,
+    list_new,
+    list_set,
     list_size,
     object_at,
     release,
     release_gil,
+    retain,
     take_gil,
     tuple_new,
     tuple_set,
     vector_length,
 )
-from pertools.native.memory import allocate, free, scratch_ints
+from pertools.native.memory import LINE, allocate, free, prefetch, scratch_ints
 from pertools.native.structs import (
     Bytes,
     Floats,
@@ -53,6 +56,8 @@ from pertools.native.structs import (
     floats_at,
     ints_at,
 )
+
+_NO_ADDRESS = 2**32  # A smaller word is rather a length or a counter.
 
 
 @entry
@@ -143,6 +148,36 @@ def take_rows(rows: Rows, slots: Ints) -> object:
         zero_missing(rows, slots)
         take_gil(thread)
     return as_object(data)
+
+
+@entry
+def take_objects(column: object, slots: Ints) -> object:
+    """The entries of the list `column` at these indices, as a list. Their cache misses overlap."""
+    taken = list_new(len(slots))
+    for i in range(len(slots) if taken else 0):
+        value = list_get(address_of(column), slots[i])
+        if value == 0:  # It has raised IndexError.
+            release(taken)
+            return as_object(0)
+        prefetch(value)
+        prefetch(value + HEADER + 16)
+    for i in range(len(slots) if taken else 0):
+        value = list_get(address_of(column), slots[i])
+        retain(value)
+        list_set(taken, i, value)
+        _prefetch_contents(value)
+    return as_object(taken)
+
+
+@kernel
+def _prefetch_contents(value: int) -> None:
+    """An array, list or dict keeps its contents apart, and points there just behind its header."""
+    python, kind = interpreter(), object_at(value).type
+    if kind == python.ndarray or kind == python.list or kind == python.dict:
+        words = ints_at(value + HEADER, 3)
+        for i in range(len(words)):
+            for line in range(3 if words[i] > _NO_ADDRESS else 0):
+                prefetch(words[i] + line * LINE)
 
 
 @entry

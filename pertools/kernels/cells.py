@@ -2,13 +2,14 @@
 
 from pertools.native.compile import entry, kernel
 from pertools.native.cpython import release_gil, take_gil
-from pertools.native.memory import copy_bytes, equal_bytes
+from pertools.native.memory import CHUNK, copy_bytes, equal_bytes, scratch_ints
 from pertools.native.structs import (
     Bytes,
     Int32s,
     Ints,
     address_of,
     bytes_at,
+    int32s_at,
     ints_at,
     part,
 )
@@ -17,6 +18,7 @@ WAYS = 4  # entries in one bucket of the index of recent cells
 CURSOR, FREE = range(2)
 _MIX = -0x61C8864680B583EB
 _LOW = 0xFFFFFFFF
+_WORDS = 2 * CHUNK  # groups of four bytes that fit in scratch
 
 
 @kernel
@@ -86,21 +88,45 @@ def put_cells(
 
 
 @kernel
-def _interleave(
-    blocks: Ints, handles: Int32s, first: int, out: Bytes, size: int, lanes: int
-) -> None:
-    if lanes == 4:  # The usual stack. With a known stride this becomes vector shuffles.
-        a = bytes_at(_cell(blocks, handles[first], size), size)
-        b = bytes_at(_cell(blocks, handles[first + 1], size), size)
-        c = bytes_at(_cell(blocks, handles[first + 2], size), size)
-        d = bytes_at(_cell(blocks, handles[first + 3], size), size)
-        for j in range(size):
+def _plane(blocks: Ints, handle: int, size: int, start: int, count: int) -> Bytes:
+    return bytes_at(_cell(blocks, handle, size) + start, count)
+
+
+@kernel
+def _interleave_few(blocks: Ints, handles: Int32s, size: int, start: int, out: Bytes) -> None:
+    """Fill `out` from two to four cells, from their byte `start` on.
+
+    With a stride that the compiler knows, each loop becomes vector shuffles.
+    """
+    lanes = len(handles)
+    count = len(out) // lanes
+    a = _plane(blocks, handles[0], size, start, count)
+    b = _plane(blocks, handles[1], size, start, count)
+    c = _plane(blocks, handles[min(2, lanes - 1)], size, start, count)
+    d = _plane(blocks, handles[lanes - 1], size, start, count)
+    if lanes == 2:
+        for j in range(count):
+            out[2 * j], out[2 * j + 1] = a[j], b[j]
+    elif lanes == 3:
+        for j in range(count):
+            out[3 * j], out[3 * j + 1], out[3 * j + 2] = a[j], b[j], c[j]
+    else:
+        for j in range(count):
             out[4 * j], out[4 * j + 1], out[4 * j + 2], out[4 * j + 3] = a[j], b[j], c[j], d[j]
-        return
-    for lane in range(lanes):
-        cell = bytes_at(_cell(blocks, handles[first + lane], size), size)
-        for j in range(size):
-            out[j * lanes + lane] = cell[j]
+
+
+@kernel
+def _interleave_many(blocks: Ints, handles: Int32s, size: int, out: Bytes) -> None:
+    """Fill `out` from more than four cells, four at a time. The last four may overlap others."""
+    lanes, room = len(handles), address_of(scratch_ints())
+    for start in range(0, size, _WORDS):
+        count = min(size - start, _WORDS)
+        words = int32s_at(room, count)
+        for group in range(0, lanes, 4):
+            lane = min(group, lanes - 4)
+            _interleave_few(blocks, part(handles, lane, 4), size, start, bytes_at(room, 4 * count))
+            for j in range(count):
+                int32s_at(address_of(part(out, (start + j) * lanes + lane, 4)), 1)[0] = words[j]
 
 
 @entry
@@ -110,20 +136,54 @@ def take_cells(
     """Copy out `count` cells. The bytes of each `lanes` cells in turn are interleaved."""
     thread = release_gil(count, size)
     for i in range(0, count, lanes):
-        place = part(target, i * size, size * lanes)
+        out = part(target, i * size, size * lanes)
         if lanes == 1:
-            copy_bytes(place, bytes_at(_cell(blocks, handles[i], size), size))
+            copy_bytes(out, bytes_at(_cell(blocks, handles[i], size), size))
+        elif lanes <= 4:
+            _interleave_few(blocks, part(handles, i, lanes), size, 0, out)
         else:
-            _interleave(blocks, handles, i, place, size, lanes)
+            _interleave_many(blocks, part(handles, i, lanes), size, out)
     take_gil(thread)
+
+
+@kernel
+def _separate_few(mixed: Bytes, lanes: int, out: Bytes, size: int) -> None:
+    """Spread the bytes of `mixed` over two to four cells, which start `size` apart in `out`."""
+    count = len(mixed) // lanes
+    for lane in range(lanes):
+        cell = part(out, lane * size, count)
+        if lanes == 2:
+            for j in range(count):
+                cell[j] = mixed[2 * j + lane]
+        elif lanes == 3:
+            for j in range(count):
+                cell[j] = mixed[3 * j + lane]
+        else:
+            for j in range(count):
+                cell[j] = mixed[4 * j + lane]
+
+
+@kernel
+def _separate_many(mixed: Bytes, lanes: int, out: Bytes, size: int) -> None:
+    room = address_of(scratch_ints())
+    for start in range(0, size, _WORDS):
+        count = min(size - start, _WORDS)
+        words = int32s_at(room, count)
+        for group in range(0, lanes, 4):
+            lane = min(group, lanes - 4)
+            for j in range(count):
+                words[j] = int32s_at(address_of(part(mixed, (start + j) * lanes + lane, 4)), 1)[0]
+            cells = part(out, lane * size + start, 3 * size + count)
+            _separate_few(bytes_at(room, 4 * count), 4, cells, size)
 
 
 @entry
 def separate(source: Bytes, target: Bytes, count: int, size: int, lanes: int) -> None:
-    """Undo that interleaving."""
+    """Undo the interleaving of `take_cells`."""
     for i in range(0, count, lanes):
         mixed = part(source, i * size, size * lanes)
         out = part(target, i * size, size * lanes)
-        for lane in range(lanes):
-            for j in range(size):
-                out[lane * size + j] = mixed[j * lanes + lane]
+        if lanes <= 4:
+            _separate_few(mixed, lanes, out, size)
+        else:
+            _separate_many(mixed, lanes, out, size)

@@ -151,11 +151,14 @@ def _scale_weights(
 
 
 @entry
-def row_addresses(ids: Ints, origins: Ints, masks: Ints, stride: int, addresses: Ints) -> None:
-    """Where each item's row lies, given where each part's rows start and its mask of a slot."""
+def row_offsets(ids: Ints, starts: Ints, masks: Ints, stride: int, offsets: Ints) -> None:
+    """Where each item's row lies, given where each part's rows start and its mask of a slot.
+
+    An id of -1 stays -1.
+    """
     for i in range(len(ids)):
         p = (ids[i] >> PART_SHIFT) - 1
-        addresses[i] = origins[p] + (ids[i] & masks[p]) * stride
+        offsets[i] = starts[p] + (ids[i] & masks[p]) * stride if ids[i] >= 0 else -1
 
 
 @entry

@@ -13,11 +13,11 @@ from pertools.kernels.state import (
     WITHOUT_REPLACEMENT,
     State,
 )
-from pertools.kernels.trees import find, set_leaf
+from pertools.kernels.trees import repair, set_leaf
 from pertools.native.compile import entry, hook, kernel
-from pertools.native.memory import CHUNK, allocate, free, scratch_floats, scratch_ints
-from pertools.native.structs import Floats, Ints, floats_at, ints_at, part
-from pertools.native.vectors import uniform
+from pertools.native.memory import CHUNK, allocate, free, prefetch, scratch_floats, scratch_ints
+from pertools.native.structs import Floats, Ints, address_of, floats_at, ints_at, part
+from pertools.native.vectors import FAN, uniform
 
 _ENDLESS = 2**62  # a batch size at which the row of the newest item weighs nothing
 _ALIKE = 1 - 1e-12  # Equal masses add up to their number times one of them, but for rounding.
@@ -40,13 +40,10 @@ def draw_planned(state: State, slots: Ints, probabilities: Floats) -> int:
         return 0
     if n > state.drawable:
         return TOO_FEW
-    room = n + 1  # The draw after the last gives the time.
-    memory = allocate(48 * room)
+    memory = allocate(16 * n)
     if memory == 0:
         return NO_MEMORY
-    table, leaves = ints_at(memory, 4 * room), ints_at(memory + 32 * room, room)
-    masses = floats_at(memory + 40 * room, room)
-    time = _without_replacement(state, slots, wanted, table, leaves, masses)
+    time = _without_replacement(state, slots, ints_at(memory, n), floats_at(memory + 8 * n, n))
     free(memory)
     if time < 0:
         return TOO_FEW
@@ -189,92 +186,100 @@ def _draw_in_window(state: State, quantiles: Floats, slots: Ints) -> None:
 
 
 @kernel
+def _draw_mixed(state: State, quantiles: Floats, slots: Ints, share: float) -> None:
+    """The quantiles below `share` draw uniformly, and the others by mass."""
+    if share == 1:
+        _draw_in_window(state, quantiles, slots)
+        return
+    rescaled = scratch_floats()
+    for i in range(len(slots)):
+        rescaled[i] = max(quantiles[i] - share, 0.0) / (1 - share)
+    draw_by_mass(state, rescaled, slots, scratch_floats())
+    for i in range(len(slots)):
+        if quantiles[i] < share:
+            rescaled[0] = quantiles[i] / share
+            _draw_in_window(state, rescaled, part(slots, i, 1))
+
+
+@kernel
 def _with_replacement(state: State, batch: Ints) -> None:
-    """The quantiles below the uniform share draw uniformly, and the others by mass."""
-    share, quantiles, rescaled = _uniform_share(state), scratch_floats(), scratch_floats()
+    quantiles = scratch_floats()
     for first in range(0, len(batch), CHUNK):
         slots = part(batch, first, min(len(batch) - first, CHUNK))
         draw_quantiles(state, part(quantiles, 0, len(slots)), first, len(batch))
-        if share == 1:
-            _draw_in_window(state, quantiles, slots)
-            continue
-        for i in range(len(slots)):
-            rescaled[i] = max(quantiles[i] - share, 0.0) / (1 - share)
-        draw_by_mass(state, rescaled, slots, scratch_floats())
-        for i in range(len(slots)):
-            if quantiles[i] < share:
-                rescaled[0] = quantiles[i] / share
-                _draw_in_window(state, rescaled, part(slots, i, 1))
+        _draw_mixed(state, quantiles, slots, _uniform_share(state))
     state.draw.random += len(batch)
 
 
 @kernel
-def _shuffle_cell(table: Ints, position: int) -> int:
-    """Sparse Fisher–Yates: the cell of a hash table for the value now at `position`."""
-    cells = len(table) >> 1
-    cell = int(uniform(position) * cells)
-    while table[2 * cell] != 0 and table[2 * cell] != position + 1:
-        cell = cell + 1 if cell + 1 < cells else 0
-    if table[2 * cell] == 0:
-        table[2 * cell + 1] = position
-    return 2 * cell
+def _swap_masses(state: State, leaves: Ints, masses: Floats) -> None:
+    """Exchange the masses of these distinct leaves for the given ones."""
+    held = state.mass.levels[0]
+    for i in range(len(leaves)):
+        held[leaves[i]], masses[i] = masses[i], held[leaves[i]]
+    for first in range(0, len(leaves), CHUNK):
+        repair(state.mass, part(leaves, first, min(len(leaves) - first, CHUNK)))
 
 
 @kernel
-def _without_replacement(
-    state: State, slots: Ints, wanted: int, table: Ints, removed: Ints, removed_masses: Floats
-) -> float:
-    """Draw `wanted` distinct slots. The last three spans are scratch.
+def _take_out(state: State, slots: Ints, leaves: Ints, masses: Floats) -> None:
+    """Give these slots no mass, and note their `leaves` and `masses` for putting them back."""
+    for i in range(len(slots)):
+        leaves[i] = slots[i]
+        masses[i] = 0.0
+    for first in range(0, len(slots), CHUNK):
+        _to_leaves(state, part(leaves, first, min(len(slots) - first, CHUNK)))
+    _swap_masses(state, leaves, masses)
 
-    Returns the time at which one more would have come: infinity if none is left, and -1 if there
-    were too few. A draw is taken out of the distribution that it came from, uniform or by mass.
-    One that the other already gave is passed over, so there are at most two turns for each item.
+
+@kernel
+def _without_replacement(state: State, slots: Ints, leaves: Ints, masses: Floats) -> float:
+    """Draw distinct slots. Under `with_newest` the last is given. The other spans are scratch.
+
+    Draws with replacement arrive at exponential intervals, and the first of each item counts. They
+    are made in rounds, so that their cache misses overlap. Only after a round with repeats do the
+    drawn items leave the tree. Returns the time at which one more item would have come: infinity
+    if none is left, and -1 if there were too few.
     """
-    records, mass, n = state.records, state.mass, len(slots)
-    for cell in range(len(table)):
-        table[cell] = 0
-    share, window, total = _uniform_share(state), _window(state), mass.top
-    slot, target = part(scratch_ints(), 0, 1), scratch_floats()
-    left = window
-    drawn = removals = 0
-    time = 0.0
-    if wanted < n:
-        records[slots[wanted]].tag |= SEEN
-    while True:
-        uniform_rate = share * left / window
-        mass_rate = (1 - share) * mass.top / total if share < 1 else 0.0
-        rate, random = uniform_rate + mass_rate, state.draw.random
-        if uniform_rate == 0 and (share == 1 or mass.top == 0):
-            time = math.inf if drawn == wanted else -1.0
+    records, n = state.records, len(slots)
+    share, window, total = _uniform_share(state), _window(state), state.mass.top
+    quantiles, candidates = scratch_floats(), scratch_ints()
+    drawn = state.plan.with_newest
+    if drawn:
+        slots[0] = slots[n - 1]
+        records[slots[0]].tag |= SEEN
+    removed, most, time = 0, CHUNK, 0.0
+    has_next = False
+    while not has_next:
+        rate = share + (1 - share) * state.mass.top / total if share < 1 else 1.0
+        if drawn == window or (share == 0 and state.mass.top == 0):
+            time = math.inf if drawn == n else -1.0
             break
-        time -= math.log1p(-uniform(random)) / rate
-        quantile = uniform(random + 1)
-        state.draw.random += 3
-        if uniform(random + 2) * rate < uniform_rate:
-            position = min(int(quantile * left), left - 1)
-            left -= 1
-            last = table[_shuffle_cell(table, left) + 1]
-            cell = _shuffle_cell(table, position)
-            target[0] = (table[cell + 1] + 0.5) / window
-            table[cell], table[cell + 1] = position + 1, last
-            _draw_in_window(state, target, slot)
-        else:
-            target[0] = quantile * mass.top
-            find(mass, target, slot)
-            removed[removals], removed_masses[removals] = slot[0], mass.levels[0][slot[0]]
-            removals += 1
-            set_leaf(mass, slot[0], 0.0)
-            if state.settings.mass_source == RANK_POWER:
-                state.hooks.slots_at_ranks(state.ranks, slot)
-        if not records[slot[0]].tag & SEEN:
-            if drawn == wanted:
-                break
-            records[slot[0]].tag |= SEEN
-            slots[drawn] = slot[0]
-            drawn += 1
-    for i in range(removals):
-        set_leaf(mass, removed[i], removed_masses[i])
-    for i in range(n):
-        if i < drawn or i >= wanted:
-            records[slots[i]].tag &= ~SEEN
+        count, before = min(n + 1 - drawn, most), drawn
+        draw_quantiles(state, part(quantiles, 0, count), 0, count)
+        _draw_mixed(state, quantiles, part(candidates, 0, count), share / rate if share else 0.0)
+        for i in range(count):
+            prefetch(address_of(records[candidates[i]]))
+        for i in range(count):
+            time -= math.log(1 - uniform(state.draw.random + count + i)) / rate
+            record = records[candidates[i]]
+            if not record.tag & SEEN:
+                has_next = drawn == n  # Only a round's last draw can be this one.
+                if not has_next:
+                    record.tag |= SEEN
+                    slots[drawn] = candidates[i]
+                    drawn += 1
+        state.draw.random += 2 * count
+        if share < 1 and not has_next and drawn - before < count:
+            new = drawn - removed
+            found = part(slots, removed, new)
+            _take_out(state, found, part(leaves, removed, new), part(masses, removed, new))
+            removed = drawn
+        most = min(2 * (drawn - before) + FAN, CHUNK)  # Where few are new, rounds stay short.
+    if removed:
+        _swap_masses(state, part(leaves, 0, removed), masses)
+    for i in range(drawn):
+        records[slots[i]].tag &= ~SEEN
+    if state.plan.with_newest and drawn == n:
+        slots[0], slots[n - 1] = slots[n - 1], slots[0]
     return time

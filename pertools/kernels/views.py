@@ -3,9 +3,10 @@
 Every loop takes one hop for all rows before the next, so that their cache misses overlap.
 """
 
+from pertools.kernels.mixing import PART_SHIFT
 from pertools.kernels.runs import position_in_run, run_length, step_at
-from pertools.kernels.state import MAX_REPLAYS, Links, RunIndex, State
-from pertools.native.compile import entry
+from pertools.kernels.state import MAX_REPLAYS, Link, Links, RunIndex, State, state_of
+from pertools.native.compile import entry, kernel
 from pertools.native.memory import AHEAD, prefetch
 from pertools.native.structs import Bytes, Ints, address_of, part, widen
 from pertools.native.vectors import uniform
@@ -49,12 +50,23 @@ def count_window_replays(state: State, window: Ints, before: int, width: int) ->
             state.hooks.mark_dirty(state, part(window, at, 1))
 
 
+@kernel
+def _link_of(links: Links, handles: Ints, slot: int) -> Link:
+    if len(handles) == 0:
+        return links[slot]
+    state = state_of(handles[(slot >> PART_SHIFT) - 1])
+    return state.links[slot & ((1 << state.slot_bits) - 1)]
+
+
 @entry
-def n_step_slots(links: Links, slots: Ints, n: int, path: Ints, last: Ints, steps: Ints) -> int:
+def n_step_slots(
+    links: Links, handles: Ints, slots: Ints, n: int, path: Ints, last: Ints, steps: Ints
+) -> int:
     """Follow each slot for up to n steps of its episode, and fill `last` and `steps`.
 
-    `path` gets n rows, each with an entry for each slot. Without one, the result is the most steps
-    that any slot has.
+    A mix gives its parts' `handles` in place of `links`, and its slots name their part as its ids
+    do. `path` gets n rows, each with an entry for each slot. Without one, the result is the most
+    steps that any slot has.
     """
     count = len(slots)
     for row in range(count):
@@ -63,14 +75,20 @@ def n_step_slots(links: Links, slots: Ints, n: int, path: Ints, last: Ints, step
             path[row] = slots[row]
     for depth in range(1, n):
         moved = 0
-        for row in range(count):
-            slot = last[row]
-            found = -1 if slot < 0 or links[slot].ends else widen(links[slot].next) - 1
+        for row in range(-AHEAD, count):
+            if row + AHEAD < count and steps[row + AHEAD] == depth:
+                prefetch(address_of(_link_of(links, handles, last[row + AHEAD])))
+            if row < 0:
+                continue
+            found = -1
+            if steps[row] == depth:
+                link = _link_of(links, handles, last[row])
+                if link.next and not link.ends:
+                    found = last[row] >> PART_SHIFT << PART_SHIFT | widen(link.next) - 1
+                    last[row], steps[row] = found, depth + 1
+                    moved += 1
             if len(path):
                 path[depth * count + row] = found
-            if found >= 0:
-                last[row], steps[row] = found, depth + 1
-                moved += 1
         if moved == 0 and not len(path):
             return depth
     return n

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pertools.kernels.bridge import take_objects
 from pertools.storage.backend import Backend, Leaves, Slots
+from pertools.storage.copying import Copier, copier_for, copier_for_all
 from pertools.storage.fields import Field, is_numbers
 from pertools.storage.folder import Folder
 from pertools.storage.streams import from_bytes, to_bytes
@@ -44,10 +46,28 @@ class MemoryObjects(_ObjectBackend):
         self._capacity = capacity
         # Lists, since the cycle collector does not look into arrays.
         self._columns: dict[int, list[Any]] = {i: [None] * capacity for i in fields}
+        # For each field that is copied, the copiers that its values have needed.
+        self._copiers: dict[int, set[Copier]] = {
+            i: set() for i, field in fields.items() if field.kind != "text" and field.copy
+        }
 
     def encode(self, leaves: Leaves, count: int | None) -> None:
         for i in self.own(leaves):
-            leaves[i] = _copies(self.fields[i], self._checked(i, leaves[i], count))
+            values = self._checked(i, leaves[i], count)
+            leaves[i] = self._copied_in(i, values) if i in self._copiers else values
+
+    def _copied_in(self, i: int, values: list[Any]) -> list[Any]:
+        try:
+            copiers = set(map(copier_for, values))
+            copier = copier_for_all(copiers)
+            copies = values if copier is None else list(map(copier, values))
+        except (TypeError, RuntimeError, copy.Error) as error:
+            raise TypeError(
+                f"field {self.fields[i].name!r} cannot be copied ({error}); to keep references "
+                "instead, use storage=Objects(..., copy=False)"
+            ) from error
+        self._copiers[i] |= copiers
+        return copies
 
     def write(self, leaves: Leaves, slots: Slots | list[int]) -> None:
         for i in self.own(leaves):
@@ -58,9 +78,10 @@ class MemoryObjects(_ObjectBackend):
 
     def read(self, leaves: Leaves, slots: Slots) -> None:
         for i in self.own(leaves):
-            column = self._columns[i]
-            values = _copies(self.fields[i], [column[slot] for slot in slots.tolist()])
-            leaves[i] = np.fromiter(values, object, len(values))
+            values = take_objects.run(self._columns[i], slots)
+            if i in self._copiers and (copier := copier_for_all(self._copiers[i])):
+                values = map(copier, values)
+            leaves[i] = np.fromiter(values, object, len(slots))
 
     def sweep(self, slots: Slots, handles: Iterable[NDArray[Any]]) -> None:
         for i, column in self._columns.items() if len(slots) < self._capacity else ():
@@ -68,18 +89,6 @@ class MemoryObjects(_ObjectBackend):
             for slot in slots.tolist():
                 kept[slot] = column[slot]
             self._columns[i] = kept
-
-
-def _copies(field: Field, values: list[Any]) -> list[Any]:
-    if field.kind == "text" or not field.copy:
-        return values
-    try:
-        return [copy.deepcopy(value) for value in values]
-    except (TypeError, RuntimeError, copy.Error) as error:
-        raise TypeError(
-            f"field {field.name!r} cannot be copied ({error}); to keep references instead, use "
-            "storage=Objects(..., copy=False)"
-        ) from error
 
 
 class DiskObjects(_ObjectBackend):

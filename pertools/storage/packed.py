@@ -45,10 +45,15 @@ class PackedRows:
             self.columns[i] = column.reshape(capacity, *field.shape)
             offset += field.size
 
-    def by_address(self) -> Rows:
-        """What the kernels take to read rows of this form anywhere: a slot is a row's address."""
-        rows = Rows(np.zeros(0, np.uint8), self._described, self._keys)
-        rows.bytes.address, rows.bytes.length, rows.stride = 0, 2**62, 1
+    def by_address(self, origin: int, places: tuple[int, ...] | None = None) -> Rows:
+        """What the kernels take to read rows of this form anywhere.
+
+        A slot is then a row's distance in bytes from the row at the address `origin`. With
+        `places` they give a list of those fields.
+        """
+        keys = self._keys if places is None else None
+        rows = Rows(np.zeros(0, np.uint8), self._described, keys, places)
+        rows.bytes.address, rows.bytes.length, rows.stride = origin, 2**62, 1
         return rows
 
     def subset(self, places: tuple[int, ...], count: int) -> Rows:

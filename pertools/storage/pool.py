@@ -36,10 +36,12 @@ class _Stack:
         self.cell_shape = tuple(size for axis, size in enumerate(shape) if axis not in field.axes)
         self.axes = [axis - ndim for axis in field.axes]
         self.front = list(range(-ndim, stacked - ndim))
-        # Bytes stacked along the last axis are common enough for kernels of their own.
-        last = field.axes == (*range(stacked - 1), ndim - 1) and field.dtype.itemsize == 1
-        self.lanes = shape[-1] if last else 1
-        self.in_order = last or self.axes == self.front
+        # Bytes stacked behind the frame, as colours are, have kernels of their own.
+        leading = sum(axis == i for i, axis in enumerate(field.axes))
+        behind = ndim - stacked + leading
+        is_interleaved = field.axes[leading:] == tuple(range(behind, ndim))
+        self.in_order = leading == stacked or (is_interleaved and field.dtype.itemsize == 1)
+        self.lanes = math.prod(shape[behind:]) if self.in_order else 1
 
 
 class Pool(Backend):

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from pertools.buffer.mix_rows import MixedRows
 from pertools.episodes import EndFlags
 from pertools.storage import Field, Layout, Store, Structure
 from pertools.support.checks import suggestion
 
 MAX_STEPS = 100_000
 Nest = Callable[[Iterable[Any]], dict[Any, Any]]
+Fields = Store | MixedRows  # what a view takes the steps' fields from
 _LEFT_OUT = object()
 
 
@@ -60,12 +62,12 @@ def check_single_steps(view: str, end_flags: EndFlags) -> None:
         )
 
 
-def widest_float(store: Store) -> np.dtype[Any]:
+def widest_float(store: Fields) -> np.dtype[Any]:
     """Apple's GPUs have no float64."""
     return np.dtype(np.float32 if getattr(store.device, "type", None) == "mps" else np.float64)
 
 
-def float_for(field: Field, store: Store) -> np.dtype[Any]:
+def float_for(field: Field, store: Fields) -> np.dtype[Any]:
     """The dtype of sums of a field's values."""
     is_float = field.dtype.kind == "f"
     return np.promote_types(field.dtype, np.float32) if is_float else widest_float(store)

@@ -119,7 +119,7 @@ class _Fields(NamedTuple):
     goal: Structure
 
 
-@lru_cache(16)  # Not by view, whose `reward` may be a method that would keep its agent alive.
+@lru_cache(256)  # Not by view, whose `reward` may be a method that would keep its agent alive.
 def _fields(layout: Layout, achieved: str, desired: tuple[str, ...], reward: str) -> _Fields:
     nest = as_dict("Hindsight", layout, ["relabelled"])
     leaf = reward_leaf(reward, layout.fields, "replace", "Hindsight(reward_field=...)")

@@ -6,17 +6,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from pertools.buffer.mix_rows import MixedRows
 from pertools.buffer.protocols import LinkedSteps, Reader, View
 from pertools.episodes import EndFlags, Markers
 from pertools.episodes.markers import Columns
 from pertools.episodes.observations import next_fields
 from pertools.kernels.views import n_step_slots
 from pertools.sampling.arguments import Ids
-from pertools.storage import Layout, Store, leaves_under
+from pertools.storage import Layout, leaves_under
 from pertools.support.checks import a_few, fits_in_memory, real_number, whole_number
 from pertools.support.frozen import REQUIRED, Checked, setting
 from pertools.views.fields import (
     MAX_STEPS,
+    Fields,
     as_dict,
     check_single_steps,
     field_name,
@@ -63,6 +65,7 @@ class NStep(Checked, View):
     from_last: tuple[str, ...] | None = setting(None, field_names)
 
     needs_last_steps: ClassVar[bool] = True
+    spans_parts: ClassVar[bool] = True
 
     def check(self, layout: Layout, end_flags: EndFlags) -> Reader:
         check_single_steps("NStep", end_flags)
@@ -97,16 +100,21 @@ class Returns:
         taken = (*self._early, *self._late, self._reward)
         self._order = [taken.index(i) for i in layout.places]
 
-    def read(self, n_step: NStep, store: Store, links: Any, slots: Ids) -> tuple[list[Any], Any]:
-        """The leaves and the discounts of the items that start at these slots. -1 gives zeros."""
+    def read(
+        self, n_step: NStep, store: Fields, links: Any, slots: Ids, handles: Ids | None = None
+    ) -> tuple[list[Any], Any]:
+        """The leaves and the discounts of the items that start at these slots. -1 gives zeros.
+
+        A mix gives its parts' `handles` in place of `links`.
+        """
         count = len(slots)
         n = n_step.n
         last, steps = np.empty_like(slots), np.empty_like(slots)
         if n > _SHORT:
-            n = n_step_slots.run(links, slots, n, None, last, steps)
+            n = n_step_slots.run(links, handles, slots, n, None, last, steps)
             fits_in_memory("this batch", 16 * n * count, "draw a smaller one, or lower n")
         path = np.empty((n, count), np.int64)
-        n_step_slots.run(links, slots, n, path, last, steps)
+        n_step_slots.run(links, handles, slots, n, path, last, steps)
         dtype = float_for(store.layout.fields[self._reward], store)
         powers, discounts = _powers(n_step.gamma, n, dtype)
         total = _discounted_sum(store.take(path, (self._reward,))[0], powers, dtype, store)
@@ -136,7 +144,7 @@ def _powers(gamma: float, n: int, dtype: np.dtype[Any]) -> tuple[Any, Any]:
     return powers[:n], np.append(0, powers[1:]).astype(dtype)
 
 
-def _discounted_sum(rewards: Any, powers: Any, dtype: np.dtype[Any], store: Store) -> Any:
+def _discounted_sum(rewards: Any, powers: Any, dtype: np.dtype[Any], store: Fields) -> Any:
     """Over the first axis, which is time."""
     rows = rewards.reshape(len(rewards), -1)
     if store.device is None:
@@ -149,8 +157,11 @@ def _discounted_sum(rewards: Any, powers: Any, dtype: np.dtype[Any], store: Stor
 def _reader(view: NStep, layout: Layout, end_flags: EndFlags) -> Reader:
     nest, returns = _parts(layout, end_flags, view.reward, view.from_last)
 
-    def read(steps: LinkedSteps, slots: Ids, are_drawn: bool) -> dict[Any, Any]:
-        leaves, discount = returns.read(view, steps.store, steps.core.state.links, slots)
+    def read(steps: LinkedSteps | MixedRows, slots: Ids, are_drawn: bool) -> dict[Any, Any]:
+        if isinstance(steps, MixedRows):
+            leaves, discount = returns.read(view, steps, None, slots, steps.handles)
+        else:
+            leaves, discount = returns.read(view, steps.store, steps.core.state.links, slots)
         data = nest(leaves)
         data["discount"] = discount
         return data
@@ -158,7 +169,7 @@ def _reader(view: NStep, layout: Layout, end_flags: EndFlags) -> Reader:
     return read
 
 
-@lru_cache(16)  # Not by view: an agent that anneals gamma brings a new one with every call.
+@lru_cache(256)  # Not by view: an agent that anneals gamma brings a new one with every call.
 def _parts(layout: Layout, flags: EndFlags, reward: str, from_last: tuple[str, ...] | None) -> Any:
     nest = as_dict("NStep", layout, ["discount"])
     return nest, Returns(Markers.of(flags, layout), reward, from_last)

@@ -66,7 +66,7 @@ def windows_at(links: Any, slots: Ids, before: int, width: int) -> tuple[Ids, ND
     return window, mask
 
 
-@lru_cache(16)
+@lru_cache(256)
 def _reader(view: Window, layout: Layout) -> Reader:
     chosen = None
     if view.fields:

@@ -67,6 +67,8 @@ def test_independent_draws_are_independent_in_pairs():
         (pt.Proportional, {"alpha": 1}, [1, 2, 3, 4]),
         (pt.RankBased, {"alpha": 1}, [1 / 4, 1 / 3, 1 / 2, 1]),
         (pt.Uniform, {}, [1, 1, 1, 1]),
+        (pt.Proportional, {"alpha": 3}, [1, 8, 27, 64]),
+        (pt.UniformMixing, {"alpha": 3, "share": 0.2}, 0.8 * np.array([1, 8, 27, 64]) / 100 + 0.05),
     ],
 )
 def test_without_replacement_draws_one_after_another(kind, settings, mass):

@@ -121,3 +121,22 @@ def test_frames_need_the_oldest_item_evicted():
 def test_fields_that_hold_no_frames_are_named(part, item, message):
     with pytest.raises(ValueError, match=message):
         pt.ReplayBuffer(4, storage=part).add(item)
+
+
+@pytest.mark.parametrize(
+    ("shape", "frames"),
+    [
+        *(((23, 29, lanes), lanes) for lanes in (2, 3, 4, 5, 9, 12)),
+        ((4, 23, 29, 3), 12),
+        ((23, 29, 3, 4), 12),
+        ((2, 23, 29, 2, 3), 12),
+    ],
+)
+def test_colour_stacks_come_back_whole_and_share_their_planes(shape, frames):
+    stacks = np.random.default_rng(0).integers(0, 256, (3, *shape), np.uint8)
+    # Reversed channels hold the same planes, so they take no more room.
+    items = {"obs": stacks, "next_obs": stacks[..., ::-1]}
+    buffer = pt.ReplayBuffer(9, storage=pt.Frames())
+    buffer.extend(items)
+    assert_same(buffer.at(slice(None)), items)
+    assert frames_held(buffer) == 3 * frames

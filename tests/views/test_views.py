@@ -32,7 +32,7 @@ def test_the_n_step_view_equals_every_item_that_the_writer_has_made(n, dtype):
         np.testing.assert_allclose(data[key], column, 0, 0 if exact else 1e-13, strict=True)
 
 
-@pytest.mark.parametrize("width", [0, 3, 40_000])  # Threads share the copying of the widest.
+@pytest.mark.parametrize("width", [0, 3, 40_000])
 def test_n_step_items_of_nested_and_empty_fields(width):
     images = np.random.default_rng(0).random((5, width))
     nothing = np.zeros((4, 0))
@@ -256,6 +256,25 @@ def test_a_mix_keeps_each_row_within_its_own_part(view):
         own = parts[name].get(parts[name].ids(int(t)), view=view)
         np.testing.assert_equal(map_leaves(itemgetter([row]), batch.data), own)
     assert set(names) == set(parts)
+
+
+@pytest.mark.parametrize("n", [3, 40])
+@pytest.mark.parametrize("second_means", ["terminated", "truncated"])
+def test_n_step_returns_from_a_mix_follow_each_part_s_own_links_and_flags(n, second_means):
+    parts = {}
+    for name, capacity, meaning in (("a", 6, "terminated"), ("b", 19, second_means)):
+        parts[name] = linked(capacity, end_flags={"over": meaning})
+        t = np.arange(50.0) + 100 * len(parts)  # Both rings have wrapped around.
+        parts[name].extend({"obs": t, "reward": t, "next_obs": t + 1, "over": t % 5 == 4})
+    mix = pt.Mix({"empty": linked(3), **parts}, {"empty": 0, "a": 1, "b": 2}, seed=0)
+    data = mix.sample(300, view=pt.NStep(n, 0.5)).data
+    for t, reward, after, discount in zip(
+        data["obs"], data["reward"], data["next_obs"], data["discount"], strict=True
+    ):
+        steps = min(n, 5 - int(t) % 5)
+        is_terminal = after % 5 == 0 and (t < 200 or second_means == "terminated")
+        assert reward == sum((t + k) / 2**k for k in range(steps))
+        assert (after, discount) == (t + steps, 0 if is_terminal else 0.5**steps)
 
 
 @pytest.mark.parametrize("part", [{"n_step": pt.NStep(2, 1)}, {"sequences": pt.Sequences(2)}])

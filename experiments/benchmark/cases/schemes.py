@@ -11,11 +11,13 @@ from experiments.benchmark.work import BATCHES, SIZES, STANDARD, Rising, mostly_
 
 PUBLISHED = ("LAP", "PSER", "ERE", "CER", "ReLo", "CuriousReplay", "UniformMixing")
 RANKED = ("RankBased", "RankBased, mostly equal", "RankBased, sorted")
+DISTINCT = '`draw="without_replacement"`'
 BOUNDS = {
+    DISTINCT: 3,
     "DequePriority": 1.5,
     "DictPriority": 1.3,
     **dict.fromkeys(RANKED, 2.7),
-    **dict.fromkeys(PUBLISHED, 3),
+    **dict.fromkeys(PUBLISHED, 2.5),
 }
 
 
@@ -24,6 +26,7 @@ def measure(rounds: int) -> Rows:
     field = {name: Ours(STANDARD, getattr(pt, name)()) for name in plain} | {
         "RankBased, mostly equal": Ours(STANDARD, pt.RankBased(), mostly_equal),
         "RankBased, sorted": Ours(STANDARD, pt.RankBased(), Rising()),
+        DISTINCT: Ours(STANDARD, pt.Proportional(draw="without_replacement")),
         "LaBER": OurLaBER(STANDARD, pt.Uniform()),
     }
     for n in BATCHES:
