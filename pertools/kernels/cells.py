@@ -7,6 +7,7 @@ from pertools.native.structs import (
     Bytes,
     Int32s,
     Ints,
+    Span,
     address_of,
     bytes_at,
     int32s_at,
@@ -88,45 +89,53 @@ def put_cells(
 
 
 @kernel
-def _plane(blocks: Ints, handle: int, size: int, start: int, count: int) -> Bytes:
-    return bytes_at(_cell(blocks, handle, size) + start, count)
-
-
-@kernel
-def _interleave_few(blocks: Ints, handles: Int32s, size: int, start: int, out: Bytes) -> None:
-    """Fill `out` from two to four cells, from their byte `start` on.
+def _weave(a: Span, b: Span, c: Span, d: Span, lanes: int, out: Span) -> None:
+    """Fill `out` from the first two, three or four spans in turn. They hold bytes or words.
 
     With a stride that the compiler knows, each loop becomes vector shuffles.
     """
-    lanes = len(handles)
-    count = len(out) // lanes
-    a = _plane(blocks, handles[0], size, start, count)
-    b = _plane(blocks, handles[1], size, start, count)
-    c = _plane(blocks, handles[min(2, lanes - 1)], size, start, count)
-    d = _plane(blocks, handles[lanes - 1], size, start, count)
     if lanes == 2:
-        for j in range(count):
+        for j in range(len(a)):
             out[2 * j], out[2 * j + 1] = a[j], b[j]
     elif lanes == 3:
-        for j in range(count):
+        for j in range(len(a)):
             out[3 * j], out[3 * j + 1], out[3 * j + 2] = a[j], b[j], c[j]
     else:
-        for j in range(count):
+        for j in range(len(a)):
             out[4 * j], out[4 * j + 1], out[4 * j + 2], out[4 * j + 3] = a[j], b[j], c[j], d[j]
 
 
 @kernel
+def _interleave_few(blocks: Ints, handles: Int32s, size: int, start: int, out: Bytes) -> None:
+    """Fill `out` from two to four cells, from their byte `start` on."""
+    lanes = len(handles)
+    count = len(out) // lanes
+    a = bytes_at(_cell(blocks, handles[0], size) + start, count)
+    b = bytes_at(_cell(blocks, handles[1], size) + start, count)
+    c = bytes_at(_cell(blocks, handles[min(2, lanes - 1)], size) + start, count)
+    d = bytes_at(_cell(blocks, handles[lanes - 1], size) + start, count)
+    _weave(a, b, c, d, lanes, out)
+
+
+@kernel
 def _interleave_many(blocks: Ints, handles: Int32s, size: int, out: Bytes) -> None:
-    """Fill `out` from more than four cells, four at a time. The last four may overlap others."""
-    lanes, room = len(handles), address_of(scratch_ints())
+    """Fill `out` from more than four cells: each four become words, and then those are placed."""
+    lanes, rooms = len(handles), scratch_ints()
+    rooms[0], rooms[1] = address_of(scratch_ints()), address_of(scratch_ints())
+    rooms[2], rooms[3] = address_of(scratch_ints()), address_of(scratch_ints())
+    is_whole_words = lanes % 4 == 0 and lanes <= 16
     for start in range(0, size, _WORDS):
         count = min(size - start, _WORDS)
-        words = int32s_at(room, count)
-        for group in range(0, lanes, 4):
-            lane = min(group, lanes - 4)
+        target = address_of(part(out, start * lanes, count * lanes))
+        for group in range((lanes + 3) // 4):
+            lane, room = min(4 * group, lanes - 4), rooms[group & 3]  # The last four may overlap.
             _interleave_few(blocks, part(handles, lane, 4), size, start, bytes_at(room, 4 * count))
-            for j in range(count):
-                int32s_at(address_of(part(out, (start + j) * lanes + lane, 4)), 1)[0] = words[j]
+            for j in range(0 if is_whole_words else count):
+                int32s_at(target + j * lanes + lane, 1)[0] = int32s_at(room, count)[j]
+        if is_whole_words:
+            a, b = int32s_at(rooms[0], count), int32s_at(rooms[1], count)
+            c, d = int32s_at(rooms[2], count), int32s_at(rooms[3], count)
+            _weave(a, b, c, d, lanes // 4, int32s_at(target, count * lanes // 4))
 
 
 @entry
@@ -147,34 +156,39 @@ def take_cells(
 
 
 @kernel
-def _separate_few(mixed: Bytes, lanes: int, out: Bytes, size: int) -> None:
-    """Spread the bytes of `mixed` over two to four cells, which start `size` apart in `out`."""
-    count = len(mixed) // lanes
-    for lane in range(lanes):
-        cell = part(out, lane * size, count)
-        if lanes == 2:
-            for j in range(count):
-                cell[j] = mixed[2 * j + lane]
-        elif lanes == 3:
-            for j in range(count):
-                cell[j] = mixed[3 * j + lane]
-        else:
-            for j in range(count):
-                cell[j] = mixed[4 * j + lane]
+def _pick(mixed: Span, lane: int, lanes: int, out: Span) -> None:
+    """Undo `_weave` for one of its spans."""
+    if lanes == 2:
+        for j in range(len(out)):
+            out[j] = mixed[2 * j + lane]
+    elif lanes == 3:
+        for j in range(len(out)):
+            out[j] = mixed[3 * j + lane]
+    else:
+        for j in range(len(out)):
+            out[j] = mixed[4 * j + lane]
 
 
 @kernel
 def _separate_many(mixed: Bytes, lanes: int, out: Bytes, size: int) -> None:
+    """Undo `_interleave_many`."""
     room = address_of(scratch_ints())
+    is_whole_words = lanes % 4 == 0 and lanes <= 16
     for start in range(0, size, _WORDS):
         count = min(size - start, _WORDS)
-        words = int32s_at(room, count)
-        for group in range(0, lanes, 4):
-            lane = min(group, lanes - 4)
-            for j in range(count):
-                words[j] = int32s_at(address_of(part(mixed, (start + j) * lanes + lane, 4)), 1)[0]
-            cells = part(out, lane * size + start, 3 * size + count)
-            _separate_few(bytes_at(room, 4 * count), 4, cells, size)
+        source, words = (
+            address_of(part(mixed, start * lanes, count * lanes)),
+            int32s_at(room, count),
+        )
+        for group in range((lanes + 3) // 4):
+            first = min(4 * group, lanes - 4)
+            if is_whole_words:
+                _pick(int32s_at(source, count * lanes // 4), group, lanes // 4, words)
+            for j in range(0 if is_whole_words else count):
+                words[j] = int32s_at(source + j * lanes + first, 1)[0]
+            for lane in range(4):
+                cell = part(out, (first + lane) * size + start, count)
+                _pick(bytes_at(room, 4 * count), lane, 4, cell)
 
 
 @entry
@@ -183,7 +197,8 @@ def separate(source: Bytes, target: Bytes, count: int, size: int, lanes: int) ->
     for i in range(0, count, lanes):
         mixed = part(source, i * size, size * lanes)
         out = part(target, i * size, size * lanes)
-        if lanes <= 4:
-            _separate_few(mixed, lanes, out, size)
-        else:
+        if lanes > 4:
             _separate_many(mixed, lanes, out, size)
+        else:
+            for lane in range(lanes):
+                _pick(mixed, lane, lanes, part(out, lane * size, size))

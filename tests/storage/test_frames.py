@@ -126,7 +126,7 @@ def test_fields_that_hold_no_frames_are_named(part, item, message):
 @pytest.mark.parametrize(
     ("shape", "frames"),
     [
-        *(((23, 29, lanes), lanes) for lanes in (2, 3, 4, 5, 9, 12)),
+        *(((23, 29, lanes), lanes) for lanes in (2, 3, 4, 5, 8, 9, 12, 16, 21)),
         ((4, 23, 29, 3), 12),
         ((23, 29, 3, 4), 12),
         ((2, 23, 29, 2, 3), 12),
