@@ -31,7 +31,10 @@ class Episodes(Checked):
 
     Args:
         horizon: Only a step that starts a run of this many stored steps is drawn. The others have
-            probability 0, and N leaves them out. The default is 1, which is every step.
+            probability 0, and N leaves them out. The default is 1, which is every step. A longer
+            one is refused under `evict="lowest"`, where steps that cannot be drawn would crowd out
+            the rest. `NStep` and `Hindsight` need an episode's last steps, so with them it also
+            needs `across`.
         across: With True, those runs and a `Window` go on over an episode's end, within one
             environment, also where it was cut without a flag. The default is False.
         before: Only a step that also has this many stored steps behind it is drawn. The default

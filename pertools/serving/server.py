@@ -23,8 +23,10 @@ def serve(
     """Let other processes of this machine use `buffer`, while this one goes on using it directly.
 
     Threads of this process answer them. No network port is opened, and only the server's own
-    clients are let in. Once a client's `add` has returned, its item will be stored even if the
-    actor is then killed.
+    clients are let in: each side proves that it has the server's key before anything is unpickled.
+    A client writes its adds to a memory-mapped file, so once one has returned, its item will be
+    stored even if the actor is then killed. The steps that a client's writer still holds are not
+    items yet, and are in no checkpoint.
 
     >>> from pertools import ReplayBuffer
     >>> buffer = ReplayBuffer(1000)

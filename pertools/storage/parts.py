@@ -22,6 +22,9 @@ class Frames:
 
     Add the stacks as the environment gave them; batches give the same stacks back. Equal frames
     are found by their content, so padding, episode ends and the order of steps need no care.
+    A frame is looked for among about the last 250,000 new ones. The buffer sets aside one frame an
+    item, and grows if stacks share less. Frames that no item needs are freed in an O(N) sweep, once
+    in about N/128 adds.
 
     Args:
         fields: By default `obs` and `next_obs`. A nested field is named as `obs.image`.
@@ -82,13 +85,18 @@ class Finite:
 class Disk:
     """Keeps the items in files, for a buffer larger than memory.
 
-    `ReplayBuffer.load(folder)` opens it again, as it was when it last flushed.
+    `ReplayBuffer.load(folder)` opens it again, as it was when it last flushed. It also flushes
+    when it is dropped, and before it reuses the space of evicted items. If a timed flush fails, the
+    next `add` tries again and raises. A forked child can neither use nor harm its parent's folder.
 
     Args:
         folder: A new or empty folder, which belongs to this buffer alone.
-        overwrite: Replace the buffer that the folder holds, if it is not in use. It stays if the
-            new buffer or its first item is refused. By default such a folder is refused.
-        flush_every: The most seconds between a change and its flush, 300 by default.
+        overwrite: Replace the buffer that the folder holds, if it is not in use. By default such a
+            folder is refused. The old buffer waits in the subfolder `pertools-backup`, and comes
+            back if the new one or its first item is refused, or the process is killed first. On a
+            disk with no room for both, it is deleted once the new one is known to fit.
+        flush_every: The most seconds between a change and its flush, 300 by default. Less than
+            half a second counts as that.
     """
 
     folder: str | os.PathLike[str]
@@ -111,6 +119,10 @@ class Device:
     `add`, `extend` and `set` take tensors there without a trip through the host. `sample` returns
     its data and weights there, while ids and probabilities stay NumPy arrays. Text and objects stay
     on the host. It does not combine with `Frames` or `Disk`.
+
+    Slots, weights and errors cross the bus, and so do end flags where steps are linked. A tensor
+    that is narrowed to its field's dtype sends its extremes, or all of it if floats become
+    integers. Copies run on the calling thread's CUDA stream, after those of other streams.
 
     Args:
         device: A torch device or its name, "cuda" by default. "cpu" runs the same code.
