@@ -21,16 +21,17 @@ class Work:
     frames: bool = False
 
     def items(self, n: int) -> Items:
-        def observations() -> NDArray[Any]:
-            if self.frames:
-                return _rng.integers(256, size=(n, 84, 84, 4), dtype=np.uint8)
-            return _rng.random((n, 17), np.float32)
-
+        """Steps of one episode that goes round, so that they can be added again and again."""
+        obs: NDArray[Any]
+        if self.frames:
+            obs = _rng.integers(256, size=(n, 84, 84, 4), dtype=np.uint8)
+        else:
+            obs = _rng.random((n, 17), np.float32)
         return {
-            "obs": observations(),
+            "obs": obs,
             "action": _rng.random((n, 6), np.float32),
             "reward": _rng.random(n, np.float32),
-            "next_obs": observations(),
+            "next_obs": np.roll(obs, -1, axis=0),
             "done": np.zeros(n, np.float32),
         }
 

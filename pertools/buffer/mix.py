@@ -5,7 +5,6 @@ import ctypes
 import math
 import operator
 import os
-from _thread import RLock
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import wraps
@@ -55,9 +54,9 @@ def _locked(method: Method) -> Method:
     def locked(mix: "Mix", /, *arguments: Any, **keywords: Any) -> Any:
         held: list[bool] = []
         # Taking and releasing are one C call each, so an interrupt cannot leave a lock held.
-        releases = map(RLock.release, compress(mix._locks, held))
+        releases = map(operator.call, compress(mix._releases, held))
         try:
-            held.extend(map(RLock.acquire, mix._locks))
+            held.extend(map(operator.call, mix._acquires))
             return method(mix, *arguments, **keywords)
         finally:
             any(releases)
@@ -102,7 +101,9 @@ class Mix(Source):
         self._cores = [contents.core for contents in self._contents]
         self._handles = np.array([ctypes.addressof(core.handle) for core in self._cores])
         # Every mix takes its parts' locks in one order, so that two cannot wait for each other.
-        self._locks = sorted((part.lock for part in self._parts), key=id)
+        locks = sorted((part.lock for part in self._parts), key=id)
+        self._acquires = [lock.acquire for lock in locks]
+        self._releases = [lock.release for lock in locks]
         self._position = stream_position(seed)
         self._survey = Survey(self._names, self._contents, self._handles)
         self._counts = np.empty(len(self._parts), _INT64)
@@ -181,7 +182,7 @@ class Mix(Source):
             readers = self._readers(view, asked)
         watched = survey.watched if beta is None else range(len(counts))
         betas = self._before_draw(watched, shares, beta) if watched else self._own_betas
-        ids, scratch = np.empty(n, _INT64), np.empty(4 * n, _INT64)
+        ids, scratch = np.empty(n, _INT64), np.empty(6 * n + 16 * len(counts), _INT64)
         weights, probabilities = np.empty(n, _FLOAT32), np.empty(n, _FLOAT64)
         if failure := draw_parts.run(
             self._handles, shares, betas, normalize, self._position,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import reduce
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -60,15 +61,18 @@ class Survey:
     def __init__(self, names: list[str], parts: list[Contents], handles: Ids) -> None:
         self._names, self._parts, self._handles = names, parts, handles
         self._stores = [part.store for part in parts]
-        self._halves = [(part.store, part.core, part.linker) for part in parts]
-        self._seen: list[Any] = []
+        self._seen: list[tuple[Any, ...]] = []
+
+    def _is_up_to_date(self) -> bool:
+        for store, core, linker, layout, rows, native, draws_plainly, flags in self._seen:
+            if store.layout is not layout or store.rows is not rows or linker.flags is not flags:
+                return False
+            if core.native is not native or core.draws_plainly is not draws_plainly:
+                return False
+        return bool(self._seen)
 
     def check(self) -> None:
-        seen = [
-            (store.layout, store.rows, core.state.scheme, core.draws_plainly, linker.flags)
-            for store, core, linker in self._halves
-        ]
-        if seen == self._seen:
+        if self._is_up_to_date():
             return
         self._seen = []
         stores = self._stores
@@ -89,7 +93,19 @@ class Survey:
         self._rows = MixedRows(stores, self.first, self._handles) if is_packed else None
         linking = [_linking(self._parts[p]) for p in known]
         self._are_linked_alike = all(one == linking[0] for one in linking)
-        self._seen = seen
+        self._seen = [
+            (
+                store,
+                core,
+                linker,
+                store.layout,
+                store.rows,
+                core.native,
+                core.draws_plainly,
+                linker.flags,
+            )
+            for store, core, linker in map(attrgetter("store", "core", "linker"), self._parts)
+        ]
 
     def normalize(self) -> int:
         """The kernels' number for the `normalize` on which the prioritized parts agree."""

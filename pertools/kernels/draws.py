@@ -40,14 +40,9 @@ def choose_slots(state: State, slots: Ints, probabilities: Floats, beta: float) 
 
     A `beta` of NaN is the scheme's own.
     """
-    n, hooks, draw = len(slots), state.hooks, state.draw
-    if state.drawable < state.min_size:
+    hooks = state.hooks
+    if not begin_draw(state, beta):
         return TOO_FEW
-    if len(state.fade.records):
-        hooks.faded_total(state)
-    draw.random = state.count.random
-    draw.beta = _value_at(state.settings.beta, state.count.steps) if beta != beta else beta
-    draw.reference = 1 / state.drawable
     if hooks.draw_revisiting:
         hooks.draw_revisiting(state, slots, probabilities)
     elif hooks.draw_planned:
@@ -56,6 +51,36 @@ def choose_slots(state: State, slots: Ints, probabilities: Floats, beta: float) 
             return status
     else:
         _draw_by_chunks(state, slots, probabilities)
+        end_plain_draw(state, len(slots))
+    return settle_draw(state, slots, probabilities)
+
+
+@kernel
+def begin_draw(state: State, beta: float) -> bool:
+    """Start the pending draw, unless there are too few items."""
+    draw = state.draw
+    if state.drawable < state.min_size:
+        return False
+    if len(state.fade.records):
+        state.hooks.faded_total(state)
+    draw.random = state.count.random
+    draw.beta = _value_at(state.settings.beta, state.count.steps) if beta != beta else beta
+    draw.reference = 1 / state.drawable
+    return True
+
+
+@kernel
+def end_plain_draw(state: State, n: int) -> None:
+    """Note that n slots were drawn by mass alone."""
+    state.draw.random += n
+    if state.settings.normalize == BY_BUFFER and state.mass.top > 0:
+        state.draw.reference = state.least_mass.top / state.mass.top
+
+
+@kernel
+def settle_draw(state: State, slots: Ints, probabilities: Floats) -> int:
+    """Shuffle the chosen slots, and find the probability of weight 1. Returns 0 or UNDERFLOW."""
+    n, hooks, draw = len(slots), state.hooks, state.draw
     if state.settings.draw != IID or state.plan.with_newest:
         _shuffle(slots, probabilities, draw.random)
         draw.random += n
@@ -104,9 +129,6 @@ def _draw_by_chunks(state: State, slots: Ints, probabilities: Floats) -> None:
         count = n - first if n - first < CHUNK else CHUNK
         draw_quantiles(state, part(quantiles, 0, count), first, n)
         draw_by_mass(state, quantiles, part(slots, first, count), part(probabilities, first, count))
-    state.draw.random += n
-    if state.settings.normalize == BY_BUFFER and state.mass.top > 0:
-        state.draw.reference = state.least_mass.top / state.mass.top
 
 
 @kernel

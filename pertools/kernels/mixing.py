@@ -2,19 +2,30 @@
 
 import math
 
-from pertools.kernels.draws import FLOAT32_TINY, least_probability, least_weight, random_index
+from pertools.kernels.draws import (
+    FLOAT32_TINY,
+    begin_draw,
+    draw_quantiles,
+    end_plain_draw,
+    least_probability,
+    least_weight,
+    random_index,
+    settle_draw,
+)
 from pertools.kernels.state import (
     BAD_VALUE,
     BY_BUFFER,
     BY_MEAN,
+    RANK_POWER,
     UNDERFLOW,
     UNSCALED,
     State,
     state_of,
 )
+from pertools.kernels.trees import descend
 from pertools.kernels.updates import all_issued, are_valid, update_items
 from pertools.native.compile import entry, kernel
-from pertools.native.memory import CHUNK, scratch_floats, scratch_ints
+from pertools.native.memory import CHUNK, prefetch, scratch_floats, scratch_ints
 from pertools.native.power import TINY
 from pertools.native.structs import (
     Float32s,
@@ -25,7 +36,7 @@ from pertools.native.structs import (
     floats_at,
     part,
 )
-from pertools.native.vectors import uniform
+from pertools.native.vectors import FAN, uniform
 
 # A mix's id is the part's own, with 1 + the part's number in the bits above. No part ever issues
 # such an id, so one that is passed to the wrong object is refused.
@@ -49,8 +60,8 @@ def draw_parts(
     """Draw a batch from the samplers with these handles: from all, or after a failure from none.
 
     `random` is the mix's seed, and its stream follows the parts'. `counts` gets each part's rows,
-    and `scratch`, four times as long as `ids`, first their indices in the batch, part by part.
-    Returns 0, or a part's failure × CHUNK + its number.
+    and `scratch`, which has 6 values a row and 16 a part, first their indices in the batch, part by
+    part. Returns 0, or a part's failure × CHUNK + its number.
     """
     n = len(ids)
     order, own_ids = part(scratch, 0, n), part(scratch, n, n)
@@ -59,16 +70,30 @@ def draw_parts(
     for p in range(len(handles)):
         random = (random + state_of(handles[p]).count.random) * 0x5851F42D4C957F2D
     _deal_rows(shares, random, counts, order)
+    room = n + FAN * len(handles)
+    nodes, targets = (
+        part(scratch, 4 * n, room),
+        floats_at(address_of(scratch) + 8 * (4 * n + room), room),
+    )
+    starts = scratch_ints()
+    _search_together(handles, betas, counts, starts, targets, nodes)
     first = 0
     for p in range(len(handles)):
-        state, count = state_of(handles[p]), counts[p]
-        if shares[p]:
-            # A part without a row is tried too, so that no refusal depends on the rounding.
-            slots = part(own_ids, first, count) if count else part(scratch_ints(), 0, 1)
-            chances = part(own_probabilities, first, count) if count else scratch_floats()
-            status = state.hooks.choose_slots(state, slots, part(chances, 0, len(slots)), betas[p])
-            if status:
-                return status * CHUNK + p
+        state, count, status = state_of(handles[p]), counts[p], 0
+        slots, chances = part(own_ids, first, count), part(own_probabilities, first, count)
+        if starts[p] < starts[p + 1]:
+            for i in range(count):
+                slots[i] = nodes[starts[p] + i] >> 3
+                chances[i] = state.mass.levels[0][slots[i]] / state.mass.top
+            end_plain_draw(state, count)
+            status = settle_draw(state, slots, chances)
+        elif count:
+            status = state.hooks.choose_slots(state, slots, chances, betas[p])
+        elif shares[p]:  # It is tried too, so that no refusal depends on the rounding.
+            one_slot, one_chance = part(scratch_ints(), 0, 1), part(scratch_floats(), 0, 1)
+            status = state.hooks.choose_slots(state, one_slot, one_chance, betas[p])
+        if status:
+            return status * CHUNK + p
         first += count
     scales = scratch_floats()
     status = _scale_weights(handles, shares, normalize, counts, own_probabilities, scales)
@@ -88,6 +113,40 @@ def draw_parts(
             probabilities[order[i]] = own_probabilities[i] * shares[p]
         first += count
     return 0
+
+
+@kernel
+def _search_together(
+    handles: Ints, betas: Floats, counts: Ints, starts: Ints, targets: Floats, nodes: Ints
+) -> None:
+    """Search the trees of the parts that plainly draw by mass.
+
+    A part has too few rows for its own cache misses to overlap, so all parts descend together, a
+    level at a time. Part p's searches lie from `starts[p]` to `starts[p + 1]`; others have none.
+    """
+    starts[0] = depth = 0
+    for p in range(len(handles)):
+        state, start, lanes = state_of(handles[p]), starts[p], 0
+        is_plain = (
+            address_of(state.hooks.draw_planned) | address_of(state.hooks.draw_revisiting) == 0
+        )
+        is_plain = is_plain and counts[p] > 0 and state.settings.mass_source != RANK_POWER
+        if is_plain and begin_draw(state, betas[p]) and state.mass.top > 0:
+            lanes = (counts[p] + FAN - 1) & -FAN
+            depth = max(depth, state.mass.depth)
+            draw_quantiles(state, part(targets, start, counts[p]), 0, counts[p])
+            for i in range(lanes):
+                targets[start + i] = targets[start + i] * state.mass.top if i < counts[p] else 0.0
+                nodes[start + i] = 0
+        starts[p + 1] = start + lanes
+    for height in range(depth - 1, -1, -1):
+        for p in range(len(handles)):
+            tree, lanes = state_of(handles[p]).mass, starts[p + 1] - starts[p]
+            if lanes and height < tree.depth:
+                own = part(nodes, starts[p], lanes)
+                descend(tree.levels[height], part(targets, starts[p], lanes), own)
+                for i in range(min(counts[p], FAN) if height else 0):
+                    prefetch(address_of(tree.levels[height - 1]) + 8 * own[i])
 
 
 @kernel

@@ -122,6 +122,18 @@ def set_leaf(tree: Tree, leaf: int, value: float) -> None:
 
 
 @kernel
+def descend(level: Floats, targets: Floats, nodes: Ints) -> None:
+    """Move a multiple of eight searches down by one level. `descend_eight` explains the spans."""
+    lanes = len(nodes)
+    asked = 0 if len(level) > _CACHED_LEVEL else lanes
+    for line in range(lanes >> 3):
+        while asked < lanes and asked <= line * FAN + AHEAD:
+            prefetch(address_of(level) + 8 * nodes[asked])
+            asked += 1
+        descend_eight(level, nodes, targets, line * FAN)
+
+
+@kernel
 def find(tree: Tree, targets: Floats, found: Ints) -> None:
     """The leaf at each prefix sum in `targets`, which end as the offsets within those leaves.
 
@@ -134,13 +146,7 @@ def find(tree: Tree, targets: Floats, found: Ints) -> None:
     for i in range(len(found), lanes):
         targets[i] = 0.0
     for height in range(tree.depth - 1, -1, -1):
-        level = tree.levels[height]
-        asked = 0 if len(level) > _CACHED_LEVEL else lanes
-        for line in range(lanes >> 3):
-            while asked < lanes and asked <= line * FAN + AHEAD:
-                prefetch(address_of(level) + 8 * nodes[asked])
-                asked += 1
-            descend_eight(level, nodes, targets, line * FAN)
+        descend(tree.levels[height], targets, part(nodes, 0, lanes))
     for i in range(len(found)):
         found[i] = nodes[i] >> 3
 

@@ -75,6 +75,8 @@ class Evaluator:
         self._by_row = state.own_mass and state.scheme.depends_on is not None
         self._names = (*_OF_ITEM_ALONE, *state.signals)
         self._before_ranking = (*self._names, "age")
+        declared = state.scheme.depends_on
+        self._for_mass = (*COLUMNS, *state.signals) if declared is None else declared
         if self._by_row:
             self._try_declaration()
         self.refresh_masses()
@@ -116,7 +118,7 @@ class Evaluator:
         errors = as_errors(errors, len(ids), "id", reduce)
         if self.updates_are_compiled or not len(ids):
             return Update(ids, errors)
-        return Update(ids, errors, *self._for_errors(ids, errors, signals))
+        return tuple.__new__(Update, (ids, errors, *self._for_errors(ids, errors, signals)))
 
     def check_update(self, update: Update) -> None:
         self._state.issued_ids(update.ids)
@@ -229,12 +231,16 @@ class Evaluator:
             if errors is not None:
                 table[0] = errors
                 table[1] = 0.0 if state.own_priority else self._scheme.bounded(np.abs(errors))
-        for row, name in enumerate(state.signals if signals is not None else (), 3):
-            if name in signals:
-                table[row] = reals(signals[name], f"the signal {name!r}", count, "item")
-                changed = True
+        if signals is not None:
+            for row, name in enumerate(state.signals, 3):
+                if name in signals:
+                    values, changed = signals[name], True
+                    if not (is_plain_vector(values, _FLOAT64) and len(values) == count):
+                        values = reals(values, f"the signal {name!r}", count, "item")
+                    table[row] = values
         table.setflags(False)  # type: ignore[call-arg]  # The keyword takes twice as long.
-        return dict(zip(self._names, table, strict=True)), table[3:] if changed else None
+        # Looking for the table's end would cost as much as its rows.
+        return dict(zip(self._names, table, strict=False)), table[3:] if changed else None
 
     def _derived(self, ids: Ids | None, columns: Columns, name: str) -> Floats:
         """The age or the rank, which cost more and are seldom read."""
@@ -248,10 +254,7 @@ class Evaluator:
 
     def _masses(self, columns: Columns, ids: Ids | None = None) -> Floats:
         scheme = self._scheme
-        readable = (
-            (*COLUMNS, *self._state.signals) if scheme.depends_on is None else scheme.depends_on
-        )
-        items = ItemColumns(scheme, readable, columns, self._derived, ids)
+        items = ItemColumns(scheme, self._for_mass, columns, self._derived, ids)
         return _result(scheme, "mass", scheme.mass(items), len(columns["error"]))
 
     def _row_masses(self, columns: Columns) -> Floats:
