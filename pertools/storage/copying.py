@@ -8,7 +8,6 @@ import copy
 import copyreg
 from collections.abc import Callable, Collection
 from functools import lru_cache
-from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,6 @@ _COPY_PROTOCOL = (
     *("__new__", "__slots__", "__deepcopy__", "__reduce__", "__reduce_ex__"),
     *("__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"),
 )
-_copy_flat = methodcaller("copy")
 
 
 def copier_for(value: Any) -> Copier:
@@ -65,7 +63,7 @@ def _is_plain_class(kind: type) -> bool:
 
 def _is_tree(value: Any, seen: set[int]) -> bool:
     """Whether `_copy_tree` knows all of its parts, and none of those is in it twice."""
-    kind = type(value)
+    kind: type = type(value)
     if kind in _IMMUTABLE:
         return True
     if id(value) in seen:
@@ -78,6 +76,10 @@ def _is_tree(value: Any, seen: set[int]) -> bool:
     if kind is list or kind is tuple:
         return all(_is_tree(part, seen) for part in value)
     return _is_plain_class(kind) and _is_tree(vars(value), seen)
+
+
+def _copy_flat(value: Any) -> Any:
+    return None if value is None else value.copy()  # A writer also reads slots that are empty.
 
 
 def _copy_tree(value: Any) -> Any:

@@ -201,7 +201,7 @@ class Store:
             leaves = self.rows.take(flat, places)
         elif len(flat) and flat.min() < 0:
             absent = np.flatnonzero(flat < 0)
-            leaves = self.read(np.where(flat < 0, flat.max(), flat), places)
+            leaves = self.read(np.where(flat < 0, max(flat.max(), 0), flat), places)
             for i, leaf in zip(places, leaves, strict=True):
                 indexable(leaf)[absent] = _BLANKS.get(self.layout.fields[i].kind, 0)
         else:
