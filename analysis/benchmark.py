@@ -10,11 +10,20 @@ from matplotlib.figure import Figure
 
 from experiments.benchmark.cases import targets_of
 from experiments.benchmark.peers import FLOOR, NUMPY, PEERS
-from experiments.benchmark.table import OURS, STORED, Medians, targets_table
+from experiments.benchmark.table import OURS, STORED, Medians, three_digits
 from experiments.benchmark.work import BATCHES
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 README = PAGE.parents[1] / "README.md"
+# The cases whose figures each table of the page shows.
+SECTIONS = {
+    "schemes": ("schemes", "own_ideas", "turnover"),
+    "features": ("mix", "views", "nstep", "stacks", "colour", "objects", "text", "recorder"),
+    "scale": (
+        *("capacity", "growth", "memory", "startup", "actors", "actors_on_ray", "agents"),
+        *("njit", "sampler", "trace_file"),
+    ),
+}
 STYLES: dict[str, dict[str, Any]] = {
     OURS: {"color": "#0072B2", "marker": "o", "linewidth": 2.6},
     "cpprb": {"color": "#E69F00", "marker": "s"},
@@ -40,6 +49,15 @@ def times_table(table: pd.DataFrame) -> str:
     for name in STYLES:
         row = [cells.get((*column, name), "") for column in columns.values()]
         lines.append(f"| {name} | {' | '.join(row)} |")
+    return "\n".join(lines)
+
+
+def figures_table(table: pd.DataFrame, names: tuple[str, ...]) -> str:
+    lines = ["| measure | figure |", "|---|---|"]
+    for name in names:
+        for _, target in targets_of(table[table.case == name]):
+            if target.verdict != "not measured":
+                lines.append(f"| {target.label} | {' / '.join(map(three_digits, target.values))} |")
     return "\n".join(lines)
 
 
@@ -86,11 +104,10 @@ def draw(table: pd.DataFrame) -> Figure:
 
 
 def machine_line(table: pd.DataFrame) -> str:
-    """The machine of each case, and the commit that this checkout was held against."""
+    """The machine of each case."""
     machines = table[table.measure == "machine"].groupby("contestant").case.agg(", ".join)
     lines = [f"{text}{f' ({names})' * (len(machines) > 1)}." for text, names in machines.items()]
-    commits = table[table.measure == "commit"].contestant
-    return " ".join([*lines, *(f"The other checkout is commit {commit}." for commit in commits)])
+    return " ".join(lines)
 
 
 def parts(table: pd.DataFrame) -> dict[str, str]:
@@ -98,7 +115,7 @@ def parts(table: pd.DataFrame) -> dict[str, str]:
     return {
         "machine": machine_line(table),
         "times": times_table(table),
-        "targets": targets_table(targets_of(table)),
+        **{name: figures_table(table, names) for name, names in SECTIONS.items()},
         "profile": profile_table(table),
     }
 

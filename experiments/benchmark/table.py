@@ -33,7 +33,7 @@ def timed(measure: str, tasks: Mapping[str, Contender], rounds: int, **sizes: in
 
 
 class Target(NamedTuple):
-    """A line of the documented table. Without a bound it is only reported."""
+    """A figure, and the bounds that a run checks it against. The manual shows only the figure."""
 
     label: str
     values: Sequence[float]
@@ -99,11 +99,10 @@ def targets_table(targets: Iterable[tuple[str, Target]]) -> str:
     for case, target in targets:
         bounds = (("≥", target.at_least), ("≤", target.at_most))
         wanted = ", ".join(f"{sign} {bound:.3g}" for sign, bound in bounds if bound is not None)
-        shown = " / ".join("–" if math.isnan(v) else figure(v) for v in target.values)
+        shown = " / ".join("–" if math.isnan(v) else three_digits(v) for v in target.values)
         lines.append(f"| {case} | {target.label} | {wanted} | {shown} | {target.verdict} |")
     return "\n".join(lines)
 
 
-def figure(value: float) -> str:
-    """About three digits."""
+def three_digits(value: float) -> str:
     return f"{value:,.{2 if abs(value) < 10 else 1 if abs(value) < 100 else 0}f}"

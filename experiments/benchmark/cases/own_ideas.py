@@ -61,8 +61,8 @@ def measure(rounds: int) -> Rows:
 def targets(median: Medians) -> Iterator[Target]:
     for name, label in (("Fade", "with `Fade`"), ("pins", "with 10^5 items pinned")):
         cost = median.ratios("agent step", name, "Proportional", BATCH)
-        yield Target(f"{label} ÷ Proportional, add + cycle of 256", cost, at_most=1.5)
+        yield Target(f"{label}, `add` + cycle of 256", cost, at_most=1.5)
     cost = median.ratios("cycle", "signal", "Proportional", BATCH)
-    yield Target("a scheme that reads one signal ÷ Proportional, cycle of 256", cost, at_most=2)
+    yield Target("a scheme that reads one signal, cycle of 256", cost, at_most=2)
     cost = median.ratios("position", "2^20", "2^10", 1)
     yield Target("`ids` of one position, `remove` and `add`: capacity 2^20 ÷ 2^10", cost, at_most=2)

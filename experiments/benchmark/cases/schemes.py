@@ -43,8 +43,8 @@ def targets(median: Medians) -> Iterator[Target]:
         return median.ratios("cycle", name, "Proportional", *BATCHES)
 
     for name, bound in BOUNDS.items():
-        yield Target(f"{name} ÷ Proportional, {SIZES}", cost(name), at_most=bound)
+        yield Target(f"{name}, cycle of {SIZES}", cost(name), at_most=bound)
     evicting = median.ratios("agent step", "DictPriority", "Proportional", *BATCHES[:2])
-    yield Target("DictPriority ÷ Proportional, add + cycle of 32 / 256", evicting, at_most=1.5)
+    yield Target("DictPriority, `add` + cycle of 32 / 256", evicting, at_most=1.5)
     rest = np.subtract(cost("LaBER"), cost("LaBER's first batch")).tolist()
-    yield Target(f"LaBER less its first batch ÷ Proportional, {SIZES}", rest, at_most=3)
+    yield Target(f"LaBER less its first batch, cycle of {SIZES}", rest, at_most=3)

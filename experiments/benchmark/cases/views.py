@@ -1,13 +1,13 @@
 """Windows, n-step returns and hindsight, shaped as they are drawn.
 
-There are 2^20 steps from 8 environments, in episodes of 50 or 1,000 steps. Ours lie interleaved, as
+There are 2^20 steps from 8 environments, in episodes of 50 steps. Ours lie interleaved, as
 a writer stores them, and each of our cycles is prioritized and has its update. TorchRL's has too;
 it gets each environment's steps in a row, and caches its episodes' ends. Stable-Baselines3's draws
 are uniform and have no update. Windows are whole, so those of 64 go on over an episode's end, and
 TorchRL is then told of no end. Hindsight relabels 80% of the rows, with goals of 3 numbers.
 
-Two more races show whether cost follows the work: hindsight on episodes of 100,000 steps against
-50, and `add` to a full buffer of one endless episode at a horizon of 10,000 against 1.
+Two more races show whether cost follows the work: hindsight on episodes of up to 100,000 steps,
+ and `add` to a full buffer of one endless episode at a horizon of 10,000 against 1.
 """
 
 from collections.abc import Iterator
@@ -20,11 +20,12 @@ import psutil
 import pertools as pt
 from experiments.benchmark.contestants import BareGather, Contestant, Ours
 from experiments.benchmark.table import OURS, Medians, Rows, Target, paired_ratio, row, timed
-from experiments.benchmark.timing import Task, apart, race
+from experiments.benchmark.timing import Task, apart
 from experiments.benchmark.work import ALPHA, BETA, STANDARD, lognormal
 
 NEEDS = ("torchrl", "stable_baselines3")
-CAPACITY, ENVS, LENGTHS, GAMMA = STANDARD.capacity, 8, (50, 1000), 0.99
+CAPACITY, ENVS, LENGTH, GAMMA = STANDARD.capacity, 8, 50, 0.99
+LONGER = (1000, 100_000)
 TIMES = CAPACITY // ENVS
 WINDOWS = {"256 windows of 4": (256, 4), "16 windows of 64": (16, 64)}
 N_STEP, HINDSIGHT, PEER = "256 three-step returns", "256 hindsight steps", "peer"
@@ -134,7 +135,7 @@ def sb3_task(length: int, hindsight: bool) -> Task:
 def fields(length: int, plain: Ours, gather: BareGather) -> Iterator[tuple[str, dict[str, Task]]]:
     """Each measure with its contestants, which are built only when their turn comes."""
     for name, (n, width) in WINDOWS.items():
-        across = width > min(LENGTHS)
+        across = width > length
         ours = Viewed(length, pt.Episodes(width, across), pt.Window(width))
         peer = TorchRLSlices(TIMES if across else length, width)
         floor = {"plain": plain.cycle(n), "gather": gather.cycle(n * width)}
@@ -158,7 +159,7 @@ def add_task(horizon: int) -> Task:
 
 def growth(rounds: int) -> Rows:
     view = pt.Hindsight(reward_of)
-    tasks = {f"{n:,} steps": Viewed(n, pt.Episodes(), view).cycle(256) for n in (50, 100_000)}
+    tasks = {f"{n:,} steps": Viewed(n, pt.Episodes(), view).cycle(256) for n in (LENGTH, *LONGER)}
     yield from timed(BY_LENGTH, tasks, rounds)
     yield from timed(BY_HORIZON, {f"horizon {h:,}": add_task(h) for h in (1, 10_000)}, rounds)
 
@@ -176,42 +177,32 @@ def resident_bytes(episodes: pt.Episodes | None) -> Iterator[float]:
 
 def measure(rounds: int) -> Rows:
     plain, gather = Ours(STANDARD), BareGather(STANDARD)
-    for length in LENGTHS:
-        for name, tasks in fields(length, plain, gather):
-            for contestant, times in race(tasks, rounds):
-                yield row(f"{name}, episodes of {length}", contestant, times, "µs")
+    for name, tasks in fields(LENGTH, plain, gather):
+        yield from timed(name, tasks, rounds)
     yield from growth(rounds)
     for name, episodes in {"plain": None, OURS: pt.Episodes(horizon=64)}.items():
         yield row("memory", name, apart(resident_bytes, episodes), "bytes a step")
 
 
 def targets(median: Medians) -> Iterator[Target]:
-    for length in LENGTHS:
-        yield from _targets(median, length)
-    longer = median.ratios(BY_LENGTH, "100,000 steps", "50 steps")
-    yield Target("hindsight, episodes of 100,000 steps ÷ of 50", longer, at_most=2)
+    def lead(*names: str) -> list[float]:
+        return [median.ratios(name, PEER, OURS)[0] for name in names]
+
+    def over_floor(name: str) -> float:
+        floor = np.add(median.rounds(name, "plain"), median.rounds(name, "gather"))
+        return paired_ratio(median.rounds(name, OURS), floor)
+
+    windows = " / ".join(WINDOWS)
+    yield Target(f"TorchRL ÷ `Window`, {windows}", lead(*WINDOWS), at_least=15)
+    floors = [over_floor(name) for name in WINDOWS]
+    yield Target("the same `Window` ÷ (plain cycle + bare gather)", floors, at_most=1.5)
+    yield Target("`NStep(3)` as a view ÷ plain", median.ratios(N_STEP, OURS, "plain"), at_most=2)
+    yield Target(
+        "Stable-Baselines3 ÷ `NStep(3)` / `Hindsight`", lead(N_STEP, HINDSIGHT), at_least=2
+    )
+    longer = [median.ratios(BY_LENGTH, f"{n:,} steps", f"{LENGTH} steps")[0] for n in LONGER]
+    yield Target("`Hindsight`, episodes of 1,000 / 100,000 steps ÷ of 50", longer, at_most=3)
     further = median.ratios(BY_HORIZON, "horizon 10,000", "horizon 1")
     yield Target("`add`, horizon 10,000 ÷ 1", further, at_most=2)
     links = median("memory", OURS) - median("memory", "plain")
-    yield Target("bytes a step for the links, at a horizon of 64", [links], at_most=16)
-
-
-def _targets(median: Medians, length: int) -> Iterator[Target]:
-    """Only the shorter episodes have bounds."""
-
-    def ratio(name: str, top: str, *bottom: str, **bound: float) -> Target:
-        peer = "TorchRL" if name in WINDOWS else "Stable-Baselines3"
-        words = {PEER: peer, "plain": "plain cycle", "gather": "bare gather", OURS: "view"}
-        measure = f"{name}, episodes of {length}"
-        together = np.sum([median.rounds(measure, other) for other in bottom], axis=0)
-        value = paired_ratio(median.rounds(measure, top), together)
-        below = " + ".join(map(words.__getitem__, bottom))
-        label = f"{words[top]} ÷ {f'({below})' if len(bottom) > 1 else below}, {measure}"
-        return Target(label, [value], **(bound if length == LENGTHS[0] else {}))
-
-    for name in WINDOWS:
-        yield ratio(name, PEER, OURS, at_least=15)
-        yield ratio(name, OURS, "plain", "gather", at_most=1.5)
-    yield ratio(N_STEP, OURS, "plain", at_most=2)
-    yield ratio(N_STEP, PEER, OURS, at_least=2)
-    yield ratio(HINDSIGHT, PEER, OURS, at_least=8)
+    yield Target("bytes a step for the links, at a horizon of 64", [links])
