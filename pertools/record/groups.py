@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pertools.kernels.labels import count_labels
 from pertools.record import tables
 from pertools.record.tables import Columns, Floats, Rows
 from pertools.storage import Store
@@ -19,6 +20,9 @@ Ints = NDArray[np.int64]
 MAX_GROUPS = 256
 NO_FIELDS = "a bare Sampler has no fields: give `by` a dict of functions, which get the ids"
 _CHUNK = 1024  # items given to a function at once
+_ALL_CODES = np.arange(MAX_GROUPS)
+_NO_WEIGHTS = np.empty(0, np.float32)
+_INTEGERS = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
 
 
 class UncountedError(ValueError):
@@ -73,6 +77,7 @@ class Grouping:
         self.draws = np.zeros(MAX_GROUPS, np.int64)
         self.weights = np.zeros(MAX_GROUPS, np.float64)
         self.refusal = ""  # why it has stopped counting
+        self._known: dict[np.dtype[Any], tuple[Ints, Ints]] = {}  # for `count_labels`
 
     def add(self, reader: ItemReader, ids: Ints, weights: NDArray[np.float32]) -> None:
         """Count a batch now, since its items may be gone by the next snapshot."""
@@ -83,9 +88,7 @@ class Grouping:
                 f"draws cannot be counted by {self.name!r}, whose function a copy or checkpoint "
                 "does not hold: call recorder.connect(by=...) before sampling"
             )
-        codes = self._codes(reader, ids)
-        self.draws += np.bincount(codes, minlength=MAX_GROUPS)
-        self.weights += np.bincount(codes, weights, MAX_GROUPS)
+        self._count(self._labels(reader, ids), weights, self.draws)
 
     def totals(self, index: int, step: int, reader: ItemReader, ids: Ints) -> Rows:
         """A snapshot's rows, from the stored items' `ids`, with running totals for `columns_of`."""
@@ -93,8 +96,7 @@ class Grouping:
         known = not self.refusal and self.source is not None
         stride = _CHUNK if callable(self.source) else 2**16
         for start in range(0, len(ids), stride) if known else ():
-            codes = self._codes(reader, ids[start : start + stride])
-            counts += np.bincount(codes, minlength=MAX_GROUPS)
+            self._count(self._labels(reader, ids[start : start + stride]), _NO_WEIGHTS, counts)
         used = len(self.codes)
         return tables.make(
             "groups", step=step, by=index, group=np.arange(used),
@@ -102,8 +104,26 @@ class Grouping:
             draws=self.draws[:used], drawn=np.nan, weight_mean=self.weights[:used],
         )  # fmt: skip
 
-    def _codes(self, reader: ItemReader, ids: Ints) -> Ints:
-        """Each item's group, as an index into `draws` and `weights`."""
+    def _count(self, labels: NDArray[Any], weights: NDArray[np.float32], counts: Ints) -> None:
+        """Numbers are looked up by their bits, since sorting them costs as much as drawing them."""
+        dtype = labels.dtype
+        if dtype.kind not in "biuf" or dtype.itemsize > 8:
+            codes = self._codes(labels)
+            count_labels.run(_ALL_CODES, _ALL_CODES, codes, weights, counts, self.weights)
+            return
+        bits = labels.view(_INTEGERS[dtype.itemsize]).astype(np.int64)
+        done = 0
+        if known := self._known.get(dtype):
+            done = count_labels.run(*known, bits, weights, counts, self.weights)
+        if done < len(bits):
+            # NaN has many patterns of bits, so the table may have to start afresh.
+            old = known[0] if known and len(known[0]) < 2 * MAX_GROUPS else bits[:0]
+            every = np.union1d(old, bits)
+            codes = self._codes(every.astype(_INTEGERS[dtype.itemsize]).view(dtype))
+            self._known[dtype] = every, codes
+            count_labels.run(every, codes, bits[done:], weights[done:], counts, self.weights)
+
+    def _labels(self, reader: ItemReader, ids: Ints) -> NDArray[Any]:
         is_field = isinstance(self.source, str)
         result = reader.field(ids, self.source) if is_field else self.source(reader.data(ids))
         labels = to_numpy(result, f"by={self.name!r}")
@@ -112,7 +132,10 @@ class Grouping:
                 f"by={self.name!r} must give one label for each of {len(ids)} items, not shape "
                 f"{labels.shape}: name a scalar field, or a function that returns a label a row"
             )
-        labels = labels.ravel()
+        return labels.ravel()
+
+    def _codes(self, labels: NDArray[Any]) -> Ints:
+        """Each label's group, as an index into `draws` and `weights`."""
         if labels.dtype.hasobject:  # These may be of types that do not sort together.
             return np.array([self._code(label) for label in labels], np.int64)
         distinct = np.unique(labels)

@@ -218,6 +218,8 @@ class Store:
         """The items in these slots, or as a NumPy array one field of them, such as `obs.image`."""
         layout = self.known_layout()
         slots = np.ascontiguousarray(slots, np.int64)
+        if field is not None and not self.backends:  # A recorder asks at each draw.
+            return self.rows.columns[layout.place(field)][slots]
         if field is not None:
             return to_numpy(self.read(slots, (layout.place(field),))[0], field)
         return layout.structure.unflatten(iter(self.read(slots, layout.places, gathered)))

@@ -136,6 +136,19 @@ def test_every_nan_is_one_group():
     assert buffer.recorder.groups()[["group", "draws"]].values.tolist() == [[None, 2000]]
 
 
+@pytest.mark.parametrize("dtype", ["?", "i1", "u2", "u8", "f2", ">f4", "f8", "U3"])
+def test_labels_of_any_dtype_may_first_come_in_the_middle_of_a_batch(dtype):
+    labels = (np.arange(60) % 20 - 7).astype(dtype)
+    recorder = pt.Recorder(by={"label": lambda data: labels[data["tag"]]})
+    buffer = pt.ReplayBuffer(60, seed=0, recorder=recorder)
+    draws = Counter()
+    for tag in range(60):
+        buffer.add({"tag": tag})
+        draws.update(labels[buffer.sample(5).data["tag"]].tolist())
+    counted = recorder.groups().groupby("group").draws.sum()
+    assert counted[counted > 0].to_dict() == draws
+
+
 def test_a_bare_sampler_groups_by_functions_of_ids():
     sampler = pt.Sampler(4, recorder=pt.Recorder(by={"odd": lambda ids: ids % 2}))
     sampler.extend(4)
