@@ -130,17 +130,20 @@ def learning_curves(
     curves: Source,
     ax: Axes | None = None,
     *,
-    label: str = "value",
+    label: str | None = None,
     step_label: str = "step",
     log_scale: bool = False,
 ) -> Axes:
     """A study's `curves`. A run that stopped early keeps its last value, until 4 in 5 have.
 
     Args:
-        curves: A table of `step` and `value`, with `arm` and `seed` if there are several.
-        label: Names the values.
+        curves: `Results`, or a table of `step` and `value`, with `arm` and `seed` if there are
+            several.
+        label: Names the values. By default `Results` name their own.
         log_scale: Put the values on a logarithmic axis. Default False.
     """
+    if label is None:
+        label = curves.meta["curve_label"] if hasattr(curves, "findings") else "value"
     curves = sources.table(curves, "curves", ["step", "value"])
     ax = style.prepare(ax, step_label, label)
     draw_lines(ax, curves, "step", "value", hold=True, log_y=log_scale)

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import Formatter, MaxNLocator, NullLocator
 
 from pertools.plots.text import distinct, plain, tick
 from pertools.support.checks import suggestion
@@ -149,6 +149,16 @@ def spans_decades(values: Any, factor: float = 30) -> bool:
     return len(positive) > 0 and positive.max() / factor > positive.min()
 
 
+class _BetweenDecades(Formatter):
+    """Labels a short log axis at 2 and 5, and a very short one at every tick, as at its decades."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        assert self.axis is not None
+        low, high = sorted(self.axis.get_view_interval())
+        is_round = round(x / 10 ** np.floor(np.log10(x)), 6) in (2, 5)
+        return tick(x) if high < 3 * low or (is_round and high < 40 * low) else ""
+
+
 def scale(ax: Axes, which: str, *, log: bool = False) -> None:
     """Give the axes in `which` ("x", "y" or "xy") their scale, and short tick labels."""
     for name in which:
@@ -156,8 +166,8 @@ def scale(ax: Axes, which: str, *, log: bool = False) -> None:
             ax.set(**{f"{name}scale": "log"})
         axis = getattr(ax, f"{name}axis")
         axis.set_major_formatter(tick)
-        if log:  # Matplotlib labels the ticks between decades where a range is short.
-            axis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.4)))
+        if log:
+            axis.set_minor_formatter(_BetweenDecades())
         else:
             axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], min_n_ticks=3))
 

@@ -124,6 +124,12 @@ def test_options():
     assert "#ff0000" in [line.get_color() for line in ax.lines]
 
 
+def test_a_short_log_axis_has_plain_labels_between_its_decades():
+    ax = drawn(plots.weight_histogram, [0.15, 0.9])
+    labels = [label.get_text() for label in ax.get_xticklabels(minor=True)]
+    assert {"0.2", "0.5"} <= set(labels) <= {"", "0.02", "0.05", "0.2", "0.5", "2", "5", "20", "50"}
+
+
 def test_other_figures_take_sources():
     buffers = {name: filled(pt.Recorder()) for name in "ab"}
     weights = [buffer.sample(8).weights.mean() for buffer in buffers.values()]
