@@ -323,7 +323,9 @@ class Recorder:
                 for last in self._history.table(table, self._last_snapshot.look)[-1:]:
                     rows += [(label, last[column]) for column, label in labels.items()]
             description = self._snapshot(None).description
-        return html_table(f"Recorder: {description or 'no buffer yet'}", rows)
+        if not description:
+            return html_table("Recorder: no buffer yet", [])
+        return html_table("Recorder", [("buffer", description), *rows])
 
     def _stamped(self, found: dict[str, Any]) -> dict[str, Any]:
         """These tables, with `global_step` if the recorder has been given a `step`."""

@@ -6,7 +6,7 @@ from html import escape
 
 MAX_ROWS = 30
 _MAX_TEXT = 300
-_STYLE = "text-align:left;padding:.15em .8em;border-bottom:1px solid #8884;overflow-wrap:anywhere"
+_STYLE = "text-align:left;padding:.15em .8em;border-bottom:1px solid #8884"
 
 
 def _text(value: object) -> str:
