@@ -39,18 +39,17 @@ class Priorities(Mapping[int, Any]):
         return 0 <= int(key) < 2**63 and bool(self._sampler.contains(key)[0])
 
     def __getitem__(self, ids: Any) -> Any:
-        checked = integers(ids, "ids")
+        integers(ids, "ids")
         try:
-            priorities = self._sampler.priorities(checked)
+            priorities = self._sampler.priorities(ids)
         except ValueError as error:
             raise NotStoredError(str(error)) from None
         return priorities if np.ndim(ids) else float(priorities[0])
 
     def __setitem__(self, ids: Any, priorities: Any) -> None:
-        checked = integers(ids, "ids")
         if isinstance(priorities, int | float | np.number):
-            priorities = np.full(len(checked), priorities)
-        self._sampler.set_priorities(checked, priorities)
+            priorities = np.full(len(integers(ids, "ids")), priorities)
+        self._sampler.set_priorities(ids, priorities)
 
     def __repr__(self) -> str:
         return f"<priorities of {len(self):,} items>"

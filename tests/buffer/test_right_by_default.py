@@ -306,6 +306,20 @@ def test_ids_that_were_cut_to_32_bits_are_named():
         sampler.update(np.int64([last]).astype(np.int32), [1])
 
 
+def test_an_id_that_was_cut_to_an_earlier_one_is_refused():
+    buffer = pt.ReplayBuffer(2**20, pt.Uniform())
+    for _ in range(2**12 + 1):
+        buffer.clear()
+        last = buffer.add({"x": 0})
+    cut = np.int64([last]).astype(np.int32)
+    assert cut[0] == 0
+    for call in (buffer.update, buffer.priorities.__setitem__):
+        with pytest.raises(ValueError, match="cut to 32 bits"):
+            call(cut, [1])
+    with pytest.raises(ValueError, match="cut to 32 bits"):
+        buffer.priorities[cut]
+
+
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs timers")
 def test_real_interrupts_never_leave_the_lock_held():
     def interrupt(*_):
