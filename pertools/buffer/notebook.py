@@ -18,6 +18,8 @@ def buffer_html(name: str, sampler: Sampler, layout: Layout | None) -> str:
         ("sample calls", sampler.steps),
         ("α, β", f"{sampler.alpha:.3g}, {sampler.beta:.3g}"),
     ]
+    if sampler.declined:
+        rows.append(("items declined", sampler.declined))
     if sampler.drawable < len(sampler):
         rows.append(("drawable", sampler.drawable))
     if len(sampler):

@@ -18,6 +18,7 @@ from pertools.plots.histograms import (
 )
 from pertools.plots.items import (
     expected_vs_observed,
+    lifetimes,
     lorenz_curve,
     replays_by_eviction,
     stored_vs_true,
@@ -30,10 +31,10 @@ from pertools.support.help import add_help
 
 __all__ = [
     "age_of_draws", "bias", "comparison", "expected_vs_observed", "factor_effects", "group_shares",
-    "heat_map", "histogram_over_time", "improvement", "learning_curves", "lorenz_curve",
-    "over_time", "performance_profile", "priority_histogram", "replays_by_eviction", "run_report",
-    "sample_efficiency", "scheme_color", "score_by", "score_vs_ess", "staleness", "stored_vs_true",
-    "time_to_first_replay", "weight_histogram", "weights_over_time",
+    "heat_map", "histogram_over_time", "improvement", "learning_curves", "lifetimes",
+    "lorenz_curve", "over_time", "performance_profile", "priority_histogram", "replays_by_eviction",
+    "run_report", "sample_efficiency", "scheme_color", "score_by", "score_vs_ess", "staleness",
+    "stored_vs_true", "time_to_first_replay", "weight_histogram", "weights_over_time",
 ]  # fmt: skip
 
 _TABLES = ("histograms", "items", "batches", "bias", "staleness", "errors", "lorenz", "groups")

@@ -22,6 +22,7 @@ LABELS = {
     "never_replayed": "share never replayed",
     "replay_gini": "Gini of the replays",
     "age_drawn": "mean age of a draw (items)",
+    "declined": "items declined so far",
     "weight_mean": "mean weight",
     "weight_ess": "effective batch size",
     "unique": "distinct items in a batch",

@@ -29,6 +29,10 @@ class Look:
     totals: dict[str, Floats]
     age_shares: Floats
 
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        rows = {table: tables.upgraded(table, rows) for table, rows in saved["rows"].items()}
+        vars(self).update(saved, rows=rows)
+
 
 class History:
     """Reading never changes it, so a table read mid-run leaves no trace in later ones."""

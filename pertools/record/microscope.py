@@ -130,6 +130,9 @@ def refreshed(
             mass = 2 ** (logs - logs.max())
     by_mass = normalized(normalized(mass) * share)
     fresh = (1 - plan.uniform) * by_mass + plan.uniform * share / len(priority)
+    if scheme.revisit and items["since_draw"].any():
+        by_staleness = normalized(items["since_draw"] * share)
+        fresh = (1 - scheme.revisit) * fresh + scheme.revisit * by_staleness
     youngest = items["age"].argmin()
     # The newest item is in every batch. A sample may have missed that item.
     if plan.newest and items["probability"][youngest] * batch_size > 1 - 1e-9:

@@ -45,6 +45,7 @@ _SHOWN = {
     "distribution": {
         "step": "last snapshot, at sample call",
         "size": "items",
+        "declined": "items declined",
         "ess_fraction": "effective sample size / N",
         "top1_mass": "probability of the top 1%",
         "never_replayed": "share never replayed",
@@ -233,8 +234,9 @@ class Recorder:
     def items(self) -> "DataFrame":
         """A row per followed item: expected and observed draws, first replay and lifetime.
 
-        It follows up to 512 stored items, and keeps the last 4,096 of those that were evicted or
-        removed. Unlike `replays`, `observed` does not count the windows that only pass over a step.
+        It follows up to 512 stored items, and keeps the last 4,096 of those that were evicted,
+        removed or spent under `max_replays`. One that is overwritten by its key lives on.
+        Unlike `replays`, `observed` does not count the windows that only pass over a step.
         """
         return self._read("items")[0]
 
@@ -510,9 +512,7 @@ class Recorder:
         since_update = sampler.added - (self._added_at_update or 0)
         if self._updates and since_update <= self._most_between_updates:
             items = snapshots.without_newest(sampler, items, since_update)
-        look.rows["distribution"] = snapshots.distribution(
-            items, look.step, len(sampler), share_seen
-        )
+        look.rows["distribution"] = snapshots.distribution(sampler, items, share_seen)
         true_errors = self._true_errors
         if true_errors is not None and any(name in wanted for name in MICROSCOPE_TABLES):
             items = microscope.choose(sampler.active_scheme, items, self._microscope_items)

@@ -44,7 +44,7 @@ def without_newest(sampler: Sampler, items: Columns, count: int) -> Columns:
     older = items["age"] >= count
     if not count or not older.any() or scheme.plan(sampler.steps, sampler.drawable).newest:
         return items
-    if replaces(scheme, "mass") and "rank" in (scheme.depends_on or ("rank",)):
+    if scheme.revisit or (replaces(scheme, "mass") and "rank" in (scheme.depends_on or ("rank",))):
         return items
     return {name: column[older] for name, column in items.items()}
 
@@ -103,7 +103,7 @@ def normalized(masses: Floats) -> Floats:
     return scaled / scaled.sum()
 
 
-def distribution(items: Columns, step: int, size: int, share_seen: float) -> Rows:
+def distribution(sampler: Sampler, items: Columns, share_seen: float) -> Rows:
     """A row of the `distribution` table. `items` is `share_seen` of those that can be drawn."""
     count = len(items["id"])
     probability = normalized(items["probability"])
@@ -116,8 +116,8 @@ def distribution(items: Columns, step: int, size: int, share_seen: float) -> Row
     top = ascending[count - whole :].sum() + ascending[count - whole - 1] * part / 100
     return tables.make(
         "distribution",
-        step=step,
-        size=size,
+        step=sampler.steps,
+        size=len(sampler),
         looked=count,
         entropy=abs((positive * np.log(positive)).sum()) - np.log(share_seen),
         ess=ess / share_seen,
@@ -131,6 +131,7 @@ def distribution(items: Columns, step: int, size: int, share_seen: float) -> Row
         age_uniform=items["age"].mean(),
         priority_median=priorities[(count - 1) // 2] / 2 + priorities[count // 2] / 2,
         priority_max=priorities[-1],
+        declined=sampler.declined,
     )
 
 

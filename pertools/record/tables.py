@@ -37,6 +37,7 @@ LAYOUTS = {
         whole="step size looked",
         real="entropy ess ess_fraction gini top1_mass zero_probability never_replayed "
         "replay_gini age_drawn age_uniform priority_median priority_max",
+        count="declined",
     ),
     "histograms": _layout(whole="step", code="quantity", real="low high count share"),
     "groups": _layout(
@@ -73,6 +74,14 @@ def make(table: str, /, **columns: Any) -> Rows:
     for name in names:
         rows[name] = columns[name]
     return rows
+
+
+def upgraded(table: str, stored: Rows | Columns) -> Rows:
+    """Stored rows in today's layout. Releases that had no column `declined` declined nothing."""
+    columns = stored if isinstance(stored, Mapping) else to_columns(stored)
+    if table == "distribution":
+        columns = {"declined": np.zeros_like(columns["step"]), **columns}
+    return make(table, **columns)
 
 
 def join(table: str, parts: Iterable[Rows]) -> Rows:
@@ -138,4 +147,8 @@ class Thinned:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.stride = int(state["stride"])
-        self.append(make(self.table, **state["rows"]))
+        self.append(upgraded(self.table, state["rows"]))
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        vars(self).update(saved)
+        self._parts = [upgraded(self.table, part) for part in self._parts]

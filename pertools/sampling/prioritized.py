@@ -169,8 +169,8 @@ class Prioritized:
 
         Its columns are `id`, `slot`, `age` (items added since), `error` (NaN before the first),
         `priority`, `probability`, `replays`, `since_update` (calls of `sample`) and `drawable`;
-        then one for each of the scheme's signals, `pinned` while any item is, and `sample_age` if
-        items fade by that clock.
+        then one for each of the scheme's signals, `pinned` while any item is, `sample_age` if
+        items fade by that clock, and under `revisit` the calls `since_draw`, or since the add.
 
         `probability` is the chance that a row of the next batch holds the item. Under
         `draw="reweighted"` that is 1/N, and the further column `scheme_probability` has the P that

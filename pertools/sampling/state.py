@@ -476,6 +476,8 @@ class SamplerState:
             columns["probability"] = columns["drawable"] / max(self.native.drawable, 1)
         if self.native.pinned:
             columns["pinned"] = records["tag"] & PINNED != 0
+        if self._visits is not None:
+            columns["since_draw"] = self.counters.steps - self._visits[slots]
         if self.native.fade.by_samples:
             columns["sample_age"] = self.counters.steps - self._births[slots].astype(np.int64)
         return columns | {name: values[slots] for name, values in self.signals.items()}

@@ -65,6 +65,8 @@ def read_tables(
         if parts:
             loaded[table] = pd.concat(parts, ignore_index=True)
             loaded[table].attrs["scheme"] = scheme
+    if (rows := loaded.get("distribution")) is not None:  # Earlier releases declined nothing.
+        rows["declined"] = rows["declined"].fillna(0).astype("int64") if "declined" in rows else 0
     if "groups" in loaded:
         loaded["groups"]["group"] = typed_labels(map(json.loads, loaded["groups"]["group"]))
     return loaded

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,6 +8,7 @@ from matplotlib.figure import Figure
 import pertools as pt
 from pertools import plots
 from pertools.cli import main
+from pertools.plots import sources
 from pertools.plots.page import Page
 
 ERRORS = np.array([1.5, 1.5, 1.5, 30.0, 700.0])
@@ -59,6 +62,33 @@ def test_a_buffer_without_a_recorder_shows_its_next_weights_and_draws_as_before(
     assert bars(ax)[1] == pytest.approx(np.array([700, 30, 4.5]) / ERRORS.sum(), abs=0.005)
     assert buffer.steps == 0
     assert buffer.sample(500).ids.tolist() == twin.sample(500).ids.tolist()
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        *({"normalize": how} for how in ("batch", "buffer", "none", "mean")),
+        *({"draw": how} for how in ("iid", "without_replacement", "reweighted")),
+        {"max_replays": 2},
+        {"revisit": 0.9, "normalize": "none"},
+        {"revisit": 0.9, "draw": "reweighted"},
+    ],
+    ids=str,
+)
+def test_a_live_buffer_shows_the_weights_of_its_next_batch(keywords, monkeypatch):
+    monkeypatch.setattr(sources, "_MAX_PREVIEW_BATCHES", 200)
+    buffer = filled(alpha=0.3, beta=0.7, **keywords)
+    buffer.sample(1)
+    tries = []
+    for seed in range(1000, 1200):
+        twin = copy.deepcopy(buffer)
+        twin.reseed(seed)
+        tries += [*twin.sample(3).weights]
+    twin = copy.deepcopy(buffer)
+    edges = np.geomspace(1e-3, 1e3, 200)
+    shown = bars(drawn(plots.weight_histogram, buffer, bins=edges, batch_size=3))[1]
+    assert shown.cumsum() == pytest.approx(np.histogram(tries, edges)[0].cumsum() / 600, abs=0.12)
+    assert buffer.sample(3).ids.tolist() == twin.sample(3).ids.tolist()
 
 
 @pytest.mark.parametrize("recorded", [False, True])

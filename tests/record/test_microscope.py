@@ -25,6 +25,7 @@ SCHEMES = [
     pt.Uniform(fade=pt.Fade(0.1)),
     pt.UniformMixing(share=0.3, fade=pt.Fade(9, clock="sample")),
     pt.CuriousReplay(fade=pt.Fade(50)),
+    pt.RankBased(revisit=0.3),
 ]
 
 
