@@ -153,8 +153,9 @@ def _add_groups(page: Page, table: pd.DataFrame) -> None:
 
 
 def _add_sampling(page: Page, tables: Tables) -> None:
-    if "distribution" in tables:
-        _add(page, "distribution", _by_column(curves.over_time, tables["distribution"], *_OVERVIEW))
+    if (rows := tables.get("distribution")) is not None:
+        declined = ["declined"] if "declined" in rows and rows["declined"].any() else []
+        _add(page, "distribution", _by_column(curves.over_time, rows, *_OVERVIEW, *declined))
     if (batches := tables.get("batches")) is not None:
         if "distribution" in tables:
             _warn_of_crowding(page, tables["distribution"], batches)

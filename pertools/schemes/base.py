@@ -240,7 +240,7 @@ def declared_signals(scheme: Scheme) -> dict[str, float]:
     signals = {name: int(v) if isinstance(v, bool) else v for name, v in given.items()}
     owner = type(scheme).__name__
     for name in signals:
-        if name in _TAKEN_NAMES:
+        if name in _TAKEN_NAMES or (name == "since_draw" and scheme.revisit):
             raise ValueError(f"{owner} declares the signal {name!r}, which is a column: rename it")
         if not (isinstance(name, str) and name.isidentifier()) or name.startswith("_"):
             raise ValueError(
