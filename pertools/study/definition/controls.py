@@ -35,7 +35,7 @@ def control_points(points: Sequence[Point], controls: Any) -> list[Point]:
 
 def _is_prioritized(scheme: Scheme) -> bool:
     """Whether some stored items may be drawn more often than others."""
-    return type(scheme) is not Uniform or scheme.fade is not None
+    return type(scheme) is not Uniform or scheme.fade is not None or scheme.revisit > 0
 
 
 def _controls(point: Point, every: int | None) -> Iterator[Point]:
