@@ -17,7 +17,6 @@ TABLES = {
     "alphas": None,
     "tuning": None,
     "curves": ("cartpole", "minatar", "minatar_published", "sac", "td3"),
-    "staleness": ("oracle",),
 }
 
 
@@ -32,6 +31,7 @@ def keep(folder: Path) -> None:
     for name in names:
         (target / f"{name}.parquet").write_bytes((folder / f"{name}.parquet").read_bytes())
     meta = {**results.meta, "tables": names, "report_files": []}
+    meta["tuning"] = {**meta["tuning"], "points": []}  # Their table has the same settings.
     (target / "study.json").write_text(json.dumps(meta, ensure_ascii=False) + "\n", "utf-8")
 
 

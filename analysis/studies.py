@@ -27,12 +27,7 @@ def summarize(results: study.Results) -> pd.DataFrame:
 
 
 def against_baseline(results: study.Results) -> pd.DataFrame:
-    meta = results.meta
-    table = statistics.differences(
-        results.table("runs"), meta["baselines"], ratio=meta["log_scale"],
-        higher_is_better=meta["higher_is_better"],
-    )  # fmt: skip
-    claims = table.set_index("arm")[["difference", "low", "high", "verdict"]]
+    claims = results.scorecard().set_index("arm")[["difference", "low", "high", "verdict"]]
     return claims.rename(columns={"low": "difference_low", "high": "difference_high"})
 
 
@@ -127,36 +122,18 @@ def alpha_beta() -> None:
 
 
 def choices() -> None:
-    figure, axes = panels(9.6, 4.6)
-    for ax, (task, title) in zip(axes, TASKS.items(), strict=True):
-        results = load(f"choices_{task}")
-        runs = results.table("runs")
-        factors = [factor for factor in results.meta["factors"] if factor != "step_size"]
-        settings: dict[str, Any] = {"ratio": True, "higher_is_better": False}
-        effects = statistics.factor_effects(runs, ["scheme", *factors, "step_size"], **settings)
-        plots.factor_effects(effects, ax, label="score (lower is better)", ratio=True)
-        ax.set_title(title)
-        show(f"{title}: spans", effects.groupby("factor", sort=False).span.first())
-        # Uniform replay has no use for the other choices, so it waters their effects down.
-        prioritized = runs[runs.scheme != "Uniform"]
-        effects = statistics.factor_effects(prioritized, effects.factor.unique(), **settings)
-        show("without uniform", effects.groupby("factor", sort=False).span.first())
-        keys = ["scheme", "normalize", "step_size"]
-        pooled = statistics.summary(runs, by=keys, strata="arm", higher_is_better=False)
-        show("by step size", pooled[[*keys, *ESTIMATE, "weight_mean", "unconverged", "failed"]])
-    save(figure, "choices")
+    runs = load("choices_cliffwalk").table("runs")
+    factors = ["scheme", "draw", "normalize", "step_size"]
+    # Uniform replay has no use for the other choices, so it would water their effects down.
+    prioritized = runs[runs.scheme != "Uniform"]
+    effects = statistics.factor_effects(prioritized, factors, ratio=True, higher_is_better=False)
+    show("Worst level over best", effects.groupby("factor", sort=False).span.first())
+    keys = ["scheme", "normalize", "step_size"]
+    pooled = statistics.summary(runs, by=keys, strata="arm", higher_is_better=False)
+    show("By step size", pooled[[*keys, *ESTIMATE, "weight_mean", "unconverged", "failed"]])
 
 
-def small_studies() -> None:
-    noisy = load("noisy")
-    draws = noisy.table("runs").groupby("arm").noisy_draws.mean()
-    table = summarize(noisy).set_index("arm")[[*ESTIMATE, "step_size"]].join(draws)
-    show("Noise", table.join(against_baseline(noisy)))
-
-    oracle = load("oracle")
-    distance = oracle.table("staleness").groupby("arm").total_variation.median()
-    show("Oracle", summarize(oracle).set_index("arm")[ESTIMATE].join(distance))
-
+def concentration() -> None:
     trace = load("trace")
     columns = ["score", "never_replayed", "trace_ess_fraction", "trace_top1_share"]
     show("Trace", trace.table("runs").groupby("arm", sort=False)[columns].mean())
@@ -170,7 +147,7 @@ def main() -> None:
     agents("minatar")
     alpha_beta()
     choices()
-    small_studies()
+    concentration()
 
 
 if __name__ == "__main__":
