@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import ArrayLike
 
+from pertools.study.directions import is_higher_better
 from pertools.study.folder import FAILURES, Meta, Outcome, run_path, unpack, write_meta, write_whole
 from pertools.support.files import atomic_write
 
@@ -133,9 +134,11 @@ def _normalized(runs: pa.Table, survey: _Survey, meta: Meta) -> pa.Array:
 
     tasks = [meta["points"][index]["columns"]["task"] for index, _ in survey.run_ids]
     scores = runs.select(["score", "status"]).to_pandas().assign(seed=0, task=tasks)
-    ranges = {task: meta["tasks"][task] for task in set(tasks)}
-    scaled = normalize(scores, ranges, higher_is_better=meta["higher_is_better"])
-    return pa.array(scaled.to_numpy(), from_pandas=True)
+    scaled = np.full(len(scores), np.nan)
+    for task, own in scores.groupby("task"):
+        higher = is_higher_better(meta, task)
+        scaled[own.index] = normalize(own, {task: meta["tasks"][task]}, higher_is_better=higher)
+    return pa.array(scaled, from_pandas=True)
 
 
 def _stored(folder: Path, plan: Meta) -> Iterator[tuple[tuple[int, int], Outcome]]:

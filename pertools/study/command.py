@@ -11,6 +11,7 @@ from pertools.plots.text import number
 from pertools.study import statistics
 from pertools.study.definition import Study
 from pertools.study.definition.file import read
+from pertools.study.directions import each_way, which_is_better
 from pertools.study.folder import FAILURES
 from pertools.study.report import scorecard
 from pertools.study.report.standings import Standings
@@ -115,12 +116,11 @@ def _print_scorecard(results: Results) -> bool:
 def _print_scores(results: Results) -> None:
     meta = results.meta
     runs = _labelled(results)
-    better = "higher" if meta["higher_is_better"] else "lower"
     print(f"{meta['name']}: {len(runs):,} runs")
-    print(f"{meta['score_label']}, as the IQM with its 95% interval; {better} is better")
+    print(f"{meta['score_label']}, as the IQM with its 95% interval; {which_is_better(meta)}")
     arms = runs["arm"].unique()
     shown = runs[runs["arm"].isin(arms[:SHOWN_ROWS])]
-    table = statistics.summary(shown, higher_is_better=meta["higher_is_better"])
+    table = each_way(meta, statistics.summary, shown)
     columns = ["iqm", "low", "high", "failed", "unconverged"]
     print(table.set_index("arm").rename_axis(None)[columns].to_string(float_format=number))
     if len(arms) > SHOWN_ROWS:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from pertools.study.assemble import assemble
+from pertools.study.directions import each_way, which_is_better
 from pertools.study.folder import (
     Meta,
     check_columns,
@@ -121,11 +122,9 @@ class Results:
         if "runs" not in self.names:
             return html_table(f"{self.meta['name']}: no run has finished", [])
         by = ["task", "arm"] if self.meta["tasks"] else ["arm"]
-        higher = self.meta["higher_is_better"]
-        scores = summary(self.table("runs"), by=by, higher_is_better=higher)
+        scores = each_way(self.meta, summary, self.table("runs"), by=by)
         rows = scores[[*by, "iqm", "low", "high", "failed", "unconverged"]]
-        better = "higher" if higher else "lower"
-        title = f"{self.meta['name']}: {self.meta['score_label']}; {better} is better"
+        title = f"{self.meta['name']}: {self.meta['score_label']}; {which_is_better(self.meta)}"
         header = [*by, "IQM", "95% from", "to", "failed", "unconverged"]
         return html_table(title, rows.itertuples(index=False), header)
 

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from pertools.study.workloads.suite import TASKS, Propagation, RareItems, Stabil
 from pertools.study.workloads.suite.base import progress
 from tests.study.helpers import QUIET, one_run, run, stored, write
 
+ROOT = Path(__file__).parents[2]
 each_task = pytest.mark.parametrize("task", TASKS, ids=lambda task: task.kind)
 
 
@@ -180,11 +182,50 @@ def test_the_command_replaces_the_arms_of_a_study_that_mixes_workloads(tmp_path,
     assert runs.noisy_draws.notna().tolist() == (runs.task == "chain").tolist()
 
 
-def test_tasks_that_disagree_on_which_way_is_better_are_refused():
-    with pytest.raises(ValueError, match="higher score is better in stability and a lower"):
-        study.Study("cliffwalk", tasks=[{"name": "a"}, {"name": "b", "type": "stability"}])
+def distance(trial, step_size=1.0):
+    score = abs(step_size - 2) + trial.seed % 10 / 100 + (trial.scheme == pt.Uniform())
+    trial.log(1, score)
+    return score
+
+
+def test_each_task_is_tuned_and_judged_in_its_own_direction(tmp_path, monkeypatch):
+    monkeypatch.setattr(page.Page, "figure", lambda *args, **options: None)
+    tasks = [
+        {"name": "up", "type": distance},
+        {"name": "down", "type": distance, "higher_is_better": False},
+        {"name": "cliff", "type": "cliffwalk", "states": 2},
+    ]
+    options = {"tune": {"step_size": [0.1, 1.0], "seeds": 1}, "seeds": 6, "recorder": QUIET}
+    results = run(study.Study(None, ["Uniform", "LAP"], tasks=tasks, **options), tmp_path)
+    runs = results.table("runs")
+    assert dict(zip(runs.task, runs.step_size, strict=True)) == {"up": 0.1, "down": 1, "cliff": 1}
+    slopes = {task: own.score.corr(own.normalized) for task, own in runs.groupby("task")}
+    assert slopes == pytest.approx({"up": 1, "down": -1, "cliff": -1})
+    assert results.scorecard().verdict.tolist()[:2] == ["worse", "better"]
+    results.report()
+    assert "higher is better (lower on down, cliff)" in (tmp_path / "tables/paper.tex").read_text()
+
+
+def test_a_trace_can_be_a_task():
+    task = {"name": "mine", "type": "trace", "path": ROOT / "experiments/data/cartpole_td.csv"}
+    (point,) = study.Study(arms=["Uniform"], tasks=[task]).points
+    assert len(point.workload.errors) == 10_000
+
+
+def test_a_mistake_in_mixing_workloads_is_refused():
+    tasks = [{"name": "a"}, {"name": "b", "type": "stability"}]
+    with pytest.raises(ValueError, match="would reverse task 'b'"):
+        study.Study(distance, tasks=tasks, report={"higher_is_better": False})
     with pytest.raises(ValueError, match=r"needs a \[workload"):
-        study.Study(tasks=[{"name": "a"}, {"name": "b", "type": "stability"}])
+        study.Study(tasks=tasks)
+
+
+def test_the_stored_study_is_the_suite():
+    def plan(definition):
+        tried = [c for point in definition.points[:35] for c in point.candidates]
+        return definition.seeds, definition.tuning_seeds, definition.tasks, tried
+
+    assert plan(study.read(ROOT / "experiments/studies/suite.toml")) == plan(study.suite())
 
 
 def test_controls_change_one_thing_each_and_are_tuned():

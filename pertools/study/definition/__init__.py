@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pertools.schemes import DequePriority, DictPriority, Proportional, RankBased, Uniform
@@ -30,8 +31,8 @@ from pertools.study.settings import (
     table,
     text,
 )
-from pertools.study.workloads import Custom, Workload
-from pertools.support.checks import suggestion, whole_number
+from pertools.study.workloads import Custom, Trace, Workload
+from pertools.support.checks import suggestion, true_or_false, whole_number
 
 BASE_SCHEMES = (Uniform, Proportional, RankBased, DequePriority, DictPriority)
 MAX_RUNS = 1_000_000
@@ -62,8 +63,8 @@ class Study:
             workload. An arm runs at every combination of those that it has and does not set itself.
         tasks: A list of dicts, each a `name`, perhaps a `range` (the scores that count as 0 and 1),
             and settings of the workload or buffer; or a dict of them by name. Every arm runs on
-            every task, and its own settings hold against the task's. A task's `type` is a workload
-            of its own.
+            every task, and its own settings hold against the task's. A task may have a `type`,
+            which is a workload of its own, and a `higher_is_better`.
         tune: For each setting to tune, a list of values or a range such as `{"low": 1e-4, "high":
             1e-2, "log": True}`. Each arm takes, on each task, the point with the best IQM on
             `seeds` (default 3) seeds that no scored run uses. Lists alone are tried in every
@@ -128,15 +129,19 @@ class Study:
         self.further_seeds = _further_seeds(self.seeds, max_seeds)
         self.recorder = build(RecorderSettings, "[recorder]", recorder)
         self.resources = build(Resources, "[resources]", resources)
-        labels = _labels([task.get("type", self.workload) for task in listed] or [self.workload])
-        labels |= table("[report]", report)
-        self.labels = build(Labels, "[report]", labels)
+        own = [task.get("type", self.workload) for task in listed] or [self.workload]
+        labels = table("[report]", report)
+        self.labels = build(Labels, "[report]", _shared_labels(own) | labels)
+        self.tasks = _tasks(listed, self.workload, labels.get("higher_is_better"))
+        if self.tasks:
+            self.labels = replace(
+                self.labels, higher_is_better=bool(self.tasks[0].higher_is_better)
+            )
         factors = read_grid(grid)
         if "scheme" in factors:
             if arms is not None:
                 raise ValueError("list the schemes as arms or in the grid, not both")
             arms = factors.pop("scheme")
-        self.tasks = () if tasks is None else _tasks(listed, self.labels.higher_is_better)
         tuned = table("[tune]", tune)
         count = whole_number("[tune]'s seeds", tuned.pop("seeds", TUNING_SEEDS), 1, MAX_RUNS)
         # A list is the values of a setting of that name.
@@ -172,6 +177,12 @@ class Study:
     def all_seeds(self) -> list[int]:
         """The seeds of every round, as far as `max_seeds`."""
         return [*self.seeds, *self.further_seeds]
+
+    @property
+    def opposite_tasks(self) -> list[str]:
+        """The tasks on which a score is better the other way than `labels` say."""
+        opposite = not self.labels.higher_is_better
+        return [t.name for t in self.tasks if t.higher_is_better is opposite]
 
     def runs(self) -> list[tuple[str, int]]:
         """Each scored run's arm and seed. They go seed by seed, so that a stop leaves no bias."""
@@ -222,28 +233,37 @@ def _with_workloads(tasks: Any) -> list[dict[str, Any]]:
     for task in tables:
         if "type" in task:
             with located(f"task {task.get('name')!r}"):
+                if task["type"] == Trace.kind and "path" in task:  # It has no default.
+                    task["type"] = Trace(task["path"])
                 task["type"] = as_workload(task["type"])
     return tables
 
 
-def _labels(workloads: list[Workload]) -> dict[str, Any]:
+def _shared_labels(workloads: list[Workload]) -> dict[str, Any]:
     """The defaults of `[report]` on which the workloads agree."""
-    ways = {w.labels.higher_is_better: w.name for w in workloads if not isinstance(w, Custom)}
-    if len(ways) > 1:
-        raise ValueError(
-            f"a higher score is better in {ways[True]} and a lower one in {ways[False]}, but a "
-            "study's tasks share one direction: make it two studies"
-        )
     first, *others = (vars(workload.labels) for workload in workloads)
-    agreed = {key: value for key, value in first.items() if all(o[key] == value for o in others)}
-    return agreed | ({"higher_is_better": True in ways} if ways else {})
+    return {key: value for key, value in first.items() if all(o[key] == value for o in others)}
 
 
-def _tasks(tasks: list[dict[str, Any]], higher_is_better: bool) -> list[Task]:
-    found = [Task.read(task, higher_is_better=higher_is_better) for task in tasks]
-    name, uses = Counter(task.name for task in found).most_common(1)[0]
-    if uses > 1:
-        raise ValueError(f"two tasks are both {name!r}: give each its own name")
+def _tasks(tasks: list[dict[str, Any]], workload: Workload, higher: bool | None) -> list[Task]:
+    """`higher` is the `higher_is_better` of `[report]`, if it has one."""
+    found = []
+    for task in tasks:
+        own = task.get("type", workload)
+        way = own.labels.higher_is_better
+        if "higher_is_better" in task:
+            way = true_or_false("a task's higher_is_better", task.pop("higher_is_better"))
+        elif higher is not None:
+            if higher != way and "type" in task and not isinstance(own, Custom):
+                raise ValueError(
+                    f"[report]'s higher_is_better would reverse task {task.get('name')!r}, of type "
+                    f"{own.name}: set it in the tasks that it is meant for"
+                )
+            way = bool(higher)
+        found.append(Task.read(task, higher_is_better=way))
+    for name, uses in Counter(task.name for task in found).items():
+        if uses > 1:
+            raise ValueError(f"two tasks are both {name!r}: give each its own name")
     return found
 
 

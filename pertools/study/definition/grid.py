@@ -24,6 +24,7 @@ MAX_ARMS = 10_000
 # A study may be defined on a laptop and run on a cluster, so at first only more is refused.
 LARGEST_MEMORY = 2**44
 OWNERS = ("scheme", "buffer", "workload")
+TASK_KEYS = ("name", "type", "range", "higher_is_better")
 # Whose setting, and its name.
 Key = tuple[str, str]
 Grid = dict[str, Sequence[Any]]
@@ -137,6 +138,8 @@ class Task:
     settings: dict[str, Any]
     range: tuple[float, float] | None
     workload: Workload | None = None
+    # None in a task that an earlier release pickled.
+    higher_is_better: bool | None = None
 
     @classmethod
     def read(cls, given: Any, *, higher_is_better: bool) -> "Task":
@@ -161,7 +164,7 @@ class Task:
                     f"{what} falls, but a higher score is better: put the score that counts as 0 "
                     "first, or set higher_is_better = false in [report]"
                 )
-        return cls(name, flatten(settings), ends, workload)
+        return cls(name, flatten(settings), ends, workload, higher_is_better)
 
 
 @dataclass(frozen=True)
@@ -289,7 +292,7 @@ class _Plan:
     def _of_task(self, task: Task, key: str) -> Key:
         if found := self.find(key, OWNERS[1:]):
             return found
-        known = suggestion(key.lower(), ["name", "type", "range", *self.known(OWNERS[1:])])
+        known = suggestion(key.lower(), [*TASK_KEYS, *self.known(OWNERS[1:])])
         raise ValueError(
             f"task {task.name!r} has no setting {key!r}, since the workload and buffer have none: "
             f"{known}"

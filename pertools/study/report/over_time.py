@@ -11,6 +11,7 @@ from pertools.plots import curves, tasks
 from pertools.plots.report import Tables, add_histograms
 from pertools.record.tables import LAYOUTS
 from pertools.study import statistics
+from pertools.study.directions import each_way
 from pertools.study.folder import read_table
 from pertools.study.report.draft import MAX_LINES, Draft
 
@@ -64,8 +65,7 @@ def _sample_efficiency(draft: Draft, learning: pd.DataFrame) -> None:
     if draft.meta["curve_is_score"]:
         scaled, label = draft.normalized(values), f"normalised {draft.meta['curve_label']}"
     else:
-        higher = draft.meta["higher_is_better"]
-        scaled = statistics.normalize(values, by=task, higher_is_better=higher)
+        scaled = each_way(draft.meta, statistics.normalize, values, by=task)
         label = f"progress in {draft.meta['curve_label']}"
         reading += " On each task the worst point of any curve counts as 0 and the best as 1."
     learning, step_label = learning.assign(value=scaled), draft.meta["step_label"]

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from pertools.plots.text import number
+from pertools.study.directions import which_is_better
 from pertools.study.export import escaped
 from pertools.study.report.draft import Draft
 from pertools.study.report.standings import Standings
@@ -175,12 +176,12 @@ def _stacked(label: str, align: str = "c", width: int = LABEL_WIDTH) -> str:
 
 def _caption(standings: Standings, baselines: list[str], letters: dict[str, str]) -> str:
     meta = standings.meta
-    better = "higher" if meta["higher_is_better"] else "lower"
+    better = which_is_better(meta)
     turned = len(standings.tasks) > 1 and not meta["higher_is_better"]
     parts = [
         escaped(
             f"{meta['name']}: {meta['score_label']}, as the IQM over seeds with its "
-            f"{CONFIDENCE:.0%} interval; {better} is better{', except when normalised' * turned}."
+            f"{CONFIDENCE:.0%} interval; {better}{', except when normalised' * turned}."
         )
     ]
     if baselines:

@@ -6,6 +6,7 @@ import pandas as pd
 
 from pertools.plots import ablation, tasks
 from pertools.study import statistics
+from pertools.study.directions import which_is_better
 from pertools.study.report.draft import MAX_LINES, MAX_ROWS, MAX_TASKS, Draft
 from pertools.study.report.findings import findings
 from pertools.study.report.wording import setting_text
@@ -125,7 +126,7 @@ def add_tasks(draft: Draft) -> None:
     draft.say_if_chosen(len(arms), "The figure shows")
 
     draft.page.section("Tasks")
-    higher, keys = draft.meta["higher_is_better"], [draft.task, "arm"]
+    keys = [draft.task, "arm"]
     table = draft.summary_by_task
     table = table.sort_values(draft.task, key=lambda t: pd.factorize(t)[0], kind="stable")
     arms = draft.chosen(20)
@@ -134,7 +135,7 @@ def add_tasks(draft: Draft) -> None:
     draw = partial(ablation.comparison, **draft.raw_scale)
     draft.page.figure(
         "tasks", "Each task's own scores",
-        f"{'Higher' if higher else 'Lower'} is better. These scores are not normalised."
+        f"These scores are not normalised, and {which_is_better(draft.meta)}."
         + f" Figures show the first {MAX_TASKS} tasks." * (len(draft.tasks) > MAX_TASKS),
         draft.task_panels(table[table["arm"].isin(arms)], draw),
         columns=columns, height=0.2 + ablation.rows_height(arms),

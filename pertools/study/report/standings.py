@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pertools.study import statistics
+from pertools.study.directions import each_way, is_higher_better
 from pertools.study.folder import Meta, read_table, table_names
 from pertools.support.bootstrap import RESAMPLES
 
@@ -65,7 +66,7 @@ class Standings:
         ranges = {}
         for task, scores in self.raw.groupby(self.task, sort=False, dropna=False)["score"]:
             ends = self.meta["tasks"].get(task) or (scores.min(), scores.max())
-            worse, better = sorted(ends, reverse=not self.meta["higher_is_better"])
+            worse, better = sorted(ends, reverse=not is_higher_better(self.meta, task))
             ranges[task] = worse, better
         return ranges
 
@@ -102,8 +103,7 @@ class Standings:
     @cached_property
     def summary_by_task(self) -> pd.DataFrame:
         """Of the scores as they are."""
-        higher = self.meta["higher_is_better"]
-        return statistics.summary(self.raw, by=[*self.strata, "arm"], higher_is_better=higher)
+        return each_way(self.meta, statistics.summary, self.raw, by=[*self.strata, "arm"])
 
     @cached_property
     def ranked(self) -> pd.DataFrame:
@@ -167,10 +167,8 @@ class Standings:
         if "tuning" not in self.tables:
             return pd.DataFrame()
         runs = self.arranged(read_table(self.folder, "tuning"))
-        return statistics.summary(
-            runs, by=["arm", *self.strata, *self.tuned], resamples=500,
-            higher_is_better=self.meta["higher_is_better"],
-        )  # fmt: skip
+        by = ["arm", *self.strata, *self.tuned]
+        return each_way(self.meta, statistics.summary, runs, by=by, resamples=500)
 
     def tried(self, setting: str) -> pd.DataFrame:
         """The rows of `tuning` that show this setting's effect.

@@ -21,7 +21,8 @@ def chosen(manifest: Manifest, folder: Path) -> list[Point]:
     def of(candidate: Point) -> tuple[bool, float]:
         paths = (manifest.path(folder, candidate, seed) for seed in study.tuning_seeds)
         rows = [outcome.row for outcome in map(unpack, paths) if outcome]
-        return merit(rows, len(study.tuning_seeds), study.labels.higher_is_better)
+        higher = study.labels.higher_is_better != (candidate.task in study.opposite_tasks)
+        return merit(rows, len(study.tuning_seeds), higher)
 
     return [max(point.candidates, key=of, default=point) for point in study.points]
 

@@ -143,6 +143,8 @@ class Manifest:
         }
         if controls := {p.label: p.control_of for p in study.points if p.control_of}:
             meta["controls"] = controls
+        if study.opposite_tasks:
+            meta["opposite_tasks"] = study.opposite_tasks
         if questions := {p.task: p.workload.question for p in study.points if p.workload.question}:
             meta["questions"] = questions
         return json.loads(json.dumps(meta))  # as it is read back, so that the two compare equal
