@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from pertools.auditing.errors import Fault
 from pertools.auditing.judge import Judge
-from pertools.auditing.oracle import EVICTIONS, Oracle, value_at
-from pertools.auditing.report import Fault
+from pertools.auditing.oracle import Oracle, value_at
 from pertools.auditing.trial import AuditTrial
 from pertools.schemes import Scheme
 from pertools.schemes.base import DRAWS, INITIALS, NORMALIZATIONS
@@ -18,7 +18,9 @@ _USUAL: dict[str, tuple[Any, ...]] = {
     "draw": DRAWS,
     "normalize": NORMALIZATIONS,
     "initial": (*INITIALS, 1.0),
-    "evict": EVICTIONS,
+    "evict": ("oldest", "lowest"),
+    "admit": ("always",),
+    "revisit": (0.0,),
     "eps": (0.0, *(10.0**-power for power in range(1, 11))),
     "alpha": (0.0, 0.4, 0.5, 0.6, 0.7, 1.0),
     "beta": (0.0, 0.4, 0.5, 0.6, 1.0),
@@ -36,6 +38,8 @@ def _rivals(scheme: Scheme, trials: list[AuditTrial]) -> Iterator[tuple[str, Sch
         for factor in (0.5, 2, math.log(2), 1 / (value_at(scheme.alpha, 0) or 1)):
             fades.append(replace(fade, half_life=max(factor * fade.half_life, 1e-3)))
         usual += [("fade", other) for other in fades]
+    if limit := scheme.max_replays:
+        usual += [("max_replays", other) for other in (limit + 1, limit - 1, None)]
     settings: list[tuple[str, Any]] = [*list(dict.fromkeys(estimated))[:8], *usual]
     for name, value in settings:
         if value != getattr(scheme, name):

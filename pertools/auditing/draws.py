@@ -29,12 +29,14 @@ GROUPS = (
     "items that have had no error yet are",
     "the items of the last update are",
     "items with a negative error are",
+    "the items that were just drawn or added are",
+    "items with one draw left are",
     *(f"the least likely items (up to {100 * cut:g}% of the mass) are" for cut in _CUTS),
     *(f"the oldest items (up to {100 * cut:g}% of the mass) are" for cut in _CUTS),
 )
 
 
-def _groups(oracle: Oracle, chances: Floats) -> NDArray[np.bool_]:
+def groups(oracle: Oracle, chances: Floats) -> NDArray[np.bool_]:
     """A row for each of GROUPS. They are fixed before the draws that they count."""
     size = oracle.size
     masks = np.zeros((len(GROUPS), size), bool)
@@ -42,7 +44,8 @@ def _groups(oracle: Oracle, chances: Floats) -> NDArray[np.bool_]:
     errors = oracle.errors[:size]
     masks[0, by_age[-1]] = masks[1, by_age[0]] = True
     masks[2:5] = np.isnan(errors), oracle.just_updated[:size], errors < 0
-    for row, order in ((5, chances.argsort(kind="stable")), (5 + len(_CUTS), by_age)):
+    masks[5:7] = oracle.staleness() == 0, oracle.draws_left() == 1
+    for row, order in ((7, chances.argsort(kind="stable")), (7 + len(_CUTS), by_age)):
         below = np.empty(size)
         below[order] = chances[order].cumsum()
         masks[row : row + len(_CUTS)] = below <= _CUTS[:, None]
@@ -73,12 +76,12 @@ class CountTests:
         self._items = np.zeros((3, 0))
         self._groups = np.zeros((3, len(GROUPS)))
 
-    def add(self, oracle: Oracle, chances: Floats, counts: Floats, batches: int) -> None:
-        """`counts` has the three rows by slot; `chances` are those before the first batch."""
+    def add(self, oracle: Oracle, masks: NDArray[np.bool_], counts: Floats, batches: int) -> None:
+        """`counts` has the three rows by slot, and `masks` the `groups` before the first batch."""
         if self._items.shape[1] < oracle.added:
             self._items = np.pad(self._items, ((0, 0), (0, oracle.added)))
         self._items[:, oracle.items[: oracle.size]] += counts
-        self._groups += np.einsum("rs,gs->rg", counts, _groups(oracle, chances))
+        self._groups += np.einsum("rs,gs->rg", counts, masks)
         self.batches += batches
 
     def evidence(self, oracle: Oracle, situation: str) -> Iterator[Evidence]:
@@ -227,17 +230,18 @@ class BatchTests:
         """Stratified batches come without `simulated` ones: they have exact bounds."""
         batches, n = slots.shape
         chances = distribution.free_chances
+        is_same_size = np.shape(self._lowest) in ((), chances.shape)  # Items may be spent.
         self._drawn.append(slots)
         self._likeliest = max(self._likeliest, float(chances.max()))
         if simulated is not None:
             self._simulated.append(simulated)
-        elif batches * len(chances) <= _DENSE_CELLS:
+        elif batches * len(chances) <= _DENSE_CELLS and is_same_size:
             cells = (slots + len(chances) * np.arange(batches)[:, None]).ravel()
             counts = np.bincount(cells, minlength=batches * len(chances)).reshape(batches, -1)
             self._lowest = np.minimum(self._lowest, counts.min(axis=0) - n * chances)
             self._highest = np.maximum(self._highest, counts.max(axis=0) - n * chances)
             # Strata keep a count within 2 of n·P. A mixture may toss a coin for each draw.
-            coins = distribution.plan.uniform * n * self._likeliest
+            coins = distribution.mixed * n * self._likeliest
             self._allowed = max(self._allowed, 4.01 + (8 + 12 * math.sqrt(coins) if coins else 0))
 
     def unstratified(self) -> str | None:

@@ -7,13 +7,27 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from pertools.auditing.draws import TWINS, BatchTests, CountTests, Guesses, name_item
-from pertools.auditing.oracle import Distribution, Floats, Ints, Oracle, Simulated, value_at
-from pertools.auditing.report import Evidence, Fault
+from pertools.auditing.draws import TWINS, BatchTests, CountTests, Guesses, groups, name_item
+from pertools.auditing.errors import Fault
+from pertools.auditing.oracle import (
+    Distribution,
+    Floats,
+    Ints,
+    Oracle,
+    Signals,
+    Simulated,
+    value_at,
+)
+from pertools.auditing.report import Evidence
+from pertools.auditing.survival import SurvivalTests
 from pertools.auditing.weights import BiasTests, wrong_weights
 
 # These trials check the weights of every batch, since the next update may hide a rare fault.
 _ALWAYS_WEIGHED = ("updates", "schedules", "drift", "fading")
+_GONE = {
+    "admission": "a full buffer took an item whose priority is not above the lowest",
+    "max replays": "an item is drawn again after the batch in which it reached max_replays",
+}
 
 
 class Judge:
@@ -34,6 +48,7 @@ class Judge:
         self.situation = ""
         self._rng = np.random.default_rng(seed)
         self._count_tests: CountTests | None = None
+        self._survival_tests = SurvivalTests()
 
     def _owner(self, check: str) -> str:
         return check if self.check == "draws" else self.check
@@ -61,10 +76,26 @@ class Judge:
         self._bias_tests = BiasTests(self.oracle)
 
     def follow(self, method: str, *arguments: object) -> None:
-        """Make the oracle's `add`, `update` or `pin`, as the subject has."""
+        """Call the oracle's `add`, `update`, `pin` or `drop_spent`, as the subject has."""
         getattr(self.oracle, method)(*arguments)
         if self._count_tests is not None:
             self._count_tests.adaptive = True
+
+    def follow_evictions(self, count: int, pinned: bool, signals: Signals, kept: Ints) -> None:
+        """Follow adds to a full buffer whose victims are random, and which has `kept` these."""
+        if self.oracle.scheme.evict == "random" and not pinned:
+            self._survival_tests.add(self.oracle, count, kept)
+        self.follow("add", count, pinned, signals, kept)
+
+    def weigh_survival(self) -> None:
+        tests = self._survival_tests
+        self.evidence += tests.evidence(f"capacity {self.oracle.capacity:,}, {tests.offers:,} adds")
+        if tests.offers:
+            self.exercised[self.check] += self.exercised["contents"]
+
+    def restart(self) -> None:
+        """Follow a fresh subject."""
+        self.oracle = Oracle(self.oracle.scheme, self.oracle.capacity, self.oracle.undrawable)
 
     def batches(self, items: Ints, weights: NDArray | None) -> None:
         """Take in consecutive batches, one a row."""
@@ -72,10 +103,10 @@ class Judge:
         tests = self._count_tests
         slots = self._stored(items)
         if tests is None and self.check not in _ALWAYS_WEIGHED:
-            oracle.drew(slots)
             oracle.steps += len(slots)
+            oracle.drew(slots)
             return
-        first = oracle.distribution()
+        masks = None if tests is None else groups(oracle, oracle.distribution().chances)
         counts = np.zeros((3, oracle.size))
         for distribution, rows, betas in self._runs(slots):
             free = self._free_draws(distribution, slots[rows]) if distribution.certain else None
@@ -86,11 +117,11 @@ class Judge:
             if tests is not None and free.size:
                 simulated = self._count(distribution, free, counts)
                 self._bias_tests.add(distribution, slots[rows], given, betas, simulated)
-                tests.tight &= not distribution.plan.uniform
-        if tests is None:
+                tests.tight &= not distribution.mixed
+        if tests is None or masks is None:
             return
-        tests.adaptive |= "replays" in oracle.reads
-        tests.add(oracle, first.chances, counts, len(slots))
+        tests.adaptive |= oracle.moves_with_draws
+        tests.add(oracle, masks, counts, len(slots))
         for check in {self._owner(name) for name in ("draws", "reachable", "batches", "weights")}:
             self.exercised[check] += items.size
 
@@ -102,6 +133,8 @@ class Judge:
         item = int(items.flat[slots.argmin()])
         if not 0 <= item < self.oracle.added:
             raise Fault("contents", "a drawn tag was never added: an empty or a foreign slot")
+        if check := self.oracle.gone.get(item):
+            raise Fault(check, _GONE[check])
         rule = f"evict={self.oracle.scheme.evict!r}"
         age = self.oracle.added - 1 - item
         raise Fault("contents", f"an item that {rule} has evicted is drawn, at the age of {age:,}")
@@ -118,7 +151,7 @@ class Judge:
             while start + len(betas) < len(slots) and oracle.distribution() is distribution:
                 betas.append(value_at(oracle.scheme.beta, oracle.steps))
                 oracle.steps += 1
-                if "replays" in oracle.reads:
+                if oracle.moves_with_draws:
                     break
             stop = start + len(betas)
             yield distribution, slice(start, stop), np.array(betas)

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pertools.auditing.arguments import Sizes, sizes
+from pertools.auditing.errors import Fault
 from pertools.auditing.oracle import Floats
 from pertools.auditing.probe import Watchdog
-from pertools.auditing.report import AuditReport, Fault, Verdict
+from pertools.auditing.report import AuditReport, Verdict
 from pertools.support.arrays import to_numpy
 from pertools.support.checks import fits_in_memory, real_number, whole_number
 

@@ -4,11 +4,13 @@ It repeats the buffer's logic on purpose: a check that shared its code would sha
 """
 
 import copy
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pertools.auditing.errors import Fault
 from pertools.schemes import BatchPlan, Schedule, Scheme, ShareOfTotal, UntilFull
 from pertools.schemes.base import declared_signals
 
@@ -21,13 +23,10 @@ Simulated = tuple[Ints, Floats]
 _FADED_AWAY = 1e-190
 # Priorities this close may be ordered either way by a sampler that rounds to float32.
 NEAR_TIE = 2e-6
-EVICTIONS = ("oldest", "lowest")
-_MODELLED: dict[str, tuple[object, ...]] = {
-    "admit": (None, "always"),
-    "evict": EVICTIONS,
-    "max_replays": (None,),
-    "revisit": (None, 0),
-}
+_PER_SLOT = (
+    "items", "priorities", "errors", "replays", "just_updated", "pinned", "births", "last_visits",
+    "_added_at_step", "_summed",
+)  # fmt: skip
 _ARRAYS = {"priority": "priorities", "replays": "replays", "rank": "ranks"}
 
 
@@ -60,6 +59,12 @@ class Distribution:
         self.chances: Floats = masses / masses.sum()
         if plan.uniform:
             self.chances = (1 - plan.uniform) * self.chances + plan.uniform * uniform
+        self.mixed = plan.uniform
+        """Above 0 if a draw may come from a second distribution, at most this often."""
+        if scheme.revisit and (staleness := oracle.staleness() * eligible).any():
+            by_staleness = staleness / staleness.sum()
+            self.chances = (1 - scheme.revisit) * self.chances + scheme.revisit * by_staleness
+            self.mixed = 1.0
         self._scheme_chances = self.chances
         if self.reweighted:
             self.chances = uniform
@@ -129,16 +134,6 @@ class Distribution:
         return slots, times
 
 
-def check_modelled(scheme: Scheme) -> None:
-    """Refuse a claim that the oracle cannot follow, whose right subjects would fail."""
-    for name, values in _MODELLED.items():
-        if (value := getattr(scheme, name, None)) not in values:
-            raise ValueError(
-                f"the audit cannot test {name}={value!r}: "
-                f"build the subject and expect with {name} at its default"
-            )
-
-
 def value_at(setting: float | Schedule, step: int) -> float:
     return setting(step) if isinstance(setting, Schedule) else setting
 
@@ -158,7 +153,8 @@ class _Columns:
             errors = oracle.errors[slots] if self._errors is None else self._errors
             return np.where(np.isnan(errors), oracle.priorities[slots], errors)
         if name == "age":
-            return (oracle.added - 1 - oracle.items[slots]).astype(np.float64)
+            oracle.reads.add(name)
+            return (oracle.admitted - 1 - oracle.births[slots]).astype(np.float64)
         if name in oracle.signals:
             return oracle.signals[name][slots].copy()
         if name not in _ARRAYS:
@@ -171,14 +167,24 @@ class _Columns:
 
 
 class Oracle:
-    """Items are numbered 0, 1, ... as they are added. Its slots need not match the subject's."""
+    """Items are numbered 0, 1, ... as they are added, declined ones too.
+
+    They lie in the first `size` slots, which need not match the subject's.
+    """
 
     def __init__(self, scheme: Scheme, capacity: int, undrawable: tuple[int, int] = (0, 0)):
         self.undrawable = undrawable
         self.scheme = scheme
         self.capacity = capacity
         self.size = self.added = self.steps = 0
+        self.admitted = 0
+        self.offered = 0
+        """The unpinned items among those added."""
+        self.gone: dict[int, str] = {}
+        """The check that speaks for each item that was declined or spent, not evicted."""
         self.items = np.zeros(capacity, np.int64)
+        self.births = np.zeros(capacity, np.int64)
+        self.last_visits = np.zeros(capacity, np.int64)
         self.priorities = np.zeros(capacity)
         self.errors = np.full(capacity, np.nan)
         self.replays = np.zeros(capacity)
@@ -220,22 +226,102 @@ class Oracle:
         known = (items >= 0) & (items < self.added)
         return self._slot_of[np.where(known, items, -1)]
 
-    def add(self, count: int, pinned: bool = False, signals: Signals | None = None) -> None:
+    def add(
+        self,
+        count: int,
+        pinned: bool = False,
+        signals: Signals | None = None,
+        kept: Ints | None = None,
+    ) -> None:
+        """Where chance decides, a full buffer must be told the items that it has `kept`."""
+        self.drop_spent()
         first = self.added
         if first + count >= len(self._slot_of):
             self._slot_of = np.append(self._slot_of, np.full(first + count, -1))
+        self.offered += 0 if pinned else count
         room = min(count, self.capacity - self.size)
         if room:
             rule = self.scheme.initial
             initial = self._shares(rule, room) if isinstance(rule, ShareOfTotal) else self.initial()
             self._admit(np.arange(self.size, self.size + room), initial, pinned)
-        keys = self.priorities if self.scheme.evict == "lowest" else self.items
-        for _ in range(count - room):
-            victim = np.where(self.pinned, np.inf, keys).argmin()
-            self._slot_of[self.items[victim]] = -1
-            self._admit(np.array([victim]), self.initial(), pinned)
+            self.size += room
+        if self.scheme.evict != "random":
+            for _ in range(count - room):
+                self._evict_in_order(pinned)
+        elif room < count:
+            self._evict_all_but(kept, first + count, pinned)
         if signals:
             self.update(np.arange(first, self.added), None, signals)
+
+    def _evict_in_order(self, pinned: bool) -> None:
+        keys = self.priorities if self.scheme.evict == "lowest" else self.items
+        victim = int(np.where(self.pinned, np.inf, keys).argmin())
+        priority = self.initial()
+        if self.scheme.admit == "if_higher" and not pinned and priority <= keys[victim]:
+            self.gone[self.added] = "admission"
+            self.added += 1
+        else:
+            self._replace(victim, priority, pinned)
+
+    def _evict_all_but(self, kept: Ints | None, end: int, pinned: bool) -> None:
+        """Items from `added` up to `end` were offered."""
+        if kept is None:
+            raise ValueError("a random victim cannot be followed without the items that were kept")
+        victims = np.flatnonzero(~np.isin(self.items, kept))
+        newcomers = kept[(kept >= self.added) & (kept < end)]
+        if len(victims) != len(newcomers):
+            raise Fault("contents", "a drawn tag was never added, or is back after an eviction")
+        if self.pinned[victims].any():
+            raise Fault("pins", "a pinned item is evicted")
+        takes_all = pinned or self.scheme.admit == "always"
+        if takes_all and end - 1 not in newcomers:
+            raise Fault("eviction", "the newest item is not stored")
+        for victim, item in zip(victims.tolist(), newcomers.tolist(), strict=True):
+            self.admitted += (item - self.added) * takes_all
+            self.added = item
+            self._replace(victim, self.initial(), pinned)
+        self.added = end
+
+    def _replace(self, victim: int, priority: float, pinned: bool) -> None:
+        self._slot_of[self.items[victim]] = -1
+        self._admit(np.array([victim]), priority, pinned)
+
+    def widened(self, count: int) -> "Oracle":
+        """A copy with room for `count` more items."""
+        wider = copy.deepcopy(self)
+        wider.capacity += count
+        wider._rearrange(lambda column: np.pad(column, (0, count)))
+        return wider
+
+    def _rearrange(self, change: Callable[[NDArray], NDArray]) -> None:
+        for name in _PER_SLOT:
+            setattr(self, name, change(getattr(self, name)))
+        self.signals = {name: change(column) for name, column in self.signals.items()}
+
+    def staleness(self) -> Ints:
+        """The `sample` calls since each item was last drawn or was added."""
+        return self.steps - self.last_visits[: self.size]
+
+    def draws_left(self) -> Floats:
+        """How often each item may still be drawn."""
+        left = (self.scheme.max_replays or np.inf) - self.replays[: self.size]
+        return np.where(self.pinned[: self.size], np.inf, left)
+
+    def spent(self) -> NDArray[np.bool_]:
+        """True for the items that the next draw or add removes."""
+        return self.draws_left() <= 0
+
+    def drop_spent(self) -> None:
+        if self.scheme.max_replays is None or not (spent := self.spent()).any():
+            return
+        items = self.items[: self.size][spent]
+        self.gone |= dict.fromkeys(items.tolist(), "max replays")
+        self._slot_of[items] = -1
+        order = np.append(spent.argsort(kind="stable"), np.arange(self.size, self.capacity))
+        self._rearrange(lambda column: column[order])
+        self.size -= len(items)
+        self._slot_of[self.items[: self.size]] = np.arange(self.size)
+        self._changed()
 
     def pin(self, items: Ints, pinned: bool) -> None:
         slots = self.slots(items)
@@ -275,12 +361,13 @@ class Oracle:
         if self.fade is None:
             return np.zeros(self.size)
         by_adds = self.fade.clock == "add"
-        ages = self.added - 1 - self.items if by_adds else self.steps - self._added_at_step
+        ages = self.admitted - 1 - self.births if by_adds else self.steps - self._added_at_step
         return ages[: self.size] / self.fade.half_life
 
     def _admit(self, slots: Ints, priority: float | Floats, pinned: bool) -> None:
         items = np.arange(self.added, self.added + len(slots))
         self.items[slots] = items
+        self.births[slots] = self.admitted + np.arange(len(slots))
         self._slot_of[items] = slots
         self.priorities[slots] = priority
         self.errors[slots] = np.nan
@@ -288,11 +375,11 @@ class Oracle:
         self._summed[slots] = self.scheme.initial == "mean" and priority != 1
         self.just_updated[slots] = False
         self.pinned[slots] = pinned
-        self._added_at_step[slots] = self.steps
+        self._added_at_step[slots] = self.last_visits[slots] = self.steps
         for name, value in self.declared.items():
             self.signals[name][slots] = value
         self.added += len(slots)
-        self.size = min(self.added, self.capacity)
+        self.admitted += len(slots)
         self._changed()
 
     def update(self, items: Ints, errors: Floats | None, signals: Signals | None = None) -> None:
@@ -374,8 +461,15 @@ class Oracle:
         unsure = (gaps > 0) | summed[:-1] | summed[1:]
         return not np.any(unsure & (gaps < NEAR_TIE * falling[:-1]))
 
+    @property
+    def moves_with_draws(self) -> bool:
+        """Whether each batch changes the distribution of the next."""
+        return "replays" in self.reads or bool(self.scheme.revisit or self.scheme.max_replays)
+
     def drew(self, slots: Ints) -> None:
-        """Count the batches in `slots`, one a row. The caller moves `steps`."""
+        """Count the batches in `slots`, one a row. The caller has moved `steps` past them."""
         np.add.at(self.replays, slots.ravel(), 1)
-        if "replays" in self.reads:
+        steps = np.arange(self.steps - len(slots), self.steps) + 1
+        np.maximum.at(self.last_visits, slots.ravel(), steps.repeat(slots.shape[1]))
+        if self.moves_with_draws:
             self._distribution = None

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from pertools.auditing.errors import Fault
 from pertools.auditing.oracle import Floats, Ints, Signals
-from pertools.auditing.report import Fault
 from pertools.native.cpython import raise_in_thread
 from pertools.support.arrays import to_numpy
 

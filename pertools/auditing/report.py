@@ -30,7 +30,10 @@ CHECKS = {
     "updates": "an update reaches the item that was drawn",
     "duplicates": "of several errors for one item, the last wins",
     "new items": "new items get the claimed priority",
+    "admission": "a full buffer takes the items that `admit` says",
     "eviction": "eviction takes the claimed item",
+    "max replays": "an item leaves after the batch in which it reaches the limit",
+    "revisit": "the claimed share of the draws goes by staleness",
     "schedules": "α and β move as claimed",
     "signals": "each signal reaches its item, and counts when it should",
     "fading": "masses halve with age as claimed",
@@ -66,14 +69,6 @@ class Evidence:
 
     def refutes(self, threshold: float) -> bool:
         return self.p is None or self.p < threshold
-
-
-class Fault(Exception):
-    """The subject did something after which the oracle cannot follow it."""
-
-    def __init__(self, check: str, text: str):
-        super().__init__(text)
-        self.check = check
 
 
 class Verdict(NamedTuple):

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pertools.auditing.arguments import Sizes, check_make, sizes
+from pertools.auditing.errors import Fault
 from pertools.auditing.probe import Probe, Watchdog, drawn_numbers
-from pertools.auditing.report import AuditReport, Fault, Verdict
+from pertools.auditing.report import AuditReport, Verdict
 from pertools.auditing.trial import MOST_FILLED
 from pertools.support.checks import real_number, true_or_false, whole_number
 

@@ -11,7 +11,6 @@ from tqdm import tqdm
 
 from pertools.auditing.arguments import Sizes, check_make, sizes
 from pertools.auditing.diagnosis import diagnose
-from pertools.auditing.oracle import check_modelled
 from pertools.auditing.probe import Make, Watchdog
 from pertools.auditing.report import CHECKS, AuditReport, Evidence, Verdict
 from pertools.auditing.scenarios import scenarios
@@ -75,7 +74,6 @@ def audit(
     check_make(make)
     if not isinstance(expect, Scheme):
         raise TypeError(f"expect must be a scheme, such as Proportional(), not {expect!r}")
-    check_modelled(expect)
     seed = whole_number("seed", seed)
     false_alarm = real_number("false_alarm", false_alarm, high=0.5, above=True)
     effort = real_number("effort", effort, high=100, above=True)
@@ -165,6 +163,8 @@ def _verdict(
     own = [trial for trial in trials if trial.judge.check == check] or trials
     reasons = (trial.cut_short for trial in own if trial.cut_short)
     why_not = next(reasons, "not reached: a fault or a refusal ended its trial")
+    if all(trial.cut_short for trial in own):
+        draws = 0  # They may have ended before the state that would show a fault.
     return Verdict.of(check, CHECKS[check], fault, draws, why_not)._replace(p_value=p)
 
 

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pertools.auditing import turnover
+from pertools.auditing.errors import Unfit
 from pertools.auditing.oracle import Floats, Ints
 from pertools.auditing.probe import fingerprint
-from pertools.auditing.trial import AuditTrial, Unfit
+from pertools.auditing.trial import AuditTrial
 from pertools.schemes import Linear, Schedule, Scheme
 from pertools.schemes.base import declared_signals
 from pertools.support.arrays import to_numpy
@@ -304,8 +306,9 @@ def _real_capacity(trial: AuditTrial) -> None:
     """Masses of 1 and 0.02: beyond a total of 2^18, float32 cannot resolve the small ones."""
     trial.keeps_log = False
     capacity = trial.fill
-    # The oracle scans the buffer for each item that it evicts.
-    trial.load(capacity + max(1, min(capacity // 8, 2**27 // capacity)))
+    # The oracle scans the buffer for each victim, and must draw every item to find a random one.
+    evicted = max(1, min(capacity // 8, 2**27 // capacity))
+    trial.load(capacity if trial.scheme.evict == "random" else capacity + evicted)
     small = 0.02 ** (1 / max(trial.oracle.active.alpha, 0.3))
     is_small = trial.rng.random(2 * trial.oracle.added) < 0.5
     trial.assign(lambda items: np.abs(trial.errors(np.where(is_small[items], small, 1.0))), 2)
@@ -397,6 +400,30 @@ def _bad_input(trial: AuditTrial) -> None:
 
 
 def scenarios(scheme: Scheme, capacity: int | None) -> Iterator[Scenario]:
+    """The trials for a claim. `capacity` is that of the thorough mode."""
+    usual = _usual(scheme, capacity)
+    return _under_max_replays(list(usual)) if scheme.max_replays else usual
+
+
+def _under_max_replays(usual: list[Scenario]) -> Iterator[Scenario]:
+    """No state lasts long enough to be measured, so an agent's loop stands in where it can."""
+    loop = partial(turnover.spending, steps=400)
+    own = [
+        Scenario("draws", 300, loop),
+        Scenario("draws", 24, loop),
+        Scenario("max replays", 12, loop),
+        Scenario("eviction", 12, partial(loop, steps=100, overfill=2)),
+        Scenario("admission", 12, partial(loop, steps=100, overfill=2)),
+        Scenario("revisit", 12, loop),
+        Scenario("pins", 12, partial(loop, steps=100, pinned=2)),
+    ]
+    due = dict.fromkeys(["max replays", *(scenario.check for scenario in usual)])
+    for check in due:
+        chosen = [scenario for scenario in own if scenario.check == check]
+        yield from chosen or [Scenario(check, 12, turnover.used_up)]
+
+
+def _usual(scheme: Scheme, capacity: int | None) -> Iterator[Scenario]:
     def plain(capacity: int, count: int, size: float, batches: dict[int, int]) -> Scenario:
         return Scenario("draws", capacity, partial(_plain, count=count, size=size, batches=batches))
 
@@ -420,8 +447,10 @@ def scenarios(scheme: Scheme, capacity: int | None) -> Iterator[Scenario]:
     yield Scenario("new items", 40, partial(_new_items, count=12))
     yield Scenario("new items", 20, partial(_new_items, count=27))
     yield Scenario("new items", 6, _largest_is_evicted)
-    for size in (1, 2, 8, 21):
-        yield Scenario("eviction", size, _eviction)
+    if scheme.evict == "random":
+        yield Scenario("eviction", 5, turnover.random_eviction)
+    else:
+        yield from (Scenario("eviction", size, _eviction) for size in (1, 2, 8, 21))
     yield Scenario("updates", 48, partial(_agent, steps=200, n=8))
     if isinstance(scheme.alpha, Schedule) or isinstance(scheme.beta, Schedule):
         yield Scenario("schedules", 16, partial(_schedules, most=10**6 if capacity else 20_000))
@@ -443,3 +472,9 @@ def scenarios(scheme: Scheme, capacity: int | None) -> Iterator[Scenario]:
         size = int(np.clip(4 * fade.half_life, 24, 6000)) if fade.clock == "add" else 24
         yield Scenario("fading", size, partial(_fading, most=10**5 if capacity else 6000))
     yield Scenario("pins", 12, _pins)
+    if scheme.admit == "reservoir":
+        yield Scenario("admission", 2, turnover.reservoir)
+    if scheme.admit == "if_higher":
+        yield Scenario("admission", 8, turnover.if_higher)
+    if scheme.revisit:
+        yield Scenario("revisit", 8, turnover.revisit)

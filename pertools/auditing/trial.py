@@ -5,14 +5,16 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
+from pertools.auditing.census import Census, can_follow_many
+from pertools.auditing.errors import Fault, Unfit
 from pertools.auditing.judge import Judge
 from pertools.auditing.oracle import NEAR_TIE, Floats, Ints, Oracle, Signals
 from pertools.auditing.probe import Make, Probe, Raised, Reply, Watchdog
-from pertools.auditing.report import Fault
 from pertools.schemes import Schedule, Scheme, ShareOfTotal
 from pertools.schemes.base import declared_signals, replaces
 
@@ -24,10 +26,6 @@ _TIE_BREAKS = 6
 _MOST_BATCHES = 2000
 # Filling a larger buffer in every trial would take minutes.
 MOST_FILLED = 10_000
-
-
-class Unfit(Exception):
-    """The subject's fixed sizes do not allow the rest of a trial. The message says why."""
 
 
 def nearest(allowed: Iterable[int], wanted: int) -> int:
@@ -108,18 +106,38 @@ class AuditTrial:
         self.seed, self.judge_seed = self.rng.integers(2**31, size=2).tolist()
         # Tags are not slot numbers, nor the 0 of an empty slot, and float32 holds them exactly.
         self.first_tag = int(self.rng.integers(1000, 9000))
-        self.oracle = Oracle(self.scheme, self.capacity, setup.undrawable)
-        self.judge = Judge(self.oracle, check, self.judge_seed)
+        oracle = Oracle(self.scheme, self.capacity, setup.undrawable)
+        self.judge = Judge(oracle, check, self.judge_seed)
+        self._census = Census(self._probe_sample, self.batch_size, self.first_tag)
         self.log: list[tuple[str, tuple[Any, ...]]] = []
         self.keeps_log = True
         sample = _holding(self.scheme, np.array([1.0, -1.0]))
         sample.masses()  # Shows which columns the scheme reads, or raises if the scheme is broken.
         self._ranked = "rank" in sample.reads
+        self.adds_in_bulk = self.scheme.evict != "random" or can_follow_many(sample)
+        """Whether the oracle can follow several adds to a full buffer at once."""
         self.distribution_moves = (
-            "replays" in sample.reads
+            sample.moves_with_draws
             or isinstance(self.scheme.alpha, Schedule)
             or self.scheme.plan(0, 10**6) != self.scheme.plan(1, 10**6)
         )
+
+    @property
+    def oracle(self) -> Oracle:
+        return self.judge.oracle
+
+    def restart(self) -> None:
+        """Go on with a fresh subject."""
+        self.probe = self.subject(int(self.rng.integers(2**31)))
+        self._to_judge("restart")
+
+    def weigh_survival(self) -> None:
+        """Test all the random evictions so far together."""
+        self._to_judge("weigh_survival")
+
+    def _drop_spent(self) -> None:
+        if self.scheme.max_replays:
+            self._to_judge("follow", "drop_spent")
 
     def subject(self, seed: int) -> Probe:
         return Probe(self.setup.make, self.capacity, seed, self.setup.watchdog)
@@ -188,14 +206,18 @@ class AuditTrial:
 
     def _add_untied(self, wanted: int, pinned: bool, signals: Sequence[str]) -> bool:
         """Add items if no tie can affect them, or else change some priorities and return False."""
+        self._drop_spent()
         oracle = self.oracle
         stored = oracle.priorities[: oracle.size]
+        room = self.capacity - oracle.size
         count = wanted
         if self._ranked and self.scheme.initial == "mean" and (stored != 1).any():
             mean = oracle.initial()
             count = int(np.abs(stored - mean).min() > 10 * NEAR_TIE * mean)
         if count and self.scheme.evict == "lowest":
-            count = min(count, self.capacity - oracle.size) or self._tied_victims()
+            count = min(count, room) or self._untied_offers(count, pinned)
+        if count and self.scheme.evict == "random":
+            count = min(count, room) or (count if self.adds_in_bulk and not pinned else 1)
         if not count:
             self.learn(min(oracle.size, 64), self.around(0.3 * (np.median(stored) or 1)))
             return False
@@ -205,14 +227,28 @@ class AuditTrial:
             if values:
                 keywords["signals"] = {name: float(column[k]) for name, column in values.items()}
             self.probe.call("add", self.first_tag + oracle.added + k, **keywords)
-        self._to_judge("follow", "add", count, pinned, values)
+        if room or self.scheme.evict != "random":
+            self._to_judge("follow", "add", count, pinned, values)
+            return True
+        kept, replies = self._census.take(oracle, count)
+        self._to_judge("follow_evictions", count, pinned, values, kept)
+        for _, alike in groupby(replies, lambda reply: len(reply.tags)):
+            self._judge_batches(list(alike))
         return True
 
-    def _tied_victims(self) -> int:
-        """As many adds as there are lowest items evict them all, in whatever order."""
+    def _untied_offers(self, wanted: int, pinned: bool) -> int:
+        """How many adds to a buffer that evicts its lowest have an outcome that is certain."""
         oracle = self.oracle
         evictable = oracle.priorities[~oracle.pinned]
         least = evictable.min(initial=np.inf)
+        if self.scheme.admit == "if_higher" and not pinned:
+            # Before any update, equal priorities are equal however a subject rounds them.
+            is_equal = oracle.initial() == least and not oracle.steps
+            if is_equal or oracle.initial() < least * (1 - 100 * NEAR_TIE):
+                return wanted
+            if oracle.initial() <= least * (1 + 100 * NEAR_TIE):
+                return 0
+        # As many adds as there are lowest items evict them all, in whatever order.
         tied = int((evictable <= least * (1 + NEAR_TIE)).sum())
         if tied == 1:
             return 1
@@ -249,6 +285,7 @@ class AuditTrial:
             raise
 
     def sample(self, n: int) -> Reply:
+        self._drop_spent()
         reply = self._probe_sample(self.batch_size(n))
         self._judge_batches([reply])
         return reply

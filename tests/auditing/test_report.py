@@ -146,16 +146,6 @@ def test_bad_arguments_are_refused(options, message):
         pt.audit(**{"make": partial(PlainSampler, CLAIM), "expect": CLAIM} | options)
 
 
-@pytest.mark.parametrize(
-    "setting", [("evict", "random"), ("admit", "if_higher"), ("max_replays", 3), ("revisit", 0.1)]
-)
-def test_a_claim_that_the_oracle_cannot_follow_is_refused(setting):
-    claim = pt.Proportional()
-    object.__setattr__(claim, *setting)
-    with pytest.raises(ValueError, match=f"cannot test {setting[0]}="):
-        quick(partial(PlainSampler, CLAIM), claim)
-
-
 def test_a_broken_claim_is_the_callers_error():
     @dataclass(frozen=True)
     class Negative(pt.Scheme):
