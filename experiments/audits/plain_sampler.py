@@ -39,7 +39,8 @@ class PlainSampler:
     def sample(self, n: int) -> tuple[Any, Any, Any]:
         masses = self.masses()
         chances = masses / masses.sum() if masses.any() else np.full(self.size, 1 / self.size)
-        slots = self.choose(chances, n)
+        is_reweighted = self.scheme.draw == "reweighted"
+        slots = self.choose(np.full(self.size, 1 / self.size) if is_reweighted else chances, n)
         if self.scheme.draw == "without_replacement":
             chances = self.inclusion(chances, len(slots)) / len(slots)
         weights = self.weights(chances, slots)
@@ -106,9 +107,14 @@ class PlainSampler:
 
     def weights(self, chances: Array, slots: Array) -> Any:
         beta = self.now(self.scheme.beta)
+        if self.scheme.draw == "reweighted":
+            shares = self.size * chances[slots]
+            return np.where(shares > 0, shares ** (1 - beta), 0).astype(np.float32)
         weights = (self.size * chances[slots]) ** -beta
         if self.scheme.normalize == "batch":
             weights /= weights.max()
+        elif self.scheme.normalize == "mean":
+            weights /= weights.mean()
         elif self.scheme.normalize == "buffer":
             weights /= (self.size * chances[chances > 0].min()) ** -beta
         return weights.astype(np.float32)

@@ -68,7 +68,8 @@ class Distribution:
         self._scheme_chances = self.chances
         if self.reweighted:
             self.chances = uniform
-        self.newest = int(np.where(eligible, items, -1).argmax()) if plan.newest else None
+        self._scheme_newest = int(np.where(eligible, items, -1).argmax()) if plan.newest else None
+        self.newest = None if self.reweighted else self._scheme_newest
         self.drawable = int(np.count_nonzero(self.chances > (_FADED_AWAY if scheme.fade else 0)))
         # normalize="buffer" depends on the least likely item, which may or may not have faded to 0.
         faded_away = self.drawable < np.count_nonzero(self.chances)
@@ -95,9 +96,9 @@ class Distribution:
         """
         n = slots.shape[1]
         chances = self._scheme_chances if times is None else self.rates
-        if times is None and self.newest is not None:
+        if times is None and self._scheme_newest is not None:
             chances = chances * ((n - 1) / n)
-            chances[self.newest] += 1 / n
+            chances[self._scheme_newest] += 1 / n
         drawn = chances[slots]
         if self.reweighted:
             return (drawn > 0) * (self.size * np.where(drawn > 0, drawn, 1)) ** (1 - betas[:, None])

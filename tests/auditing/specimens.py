@@ -756,6 +756,47 @@ class WeightsIgnoreTheFade(Fading):
         return super().weights(PlainSampler.masses(self), slots)
 
 
+MEAN = pt.Proportional(normalize="mean")
+REWEIGHTED = pt.Proportional(draw="reweighted")
+misconfigured("mean_is_the_largest", MEAN, "weights", normalize="batch")
+misconfigured("mean_is_not_taken", MEAN, "weights", normalize="none")
+misconfigured(
+    "distinct_mean_is_not_taken", replace(DISTINCT, beta=1, normalize="mean"), "unbiased",
+    normalize="batch",
+)  # fmt: skip
+
+
+@overriding("weights", MEAN, "weights")
+def mean_over_the_buffer(self, chances, slots):
+    return chances[slots] ** -0.4 / (chances**-0.4).mean()
+
+
+@overriding("weights", REWEIGHTED, "weights")
+def reweighted_without_beta(self, chances, slots):
+    return self.size * chances[slots]
+
+
+@overriding("weights", REWEIGHTED, "weights")
+def reweighted_and_normalised(self, chances, slots):
+    weights = PlainSampler.weights(self, chances, slots)
+    return weights / weights.mean()
+
+
+@overriding("weights", REWEIGHTED, "weights")
+def reweighted_by_the_capacity(self, chances, slots):
+    return (self.capacity * chances[slots]) ** 0.6
+
+
+@overriding("weights", replace(REWEIGHTED, eps=0, beta=1), "weights")
+def reweighted_zero_to_the_power_zero_is_one(self, chances, slots):
+    return (self.size * chances[slots]) ** 0
+
+
+@overriding("choose", REWEIGHTED, "draws")
+def reweighted_and_still_drawn_by_priority(self, chances, n):
+    return PlainSampler.choose(self, self.masses(), n)
+
+
 class Pinning(PlainSampler):
     """Keeps pinned items correctly."""
 

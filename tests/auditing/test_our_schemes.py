@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import pertools as pt
+from pertools.auditing import runner
+from pertools.auditing.scenarios import scenarios
 from pertools.auditing.subjects import pertools_subject
+from pertools.schemes.spec import BUILT_IN
 from tests.auditing.specimens import AboveAThreshold, Doubt
 
 DISTINCT = "without_replacement"
@@ -55,9 +58,7 @@ class Softmax(pt.Scheme):
         pt.Proportional(fade=pt.Fade(2.5), normalize="buffer", initial=pt.ShareOfTotal(8, 50)),
         pt.Uniform(fade=pt.Fade(3), draw=DISTINCT),
         pt.Proportional(normalize="mean", draw=DISTINCT, beta=1),
-        pt.RankBased(normalize="mean"),
         pt.Proportional(draw="reweighted", eps=0, beta=pt.Linear(0, 1, 200)),
-        pt.UniformMixing(share=0.3, draw="reweighted"),
     ],
     ids=lambda scheme: type(scheme).__name__,
 )
@@ -82,7 +83,13 @@ def test_a_distribution_that_is_more_than_a_power_is_told_from_its_neighbour(rea
     assert not pt.audit(pertools_subject(really), claim, effort=0.5).passed
 
 
-@pytest.mark.parametrize("setting", [{"normalize": "mean"}, {"draw": "reweighted"}])
-def test_mean_and_reweighted_are_told_from_the_default(setting):
-    claim = pt.Proportional(**setting)
-    assert not pt.audit(pertools_subject(pt.Proportional()), claim, effort=0.02)
+@pytest.mark.parametrize("setting", [{"normalize": "mean"}, {"draw": "reweighted"}], ids=str)
+@pytest.mark.parametrize(
+    "kind", [kind for kind in BUILT_IN.values() if issubclass(kind, pt.Scheme)]
+)
+def test_mean_and_reweighted_pass_under_every_scheme(kind, setting, monkeypatch):
+    # The other trials differ in what they store, and not in how they weigh it.
+    scheme = kind(**setting)
+    planned = [s for s in scenarios(scheme, None) if s.check == "draws" and s.capacity <= 100]
+    monkeypatch.setattr(runner, "scenarios", lambda *_: planned)
+    pt.assert_sampler(pertools_subject(scheme), scheme, effort=0.02)

@@ -125,6 +125,8 @@ class Lists(PlainSampler):
         (SortedGumbel, pt.Proportional(draw="without_replacement")),
         (ExactWhereItCan, DISTINCT_UNSCALED),
         (Lists, pt.Uniform()),
+        (Float32, pt.Proportional(normalize="mean")),
+        (Float32, pt.Proportional(draw="reweighted", eps=0)),
     ],
 )
 def test_harmless_differences_pass(kind, scheme):
