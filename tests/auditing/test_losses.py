@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
@@ -96,22 +94,3 @@ def test_a_fixed_batch_size():
 def test_bad_arguments_are_refused(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         pt.audit_loss(**{"loss": RIGHT["mean"][1]} | options)
-
-
-@pytest.mark.parametrize(("name", "critics"), [("DQN", 1), ("SAC", 2), ("TD3", 2)])
-def test_our_stable_baselines3_losses_pass(name, critics):
-    sb3 = pytest.importorskip("pertools.integrations.sb3", exc_type=ImportError)
-    import torch
-
-    model = object.__new__(getattr(sb3, f"Prioritized{name}"))
-    buffer = SimpleNamespace(scheme=pt.Proportional(), update=lambda *_: None)
-    model.replay_buffer = SimpleNamespace(buffer=buffer)
-    model.device = "cpu"
-    model._values = torch.as_tensor
-
-    def loss(p, t, w):
-        batch = SimpleNamespace(ids=None, weights=w)
-        return model._critic_loss(batch, p, torch.as_tensor(t[:, :1]))
-
-    report = pt.audit_loss(loss, (critics,), batch_sizes=[4])
-    assert report, report

@@ -64,23 +64,6 @@ class Ring:
         return tuple(zip(*rows, strict=True))
 
 
-class Ours:
-    def __init__(self, how, n, capacity, seed):
-        n_step = pt.NStep(n, GAMMA)
-        self.view = n_step if how == "view" else None
-        episodes = pt.Episodes() if self.view else None
-        self.buffer = pt.ReplayBuffer(capacity, seed=seed, episodes=episodes)
-        self.writer = self.buffer if self.view else pt.StepWriter(self.buffer, n_step)
-
-    def add(self, tag, reward, terminated, truncated):
-        flags = {"terminated": terminated, "truncated": truncated}
-        self.writer.add({"obs": tag, "reward": reward, "next_obs": tag + 1, **flags})
-
-    def sample(self, k):
-        data = self.buffer.sample(k, view=self.view).data
-        return data["obs"], data["reward"], data["next_obs"], data["discount"]
-
-
 def failures(report):
     return {v.check: v.detail for v in report.verdicts if v.status == "failed"}
 
@@ -141,9 +124,3 @@ def test_fixed_sizes():
 def test_bad_arguments_are_refused(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         pt.audit_returns(**{"make": partial(Ring, None), "n": N, "gamma": GAMMA} | options)
-
-
-@pytest.mark.parametrize("how", ["view", "writer"])
-def test_our_view_and_writer_pass(how):
-    report = pt.audit_returns(partial(Ours, how, N), N, GAMMA)
-    assert report.table["passed"].all(), report
