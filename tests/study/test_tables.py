@@ -5,7 +5,7 @@ import pytest
 from pertools import study
 from pertools.cli import main
 from pertools.plots import page
-from tests.study.helpers import run, tiny, write
+from tests.study.helpers import run, write
 from tests.study.test_claims import runs_of
 
 NOISE = np.random.default_rng(0).normal(size=(2, 3, 40))
@@ -46,6 +46,21 @@ def test_a_task_where_the_verdict_reverses_comes_first(tmp_path):
     found = findings(tmp_path, base, arm)
     assert found[0] == "The result differs by task: arm is worse than base on c (9.96 against 100)."
     assert any(sentence.startswith("arm is better than base") for sentence in found[1:])
+
+
+@pytest.mark.parametrize(
+    ("seeds", "shifts", "words"),
+    [
+        (4, [5, 5, -90], None),
+        (6, [5, 5, -90], "arm is worse than base on c"),
+        (40, [0, 2, -2], "arm is worse than base on c"),
+        (6, [0, 0, 9], "arm is better than base on c"),
+    ],
+)
+def test_a_task_is_named_whatever_the_pooled_verdict(seeds, shifts, words, tmp_path):
+    base = NOISE[0, :, :seeds]
+    found = " ".join(findings(tmp_path, base, base + np.transpose([shifts])))
+    assert (words or "A verdict on a single task takes at least 5 seeds") in found
 
 
 def test_a_mean_that_disagrees_comes_first(tmp_path):
@@ -98,6 +113,14 @@ def test_the_paper_gets_a_table_and_a_method(tmp_path):
     assert "3 arms on 2 tasks, with 12 seeds each" in method and "paired by seed" in method
     assert r"level of 0.00833, which is 5\% shared among 6 comparisons" in method
     assert results.scorecard().baseline.tolist() == ["a_1", "b"] * 2
+
+
+def test_the_command_and_the_report_give_one_number(tmp_path, capsys):
+    scores = [100, 110, 120, 130, 190, 240, 250, 900]  # Their median is 160, and their mean 255.
+    runs_of(a=scores).drop(columns="task").to_csv(tmp_path / "runs.csv")
+    assert main(["report", str(tmp_path / "runs.csv"), "--out", str(tmp_path / "out")]) == 0
+    assert capsys.readouterr().out.splitlines()[3].split()[:2] == ["a", "170"]
+    assert '<td>a</td><td class="number">170<' in (tmp_path / "out/report.html").read_text()
 
 
 def test_the_command_reads_what_wandb_exports(tmp_path, capsys):
@@ -167,6 +190,6 @@ def test_a_mistake_is_named_and_nothing_is_written(content, options, message, tm
 
 
 def test_a_study_that_was_run_is_not_overwritten(tmp_path):
-    run(tiny(seeds=1), tmp_path / "out")
+    run(study.Study(lambda trial: 1, ["Uniform"], seeds=1), tmp_path / "out")
     with pytest.raises(ValueError, match="holds a study that pertools ran"):
         results_of(tmp_path, runs_of(a=[1]))

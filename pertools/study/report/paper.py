@@ -1,5 +1,6 @@
 """What an author takes into a paper: one LaTeX table, and a paragraph on the method."""
 
+import math
 import string
 import textwrap
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from pertools.support.bootstrap import CONFIDENCE, RESAMPLES
 
 # Further arms go in another block below, so that the table fits a page's width.
 ARMS_A_BLOCK = 5
-LABEL_WIDTH = 14
+LABEL_WIDTH = 16
 SIGNS = {"better": "+", "worse": "-"}
 
 
@@ -115,16 +116,17 @@ def paper_table(standings: Standings) -> str:
     shown = {*baselines, *standings.compared} or set(standings.summary["arm"])
     arms = [arm for arm in standings.summary["arm"] if arm in shown]
     rows = [(label, _cells(scores, marks, letters)) for label, scores, marks in _rows(standings)]
-    lines = [r"\begin{table}[t]", r"\centering\small\setlength{\tabcolsep}{4pt}"]
-    lines.append(rf"\caption{{{_caption(standings, baselines, letters)}}}")
-    for start in range(0, len(arms), ARMS_A_BLOCK):
-        block = arms[start : start + ARMS_A_BLOCK]
+    lines = [r"\begin{table}[t]", r"\centering\small\setlength{\tabcolsep}{3pt}"]
+    lines.append(rf"\caption{{{_caption(standings, baselines, letters)}}}\smallskip")
+    size = math.ceil(len(arms) / math.ceil(len(arms) / ARMS_A_BLOCK))
+    for start in range(0, len(arms), size):
+        block = arms[start : start + size]
         heads = (_stacked(arm + (f" ({letters[arm]})" if arm in letters else "")) for arm in block)
         lines += [rf"\begin{{tabular}}{{l{'c' * len(block)}}}", r"\toprule"]
         lines += [" & ".join(["", *heads]) + r" \\", r"\midrule"]
         for label, cells in rows:
             estimates, intervals = zip(*(cells.get(arm, ("--", "")) for arm in block), strict=True)
-            lines.append(" & ".join([_stacked(label, "l", 2 * LABEL_WIDTH), *estimates]) + r" \\")
+            lines.append(" & ".join([_stacked(label, "l"), *estimates]) + r" \\")
             lines.append(" & ".join(["", *intervals]) + r" \\[2pt]")
         lines += [r"\bottomrule", r"\end{tabular}\par\smallskip"]
     return "\n".join([*lines, r"\end{table}", ""])
@@ -168,8 +170,8 @@ def _number(value: float) -> str:
     return escaped(number(value).replace("-", "−"))
 
 
-def _stacked(label: str, align: str = "c", width: int = LABEL_WIDTH) -> str:
-    lines = [escaped(line) for line in textwrap.wrap(label, width)]
+def _stacked(label: str, align: str = "c") -> str:
+    lines = [escaped(line) for line in textwrap.wrap(label, LABEL_WIDTH, break_long_words=False)]
     text = r"\\ ".join(lines)
     return text if len(lines) == 1 else rf"\shortstack[{align}]{{{text}}}"
 

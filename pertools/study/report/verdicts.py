@@ -85,14 +85,12 @@ def _leaning(row: Any) -> int:
 
 
 def _reversals(standings: Standings) -> Iterator[tuple[str, str]]:
-    """Arms that win somewhere or over all tasks and lose on a task, or the other way round."""
+    """Arms that are worse on a task but not over all, or better on one and worse over all."""
     if len(standings.tasks) < 2:
         return
     pooled = standings.differences.set_index(["arm", "baseline"])["verdict"]
     for pair, rows in standings.differences_by_task.groupby(["arm", "baseline"], sort=False):
         overall = pooled.get(pair, "unclear")
-        if overall == "unclear" and "better" not in set(rows["verdict"]):
-            continue
         other, sign = ("better", 1) if overall == "worse" else ("worse", -1)
         against = rows[rows["verdict"] == other]
         verb = "is"
@@ -184,6 +182,7 @@ def verdicts(standings: Standings) -> Iterator[str]:
         if arms:
             label = standings.scale["label"]
             yield f"Cannot be told apart from {others} in {label}{scope}: {joined(arms)}."
+    yield from _gains_on_tasks(standings, unclear)
     if short.any():
         names = joined(table["arm"][short].unique())
         yield f"No scores could give a verdict on {names}: that takes at least {fewest} seeds."
@@ -209,6 +208,13 @@ def _clear(standings: Standings, scope: str) -> Iterator[str]:
         )
     if len(clear) > MAX_LISTED:
         yield f"Smaller differences: {joined(clear['arm'][MAX_LISTED:].unique())}."
+
+
+def _gains_on_tasks(standings: Standings, unclear: pd.DataFrame) -> Iterator[str]:
+    rows = standings.differences_by_task.merge(unclear[["arm", "baseline"]])
+    gains = rows[rows["verdict"] == "better"].groupby(["arm", "baseline"], sort=False)["task"]
+    for (arm, baseline), tasks in itertools.islice(gains, MAX_LISTED):
+        yield f"Task by task, {arm} is better than {baseline} on {joined(tasks)}."
 
 
 def _amount(row: Any, ratio: bool) -> str:

@@ -70,7 +70,9 @@ class Source:
 
     def texts(self, at: int) -> pd.Series:
         cells = self.table.iloc[:, at]
-        return cells.astype(object).where(cells.notna(), "").astype(str).str.strip()
+        texts = cells.astype(object).where(cells.notna(), "")
+        # A no-break space must not make one arm two.
+        return texts.map(lambda cell: " ".join(str(cell).split()))
 
     def labels(self, at: int) -> pd.Series:
         labels = self.texts(at)
