@@ -1,10 +1,12 @@
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
 
+from experiments.audits import study_claims
 from pertools.study import statistics
 from pertools.study.statistics import ranks
 
@@ -215,3 +217,22 @@ def test_more_rows_need_more_seeds_and_no_shift_needs_fewer_than_the_test():
         statistics.seeds_needed(runs, "a", 0)
     with pytest.raises(ValueError, match="2 finished runs"):
         statistics.seeds_needed(runs_of(a=[1], b=[2]), "a", 1)
+
+
+def test_a_look_after_every_five_seeds_keeps_the_error_rate():
+    random = np.random.default_rng(0)
+
+    def claims(looks):
+        batch = random.normal(size=(16, 2, 50))
+        seen = (list(batch[..., :end]) for end in range(5, 51, 5))
+        return set().union(*(study_claims.with_a_claim(s, shared=True, looks=looks) for s in seen))
+
+    assert sum(len(claims(10)) for _ in range(6)) <= 5 < sum(len(claims(1)) for _ in range(6))
+
+
+def test_the_manual_has_the_stored_calibration():
+    page = (Path(__file__).parents[2] / "docs/statistics.md").read_text(encoding="utf-8")
+    table = pd.read_csv(study_claims.RESULT)
+    assert table.case.tolist() == list(study_claims.CASES) and table.studies.min() >= 2000
+    for row in table.itertuples():
+        assert f"| {row.case} | {row.shared_seeds:.1%} | {row.own_seeds:.1%} |" in page
