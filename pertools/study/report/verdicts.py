@@ -18,6 +18,8 @@ from pertools.support.bootstrap import CONFIDENCE
 
 # An arm that wins or loses this often seems to differ, though it may have no verdict.
 LEANING = 0.7
+# Such an arm's mean is pointed out if it moves the other way this many times as far as its IQM.
+STARK = 3
 # A larger count of seeds says only that the arms are close.
 MOST_ADVISED = 1000
 
@@ -121,8 +123,10 @@ def _means(standings: Standings) -> Iterator[tuple[str, str]]:
         change = row.mean_difference - standings.ratio
         if _leaning(row) * change * (1 if standings.higher else -1) >= 0:
             continue
-        if row.task is not None and row.verdict == "unclear":
-            continue  # Among many tasks some would lean by chance.
+        # Without a verdict, some would disagree by chance: on one of many tasks, or by a little.
+        slight = abs(change) < STARK * abs(row.difference - standings.ratio)
+        if row.verdict == "unclear" and (row.task is not None or slight):
+            continue
         where = "" if row.task is None else f" on {row.task}"
         yield row.arm, (
             f"{row.arm} {'beats' if row.probability > 0.5 else 'loses to'} {row.baseline} in most "
@@ -198,13 +202,14 @@ def _clear(standings: Standings, scope: str) -> Iterator[str]:
     clear = table.loc[size[table["verdict"] != "unclear"].nlargest(len(table)).index]
     for row in clear.head(MAX_LISTED).itertuples():
         wins = (
-            f"It wins on {row.probability:.0%} of the shared seeds."
+            f"It wins on {row.probability:.0%} of the shared seeds"
             if row.paired
-            else f"A run of it wins with probability {row.probability:.2f}."
+            else f"A run of it wins with probability {row.probability:.2f}"
         )
+        ties = ", with ties counting half" * (row.statistic == "mean")
         yield (
             f"{row.arm} is {row.verdict} than {row.baseline} in {standings.scale['label']}{scope}: "
-            f"{_amount(row, standings.ratio)}. {wins}{_caveat(standings, row)}"
+            f"{_amount(row, standings.ratio)}. {wins}{ties}.{_caveat(standings, row)}"
         )
     if len(clear) > MAX_LISTED:
         yield f"Smaller differences: {joined(clear['arm'][MAX_LISTED:].unique())}."
