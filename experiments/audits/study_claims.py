@@ -50,6 +50,10 @@ def capped(random: Generator, seeds: int) -> Floats:
     return np.minimum(500, random.uniform(0, 500 / 0.4, seeds))
 
 
+def successes(random: Generator) -> Floats:
+    return (random.random((2, 30)) < [[0.1], [0.5]]).astype(float)
+
+
 def small_gain(random: Generator) -> list[Floats]:
     base = random.normal(0, 100, 10)
     return [base, base + random.normal(5, 0.1, 10)]
@@ -69,8 +73,8 @@ CASES: dict[str, Callable[[Generator], Scores]] = {
     "equal, `max_seeds = 50`": lambda r: r.normal(size=(2, MAX_SEEDS)),
     "deviations 10 and 1, 20 seeds": lambda r: [r.normal(size=20), r.normal(0, 10, 20)],
     "deviations 10 and 1, 5 and 30 seeds": lambda r: [r.normal(size=30), r.normal(0, 10, 5)],
-    "a shift of 1.5 deviations": lambda r: r.normal([[0], [1.5]], size=(2, 10)),
-    "success rates of 50% and 10%, 30 seeds": lambda r: 1.0 * (r.random((2, 30)) < [[0.1], [0.5]]),
+    "a shift of 1.5 deviations": lambda r: r.normal([[0.0], [1.5]], size=(2, 10)),
+    "success rates of 50% and 10%, 30 seeds": successes,
     "capped on 100% and 60% of 20 seeds": lambda r: [capped(r, 20), np.full(20, 500.0)],
     "+5 ± 0.1 on seeds that vary by 100": small_gain,
 }
