@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import pertools as pt
-from pertools.study import Arm, Cliffwalk, Custom, Study, Trace, dry_run, load, read
+from pertools.study import Arm, Cliffwalk, Custom, Study, Trace, dry_run, load
 from pertools.study.folder import claim
 from pertools.study.running import manifest
 from pertools.study.running.execute import execute
@@ -236,7 +236,7 @@ def test_tables_longer_than_one_write_keep_each_rows_arm(tmp_path):
 
 
 def test_a_dry_run_writes_nothing(tmp_path):
-    assert states(read(seeds=1), tmp_path / "out") == ["new"] * (5 + 5 * 7 * 5)
+    assert states(tiny(tune={"step_size": [0.1, 1]}), tmp_path / "out") == ["new"] * 2 * (2 + 2 * 3)
     assert not (tmp_path / "out").exists()
 
 
