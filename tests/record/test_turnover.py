@@ -1,5 +1,7 @@
 """The recorder's count of declined items and its lives, against those kept by hand."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
@@ -76,3 +78,8 @@ def test_lives_and_declined_items(keywords, key, tmp_path):
     gone = [life["lifetime"] for life in by_hand.lives.values() if not life["stored"]]
     x, y = plots.lifetimes(recorder, Figure().add_subplot()).lines[0].get_data()
     assert y[1:] == pytest.approx([np.mean(np.less_equal(gone, calls)) for calls in x[1:]])
+
+
+def test_a_recording_from_before_admit_has_declined_nothing():
+    folder = Path(__file__).parents[1] / "compatibility/release_0.2/recording"
+    assert set(record.load(folder)["distribution"].declined) == {0}
