@@ -4,16 +4,16 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
-
-import numpy as np
 
 import pertools as pt
 from experiments.benchmark.contestants import Ours
 from experiments.benchmark.table import Medians, Rows, Target, row
-from experiments.benchmark.timing import race
+from experiments.benchmark.timing import Task, race, seconds_a_step
 from experiments.benchmark.work import STANDARD
+from pertools.record.snapshots import spacing
 
 WANDB = "Recorder(wandb=)"
 
@@ -36,10 +36,15 @@ def _measure(rounds: int, run: Any) -> Rows:
     field["Recorder(by=)"] = Ours(STANDARD, recorder=pt.Recorder(by=["done"]))
     if run is not None:
         field[WANDB] = Ours(STANDARD, recorder=pt.Recorder(wandb=run))
-    # Many rounds and their mean, since a median would miss the rare snapshots of the whole buffer.
-    for name, times in race({name: c.cycle(256) for name, c in field.items()}, 4 * rounds):
-        means = np.reshape(times, (4, -1)).mean(axis=1).tolist()
-        yield row("cycle", name, means, "µs", capacity=STANDARD.capacity, batch=256)
+    # Each turn holds exactly one snapshot of the whole buffer, so that none is lucky.
+    gap = spacing(0, STANDARD.capacity)
+    turns = {name: partial(_turn, c.cycle(256), gap) for name, c in field.items()}
+    for name, times in race(turns, rounds):
+        yield row("cycle", name, times, "µs", capacity=STANDARD.capacity, batch=256)
+
+
+def _turn(task: Task, steps: int, _proposed: int) -> float:
+    return seconds_a_step(task, steps)
 
 
 def targets(median: Medians) -> Iterator[Target]:
