@@ -112,7 +112,7 @@ class KeyIndex:
         """A spent item leaves at the next add, so its key counts as a new one."""
         ids, state = self._ids(keys), self._core.state
         if state.native.spent.count:
-            ids[state.spent[np.maximum(ids, 0) & state.slot_mask] != 0] = -1
+            ids[state.spent.among(np.maximum(ids, 0) & state.slot_mask)] = -1
         return ids
 
     def check_unchanged(self, ids: Ids, leaves: Leaves) -> None:

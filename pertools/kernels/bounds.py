@@ -12,7 +12,8 @@ from pertools.kernels.trees import MIN, Tree, find_top, repair, set_leaf
 from pertools.native.compile import hook, kernel
 from pertools.native.memory import LINE, prefetch, scratch_ints
 from pertools.native.power import TINY
-from pertools.native.structs import Ints, address_of, part
+from pertools.native.structs import Ints, Span, address_of, part
+from pertools.native.vectors import FAN
 
 BLOCK_BITS = 6  # The bounds of a million slots stay in a core's own cache.
 
@@ -39,6 +40,32 @@ def widen_bounds(state: State, tree: Tree, slots: Ints) -> None:
         repair(tree, part(widened, 0, count))
 
 
+@kernel
+def _block(state: State, block: int) -> Span:
+    first = block << BLOCK_BITS
+    return part(state.records, first, min(state.capacity - first, 1 << BLOCK_BITS))
+
+
+@kernel
+def _prefetch_block(records: Span) -> None:
+    for line in range(len(records) >> 1):
+        prefetch(address_of(records) + line * LINE)
+
+
+@hook
+def anticipate_lowest(state: State, slot: int) -> None:
+    """After an eviction from this slot, start to load what the next eviction reads."""
+    tree, records, least = state.eviction.lowest, _block(state, slot >> BLOCK_BITS), math.inf
+    for i in range(len(records)):
+        key = math.inf if records[i].tag & PINNED else key_of(records[i])
+        least = key if key < least else least
+    set_leaf(tree, slot >> BLOCK_BITS, least)
+    block = find_top(tree)
+    for leaf in range(block << BLOCK_BITS, block + 1 << BLOCK_BITS, FAN):
+        prefetch(address_of(state.mass.levels[0]) + 8 * leaf)
+    _prefetch_block(_block(state, block))
+
+
 @hook
 def find_extreme(state: State, tree: Tree) -> int:
     """The first slot that holds the tree's extreme, or 0 if there is no item.
@@ -48,10 +75,9 @@ def find_extreme(state: State, tree: Tree) -> int:
     sign, passed_over = (-1.0, PINNED | SEEN) if tree.kind == MIN else (1.0, 0)
     while tree.top > 0:
         block, wanted, extreme = find_top(tree), sign * tree.top, -math.inf
-        first = block << BLOCK_BITS
-        records = part(state.records, first, min(state.capacity - first, 1 << BLOCK_BITS))
-        for line in range(len(records) >> 1 if passed_over else 0):  # The highest seldom moves.
-            prefetch(address_of(records) + line * LINE)
+        first, records = block << BLOCK_BITS, _block(state, block)
+        if passed_over:  # The highest seldom moves.
+            _prefetch_block(records)
         for i in range(len(records)):
             if records[i].tag & (STORED | passed_over) == STORED:
                 key = sign * key_of(records[i])

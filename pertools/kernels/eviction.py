@@ -3,7 +3,7 @@
 from pertools.kernels.state import LOWEST, OLDEST, PINNED, RANDOM, SEEN, STORED, State
 from pertools.native.compile import hook, kernel
 from pertools.native.memory import CHUNK, scratch_ints
-from pertools.native.structs import Ints, part, truncate
+from pertools.native.structs import Ints, part, truncate, widen
 from pertools.native.vectors import uniform
 
 
@@ -12,6 +12,22 @@ def random_below(state: State, count: int) -> int:
     """A uniform integer, from the sampler's random stream."""
     state.count.random += 1
     return truncate(uniform(state.count.random - 1) * count)
+
+
+@kernel
+def join_queue(state: State, slot: int) -> None:
+    queue = state.eviction.queue
+    head, own = queue[state.capacity], queue[slot]
+    own.older, own.newer = head.older, state.capacity
+    queue[head.older].newer = slot
+    head.older = slot
+
+
+@kernel
+def leave_queue(state: State, slot: int) -> None:
+    queue = state.eviction.queue
+    own = queue[slot]
+    queue[own.older].newer, queue[own.newer].older = own.newer, own.older
 
 
 @kernel
@@ -43,6 +59,8 @@ def next_victim(state: State) -> int:
         return state.hooks.random_victim(state)
     if state.count.in_ring:
         return state.count.cursor
+    if len(state.eviction.queue):
+        return widen(state.eviction.queue[state.capacity].newer)
     return _nth_newest_unpinned(state, state.size - state.pinned - 1)
 
 

@@ -7,7 +7,7 @@ items lie below, and the sum of their last visits. Their staleness is then count
 from pertools.kernels.draws import draw_by_mass, draw_quantiles
 from pertools.kernels.state import DRAWABLE, State
 from pertools.native.compile import hook, kernel
-from pertools.native.memory import CHUNK, prefetch, scratch_floats, scratch_ints
+from pertools.native.memory import CHUNK, LINE, prefetch, scratch_floats, scratch_ints
 from pertools.native.structs import Floats, Ints, address_of, part, truncate
 from pertools.native.vectors import uniform
 
@@ -51,15 +51,40 @@ def note_visits(state: State, ids: Ints) -> None:
 
 
 @kernel
-def _slot_at(state: State, quantile: float) -> int:
-    total, node = _staleness_below(state, 0), 0
-    target = min(truncate(quantile * total), total - 1)
-    while node < state.revisit.first_leaf:
-        node = FAN_OUT * node + 1
-        while target >= _staleness_below(state, node):
-            target -= _staleness_below(state, node)
-            node += 1
-    return node - state.revisit.first_leaf
+def _draw_stale_rows(state: State, quantiles: Floats, share: float, slots: Ints) -> None:
+    """Draw by staleness for each row whose quantile is below the share.
+
+    All descend together, a level at a time, so that their cache misses overlap.
+    """
+    total, first_leaf = _staleness_below(state, 0), state.revisit.first_leaf
+    rows, nodes, targets, count = scratch_ints(), scratch_ints(), scratch_ints(), 0
+    for i in range(len(slots) if share else 0):
+        rows[count], nodes[count] = i, 0
+        targets[count] = min(truncate(min(quantiles[i] / share, 1.0) * total), total - 1)
+        count += quantiles[i] < share or share == 1
+    first_of_level = 0
+    while first_of_level < first_leaf:
+        for i in range(count):
+            if nodes[i] < first_leaf:
+                nodes[i], targets[i] = _descend(state, nodes[i], targets[i])
+        first_of_level = FAN_OUT * first_of_level + 1
+    for i in range(count):
+        slots[rows[i]] = nodes[i] - first_leaf
+
+
+@kernel
+def _descend(state: State, node: int, target: int) -> tuple[int, int]:
+    """The child in which this much staleness is reached, and what is left of it there."""
+    first, passed, running, rest = FAN_OUT * node + 1, 0, 0, target
+    for child in range(first, first + FAN_OUT - 1):  # It has no branch to mispredict.
+        staleness = _staleness_below(state, child)
+        running += staleness
+        passed += running <= target
+        rest -= staleness * (running <= target)
+    children = address_of(state.revisit.nodes) + 16 * (FAN_OUT * (first + passed) + 1)
+    prefetch(children)
+    prefetch(children + LINE)
+    return first + passed, rest
 
 
 @kernel
@@ -69,39 +94,30 @@ def _share(state: State) -> float:
 
 @hook
 def draw_revisiting(state: State, slots: Ints, probabilities: Floats) -> None:
+    """The quantiles below the share draw by staleness, and the others by mass.
+
+    A batch with a plan is drawn whole, and each row then gives way with the share's chance.
+    """
+    n, share, quantiles, rescaled = len(slots), _share(state), scratch_floats(), scratch_floats()
     if state.settings.has_plan:
         state.hooks.draw_planned(state, slots, probabilities)
-        _replace_rows(state, slots)
-    else:
-        _draw_by_quantile(state, slots)
-    state.draw.random += len(slots)
-    state.hooks.probabilities_of(state, slots, probabilities, len(slots))
-
-
-@kernel
-def _replace_rows(state: State, slots: Ints) -> None:
-    """Each row of a planned batch gives way to a draw by staleness, with the share's chance."""
-    share = _share(state)
-    for i in range(len(slots)):
-        quantile = uniform(state.draw.random + i)
-        if quantile < share:
-            slots[i] = _slot_at(state, quantile / share)
-
-
-@kernel
-def _draw_by_quantile(state: State, slots: Ints) -> None:
-    """The quantiles below the share draw by staleness, and the others by mass."""
-    n, share, quantiles, rescaled = len(slots), _share(state), scratch_floats(), scratch_floats()
     for first in range(0, n, CHUNK):
         some = part(slots, first, min(n - first, CHUNK))
-        draw_quantiles(state, part(quantiles, 0, len(some)), first, n)
-        if share < 1:
+        if state.settings.has_plan:
             for i in range(len(some)):
-                rescaled[i] = max(quantiles[i] - share, 0.0) / (1 - share)
-            draw_by_mass(state, rescaled, some, scratch_floats())
+                quantiles[i] = uniform(state.draw.random + first + i)
+        else:
+            draw_quantiles(state, part(quantiles, 0, len(some)), first, n)
+            if share < 1:
+                for i in range(len(some)):
+                    rescaled[i] = max(quantiles[i] - share, 0.0) / (1 - share)
+                draw_by_mass(state, rescaled, some, scratch_floats())
+        _draw_stale_rows(state, quantiles, share, some)
         for i in range(len(some)):
-            if quantiles[i] < share or share == 1:
-                some[i] = _slot_at(state, quantiles[i] / share)
+            prefetch(address_of(state.revisit.nodes[state.revisit.first_leaf + some[i]]))
+            prefetch(address_of(state.revisit.last) + 8 * some[i])
+    state.draw.random += n
+    state.hooks.probabilities_of(state, slots, probabilities, n)
 
 
 @hook

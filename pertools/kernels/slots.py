@@ -3,7 +3,7 @@
 import math
 
 from pertools.kernels.episodes import may_be_drawn
-from pertools.kernels.eviction import next_victim, random_below
+from pertools.kernels.eviction import join_queue, leave_queue, next_victim, random_below
 from pertools.kernels.masses import refresh_members, refresh_one
 from pertools.kernels.rows import Rows, write_row
 from pertools.kernels.state import (
@@ -110,6 +110,8 @@ def _vacate(state: State, slot: int) -> None:
         state.hooks.track_departure(state, slot)
     if len(state.links):
         state.hooks.link_departure(state, slot)
+    if len(state.eviction.queue):
+        leave_queue(state, slot)
     state.pinned -= record.tag & PINNED != 0
     record.tag &= -(1 << FLAG_BITS)
     state.size -= 1
@@ -146,6 +148,8 @@ def insert(state: State, slot: int, error: float, priority: float, flags: int) -
         counters.in_ring = 0
     else:
         counters.candidates += 1
+    if len(state.eviction.queue):
+        join_queue(state, slot)
     if len(state.revisit.last):
         state.revisit.last[slot] = counters.steps
     if len(state.fade.records):
@@ -185,6 +189,8 @@ def add_item(state: State, error: float) -> int:
     if len(state.links):
         state.hooks.link_arrival(state, slot, state.stream[0], state.stream[0].last, 0)
     refresh_one(state, slot, floats_at(0, 0))
+    if state.hooks.anticipate_lowest and state.size == state.capacity:
+        state.hooks.anticipate_lowest(state, slot)
     return id_in(state.records[slot].tag, slot, state.slot_bits)
 
 

@@ -2,11 +2,10 @@
 
 from pertools.kernels.masses import refresh_drawable, refresh_orders
 from pertools.kernels.slots import hold, remove, restart_if_empty
-from pertools.kernels.state import DRAWABLE, PINNED, SPENT, STORED, State, slot_of
-from pertools.kernels.trees import recount, select_members, set_member
+from pertools.kernels.state import DRAWABLE, PINNED, SEEN, SPENT, STORED, State, slot_of
 from pertools.native.compile import hook, kernel
-from pertools.native.memory import CHUNK, scratch_ints
-from pertools.native.structs import Ints, floats_at, part, widen
+from pertools.native.memory import CHUNK, prefetch, scratch_ints
+from pertools.native.structs import Ints, address_of, floats_at, part, widen
 
 
 @kernel
@@ -32,44 +31,63 @@ def _cut_out_of_run(state: State, slot: int) -> None:
 @hook
 def spend(state: State, ids: Ints) -> None:
     """Hold back those of any number of items that have had their draws."""
-    spent, changed = state.spent, scratch_ints()
+    spent, due = state.spent, scratch_ints()
     for first in range(0, len(ids), CHUNK):
-        count = 0
+        found = count = 0
         for i in range(first, min(first + CHUNK, len(ids))):
             slot = slot_of(state.records, state.slot_bits, ids[i])
-            if slot >= 0 and _is_due(state, slot) and set_member(spent.slots, slot, True):
-                if len(state.links):
-                    _cut_out_of_run(state, slot)
-                record = state.records[slot]
-                spent.flags[slot] = record.tag & (STORED | DRAWABLE)
-                record.tag &= ~DRAWABLE
-                changed[count] = slot
+            if slot >= 0 and _is_due(state, slot):
+                prefetch(address_of(spent.flags) + slot)
+                due[found] = slot
+                found += 1
+        for i in range(found):
+            if not spent.flags[due[i]] & STORED:
+                _hold_back(state, due[i])
+                due[count] = due[i]
                 count += 1
-        if count:
-            spent.count += count
-            recount(spent.slots, part(changed, 0, count))
-            refresh_drawable(state, part(changed, 0, count), floats_at(0, 0))
+        refresh_drawable(state, part(due, 0, count), floats_at(0, 0))
+    if spent.listed > spent.count:
+        _unlist_unspent(state)
 
 
 @kernel
-def _forget(state: State, slots: Ints) -> None:
-    spent = state.spent
-    for i in range(len(slots)):
-        set_member(spent.slots, slots[i], False)
-        spent.flags[slots[i]] = 0
-    spent.count -= len(slots)
-    recount(spent.slots, slots)
+def _hold_back(state: State, slot: int) -> None:
+    spent, record = state.spent, state.records[slot]
+    if len(state.links):
+        _cut_out_of_run(state, slot)
+    if spent.flags[slot] == 0:
+        spent.slots[spent.listed] = slot
+        spent.listed += 1
+    spent.flags[slot] = record.tag & (STORED | DRAWABLE) | SEEN
+    spent.count += 1
+    record.tag &= ~DRAWABLE
+    if len(state.eviction.queue):  # These are needed when it leaves.
+        prefetch(address_of(state.eviction.queue[slot]))
+    prefetch(address_of(state.serials) + 8 * slot)
+
+
+@kernel
+def _unlist_unspent(state: State) -> None:
+    spent, kept = state.spent, 0
+    for i in range(spent.listed):
+        slot = spent.slots[i]
+        if spent.flags[slot] & STORED:
+            spent.slots[kept] = slot
+            kept += 1
+        else:
+            spent.flags[slot] = 0
+    spent.listed = kept
 
 
 @hook
 def unspend(state: State, slot: int) -> None:
-    """Undo `spend` for one item, if it is spent. The caller must refresh its slot."""
-    if state.spent.flags[slot] == 0:
+    """Undo `spend` for one item, if it is spent. A refresh of its slot and `spend` must follow."""
+    spent = state.spent
+    if not spent.flags[slot] & STORED:
         return
-    state.records[slot].tag |= state.spent.flags[slot]
-    slots = part(scratch_ints(), 0, 1)
-    slots[0] = slot
-    _forget(state, slots)
+    state.records[slot].tag |= spent.flags[slot] & DRAWABLE
+    spent.flags[slot] = SEEN
+    spent.count -= 1
     if len(state.links):
         link = state.links[slot]
         link.held &= ~SPENT
@@ -82,16 +100,15 @@ def unspend(state: State, slot: int) -> None:
 
 @hook
 def drop_spent(state: State) -> None:
-    """They leave in the order of their slots, which a loaded sampler knows too."""
-    while state.spent.count:
-        slots = part(scratch_ints(), 0, min(state.spent.count, CHUNK))
+    spent = state.spent
+    for first in range(0, spent.count, CHUNK):
+        slots = part(scratch_ints(), 0, min(spent.count - first, CHUNK))
         for i in range(len(slots)):
-            slots[i] = i
-        select_members(state.spent.slots, slots)
-        _forget(state, slots)
-        for i in range(len(slots)):
+            slots[i] = spent.slots[first + i]
+            spent.flags[slots[i]] = 0
             remove(state, slots[i])
         refresh_orders(state, slots)  # Their masses are 0 already.
         if state.priority_sum.depth:
             state.hooks.refresh_priority_sum(state, slots)
+    spent.count = spent.listed = 0
     restart_if_empty(state)

@@ -111,10 +111,17 @@ class RunIndex(Structure):
     )
 
 
+class Neighbours(Structure):
+    _fields_ = (("older", c_int32), ("newer", c_int32))
+
+
 class Eviction(Structure):
+    """Once the oldest item is not simply the next in a ring, `queue` or `unpinned` finds it."""
+
     _fields_ = (
         *int_fields("rule admit"),
-        ("unpinned", RankIndex),  # by age, once items no longer leave in the order of their slots
+        ("queue", span_of(Neighbours)),  # a circular list by age, whose head is at `capacity`
+        ("unpinned", RankIndex),  # by age. It is slower, but an unpinned item can rejoin it.
         ("lowest", Tree),  # bounds on the priorities
     )
 
@@ -124,8 +131,9 @@ class Spent(Structure):
 
     _fields_ = (
         *int_fields("max_replays count"),
-        ("slots", Bitset),
-        ("flags", Bytes),  # by slot: the STORED and DRAWABLE that a spent item had, or 0
+        ("listed", c_int64),  # entries of `slots`: `count`, except during an edit
+        ("slots", Int32s),
+        ("flags", Bytes),  # by slot: SEEN if it is listed, and a spent item's STORED and DRAWABLE
     )
 
 
@@ -202,7 +210,7 @@ class Hooks(HookTable):
     _fields_ = (
         *int_fields("mean_reference reweight"),
         *int_fields("insert refresh other_masses refresh_priority_sum mark_dirty spread"),
-        *int_fields("widen_bounds find_extreme choose_victims"),
+        *int_fields("widen_bounds find_extreme anticipate_lowest choose_victims"),
         *int_fields("random_victim contest spend unspend drop_spent"),
         *int_fields("refresh_visits note_visits draw_revisiting mix_in_staleness"),
         *int_fields("choose_slots finish_draw draw_uniformly"),

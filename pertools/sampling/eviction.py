@@ -1,18 +1,32 @@
 """What `evict`, `admit` and `max_replays` need in the kernels' state, and what they refuse."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
 from pertools.kernels import bounds, eviction, slots, spending
-from pertools.kernels.state import LOWEST, PINNED, RANDOM, STORED, State
+from pertools.kernels.state import DRAWABLE, LOWEST, OLDEST, PINNED, RANDOM, SPENT, STORED, State
 from pertools.kernels.trees import MIN
 from pertools.native.memory import Arena
+from pertools.sampling.arguments import Ids
 from pertools.sampling.episodes import Episodes
+from pertools.sampling.history import SamplerHistory
 from pertools.schemes import Scheme
 from pertools.schemes.base import ADMISSIONS, EVICTIONS, TURNOVER_KEYWORDS
 
 
-def prepare_eviction(native: State, arena: Arena, scheme: Scheme, *, out_of_turn: bool) -> None:
+def needed_orders(scheme: Scheme, history: SamplerHistory, extras: set[str]) -> set[str]:
+    """`extras`, with those that eviction needs. "queue" says that items may leave out of turn."""
+    if (history.records["tag"] & PINNED).any():
+        extras = extras | {"unpinned"}
+    is_ring = scheme.evict == "oldest" and history.counters["in_ring"] and not scheme.max_replays
+    return extras if is_ring and "unpinned" not in extras else extras | {"queue"}
+
+
+def prepare_eviction(
+    native: State, arena: Arena, scheme: Scheme, history: SamplerHistory, extras: set[str]
+) -> None:
     """Allocate the order in which items are evicted, and enable the hooks that keep it."""
     order, capacity = native.eviction, native.capacity
     order.rule, order.admit = EVICTIONS.index(scheme.evict), ADMISSIONS.index(scheme.admit)
@@ -29,17 +43,44 @@ def prepare_eviction(native: State, arena: Arena, scheme: Scheme, *, out_of_turn
     if order.rule == LOWEST:
         order.lowest.allocate_with_leaves(arena, MIN, -(-capacity >> bounds.BLOCK_BITS))
         native.hooks.enable(eviction.choose_victims, bounds.widen_bounds, bounds.find_extreme)
-    elif out_of_turn:
+        native.hooks.enable(bounds.anticipate_lowest)
+    elif "unpinned" in extras:
         order.unpinned.allocate(arena, capacity, STORED, without=PINNED)
         native.hooks.enable(eviction.choose_victims)
+    elif order.rule == OLDEST and "queue" in extras:
+        queue, stored = arena.allocate(order.queue, capacity + 1), np.flatnonzero(history.serials)
+        ring = np.append(stored[np.argsort(history.serials[stored], kind="stable")], capacity)
+        queue["older"][ring], queue["newer"][ring] = np.roll(ring, 1), np.roll(ring, -1)
 
 
-def prepare_spending(native: State, arena: Arena, max_replays: int) -> NDArray[np.uint8]:
-    """Returns the flags that each slot's item had before it was spent, or 0."""
-    native.spent.max_replays = max_replays
-    native.spent.slots.allocate(arena, native.capacity)
-    native.hooks.enable(spending.spend, spending.unspend, spending.drop_spent)
-    return arena.allocate(native.spent.flags, native.capacity)
+class SpentItems:
+    """The items that have had their `max_replays`. The kernels find them as the state is built."""
+
+    def __init__(self, native: State, arena: Arena, max_replays: int) -> None:
+        self._native = native.spent
+        self._native.max_replays = max_replays
+        self._slots = arena.allocate(self._native.slots, native.capacity)
+        self._flags = arena.allocate(self._native.flags, native.capacity)
+        native.hooks.enable(spending.spend, spending.unspend, spending.drop_spent)
+
+    def among(self, slots: Ids) -> NDArray[np.bool_]:
+        return self._flags[slots] != 0
+
+    def undone(self, history: SamplerHistory) -> SamplerHistory:
+        """The history as it would be under another scheme, with the order in which they leave."""
+        slots = self._slots[: self._native.count].copy()
+        records, links = history.records.copy(), history.links
+        records["tag"][slots] |= self._flags[slots] & DRAWABLE
+        if links is not None:
+            links = links.copy()
+            links["held"] &= ~np.uint8(SPENT)
+        return replace(history, records=records, links=links, spent=slots)
+
+    def restore_order(self, history: SamplerHistory) -> None:
+        """It decides which slots the next items get."""
+        slots = self._slots[: self._native.count]
+        if history.spent is not None and np.array_equal(np.sort(history.spent), slots):
+            slots[:] = history.spent
 
 
 def check_no_turnover(scheme: Scheme) -> None:

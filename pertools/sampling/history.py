@@ -45,6 +45,7 @@ class SamplerHistory:
     births: NDArray[np.float64] | None = None  # in `sample` calls, if the scheme fades by those
     fade_shift: int = 0
     visits: NDArray[np.int64] | None = None  # under `revisit`: `steps` at each item's last visit
+    spent: NDArray[np.int32] | None = None  # under `max_replays`: the slots to empty, in order
 
     @classmethod
     def blank(cls, capacity: int, min_size: int, **counters: Any) -> Self:
@@ -94,6 +95,7 @@ class SamplerHistory:
             "births": None if self.births is None else self.births.copy(),
             "fade_shift": self.fade_shift,
             "visits": None if self.visits is None else self.visits.copy(),
+            "spent": self.spent,
         }
 
     @classmethod
@@ -126,6 +128,7 @@ class SamplerHistory:
             births=None if data["births"] is None else np.asarray(data["births"], np.float64),
             fade_shift=whole_number("the fade's shift", data["fade_shift"], -(2**61), 2**61),
             visits=None if visits is None else np.asarray(visits, np.int64),
+            spent=data.get("spent"),
         )
         if not (history._is_sound() and history._links_are_sound()):
             raise ValueError("the saved sampler is damaged: its slots and counters disagree")

@@ -125,7 +125,7 @@ class Prioritized:
             ids: One id or several. An item that is no longer stored is passed over.
         """
         with self.lock:
-            self._core.require("unpinned")
+            self._core.require("queue")
             self._core.edit(REMOVE, self._core.state.issued_ids(ids))
 
     def set_scheme(self, scheme: Scheme) -> None:

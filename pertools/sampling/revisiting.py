@@ -14,7 +14,8 @@ def prepare_revisiting(native: State, arena: Arena, share: float, history: Sampl
     revisit, steps = native.revisit, native.count.steps
     revisit.share = share
     revisit.first_leaf = -(-(native.capacity - 1) // (revisiting.FAN_OUT - 1))
-    arena.allocate(revisit.nodes, revisiting.FAN_OUT * revisit.first_leaf + 1)
+    nodes = arena.allocate(revisit.nodes, revisiting.FAN_OUT * (revisit.first_leaf + 1))
+    revisit.nodes.point_at(nodes[revisiting.FAN_OUT - 1 :])  # Siblings then share cache lines.
     last = arena.allocate(revisit.last, native.capacity)
     known = steps if history.visits is None else np.minimum(history.visits, steps)
     last[: len(history.records)] = known

@@ -23,11 +23,11 @@ from pertools.kernels import (
     updates,
 )
 from pertools.kernels import state as layout
-from pertools.kernels.state import DIRTY, DRAWABLE, HAS_ERROR, PINNED, SPENT, STORED, id_in
+from pertools.kernels.state import DIRTY, DRAWABLE, HAS_ERROR, PINNED, STORED, id_in
 from pertools.kernels.trees import MAX, MAX_MASS, MIN, SUM, padded
 from pertools.native.memory import Arena
 from pertools.sampling.arguments import Ids, as_ids
-from pertools.sampling.eviction import prepare_eviction, prepare_spending
+from pertools.sampling.eviction import SpentItems, needed_orders, prepare_eviction
 from pertools.sampling.history import COUNTERS, SamplerHistory
 from pertools.sampling.revisiting import prepare_revisiting
 from pertools.sampling.signals import SignalNames
@@ -71,7 +71,8 @@ class SamplerState:
         scheme: The scheme to follow.
         history: What has happened so far. It is copied.
         extras: Indexes that are built only once they are needed: "recency" for a plan's window or
-            newest item, "unpinned" to evict after a pin or a removal, and "ages" for positions.
+            newest item, "queue" to evict after a removal, "unpinned" after a pin, and "ages" for
+            positions.
     """
 
     def __init__(self, scheme: Scheme, history: SamplerHistory, extras: set[str]) -> None:
@@ -87,17 +88,14 @@ class SamplerState:
         self.active = with_alpha(scheme, self.scheduled_alpha())
         self.own_priority = replaces(scheme, "priority") or replaces(scheme, "bounded")
         self.fade = scheme.fade
-        is_in_turn = self.counters.in_ring and not scheme.max_replays
-        if scheme.evict == "random":  # It needs no order until something is pinned.
-            is_in_turn = not (history.records["tag"] & PINNED).any()
-        self.extras = extras if is_in_turn else extras | {"unpinned"}
+        self.extras = needed_orders(scheme, history, extras)
         self._read_keywords()
         self._allocate_slots(history)
         self._allocate_links(history)
         self._allocate_signals(history)
-        prepare_eviction(native, self._arena, scheme, out_of_turn="unpinned" in self.extras)
+        prepare_eviction(native, self._arena, scheme, history, self.extras)
         if scheme.max_replays:
-            self.spent = prepare_spending(native, self._arena, scheme.max_replays)
+            self.spent = SpentItems(native, self._arena, scheme.max_replays)
         self._visits = None
         if scheme.revisit:
             self._visits = prepare_revisiting(native, self._arena, scheme.revisit, history)
@@ -109,6 +107,8 @@ class SamplerState:
         native.size, native.pinned = len(ids), len(self.slots_with(PINNED))
         if len(ids):
             slots.edit.run(native, slots.RESTORE, ids, None)
+        if native.spent.count:
+            self.spent.restore_order(history)
 
     def _read_keywords(self) -> None:
         settings, scheme, initial = self.settings, self.active, self.active.initial
@@ -288,24 +288,17 @@ class SamplerState:
     def history(self) -> SamplerHistory:
         """Views of this state's memory, valid until it next changes."""
         known = min(self.counters.added, self.native.capacity)
-        records, links = self.records[:known], None if self.links is None else self.links[:known]
-        if self.native.spent.count:  # Which items are spent follows from the scheme.
-            records = records.copy()
-            records["tag"] |= self.spent[:known]
-            if links is not None:
-                links = links.copy()
-                links["held"] &= ~np.uint8(SPENT)
-        return SamplerHistory(
+        history = SamplerHistory(
             self.native.capacity,
             self.native.min_size,
             self.origins,
             {name: getattr(self.counters, name) for name in COUNTERS},
-            records,
+            self.records[:known],
             self.serials[:known],
             self._free_slots[: self.counters.free],
             self.stream,
             self.episodes,
-            links,
+            None if self.links is None else self.links[:known],
             {name: values[:known] for name, values in self.signals.items()},
             tuple(self.signal_names.unseen),
             tuple(self.signal_names.distinct),
@@ -313,6 +306,7 @@ class SamplerState:
             self.native.fade.shift,
             None if self._visits is None else self._visits[:known],
         )
+        return self.spent.undone(history) if self.native.spent.count else history
 
     def scheduled_alpha(self) -> float:
         return self._scheduled("alpha", self.scheme.alpha, self.origins[0])
