@@ -18,7 +18,7 @@ from pertools.sampling.arguments import Ids
 from pertools.sampling.episodes import new_streams
 from pertools.sampling.signals import SignalNames
 from pertools.schemes.base import declared_signals
-from pertools.storage import Field, Structure, map_leaves
+from pertools.storage import Field, Layout, Structure, map_leaves
 from pertools.support.imports import import_path
 from pertools.writers.cutting import Cutter, Shape
 from pertools.writers.ring import StepRing, layout_of
@@ -85,14 +85,15 @@ class Pending:
     def read(self, buffer: Sink, step: Any) -> tuple[StepRing, Ids]:
         """Check a step and copy it into a ring's cells, where it counts for nothing yet."""
         progress = self.progress
-        ring = progress.ring or self._ring_for(step, self.num_envs, buffer.object_fields)
+        ring = progress.ring or self._ring_for(
+            layout_of(step, self.num_envs, buffer.object_fields, self.notes["labels"])
+        )
         if ring.size < self.shape.span and (progress.length - progress.start).max() == ring.size:
             ring = ring.doubled(*self._needed_steps())
         cells = ring.cells(progress.length)
         return ring.put_step(step, self.num_envs, cells), cells
 
-    def _ring_for(self, steps: Any, count: int | None, objects: frozenset[str]) -> StepRing:
-        layout = layout_of(steps, count, objects, self.notes["labels"])
+    def _ring_for(self, layout: Layout) -> StepRing:
         pending = int((self.progress.length - self.progress.start).max())
         size = min(self.shape.span, _FIRST_SIZE + pending)
         return StepRing(layout, len(self.streams), max(size, 2))  # A step is held against the last.
@@ -296,7 +297,10 @@ class Pending:
             leaves = dict(zip(structure.names(), structure.flatten(saved["fields"]), strict=True))
             boxed = {name for name, values in leaves.items() if values.dtype.hasobject}
             count = len(next(iter(leaves.values())))
-            ring = self._ring_for(saved["fields"], count, frozenset(boxed - set(saved["texts"])))
+            layout = layout_of(saved["fields"], count, frozenset(boxed), self.notes["labels"])
+            texts = map(layout.place, saved["texts"])  # Without a step, no value shows their kind.
+            as_text = {i: dataclasses.replace(layout.fields[i], kind="text") for i in texts}
+            ring = self._ring_for(layout.replacing(as_text))
             cells = ring.cells(*self._needed_steps())
             ring = ring.put(saved["fields"], count, cells)
             ring.put_values(cells, saved["values"])

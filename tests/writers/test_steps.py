@@ -113,6 +113,15 @@ def test_text_and_objects_are_copied_and_carried():
     assert items["note"].tolist() == [{1}, {1, 2}]
 
 
+def test_a_writer_that_is_restored_between_episodes_still_takes_text():
+    writer = pt.StepWriter(pt.ReplayBuffer(9))
+    writer.add(step(0, mission="go"))
+    writer.end_episode()
+    writer = copy.deepcopy(writer)
+    writer.add(step(1, mission="stop"))
+    assert stored(writer.buffer)["mission"].tolist() == ["go", "stop"]
+
+
 def test_fields_that_the_buffer_keeps_as_objects_may_change_shape():
     buffer = pt.ReplayBuffer(9, storage=pt.Objects("info", "path"))
     writer = pt.StepWriter(buffer, pt.NStep(2, 0.5), pt.Sequences(2))
