@@ -70,9 +70,11 @@ def _follow(part, actor, calls, returned):
     if actor.client is not None:
         agree("a client's ids", returned, [None] * len(returned))
         return
-    ids = [item_id for given in returned for item_id in np.atleast_1d(given).tolist()]
-    pairs = zip(chain(*calls), ids, strict=True)
-    assert all(item.id == given for item, given in pairs if item.is_stored), "wrong ids"
+    assert not any(given is not None and np.ndim(given) == 0 and given < 0 for given in returned)
+    ids = [i for given in returned for i in np.atleast_1d(-1 if given is None else given).tolist()]
+    for item, given in zip(chain(*calls), ids, strict=True):
+        if item.holder is None or item.holder.id is not None:
+            agree(f"the id of item {item.tag}", given, item.holder.id if item.holder else -1)
 
 
 def _choose(world, rng, is_wanted=lambda actor: True):
@@ -94,7 +96,7 @@ def add(world, rng):
         steps = _steps(rng, actor.environments * count, pinned)
         call = _call(world, actor, steps, is_single=count == 1)
         if not world.allows(
-            lambda count=count: part.model.check_room(count, pinned), _flushed(actor, call)
+            lambda steps=steps: part.model.check_room(steps), _flushed(actor, call)
         ):
             stream.was_refused = True
             actor.environments[0].gaps += 1

@@ -14,6 +14,11 @@ def image(position):
     return [[[at % 251, 1], [at // 251 % 251, 2]] for at in (position, position + 1)]
 
 
+def keys_of(setup):
+    numbers = range(-setup.capacity, setup.capacity)
+    return list(map(str, numbers) if setup.key == "text" else numbers)
+
+
 class Environment:
     def __init__(self, setup, tags):
         self.setup = setup
@@ -50,6 +55,8 @@ class Environment:
             step[f"{name}.desired_goal"] = -1
             step[f"{name}.image"] = image(at)
         step |= {name: marks[meaning] for name, meaning in meanings.items()}
+        if self.setup.key:
+            step["key"] = rng.choice(keys_of(self.setup))
         if self.setup.has_objects:
             step["moves"] = list(range(rng.randrange(3)))
         self.position += 1

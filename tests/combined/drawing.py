@@ -91,7 +91,7 @@ def compare_row(world, source, part, item, view, row):
 
 def _check_sample(world, source, n, view):
     laws = [part.model.law for part in source.shares]
-    if len({law.normalize for law in laws if law.kind != "uniform"}) > 1:
+    if len({law.normalization for law in laws} - {None}) > 1:
         raise Refused("parts that normalize differently")
     for part, share in source.shares.items():
         part.model.check_draw(n * share)
@@ -125,19 +125,24 @@ def _compare_weights(source, drawn, batch, beta):
         places = [place for place, (owner, _) in enumerate(drawn) if owner is part]
         assert abs(len(places) - share * len(drawn)) < 1, f"{len(places)} rows are of {part.name}"
         items = [drawn[place][1] for place in places]
-        assert all(law.get(item) for item in items), "an item of probability 0 was drawn"
         chances = [reported[place] / share for place in places]
-        if scheme.draw == "without_replacement":
+        if scheme.draw == "reweighted":
+            agree("the batch's probabilities", chances, [1 / len(law)] * len(items))
+            chances = [law[item] for item in items]
+        elif not all(law.get(item) for item in items):
+            raise AssertionError("an item of probability 0 was drawn")
+        elif scheme.draw == "without_replacement":
             _chances_without_replacement(law, items, chances)
         else:
             agree("the batch's probabilities", chances, [law[item] for item in items])
         for place, chance in zip(places, chances, strict=True):
             unscaled[place] = scheme.unscaled_weight(chance, len(law), beta)
         largest.append(scheme.unscaled_weight(min(filter(None, law.values())), len(law), beta))
-    schemes = [part.model.law for part in source.shares if part.model.law.kind != "uniform"]
-    normalize = schemes[0].normalize if schemes else "none"
+    schemes = [part.model.law for part in source.shares if part.model.law.normalization]
+    normalize = schemes[0].normalization if schemes else "none"
     weights = batch.weights.tolist()
-    scale = {"batch": max(unscaled), "buffer": max(largest), "none": 1.0}[normalize]
+    mean = sum(unscaled) / len(unscaled)
+    scale = {"batch": max(unscaled), "buffer": max(largest), "none": 1.0, "mean": mean}[normalize]
     if normalize == "buffer" and any(law.draw == "without_replacement" for law in schemes):
         scale = unscaled[0] / weights[0]  # The largest possible weight depends on the batch's τ.
         assert max(weights) <= 1 + FLOAT32, "a weight is above the largest possible"
@@ -151,8 +156,8 @@ def sample(world, rng):
         is_exact = any(part.model.law.draw == "without_replacement" for part in world.parts)
         n = rng.choice([4, 8] if is_exact else [4, 5, 7])
     laws = [part.model.law for part in source.shares]
-    # The manual does not say what a call's own beta does to a `Uniform` that fades.
-    is_open = any(law.kind == "uniform" and law.fade for law in laws)
+    # The manual does not say what a call's own beta does to a `Uniform` that fades or revisits.
+    is_open = any(law.kind == "uniform" and (law.fade or law.revisit) for law in laws)
     beta = None if is_open else rng.choice([None, None, 0.8])
     view = _random_view(world, rng)
     world.log.append(f"{source.name}.sample({n}, beta={beta}, view={view})")
@@ -172,7 +177,11 @@ def sample(world, rng):
         assert source.known.setdefault(item_id, by_tag[tag]) == by_tag[tag], "a wrong id"
     drawn = [source.known[item_id] for item_id in batch.ids.tolist()]
     _compare_weights(source, drawn, batch, beta)
+    for part in source.shares:
+        world.reach(*["a spent item left at a draw"] * bool(part.model.drop_spent()))
     for (part, item), row in zip(drawn, rows, strict=True):
+        item.draws += 1
+        item.visited = part.model.batches + 1
         for step in compare_row(world, source, part, item, view, row):
             step.replays += 1
     for part in source.shares:

@@ -145,7 +145,9 @@ def set_scheme(world, rng):
     kinds = [kind for kind in SCHEMES if kind != "pser" or part.model.links_steps]
     evictions = ["oldest"] if world.setup.must_evict_oldest else list(EVICTIONS)
     normalize = rng.choice([world.setup.laws[0].normalize] * 4 + NORMALIZATIONS)
-    law = random_law(rng, kinds, evictions, normalize)
+    law = random_law(
+        rng, kinds, evictions, normalize, not part.model.has_links or rng.random() < 0.2
+    )
     scheme = scheme_of(law)
     world.log.append(f"{part.name}.set_scheme({scheme})")
     if world.allows(lambda: part.model.set_law(law), lambda: part.buffer.set_scheme(scheme)):

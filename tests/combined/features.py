@@ -1,7 +1,7 @@
 """What the seeds of the test must reach. A setting counts once a batch was checked under it."""
 
 from tests.combined.oracle.episodes import MARKINGS
-from tests.combined.oracle.turnover import EVICTIONS
+from tests.combined.oracle.turnover import ADMISSIONS, EVICTIONS
 from tests.combined.setups import DRAWS, INITIALS, NORMALIZATIONS, SCHEMES, STORAGES
 
 
@@ -13,10 +13,14 @@ def law_features(law):
         yield f"normalize {law.normalize}"
     if law.fade:
         yield f"fade by {law.fade[1]}"
+    if law.revisit:
+        yield "revisit"
 
 
 def setup_features(setup):
     yield f"storage {setup.storage}"
+    if setup.key:
+        yield f"{setup.key} key"
     if setup.has_objects:
         yield "objects"
     if setup.episodes:
@@ -38,6 +42,7 @@ REFUSALS = [
     "parts that normalize differently",
     "a horizon that hides last steps",
     "a horizon under evict='lowest'",
+    "admit with linked steps",
     "an item that has left",
     "padding without a mask",
     "one bad row",
@@ -63,5 +68,8 @@ FEATURES = {
     *("writer", "vector writer", "client writer", "n-step writer", "sequences", "end_episode"),
     *("check_gaps True", "check_gaps False", "horizon", "before", "a window across an end"),
     *("objects", "a flag raised", "checkpoint", "pickle", "reopened folder", "a saved mix"),
+    *(f"admit {rule}" for rule in ADMISSIONS.values()),
+    *("declined by if_higher", "declined by reservoir", "a spent item left at a draw", "revisit"),
+    *("integer key", "text key", "an overwrite by key"),
     "pending steps carried",
 }

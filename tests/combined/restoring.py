@@ -41,7 +41,7 @@ def _copy(world, way):
 
 def restore(world, rng):
     laws = [part.model.law for part in world.parts]
-    can_mix = len({law.normalize for law in laws if law.kind != "uniform"}) < 2
+    can_mix = len({law.normalization for law in laws} - {None}) < 2
     can_reopen = can_mix and all(part.is_on_disk for part in world.parts)
     way = rng.choice(["checkpoint", "pickle", *["reopened folder"] * 6 * can_reopen])
     world.log.append(f"go on with a {way}")

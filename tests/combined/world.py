@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import isnan
 
 import pertools as pt
-from tests.combined.data import Environment, agree, rows_agree, rows_of
+from tests.combined.data import Environment, agree, keys_of, rows_agree, rows_of
 from tests.combined.oracle.episodes import MARKINGS, Marks, window
 from tests.combined.oracle.items import Refused, tag_of
 from tests.combined.oracle.laws import DOUBT
@@ -33,15 +33,35 @@ class Actor:
         return isinstance(self.door, pt.StepWriter)
 
 
+class Probe:
+    """A copy of a sampler, which shows the choices that it makes when items come one by one."""
+
+    def __init__(self, state, scheme):
+        self.sampler = pt.Sampler.from_state(state, scheme)
+
+    def add(self, item):
+        placed = self.sampler.add(item.error, pinned=item.pinned)
+        item.id = placed and placed.id
+        return placed is not None
+
+    def overwrite(self, holder, item):
+        if item.error is not None:
+            self.sampler.update([holder.id], [item.error])
+
+    def kept(self, items):
+        return {item.tag for item in items if self.sampler.contains(item.id)[0]}
+
+
 class Part:
     def __init__(self, world, name, law):
         self.world = world
         self.name = name
         self.folder = world.folder / name
-        self.model = Model(world.setup.capacity, law, world.setup.episodes)
+        self.model = Model(world.setup.capacity, law, world.setup.episodes, bool(world.setup.key))
         self.buffer = buffer_of(world.setup, law, [world.seed, ord(name)], self.folder)
         self.is_on_disk = "disk" in world.setup.storage
         self.known = {}  # every item that has had an id, by that id
+        self.last_seen = self.buffer.sampler.state()
         self.connections = ExitStack()
         self.client = None
         self.actors = self._actors(self.buffer, name)
@@ -83,6 +103,11 @@ class Part:
 
     def store(self, calls, may_be_split):
         """Follow calls that the buffer has already taken, each a list of items."""
+        if self.model.takes_one_by_one:
+            probe = Probe(self.last_seen, self.buffer.scheme)
+            for item in itertools.chain(*calls):
+                self.world.reach(self.model.offer(item, probe))
+            return
         kept = set(map(tag_of, self.stored()))
         for items in calls:
             if self.model.store(items, kept, may_be_split):
@@ -100,9 +125,17 @@ class Part:
             assert item.id in (None, item_id), f"item {item.tag} has changed its id"
             item.id = item_id
         agree("added", buffer.added, model.added)
+        agree("declined", buffer.declined, model.declined)
         agree("steps", buffer.steps, model.batches)
         agree("stale_updates", buffer.stale_updates, model.stale_updates)
         self._compare_columns()
+        if model.takes_one_by_one:
+            self.last_seen = buffer.sampler.state()
+        if model.has_key:
+            keys = keys_of(self.world.setup)
+            ids = {item.fields["key"]: item.id for item in model.items}
+            found = (buffer if self.client is None else self.client).find(keys)
+            agree("find", found.tolist(), [ids.get(key, -1) for key in keys])
         if model.has_episodes and model.items:
             view = pt.Window(2, before=1, fields=("tag",))
             links = [row["tag"] for row in rows_of(buffer.get(buffer.ids(), view=view))]
@@ -125,6 +158,10 @@ class Part:
         agree("age", got["age"], [self.model.added - 1 - item.number for item in items])
         agree("drawable", got["drawable"], [item in law for item in items])
         law = self.model.probabilities()
+        if self.model.law.draw == "reweighted":
+            uniform = [(item in law) / (len(law) or 1) for item in items]
+            agree("the uniform probability", got["probability"], uniform)
+            got["probability"] = got["scheme_probability"]
         agree("probability", got["probability"], [law.get(item, 0.0) for item in items])
 
 

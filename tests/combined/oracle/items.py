@@ -15,10 +15,13 @@ class Item:
     doubt: float | None = None  # the signal, once it has been given
     priority: float = 0.0
     replays: int = 0
+    draws: int = 0  # of its replays, those in which it was the drawn step
+    visited: int = 0  # how many batches had come when it was last drawn or added
     number: int = 0  # how many items came before it
     born: int = 0  # how many batches came before it
     id: int | None = None  # opaque, so it is learnt from the buffer
     is_stored: bool = False
+    holder: "Item | None" = field(default=None, repr=False)  # itself, or the one it overwrote
     ends: bool = False
     earlier: "Item | None" = field(default=None, repr=False)
     later: "Item | None" = field(default=None, repr=False)

@@ -22,6 +22,16 @@ class Law:
     initial: str | float
     evict: str
     fade: tuple[float, str] | None  # the half-life and the clock
+    admit: str
+    max_replays: int | None
+    revisit: float
+
+    @property
+    def normalization(self):
+        """What it asks of a mix, if anything."""
+        if self.draw == "reweighted":
+            return "none"
+        return None if self.kind == "uniform" else self.normalize
 
     @property
     def ceiling(self):
@@ -51,18 +61,25 @@ class Law:
                 return sum(stored) / len(stored) if stored else 1.0
         return self.initial
 
-    def probabilities(self, items):
+    def probabilities(self, items, batches):
         """By item, for those that can be drawn."""
         masses = {item: self._mass(item, items) * self._fading(item) for item in items}
         if not any(masses.values()):
             masses = dict.fromkeys(items, 1.0)
         total = sum(masses.values())
-        return {item: mass / total for item, mass in masses.items()}
+        staleness = sum(batches - item.visited for item in items)
+        share = self.revisit if staleness else 0.0
+        return {
+            item: (1 - share) * mass / total + share * (batches - item.visited) / (staleness or 1)
+            for item, mass in masses.items()
+        }
 
     def unscaled_weight(self, probability, count, beta):
-        if self.kind == "uniform":
-            return 1.0
-        return (count * probability) ** -(self.beta if beta is None else beta)
+        if beta is None:
+            beta = 0.0 if self.kind == "uniform" else self.beta
+        if self.draw == "reweighted":
+            return (count * probability) ** (1 - beta) if probability else 0.0
+        return (count * probability) ** -beta
 
     def _mass(self, item, items):
         if self.kind == "uniform":
