@@ -259,6 +259,27 @@ def test_a_call_interrupted_at_any_line_has_happened_or_not(scheme, name):
     assert place > 5
 
 
+@pytest.mark.parametrize("key", [None, "k"])
+@pytest.mark.parametrize("keys", [2, [2, 7, 8, 7]])
+def test_an_interrupted_add_by_key_or_admission_has_happened_or_not(key, keys):
+    def call(buffer):
+        if keys == 2:
+            return buffer.add({"k": 2, "text": "new"}, 9.0)
+        return buffer.extend({"k": keys, "text": list("wxyz")}, [9.0, 5.0, 0.5, 6.0])
+
+    def outcome(buffer):
+        return buffer.sampler.columns(), buffer.at(slice(None)), key and buffer.find(range(9))
+
+    original = pt.ReplayBuffer(3, pt.Proportional(evict="lowest", admit="if_higher"), key=key)
+    original.extend({"k": [1, 2, 3], "text": list("abc")}, [1.0, 2.0, 3.0])
+    call(done := copy.deepcopy(original))
+    for place in count():
+        if not interrupted(call, buffer := copy.deepcopy(original), place):
+            break
+        assert_one_of(outcome(buffer), outcome(original), outcome(done))
+    assert place > 5
+
+
 @pytest.mark.parametrize("storage", [None, pt.Frames()])
 def test_an_interrupted_first_add_or_growth(storage):
     stacks = np.random.default_rng(0).integers(0, 256, (200, 8, 3, 3), np.uint8)

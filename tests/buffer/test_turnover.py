@@ -1,7 +1,7 @@
-"""What enters and leaves, against a list that follows the manual."""
+"""`evict="random"`, `admit`, `max_replays` and `revisit`: what tests/combined/ cannot see."""
 
-import pickle
-from dataclasses import dataclass, replace
+import copy
+from dataclasses import replace
 
 import numba
 import numpy as np
@@ -9,131 +9,8 @@ import pytest
 
 import pertools as pt
 
-
-@dataclass(eq=False)
-class Item:
-    seed: int
-    value: float
-    priority: float
-    pinned: bool
-    replays: int = 0
-    staleness: int = 0
-
-
-class Twin:
-    """Under `Proportional(alpha=1, eps=0)`, with items oldest first."""
-
-    def __init__(self, capacity, scheme, has_key):
-        self.capacity = capacity
-        self.scheme = scheme
-        self.has_key = has_key
-        self.items = []
-        self.declined = 0
-
-    def is_spent(self, item):
-        return not item.pinned and item.replays >= (self.scheme.max_replays or np.inf)
-
-    def drop_spent(self):
-        self.items = [item for item in self.items if not self.is_spent(item)]
-
-    def add(self, new):
-        self.drop_spent()
-        for item in self.items if self.has_key else ():
-            if item.seed == new.seed:
-                item.value, item.priority = new.value, new.priority
-                return True
-        if len(self.items) == self.capacity:
-            unpinned = [item for item in self.items if not item.pinned]
-            lowest = min(unpinned, key=lambda item: item.priority)
-            victim = lowest if self.scheme.evict == "lowest" else unpinned[0]
-            is_contested = self.scheme.admit == "if_higher" and not new.pinned
-            if is_contested and new.priority <= victim.priority:
-                self.declined += 1
-                return False
-            self.items.remove(victim)
-        self.items.append(new)
-        return True
-
-    def probabilities(self):
-        live = np.array([not self.is_spent(item) for item in self.items], bool)
-        masses = live * [item.priority for item in self.items]
-        stale = live * [item.staleness for item in self.items]
-        share = self.scheme.revisit if stale.any() else 0
-        return (1 - share) * masses / (masses.sum() or 1) + share * stale / (stale.sum() or 1)
-
-    def draw(self, drawn):
-        self.drop_spent()
-        for item in self.items:
-            item.replays += drawn.count(item)
-            item.staleness = 0 if item in drawn else item.staleness + 1
-
-
-def fields(item):
-    return {"seed": item.seed, "value": item.value, "note": str(item.value)}
-
-
-@pytest.mark.parametrize("key", [None, "seed"])
-@pytest.mark.parametrize(
-    "keywords",
-    [
-        {"evict": "lowest", "admit": "if_higher"},
-        {"max_replays": 3},
-        {"revisit": 0.3},
-        {"revisit": 1.0, "draw": "iid"},
-        {"evict": "lowest", "admit": "if_higher", "max_replays": 4, "revisit": 0.5},
-    ],
-)
-def test_a_buffer_follows_its_twin_and_a_copy_follows_it(keywords, key):
-    scheme = pt.Proportional(alpha=1, eps=0, beta=1, normalize="none", **keywords)
-    buffer, twin = pt.ReplayBuffer(11, scheme, seed=0, key=key), Twin(11, scheme, key)
-    rng, copy = np.random.default_rng(1), pickle.loads(pickle.dumps(buffer))
-    for step in range(250):
-        move, chances = rng.integers(8), twin.probabilities()
-        has_room = sum(item.pinned for item in twin.items) < 4
-        if move < 3:
-            pinned = has_room and rng.random() < 0.1
-            count = 1 if pinned or move == 0 else rng.integers(2, 6)
-            new = [Item(int(rng.integers(25)), *rng.random(2), pinned) for _ in range(count)]
-            for each in buffer, copy:
-                if count == 1:
-                    added = each.add(fields(new[0]), new[0].priority, pinned=pinned)
-                    taken = [added is not None]
-                else:
-                    ids = each.extend(list(map(fields, new)), [item.priority for item in new])
-                    taken = (ids != -1).tolist()
-            assert taken == list(map(twin.add, new))
-        elif move < 6 and chances.any():
-            order, batch = buffer.ids().tolist(), buffer.sample(3)
-            assert copy.sample(3).ids.tolist() == batch.ids.tolist()
-            rows = list(map(order.index, batch.ids))
-            live = sum(not twin.is_spent(item) for item in twin.items)
-            np.testing.assert_allclose(batch.probabilities, chances[rows])
-            np.testing.assert_allclose(batch.weights, 1 / (live * chances[rows]), rtol=1e-5)
-            drawn, errors = [twin.items[row] for row in rows], rng.random(3)
-            twin.draw(drawn)
-            for each in buffer, copy:
-                each.update(batch.ids, errors)
-            for item, error in zip(drawn, errors, strict=True):
-                item.priority = error
-        elif move == 6 and twin.items:
-            row = rng.integers(len(twin.items))
-            twin.items[row].pinned = pinned = bool(has_room and not twin.items[row].pinned)
-            for each in buffer, copy:
-                each.pin(each.ids(row), pinned)
-        elif step % 2:
-            copy = pickle.loads(pickle.dumps(buffer))
-        assert (len(buffer), buffer.declined) == (len(twin.items), twin.declined)
-        if twin.items:
-            assert buffer.at(slice(None))["note"].tolist() == [str(i.value) for i in twin.items]
-            assert buffer.at(slice(None))["value"].tolist() == [i.value for i in twin.items]
-            np.testing.assert_allclose(
-                buffer.sampler.columns()["probability"], twin.probabilities()
-            )
-        if key:
-            ids = dict(zip([item.seed for item in twin.items], buffer.ids(), strict=True))
-            assert copy.find(range(25)).tolist() == [ids.get(seed, -1) for seed in range(25)]
-    assert (buffer.declined > 0) == (scheme.admit != "always")
-    assert buffer.stale_updates == 0
+RESERVOIR = {"evict": "random", "admit": "reservoir"}
+IF_HIGHER = {"evict": "lowest", "admit": "if_higher"}
 
 
 def assert_fits(counts, expected):
@@ -194,14 +71,21 @@ def test_a_declined_item_has_no_slot_to_write():
     assert sampler.add(1.0) is None
 
 
-@pytest.mark.parametrize("kind", [pt.Proportional, pt.RankBased, pt.Uniform])
-def test_revisited_draws_have_their_probabilities(kind):
-    sampler = pt.Sampler(70, kind(revisit=0.4), seed=0)
-    plain, last = pt.Sampler(70, kind()), np.zeros(70)
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        *(pt.Proportional(), pt.RankBased(), pt.Uniform()),
+        *(pt.CER(), pt.ERE(min_window=20, eta=0.5), pt.UniformMixing(share=0.5)),
+    ],
+)
+def test_revisited_draws_have_their_probabilities(scheme):
+    sampler = pt.Sampler(70, replace(scheme, revisit=0.4), seed=0)
+    plain, last = pt.Sampler(70, scheme), np.zeros(70)
     for each in sampler, plain:
         each.set_drawable(each.extend(70, np.arange(1.0, 71)).id[:5], False)
     for step in range(1, 9):
         last[sampler.sample(6).slots] = step
+        plain.sample(100_000 if step == 8 else 6)  # CER's probabilities go by the batch size.
     stale = (8 - last) * (np.arange(70) >= 5)
     expected = 0.6 * plain.columns()["probability"] + 0.4 * stale / stale.sum()
     draw = sampler.sample(100_000)
@@ -259,25 +143,48 @@ def test_compiled_code_follows_the_rules():
     assert one.declined == other.declined > 0
 
 
-def test_text_keys_survive_a_folder_and_a_refused_call_changes_nothing(tmp_path):
-    with pt.ReplayBuffer(4, key="name", storage=pt.Disk(tmp_path / "items")) as buffer:
-        assert buffer.find("a").tolist() == [-1]
-        a, b, again = buffer.extend({"name": ["a", "b", "a"], "x": [1.0, 2.0, 3.0]})
-        assert again == a
-        with pytest.raises(ValueError, match="errors"):
-            buffer.extend({"name": ["a", "c"], "x": [9.0, 9.0]}, [1.0, np.nan])
-        with pytest.raises(ValueError, match="cannot change the key"):
-            buffer.set([a], {"name": ["b"]})
-        with pytest.raises(TypeError, match="holds text"):
-            buffer.find([1])
-    with pt.ReplayBuffer.load(tmp_path / "items") as buffer:
-        assert buffer.find(["b", "c", "a"]).tolist() == [b, -1, a]
-        assert buffer.at(slice(None))["x"].tolist() == [3, 2]
-        buffer.remove(a)
-        assert buffer.add({"name": "a", "x": 4.0}) not in (a, b)
+@pytest.mark.parametrize("keywords", [{}, {"evict": "random"}])
+def test_a_copy_gives_the_slots_of_spent_items_to_the_same_new_ones(keywords):
+    sampler = pt.Sampler(900, pt.Proportional(max_replays=1, revisit=0.3, **keywords), seed=0)
+    sampler.extend(900)
+    for _ in range(4):
+        sampler.pin(sampler.ids(), False)
+        drawn = np.unique(sampler.sample(400).ids)
+        sampler.pin(drawn[:3]), sampler.pin(drawn[:2], False), sampler.remove(drawn[5:9])
+        twin = copy.deepcopy(sampler)
+        assert twin.extend(500).id.tolist() == sampler.extend(500).id.tolist()
+        assert sampler.contains(drawn).tolist() == np.isin(drawn, drawn[2]).tolist()
 
 
-RESERVOIR = {"evict": "random", "admit": "reservoir"}
+def test_the_tracker_has_the_life_of_an_item_however_it_leaves():
+    sampler = pt.Sampler(2, pt.Uniform(max_replays=3, draw="without_replacement"))
+    tracker = sampler.watch()
+    sampler.extend(2)
+    sampler.sample(2)
+    sampler.remove(sampler.add().id)  # It evicts one item, and is removed.
+    sampler.sample(1), sampler.sample(1)
+    sampler.add()
+    lives = tracker.items()
+    assert lives["stored"].tolist() == [False, False, False, True]
+    assert lives["observed"].tolist() == lives["lifetime"].tolist() == [1, 0, 3, 0]
+
+
+@pytest.mark.parametrize(("keywords", "key"), [(IF_HIGHER, None), ({}, "k")])
+def test_declined_and_overwritten_items_leave_nothing_on_disk(keywords, key, tmp_path):
+    def size():
+        return sum(path.stat().st_size for path in tmp_path.rglob("*"))
+
+    scheme, sizes = pt.Proportional(**keywords), []
+    with pt.ReplayBuffer(8, scheme, key=key, storage=pt.Disk(tmp_path / "items")) as buffer:
+        for turn in range(12):
+            k = np.arange(600) % 8
+            items = {"k": k, "obs": np.full((600, 50), turn), "text": [f"{turn:300}"] * 600}
+            buffer.extend(items, np.full(600, 12.0 - turn))
+            buffer.flush()
+            sizes.append(size())
+        data, last = buffer.at(slice(None)), 11 if key else 0
+        assert (data["obs"] == last).all() and set(data["text"]) == {f"{last:300}"}
+    assert sizes[-1] < 1.1 * sizes[3]
 
 
 @pytest.mark.parametrize(
@@ -295,12 +202,6 @@ RESERVOIR = {"evict": "random", "admit": "reservoir"}
         (lambda: pt.LaBER(pt.ReplayBuffer(4, pt.Uniform(max_replays=2)), len), "max_replays"),
         (lambda: pt.ReplayBuffer(4, pt.Uniform(**RESERVOIR), storage=pt.Frames()), "oldest"),
         (lambda: pt.LaBER(pt.ReplayBuffer(4, pt.Uniform(revisit=0.5)), len), "uniform"),
-        (lambda: pt.ReplayBuffer(4, key="x", episodes=pt.Episodes()), "episodes"),
-        (lambda: pt.ReplayBuffer(4, key="x").set_scheme(pt.PSER()), "spreads"),
-        (lambda: pt.ReplayBuffer(4, key="x").add({"x": 0.5}), "integer or text"),
-        (lambda: pt.ReplayBuffer(4, key="x", example={"y": 1}), "no field 'x'"),
-        (lambda: pt.ReplayBuffer(4, key="x", example={"x": 1}).add({"x": 0.5}), "integers"),
-        (lambda: pt.ReplayBuffer(4).find(1), "needs a key"),
     ],
 )
 def test_what_does_not_combine_is_refused(call, message):

@@ -203,6 +203,50 @@ class TestSource:
                 call()
             assert state_of(self.buffers) == before, cause
 
+    def test_max_replays_holds_or_is_refused(self):
+        for buffer in self.buffers:
+            buffer.set_scheme(pt.Uniform(max_replays=1, draw="without_replacement"))
+        if self.multiple > 1:
+            with pytest.raises(ValueError, match="max_replays"):
+                self.source.sample(2)
+            return
+        drawn = []
+        for _ in range(len(self.source) // 4):
+            batch = self.source.sample(4)
+            self.source.update(batch.ids, np.ones(4))
+            drawn += self.source.get(batch.ids)["obs"].tolist()
+        assert len(set(drawn)) == len(drawn) == SIZE * len(self.buffers)
+        with pytest.raises(ValueError, match="max_replays"):
+            self.source.sample(4)
+        assert (len(self.source), sum(b.stale_updates for b in self.buffers)) == (4, 0)
+
+    @pytest.mark.parametrize(
+        "keywords", [{"normalize": "mean"}, {"draw": "reweighted"}, {"revisit": 0.5}]
+    )
+    def test_weights_follow_the_scheme_or_it_is_refused(self, keywords):
+        self.source.sample(2)
+        for buffer in self.buffers:
+            buffer.update(buffer.ids(), np.arange(1.0, SIZE + 1))
+            buffer.set_scheme(pt.Proportional(alpha=1, beta=0.25, eps=0, **keywords))
+        if self.multiple > 1:
+            with pytest.raises(ValueError, match="uniform"):
+                self.source.sample(2)
+            return
+        earlier = self.source.sample(4).data["obs"]
+        batch = self.source.sample(16)
+        tags = batch.data["obs"]
+        chances = (tags % 100 + 1) / (SIZE * (SIZE + 1) / 2)
+        if "revisit" in keywords:
+            waiting = [SIZE - len(set(earlier[earlier // 100 == tag // 100])) for tag in tags]
+            chances = (chances + ~np.isin(tags, earlier) / waiting) / 2
+        weights = (SIZE * chances) ** -0.25
+        if "draw" in keywords:
+            weights, chances = weights * SIZE * chances, 1 / SIZE
+        else:
+            weights /= weights.mean() if "normalize" in keywords else weights.max()
+        np.testing.assert_allclose(batch.weights, weights, rtol=1e-5)
+        np.testing.assert_allclose(batch.probabilities, chances / len(self.buffers))
+
     def test_it_refuses_to_draw_from_nothing(self):
         for buffer in self.buffers:
             buffer.clear()
@@ -309,6 +353,17 @@ class TestSink:
         priorities = column([self.buffer], "priority")
         assert priorities == {tag: 2 + tag // 100 for tag in priorities}
         assert dict(self.sink.writers) == {"actor": writer}
+
+    def test_a_declined_item_is_no_refusal_and_a_stored_key_is_overwritten(self):
+        scheme = pt.Uniform(eps=0, evict="lowest", admit="if_higher")
+        buffer = pt.ReplayBuffer(2, scheme, key="obs")
+        sink = self.sink_of(buffer)
+        sink.extend(steps([0, 1]), [5.0, 3.0])
+        assert sink.add(steps(2), 3.0) is None
+        sink.add(steps(0) | {"state": 0.5}, 1.0)
+        pt.StepWriter(sink, num_envs=2).add(steps([3, 4]), errors=[0.5, 2.0])
+        assert sink.find([0, 1, 2, 3, 4]).tolist() == [-1, buffer.ids()[0], -1, -1, buffer.ids()[1]]
+        assert (buffer.added, buffer.declined, buffer.offered) == (3, 2, 6)
 
     def test_a_writer_gives_signals_to_a_scheme_that_was_set_later(self):
         writer = pt.StepWriter(self.sink)

@@ -49,3 +49,15 @@ def test_a_study_can_give_such_a_class_the_shared_fade(fade, meant):
     arm = {"type": "tests.compatibility.own:Clashing", "fade": fade}
     (point,) = pt.study.Study("cliffwalk", [arm]).points
     assert point.scheme == own.Clashing(fade=meant)
+
+
+@pytest.mark.parametrize("name", ["max_replays", "revisit"])
+def test_an_own_field_from_before_a_keyword_of_turnover_is_not_taken_for_it(name):
+    state = pt.Sampler(4).state() | {"version": 3}
+    before = make_dataclass("Own", [(name, int, 1)], bases=(pt.Scheme,), frozen=True)
+    with pytest.raises(ValueError, match=f"{name} to own_{name}"):
+        pt.Sampler.from_state(state, before())
+    renamed = make_dataclass("Own", [(f"own_{name}", int, 1)], bases=(pt.Scheme,), frozen=True)
+    scheme = renamed.__new__(renamed)
+    scheme.__setstate__({name: 7})
+    assert getattr(pt.Sampler.from_state(state, scheme).scheme, f"own_{name}") == 7

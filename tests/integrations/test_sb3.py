@@ -564,3 +564,14 @@ def test_a_recorder_given_to_load_watches_the_reopened_folder(tmp_path):
     loaded = PrioritizedDQN.load(tmp_path / "model", model.get_env(), recorder=recorder)
     loaded.learn(16, reset_num_timesteps=False)
     assert len(recorder.batches()) == 2
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"max_replays": 1, "revisit": 0.3}, {"evict": "random", "admit": "reservoir"}]
+)
+def test_it_learns_while_items_are_spent_or_declined(keywords):
+    settings = SMALL | {"buffer_size": 30, "learning_starts": 10, "gradient_steps": 3}
+    model = PrioritizedDQN("MlpPolicy", cartpole(), scheme=pt.Proportional(**keywords), **settings)
+    buffer = model.learn(80).buffer
+    assert buffer.offered == 80 and model._n_updates == buffer.steps > 10
+    assert buffer.declined > 10 if "admit" in keywords else len(buffer) < 10
