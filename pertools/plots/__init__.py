@@ -44,7 +44,7 @@ _HELP = {name: f"A table such as `recorder.{name}()`, {_SOURCES}." for name in _
     "log": "A logarithmic axis and bins. Default True.",
     "colors": "One colour, a list with one an arm, or a dict by label. By default the scheme's.",
     "annotate": "Mark the median and the effective sample size. Default True.",
-    "summary": "From `statistics.summary`.",
+    "summary": "`Results`, a table from `statistics.summary`, or a dict of labels to these.",
     "ax": "The axes to draw on. By default a new pyplot figure's.",
     "label": "What the score is.",
     "step_label": "What the steps are.",

@@ -1,4 +1,4 @@
-"""Figures of a study's statistics: each takes a table from `pertools.study.statistics`."""
+"""Figures of a study's statistics: each takes `Results`, or a table from `study.statistics`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 
-from pertools.plots import style
+from pertools.plots import sources, style
+from pertools.plots.sources import Source
 from pertools.plots.text import distinct, level, number, plain, setting
 
 _SUMMARY = "statistics.summary(runs)"
@@ -20,6 +21,12 @@ def rows_height(labels: Sequence[object]) -> float:
     """Inches for a figure with a row for each label."""
     wraps = any("\n" in label for label in distinct(labels, *_ROW_LABEL_SIZE))
     return 1.0 + max(len(labels), 2) * (0.38 if wraps else 0.27)
+
+
+def _summary_of(source: Source, label: str | None) -> tuple[pd.DataFrame, str]:
+    """The arms' scores, and what the axis calls them."""
+    summary = sources.table(source, "summary", ())
+    return summary, summary.attrs.get("label", "score") if label is None else label
 
 
 def _labels(table: pd.DataFrame) -> list[str]:
@@ -68,13 +75,14 @@ def _can_log(table: pd.DataFrame, column: str) -> bool:
 
 
 def comparison(
-    summary: pd.DataFrame,
+    summary: Source,
     ax: Axes | None = None,
     *,
-    label: str = "score",
+    label: str | None = None,
     log_scale: bool = False,
 ) -> Axes:
     """Each arm's IQM and interval, in the table's order, with its failed and unconverged runs."""
+    summary, label = _summary_of(summary, label)
     style.require(summary, ["iqm", "low", "high"], _SUMMARY)
     ax = _interval_rows(ax, summary, "iqm", label, _labels(summary))
     style.scale(ax, "x", log=log_scale and _can_log(summary, "iqm"))
@@ -141,28 +149,31 @@ def _check_one_row_each(summary: pd.DataFrame, *by: str) -> None:
 
 
 def heat_map(
-    summary: pd.DataFrame,
+    summary: Source,
     ax: Axes | None = None,
     *,
     x: str = "alpha",
     y: str = "beta",
-    label: str = "score",
+    label: str | None = None,
     log_scale: bool = False,
-    higher_is_better: bool = True,
+    higher_is_better: bool | None = None,
     limits: tuple[float, float] | None = None,
 ) -> Axes:
     """The IQM over two settings, brighter for better. A star marks failed or unconverged runs.
 
     Args:
-        summary: From `statistics.summary`, with one row for each pair of values.
+        summary: `Results` or their `statistics.summary`, with one row for each pair of values.
         x: The setting along the bottom. Default "alpha".
         y: The setting up the side. Default "beta".
         log_scale: A logarithmic colour scale, if all scores are positive. Default False.
-        higher_is_better: Which end is the bright one. Default True.
+        higher_is_better: Which end is the bright one. By default as in the study, or else True.
         limits: The ends of the colour scale, for maps that are to share one.
     """
+    summary, label = _summary_of(summary, label)
     style.require(summary, [x, y, "iqm"], f"statistics.summary(runs, by=[{x!r}, {y!r}])")
     _check_one_row_each(summary, x, y)
+    if higher_is_better is None:
+        higher_is_better = summary.attrs.get("higher_is_better", True)
     ax = style.prepare(ax, setting(x), setting(y), (5.6, 4.0))
     if summary["iqm"].isna().all():
         return style.nothing(ax)
@@ -204,13 +215,14 @@ def _points_with_bars(ax: Axes, arm: style.Series, x: Any, rows: pd.DataFrame, *
 
 
 def score_vs_ess(
-    summary: pd.DataFrame,
+    summary: Source,
     ax: Axes | None = None,
     *,
-    label: str = "score",
+    label: str | None = None,
     log_scale: bool = False,
 ) -> Axes:
     """Each recorded arm's IQM in `summary`, against how concentrated its draws were."""
+    summary, label = _summary_of(summary, label)
     style.require(summary, ["iqm", "low", "high", "ess_fraction"], _SUMMARY)
     ax = style.prepare(ax, "effective sample size / N (1 is uniform)", label)
     shown = summary.dropna(subset=["iqm", "ess_fraction"])
@@ -232,21 +244,22 @@ def score_vs_ess(
 
 
 def score_by(
-    summary: pd.DataFrame,
+    summary: Source,
     ax: Axes | None = None,
     *,
     x: str,
     by: str = "name",
-    label: str = "score",
+    label: str | None = None,
     log_scale: bool = False,
 ) -> Axes:
     """The IQM against a numeric setting, with a line for each arm.
 
     Args:
-        summary: From `statistics.summary`, with one row for each line and value.
+        summary: `Results` or their `statistics.summary`, with one row for each line and value.
         x: The setting's column.
         by: The column that names the lines. Default "name".
     """
+    summary, label = _summary_of(summary, label)
     style.require(summary, [x, "iqm", "low", "high"], _SUMMARY)
     if len(summary) and not pd.api.types.is_numeric_dtype(summary[x]):
         raise ValueError(f"{x} is not a number in every row: use comparison() for such a setting")

@@ -89,6 +89,8 @@ def tables_in(source: Source, *names: str) -> dict[str, pd.DataFrame]:
         return recording.read_tables(source, names)
     if isinstance(source, Mapping):
         return {name: source[name] for name in names if name in source}
+    if hasattr(source, "findings") and names == ("summary",):
+        return {"summary": source.summary()}
     if hasattr(source, "findings"):
         return {name: _by_task(source.table(name)) for name in names if name in source.names}
     if _sampler_of(source) is not None:
@@ -116,6 +118,8 @@ def missing(source: Source, name: str) -> ValueError:
     needs = _NEEDS.get(name, "")
     if name == "curves":
         fix = "pass a study's Results, or a DataFrame of step and value"
+    elif name == "summary":
+        fix = "pass a study's Results, or statistics.summary(runs)"
     elif hasattr(source, "findings"):
         fix = f"the study recorded only {', '.join(source.names)}; see its [record] settings"
     else:

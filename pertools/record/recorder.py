@@ -1,4 +1,4 @@
-"""The recorder: when it looks at a buffer, and the tables that a user reads from it."""
+"""The recorder: when it takes snapshots of a buffer, and the tables that a user reads from it."""
 
 import os
 import sys

@@ -72,6 +72,13 @@ class Results:
         check_columns("controls", columns or (), list(table))
         return table if columns is None else table[list(columns)]
 
+    def summary(self) -> pd.DataFrame:
+        """A row per arm: the `iqm` of its scores, with an interval. Tasks pool, normalised."""
+        standings = self._standings()
+        table = standings.summary
+        table.attrs |= {"label": standings.scale["label"], "higher_is_better": standings.higher}
+        return table
+
     def scorecard(self) -> pd.DataFrame:
         """A row per task and arm: its `verdict`, and its `difference` from the baseline."""
         from pertools.study.report import scorecard

@@ -1,8 +1,9 @@
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
-from pertools import study
+from pertools import plots, study
 from pertools.cli import main
 from pertools.plots import page
 from tests.study.helpers import run, write
@@ -193,3 +194,20 @@ def test_a_study_that_was_run_is_not_overwritten(tmp_path):
     run(study.Study(lambda trial: 1, ["Uniform"], seeds=1), tmp_path / "out")
     with pytest.raises(ValueError, match="holds a study that pertools ran"):
         results_of(tmp_path, runs_of(a=[1]))
+
+
+def test_figures_of_scores_take_results(tmp_path):
+    runs = pd.DataFrame({"arm": list("aaaabbbb"), "seed": [0, 1, 2, 3] * 2, "score": range(8)})
+    results = study.from_tables(runs, out=tmp_path, score_label="regret", higher_is_better=False)
+    ax = plots.comparison(results, Figure().add_subplot())
+    assert (ax.get_xlabel(), ax.collections[1].get_offsets()[:, 0].tolist()) == (
+        "regret",
+        [1.5, 5.5],
+    )
+    ax = plots.comparison({"old": results, "new": results}, Figure().add_subplot())
+    assert [text.get_text() for text in ax.get_yticklabels()] == [
+        "old: a",
+        "old: b",
+        "new: a",
+        "new: b",
+    ]
