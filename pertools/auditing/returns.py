@@ -301,7 +301,7 @@ class ReturnsTrial:
         due = Item(item.tag, self._sum(steps, self.gamma), last.tag + 1, discount)
 
         def note(check: str, cause: str) -> None:
-            self._note(check, cause, steps, f"gave {item}, where {due} are right")
+            self._note(check, cause, steps, f"gave {item}; expected: {due}")
 
         checks = ["calls", _ENDS[last.end] if last.end else "returns"]
         checks += ["seam"] if self._added > self.capacity else []

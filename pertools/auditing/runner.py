@@ -11,11 +11,13 @@ from tqdm import tqdm
 
 from pertools.auditing.arguments import Sizes, check_make, sizes
 from pertools.auditing.diagnosis import diagnose
+from pertools.auditing.holding import readings
 from pertools.auditing.probe import Make, Watchdog
 from pertools.auditing.report import CHECKS, AuditReport, Evidence, Verdict
-from pertools.auditing.scenarios import scenarios
+from pertools.auditing.scenarios import Scenario, scenarios
 from pertools.auditing.trial import AuditTrial, Setup, error_range, signal_ranges
 from pertools.schemes import Scheme
+from pertools.schemes.base import declared_signals
 from pertools.support.checks import fits_in_memory, real_number, whole_number
 
 MAX_CAPACITY = 1 << 25
@@ -45,6 +47,17 @@ def audit(
 ) -> AuditReport:
     """Test from outside whether a sampler follows the scheme `expect`.
 
+    It tolerates float32 rounding, any order of slots or within a batch, and any choice among
+    equally low items to evict. Among equal priorities `RankBased` must rank the newer first. A
+    faded mass below 1e-190 of the total may be 0. `sample` must raise where a scheme's own mass is
+    0 for every item, and may where weights under `normalize="buffer"` could underflow a float32.
+
+    Without replacement, the false-alarm rate holds for weights from q = 1 − exp(−P·τ), where τ is
+    when the first exponential clock outside the batch rings. For other unbiased weights it is
+    approximate. A `Linear` is followed past its end if it has up to 20,000 steps, or a million in
+    the thorough mode. A `Fade` of many thousands of calls shows only in the weights, so audit the
+    same code with a short one.
+
     Args:
         make: `make(capacity, seed)` returns a fresh object with `add(tag)`,
             `sample(n) -> (tags, handles, weights)` and `update(handles, errors)`.
@@ -57,9 +70,13 @@ def audit(
         bad_input: Also ask that a NaN error and the like be refused. Default False.
         pins: Also test `add(tag, pinned=True)` and `pin(handles, pinned)`. Default False.
         capacity: Turns on the thorough mode, which also fills a buffer of this size (up to 2^25).
+            It draws about 23 times as many items, and makes a million updates to a small buffer.
         capacities: The only capacities to build it with. By default many, from 1 to 6,000.
+            One above 10,000 is not filled, so the checks of eviction are skipped.
         batch_sizes: The only batch sizes to ask for. By default many, from 1 to 4,097.
         undrawable: How many of the `(oldest, newest)` stored items it never draws. Default (0, 0).
+            The newest may wait in the buffer or before it, and get their priority when they are
+            added or released: the audit tries each, and reports the one that fits best.
         effort: Scales the number of draws, about 600,000 at the default of 1.
         timeout: Seconds of CPU time after which a call counts as hung, which fails the audit and
             ends it; ten times that in the first trials and at the real capacity. Default 15.
@@ -92,32 +109,48 @@ def audit(
     began = time.perf_counter()
     wanted = {"late updates": late_updates, "seed": seeded, "bad input": bad_input, "pins": pins}
     planned = [s for s in scenarios(expect, capacity) if wanted.get(s.check, True)]
-    trials: list[AuditTrial] = []
     bar = tqdm(
         total=len(planned), delay=PROGRESS_DELAY, leave=False, miniters=0, mininterval=0.5,
         disable=None if progress is None else not progress,
         bar_format="audit: {bar:20} {n}/{total} trials, {elapsed}{postfix}",
     )  # fmt: skip
+    trials: list[AuditTrial] = []
+    reports: list[AuditReport] = []
 
     def show_progress(calls: int) -> None:
-        if trials:
-            bar.set_postfix_str(f"{calls:,} calls, {trials[-1].judge.check}", refresh=False)
+        for trial in trials[-1:]:
+            bar.set_postfix_str(f"{calls:,} calls, {trial.judge.check}", refresh=False)
             bar.update(len(trials) - 1 - bar.n)
 
     with bar, closing(Watchdog(timeout, show_progress)) as watchdog:
         ranges = error_range(expect), signal_ranges(expect)
-        setup = Setup(
+        given = Setup(
             make, expect, effort, watchdog, *ranges, capacities, batch_sizes, (oldest, newest)
         )
-        seeds = np.random.SeedSequence(seed).spawn(len(planned))
-        for (check, size, script), stream in zip(planned, seeds, strict=True):
-            slow = len(trials) < _COLD_TRIALS or size == capacity
-            watchdog.patience = timeout * (10 if slow else 1)
-            trials.append(AuditTrial(setup, check, size, stream))
-            trials[-1].run(script)
-            if watchdog.fired:
+        # A pin or a signal goes with its own item, which must therefore be stored at once.
+        for setup in [given] if pins or declared_signals(expect) else readings(given):
+            trials.clear()
+            seeds = np.random.SeedSequence(seed).spawn(len(planned))
+            for (check, size, script), stream in zip(planned, seeds, strict=True):
+                slow = len(trials) < _COLD_TRIALS or size == capacity
+                watchdog.patience = timeout * (10 if slow else 1)
+                trials.append(AuditTrial(setup, check, size, stream))
+                trials[-1].run(script)
+                if watchdog.fired:
+                    break
+            reports.append(_report(expect, planned, trials, false_alarm, seed))
+            if watchdog.fired or not _failures(reports[-1]):
                 break
+    return replace(min(reports, key=_failures), seconds=time.perf_counter() - began)
 
+
+def _failures(report: AuditReport) -> int:
+    return sum(verdict.status == "failed" for verdict in report.verdicts)
+
+
+def _report(
+    expect: Scheme, planned: list[Scenario], trials: list[AuditTrial], false_alarm: float, seed: int
+) -> AuditReport:
     evidence = [found for trial in trials for found in trial.judge.evidence]
     exercised = sum((trial.judge.exercised for trial in trials), Counter[str]())
     exercised["calls"] = exercised["contents"]
@@ -142,7 +175,7 @@ def audit(
         false_alarm=false_alarm,
         seed=seed,
         draws=exercised["contents"],
-        seconds=time.perf_counter() - began,
+        seconds=0.0,
     )
 
 

@@ -221,9 +221,10 @@ def _signals(trial: AuditTrial) -> None:
     usual = trial.around(1, 0.3)
 
     def give(situation: str, given: list[str], *, errors: bool) -> None:
-        reply = trial.sample(4 * trial.fill)
-        new_errors = trial.errors_for(reply, usual) if errors else None
-        trial.update(reply, new_errors, signals=trial.signals_for(reply.tags, given))
+        for _ in range(trial.calls(4 * trial.fill, 1)):
+            reply = trial.sample(4 * trial.fill)
+            new_errors = trial.errors_for(reply, usual) if errors else None
+            trial.update(reply, new_errors, signals=trial.signals_for(reply.tags, given))
         trial.measure(situation, 256, 8)
 
     trial.load(trial.fill)

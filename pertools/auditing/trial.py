@@ -270,7 +270,7 @@ class AuditTrial:
             raise Unfit(f"it stores too few items for a batch of {allowed[0]:,} distinct ones")
         return nearest([size for size in allowed if size <= most] or [min(n, most)], n)
 
-    def _calls(self, n: int, batches: int) -> int:
+    def calls(self, n: int, batches: int) -> int:
         """How many of the subject's batches stand in for so many of n."""
         if not self.setup.batch_sizes:
             return batches
@@ -342,7 +342,7 @@ class AuditTrial:
         # A priority that remembers the old one needs several updates to come down.
         if replaces(self.scheme, "priority") and rounds > 1:
             rounds *= 2
-        for _ in range(self._calls(n, rounds * math.ceil(2 * size / n))):
+        for _ in range(self.calls(n, rounds * math.ceil(2 * size / n))):
             self.learn(n, errors)
 
     def draw(self, n: int, batches: int) -> None:
@@ -365,7 +365,7 @@ class AuditTrial:
             batches = max(batches, min(batches * n // smaller, 150))
             n = smaller
         with self.phase(f"{situation}, batches of {self.batch_size(n):,}"):
-            self.draw(n, self.times(self._calls(n, batches)))
+            self.draw(n, self.times(self.calls(n, batches)))
 
     def run(self, script: Callable[["AuditTrial"], None]) -> None:
         try:

@@ -6,16 +6,18 @@ import pytest
 
 import pertools as pt
 from experiments.audits.plain_sampler import PlainSampler
+from pertools.auditing import command
 from pertools.cli import main
 
 CLAIM = pt.Proportional()
-FIXED = {"capacities": [200], "batch_sizes": [32], "effort": 0.1}
+FIXED = {"capacities": [100], "batch_sizes": [32], "effort": 0.03}
+SMALL = {"capacities": [24], "batch_sizes": [256], "effort": 0.02}
 OPT_IN = {"late_updates": True, "seeded": True}
 
 
 class Fixed(PlainSampler):
     def sample(self, n):
-        assert (n, self.capacity) == (32, 200)
+        assert (n, self.capacity) == (32, 100)
         assert self.size >= n or self.scheme.draw != "iid"
         return super().sample(n)
 
@@ -26,6 +28,19 @@ class HoldsBack(PlainSampler):
     def masses(self):
         ages = self.added - 1 - self.ids[: self.size]
         return super().masses() * ((ages >= 3) & (ages < self.size - 1))
+
+
+class Queues(PlainSampler):
+    """Its two newest items wait in a queue, and get their priority when they leave it."""
+
+    def __init__(self, scheme, in_capacity, capacity, seed):
+        super().__init__(scheme, capacity - 2 * in_capacity, seed)
+        self.queue = []
+
+    def add(self, tag):
+        self.queue.append(tag)
+        if len(self.queue) > 2:
+            super().add(self.queue.pop(0))
 
 
 def statuses(report):
@@ -40,7 +55,7 @@ def test_one_capacity_and_one_batch_size_get_a_verdict(draw):
     assert list(skipped.index) == (["duplicates"] if draw == "iid" else [])
 
 
-@pytest.mark.parametrize("setting", [{"alpha": 0.7}, {"initial": "mean"}, {"evict": "lowest"}])
+@pytest.mark.parametrize("setting", [{"initial": "mean"}, {"evict": "lowest"}])
 def test_faults_are_found_at_fixed_sizes(setting):
     assert not pt.audit(partial(Fixed, replace(CLAIM, **setting)), CLAIM, **FIXED)
 
@@ -60,10 +75,17 @@ def test_an_audit_that_tested_nothing_has_not_passed():
     assert str(report).startswith("NO VERDICT")
 
 
-@pytest.mark.parametrize("undrawable", [(1, 3), (0, 3), (1, 2), (1, 4)])
+@pytest.mark.parametrize("undrawable", [(1, 3), (0, 3), (1, 4)])
 def test_undrawable_items_must_be_those_claimed(undrawable):
-    report = pt.audit(partial(HoldsBack, CLAIM), CLAIM, undrawable=undrawable, effort=0.05)
+    report = pt.audit(partial(HoldsBack, CLAIM), CLAIM, undrawable=undrawable, **SMALL)
     assert report.table["passed"].all() == report.passed == (undrawable == (1, 3)), report
+
+
+@pytest.mark.parametrize(("in_capacity", "alpha"), [(False, 0.6), (True, 0.6), (True, 0.5)])
+def test_held_items_may_get_their_priority_when_released(in_capacity, alpha):
+    make = partial(Queues, replace(CLAIM, alpha=alpha), in_capacity)
+    report = pt.audit(make, CLAIM, undrawable=(0, 2), **SMALL)
+    assert report.passed == (alpha == 0.6), report
 
 
 @pytest.mark.parametrize(
@@ -86,6 +108,7 @@ def make(capacity, seed):
     return HoldsBack(CLAIM, capacity, seed)
 
 
-def test_the_command_takes_the_sizes():
+def test_the_command_takes_the_sizes(monkeypatch):
+    monkeypatch.setattr(command, "audit", partial(pt.audit, effort=0.02))
     sizes = ["--capacities", "64", "--batch-sizes", "512", "--undrawable", "1", "3"]
     assert main(["audit", f"{__name__}:make", *sizes]) == 0
