@@ -101,6 +101,10 @@ class KeyIndex:
         field = self.field(self._store.layout)
         if field.kind == "text":
             keys = field.objects(keys, None if isinstance(keys, str) else np.size(keys))
+        elif (keys := to_numpy(keys, "keys")).ndim > 1:
+            raise ValueError(f"keys must be one key or a list of them, not of shape {keys.shape}")
+        elif not keys.ndim:
+            keys = keys[None]
         return self._ids(self._encoded(field, keys))
 
     def _ids(self, keys: Keys) -> Ids:

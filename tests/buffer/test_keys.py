@@ -98,6 +98,7 @@ def test_text_keys_survive_a_folder_and_a_refused_call_changes_nothing(tmp_path)
         (lambda: pt.ReplayBuffer(4, key="x", example={"y": 1}), "no field 'x'"),
         (lambda: pt.ReplayBuffer(4, key="x", example={"x": 1}).add({"x": 0.5}), "integers"),
         (lambda: pt.ReplayBuffer(4, key="x", example={"x": 1}).find("1"), "integers"),
+        (lambda: pt.ReplayBuffer(4, key="x", example={"x": 1}).find([[1, 2]]), "shape"),
         (lambda: pt.ReplayBuffer(4).find(1), "needs a key"),
     ],
 )
