@@ -44,6 +44,10 @@ class ReplayBuffer(Prioritized, Source):
     An item is a dict, tuple or NamedTuple of arrays, scalars and text, nested as you like. A call
     that is refused changes nothing.
 
+    A pandas row of numbers is one array, whose later rows are matched to the first one's labels as
+    a dict's keys are. A row with text, flags or vectors is a dict of its columns. A field that is
+    `None` in the first item holds objects, and warns if numbers follow.
+
     >>> buffer = ReplayBuffer(1000, seed=0)
     >>> item_id = buffer.add({"obs": [0.1, 0.2], "reward": 1.0})
     >>> batch = buffer.sample(4)
@@ -260,7 +264,8 @@ class ReplayBuffer(Prioritized, Source):
             ends: Which items end an episode. By default their end flags tell. Only `episodes=` and
                 schemes that spread priorities use `follows` and `ends`.
             rows: `True` reads a list as items, and `False` as columns. By default a list of plain
-                tuples is whichever alone fits; where both do, it is refused.
+                tuples is items in the first call, and later whichever alone fits; where both do,
+                it is refused.
             signals: As in `add`, with a number for each item.
             pinned: With `True` they are never evicted, so all of them must fit.
         """

@@ -134,6 +134,12 @@ class Scheme(Checked):
     It may declare `signals`, a dict of the further numbers that the agent gives for an item, each
     with its value until then; and `depends_on`, the columns that an item's own mass comes from.
 
+    Reading an undeclared column is refused at once. A mass that depends on other items, such as on
+    their mean, is caught on made-up items when the buffer is built, and by spot checks later.
+    Without `depends_on`, a warning comes from 20,000 items on. A signal that is declared, but not
+    given by the first `update`, also brings one. `set_scheme` keeps the signals that both schemes
+    declare.
+
     >>> @dataclass(frozen=True)
     ... class Tiring(Scheme):
     ...     depends_on = ("priority", "replays")

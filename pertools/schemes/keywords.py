@@ -103,7 +103,9 @@ Initial = str | float | UntilFull | ShareOfTotal
 class Fade(Checked):
     """Multiplies each mass by 2^(-age / half_life), at no cost in the size of the buffer.
 
-    Priorities stay as they are; probabilities and weights follow the faded masses.
+    Priorities stay as they are; probabilities and weights follow the faded masses. It is exact
+    after any number of half-lives for every mass of at least 1e-200 of the largest; smaller ones
+    may be 0. Once in some 900 half-lives a draw rescales the tree, in O(N).
 
     >>> import pertools as pt
     >>> buffer = pt.ReplayBuffer(10, pt.Uniform(fade=Fade(half_life=1)))
