@@ -33,16 +33,10 @@ def sac() -> None:
         labels = {"label": results.meta["curve_label"], "step_label": results.meta["step_label"]}
         plots.learning_curves(curves[curves.task == task], ax, **labels)
         ax.set_title(task, loc="left", fontsize="medium")
-        final = statistics.summary(own).set_index("arm")
-        average = statistics.summary(own.assign(score=own.mean_return)).set_index("arm")
-        table = final[[*ESTIMATE, "runs", "failed", "weight_mean"]]
-        show(f"SAC on {task}", table.join(average[ESTIMATE].add_suffix("_curve")))
+        show(f"SAC on {task}", statistics.summary(own).set_index("arm")[ESTIMATE])
     axes[0].get_legend().remove()
     save(figure, "sac")
-    for column in ("score", "mean_return"):
-        for task, own in runs.assign(score=runs[column]).groupby("task", sort=False):
-            claims = statistics.differences(own, "uniform").set_index("arm")[CLAIM]
-            show(f"{task}: {column} against uniform", claims)
+    print(*results.findings(), sep="\n")
 
 
 if __name__ == "__main__":

@@ -6,44 +6,42 @@ python -m analysis.suite
 import pandas as pd
 
 from analysis.studies import load
+from pertools.study.report.standings import Standings
 
-SHOWN_IN_README = ["proportional", "rank-based", "deque-priority", "dict-priority"]
-EXPLAINED = "proportional"
+BUILT_IN = ["uniform", "proportional", "rank-based", "deque-priority", "dict-priority"]
 
 
 def cell(verdict: str, difference: float) -> str:
-    text = f"{round(difference, 2):+z.2f}".replace("-", "−")
+    text = f"{difference:+.2f}".replace("-", "−") if round(difference, 2) else "0.00"
     return text if verdict == "unclear" else f"**{text}**"
 
 
 def markdown(rows: pd.DataFrame, index: str, columns: str) -> str:
-    """A table of differences, in bold where they have a verdict."""
-    cells = map(cell, rows["verdict"], rows["difference"])
-    wide = rows.assign(cell=list(cells)).pivot(index=index, columns=columns, values="cell")
-    wide = wide.loc[rows[index].unique(), rows[columns].unique()]
-    lines = [[index, *wide.columns], ["---"] * (1 + len(wide.columns)), *wide.itertuples()]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    """A table of differences, in bold where they have a verdict. Rows that share a cell stack."""
+    rows = rows.assign(cell=list(map(cell, rows["verdict"], rows["difference"])))
+    wide = rows.pivot_table("cell", index, columns, aggfunc="<br>".join, sort=False)
+    head, *body = (f"| {' | '.join(line)} |" for line in [[index, *wide], *wide.itertuples()])
+    return "\n".join([head, "|---" * (1 + wide.shape[1]) + "|", *body])
 
 
-def tables() -> dict[str, list[str]]:
-    """By the page that shows them."""
+def scorecards() -> dict[str, str]:
+    """By the page that shows each. The README's arms are judged alone, as the built-in study's."""
     results = load("suite")
-    scorecard = results.scorecard()
-    controls = results.table("controls")
-    own = scorecard[scorecard.arm == EXPLAINED].assign(control="as it is")
-    explained = controls[controls.arm == EXPLAINED].rename(
-        columns={"verdict_from_baseline": "verdict", "difference_from_baseline": "difference"}
-    )
+    runs = results.table("runs")
+    built_in = Standings(results.folder, results.meta, runs[runs.arm.isin(BUILT_IN)])
     return {
-        "README.md": [markdown(scorecard[scorecard.arm.isin(SHOWN_IN_README)], "task", "arm")],
-        "docs/results.md": [
-            markdown(scorecard, "arm", "task"),
-            markdown(pd.concat([own, explained]), "control", "task"),
-        ],
+        "README.md": markdown(built_in.differences_by_task, "task", "arm"),
+        "docs/results.md": markdown(results.scorecard(), "arm", "task"),
     }
 
 
+def controls() -> str:
+    """Each control's difference from the baseline."""
+    table = load("suite").table("controls")
+    table.columns = table.columns.str.removesuffix("_from_baseline")
+    return markdown(table, "arm", "task")
+
+
 if __name__ == "__main__":
-    for page, found in tables().items():
-        print(page, *found, sep="\n\n", end="\n\n")
+    print(*scorecards().values(), controls(), sep="\n\n", end="\n\n")
     print(*load("suite").findings(), sep="\n")

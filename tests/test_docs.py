@@ -38,7 +38,7 @@ def test_examples_run(page, tmp_path):
     for module in " ".join(re.findall(r"<!-- needs: (.*?) -->", text)).split():
         if importlib.util.find_spec(module) is None:
             pytest.skip(f"{page.name} needs {module}")
-    # The two setup commands make an environment, so .ci/run runs those.
+    # The setup commands make or need an environment, so .ci/run or a test of their own runs them.
     blocks = [b for b in BLOCK.findall(text) if b[0] != "setup" and (b[0] or b[1] != "text")]
     assert all(note or language in ("python", "sh") for note, language, _ in blocks)
     for folder in ("experiments", "analysis"):

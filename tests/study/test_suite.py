@@ -1,3 +1,4 @@
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import analysis.suite
 import pertools as pt
 from pertools import study
 from pertools.cli import main
@@ -148,6 +150,10 @@ def test_the_scorecard_opens_the_report_and_one_more_arm_runs_alone(tmp_path, mo
         ["rare", "twin", "unclear"], ["rare", "greedy", "better"],
         ["<skew>", "twin", "unclear"], ["<skew>", "greedy", "worse"],
     ]  # fmt: skip
+    assert results.findings()[1:3] == [
+        "Compared with uniform, twin is not shown to be better or worse on any task.",
+        "Compared with uniform, greedy is worse on <skew>, and better on rare.",
+    ]
     html = results.report().read_text(encoding="utf-8")
     marks = ['<td class="better">', "&lt;skew&gt;", "Findings</h2>", "<details>", "Comparison</h2>"]
     assert sorted(marks, key=html.index) == marks
@@ -218,6 +224,26 @@ def test_a_mistake_in_mixing_workloads_is_refused():
         study.Study(distance, tasks=tasks, report={"higher_is_better": False})
     with pytest.raises(ValueError, match=r"needs a \[workload"):
         study.Study(tasks=tasks)
+
+
+def test_the_readmes_command_puts_its_scheme_on_the_scorecard(tmp_path, monkeypatch, capsys):
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    write(
+        tmp_path / "my_schemes.py",
+        re.search(r"my_schemes.py -->\n```python\n(.*?)```", readme, re.S)[1],
+    )
+    arguments = re.search(r"pertools (run --arms .*)", readme)[1].split()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("pertools.study.definition.suite.STEP_SIZES", [1])
+    assert main([*arguments, "--seeds", "1", "--no-report"]) == 0
+    printed = capsys.readouterr().out.splitlines()[2:10]
+    assert printed[0].split() == ["tiring"]
+    assert [line.split("  ")[0] for line in printed[1:]] == [t.name for t in study.suite().tasks]
+
+
+def test_the_pages_show_the_stored_scorecard():
+    for page_name, tables in analysis.suite.scorecards().items():
+        assert tables in (ROOT / page_name).read_text(encoding="utf-8")
 
 
 def test_the_stored_study_is_the_suite():
@@ -291,18 +317,23 @@ def gains(trial, mean=0.0, reweighted=0.0, fresh=0.0):
     [
         (0, 10, 15, [
             "it goes when the weights have mean 1 (+10.00 to 0), so it comes from their scale",
-            "it stays when only the objective is kept (+10.00 to +10.00), so the objective alone",
+            "it stays when only the objective is kept (+10.00 to +10.00)",
             "fresh priorities make the arm better (+5.00)",
         ]),
         (5, -5, 10, [
             "it stays, though smaller, when the weights have mean 1 (+10.00 to +5.00)",
             "it is reversed when only the objective is kept (+10.00 to -5.00)",
-            "the controls cannot tell whether fresh priorities change it",
+            "fresh priorities change nothing",
         ]),
         ([-20, 40], 0, None, [
             "the controls cannot tell whether it stays when the weights have mean 1",
             "it goes when only the objective is kept (+10.00 to 0), so it comes from the sampling",
             "no run has fresh priorities",
+        ]),
+        (10, 10, [0, 20], [
+            "it stays when the weights have mean 1 (+10.00 to +10.00)",
+            "it stays when only the objective is kept (+10.00 to +10.00), so it does not need the",
+            "the controls cannot tell whether fresh priorities change it",
         ]),
         (1, [-1, 9], 2, [
             "it mostly goes when the weights have mean 1 (+10.00 to +1.00)",

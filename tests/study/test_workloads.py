@@ -204,6 +204,8 @@ def test_each_stored_result_is_of_its_study_file(name):
     for point in study.points:
         own = runs[runs.task == point.task] if study.tasks else runs
         first = own.drop_duplicates("arm").set_index("arm")
+        if "workload_updates" in first:  # ERE has a setting of that name too.
+            first["updates"] = first["workload_updates"]
         settings = {**point.workload.settings(), **vars(point.buffer), "alpha": point.scheme.alpha}
         settings["beta"] = point.scheme.beta
         tuned = {name for (_, name), _ in point.tuned}

@@ -9,6 +9,7 @@ from pertools.study.workloads.suite import TASKS
 
 BETA = 0.4
 RECORDED_SEEDS = 5
+STEP_SIZES = [2.0**power for power in range(-5, 6)]
 
 
 def suite(arms: Sequence[Any] | Mapping[str, Any] | None = None, **keywords: Any) -> Study:
@@ -34,7 +35,7 @@ def suite(arms: Sequence[Any] | Mapping[str, Any] | None = None, **keywords: Any
         ],
         # A scheme changes which step size is best. With fewer seeds, two copies of one scheme would
         # often choose different ones, and then really differ.
-        "tune": {"seeds": 8, "step_size": [2.0**power for power in range(-5, 6)]},
+        "tune": {"seeds": 8, "step_size": STEP_SIZES},
         # Recording takes most of a run's time.
         "recorder": {"max_batches": 50, "seeds": RECORDED_SEEDS},
     }

@@ -17,8 +17,11 @@ CONDITIONS = {
 }
 CAUSES = {
     (MEAN_WEIGHT, "goes"): ", so it comes from their scale",
+    (MEAN_WEIGHT, "mostly goes"): ", so it comes mostly from their scale",
     (SAME_OBJECTIVE, "goes"): ", so it comes from the sampling",
-    (SAME_OBJECTIVE, "stays"): ", so the objective alone is enough for it",
+    (SAME_OBJECTIVE, "mostly goes"): ", so it comes mostly from the sampling",
+    # It may come from the objective, or from what else the control keeps, such as the eviction.
+    (SAME_OBJECTIVE, "stays"): ", so it does not need the sampling",
 }
 # An effect has gone if a control clearly loses some of it, and keeps less than this share.
 GONE = 0.25
@@ -74,6 +77,7 @@ def explanations(standings: Standings, controls: pd.DataFrame) -> list[str]:
 def _shown(verdict: str, controls: pd.DataFrame) -> Iterator[str]:
     judged = controls.dropna(subset=["verdict_from_arm", "verdict_from_baseline"])
     by_control: dict[Any, Any] = {row.control: row for row in judged.itertuples()}
+    cause = ""
     for control, condition in CONDITIONS.items():
         if (row := by_control.get(control)) is None:
             yield f"no run shows whether it stays {condition}"
@@ -82,9 +86,13 @@ def _shown(verdict: str, controls: pd.DataFrame) -> Iterator[str]:
         else:
             kept = row.difference_from_baseline
             sizes = " to ".join(map(brief_difference, (kept - row.difference_from_arm, kept)))
-            yield f"it {fate} {condition} ({sizes}){CAUSES.get((control, fate), '')}"
+            # Reweighted draws change the weights' scale too, so an effect of that is named once.
+            cause = "" if cause else CAUSES.get((control, fate), "")
+            yield f"it {fate} {condition} ({sizes}){cause}"
     if (fresh := by_control.get(FRESH)) is None:
         yield "no run has fresh priorities"
+    elif _scores_as_its_arm(fresh):
+        yield "fresh priorities change nothing"
     elif fresh.verdict_from_arm == "unclear":
         yield "the controls cannot tell whether fresh priorities change it"
     else:
@@ -92,8 +100,15 @@ def _shown(verdict: str, controls: pd.DataFrame) -> Iterator[str]:
         yield f"fresh priorities make the arm {fresh.verdict_from_arm} ({change})"
 
 
+def _scores_as_its_arm(control: Any) -> bool:
+    """On every seed, as when a scheme has no weights to scale or reads no priorities."""
+    return bool(control.low_from_arm == control.high_from_arm == 0)
+
+
 def _fate(verdict: str, control: Any) -> str | None:
     """Only a verdict counts as evidence: an unclear difference never shows that nothing moved."""
+    if _scores_as_its_arm(control):
+        return "stays"
     if control.verdict_from_baseline not in (verdict, "unclear"):
         return "is reversed"
     remains = control.verdict_from_baseline == verdict

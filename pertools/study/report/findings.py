@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from pertools.plots.text import number
+from pertools.study.report.scorecard import answers
 from pertools.study.report.standings import Standings
 from pertools.study.report.verdicts import cautions, verdicts
 from pertools.study.report.wording import MAX_LISTED, joined, setting_text
@@ -18,7 +19,8 @@ ADAPTIVE = {"dqn", "sb3"}
 
 
 def findings(standings: Standings) -> list[str]:
-    parts = (cautions, verdicts, _scale, _settings, _weights, _tuning, _tuning_effort)
+    judged = (answers,) if standings.asks_questions else (verdicts, _scale)
+    parts = (cautions, *judged, _settings, _weights, _tuning, _tuning_effort)
     return [sentence for part in parts for sentence in part(standings)]
 
 

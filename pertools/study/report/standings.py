@@ -88,6 +88,11 @@ class Standings:
             raise ValueError(f"no {self.task} has runs of every arm, so they cannot be compared")
         return pooled
 
+    @property
+    def asks_questions(self) -> bool:
+        """Whether each of several tasks asks its own question. Their pool then answers none."""
+        return len(self.tasks) > 1 and set(self.tasks) <= set(self.meta.get("questions", ()))
+
     @cached_property
     def workloads(self) -> dict[Any, str]:
         """By task, which is None for a study without any."""
@@ -195,7 +200,8 @@ class Standings:
         None is a value, and NaN stands for a setting that the arm does not have.
         """
         points = pd.DataFrame([point["columns"] for point in self.meta["points"]], dtype=object)
-        points = self.arranged(points)
+        # A control differs from its arm by design.
+        points = self.arranged(points[~points["arm"].isin(list(self.meta.get("controls", ())))])
         settings = points.drop(columns=["arm", "name", *self.strata])
         texts = settings.map(lambda value: repr(float(value) if type(value) is int else value))
         counts = texts.groupby(self.rivals(points)).nunique().max()

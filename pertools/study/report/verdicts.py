@@ -88,7 +88,7 @@ def _leaning(row: Any) -> int:
 
 def _reversals(standings: Standings) -> Iterator[tuple[str, str]]:
     """Arms that are worse on a task but not over all, or better on one and worse over all."""
-    if len(standings.tasks) < 2:
+    if len(standings.tasks) < 2 or standings.asks_questions:
         return
     pooled = standings.differences.set_index(["arm", "baseline"])["verdict"]
     for pair, rows in standings.differences_by_task.groupby(["arm", "baseline"], sort=False):
@@ -118,7 +118,8 @@ def _raw(standings: Standings, row: Any) -> str:
 def _means(standings: Standings) -> Iterator[tuple[str, str]]:
     """Arms that win most comparisons of runs but have the worse mean, or the other way round."""
     by_task = standings.differences_by_task if standings.task else pd.DataFrame()
-    pooled = standings.differences.assign(task=None) if len(standings.tasks) != 1 else by_task[:0]
+    pools = len(standings.tasks) != 1 and not standings.asks_questions
+    pooled = standings.differences.assign(task=None) if pools else by_task[:0]
     for row in itertools.chain(pooled.itertuples(), by_task.itertuples()):
         change = row.mean_difference - standings.ratio
         if _leaning(row) * change * (1 if standings.higher else -1) >= 0:
