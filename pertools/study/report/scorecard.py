@@ -69,7 +69,7 @@ def answers(standings: Standings) -> Iterator[str]:
     if table.empty:
         yield "Nothing is compared: that takes two arms with finished runs."
         return
-    opening = "Each task asks its own question, so no arm is ranked over all of them."
+    opening = "Each task asks its own question, so the arms are judged task by task."
     yield " ".join([opening, *_assurance(standings)])
     for (arm, baseline), own in table.groupby(["arm", "baseline"], sort=False):
         clauses = [

@@ -7,6 +7,7 @@ import pandas as pd
 from pertools.plots import ablation, tasks
 from pertools.study import statistics
 from pertools.study.directions import which_is_better
+from pertools.study.report import scorecard
 from pertools.study.report.draft import MAX_LINES, MAX_ROWS, MAX_TASKS, Draft
 from pertools.study.report.findings import findings
 from pertools.study.report.wording import setting_text
@@ -33,6 +34,8 @@ def add_differences(draft: Draft) -> None:
         printed = draft.export(
             "differences", table, *columns, "statistic", difference=heading, statistic="of the"
         )
+        if draft.asks_questions:
+            printed = scorecard.rows(draft)
         page.table(
             printed, "Against the baseline",
             "A verdict rests on the probability that a run of the arm wins, and allows for all "
