@@ -26,6 +26,7 @@ TOLERANCE = 0.02
 _ROUNDING = 8 * float(np.finfo(np.float32).eps)
 # Errors on both sides of any usual Huber threshold.
 _SCALES = (1.0, 0.03, 0.3, 4.0, 30.0, 500.0)
+_ATTEMPTS = 6  # to find batches whose gradients show above the rounding
 _ITEMS = 8  # of a batch, whose gradients are taken
 CHECKS = {
     "calls": "the loss returns one number, which depends on the predictions",
@@ -105,7 +106,7 @@ def audit_loss(
         evaluate = partial(_evaluate, loss, watchdog)
         for n in batch_sizes:
             try:
-                measured += _measure(evaluate, list(_cases(rng, (n, *shape))), watchdog)
+                measured += _measure(evaluate, partial(_cases, rng, (n, *shape)), watchdog)
             except Fault as fault:
                 faults.setdefault("calls", f"{fault} (predictions {(n, *shape)}, weights ({n},))")
             if watchdog.fired:
@@ -173,25 +174,30 @@ def _cases(rng: np.random.Generator, shape: tuple[int, ...]) -> Iterator[Case]:
             yield Case(name, targets + errors, targets, weights(largest), steps)
         # For a loss that takes the logarithm of its input.
         predictions = probabilities()
-        steps = predictions * signed() * step / 4
-        yield Case("probabilities", predictions, probabilities(), weights(largest), steps)
+        targets = probabilities()
+        room = np.min([predictions, 1 - predictions, 2 * np.abs(targets - predictions)], axis=0)
+        steps = step * room * np.where(targets > predictions, 1, -0.5)
+        yield Case("probabilities", predictions, targets, weights(largest), steps)
 
 
-def _measure(evaluate: Evaluate, cases: list[Case], watchdog: Watchdog) -> list[Ratios]:
+def _measure(
+    evaluate: Evaluate, cases: Callable[[], Iterator[Case]], watchdog: Watchdog
+) -> list[Ratios]:
     """A case may lie outside the loss's domain, or where it is flat, but not every case."""
     measured = []
     refusals = []
-    for case in cases:
-        try:
-            ratios = _ratios(evaluate, case)
-        except Fault as fault:
-            if watchdog.fired:
-                raise
-            refusals.append(fault)
-        else:
-            measured += [ratios] if len(ratios.items) > 1 else []
-    if measured:
-        return measured
+    for _ in range(_ATTEMPTS):
+        for case in cases():
+            try:
+                ratios = _ratios(evaluate, case)
+            except Fault as fault:
+                if watchdog.fired:
+                    raise
+                refusals.append(fault)
+            else:
+                measured += [ratios] if len(ratios.items) > 1 else []
+        if measured:
+            return measured
     if refusals:
         raise refusals[0]
     raise Fault("calls", "the loss is not finite, or the predictions hardly change it")

@@ -115,7 +115,7 @@ def audit(
         bar_format="audit: {bar:20} {n}/{total} trials, {elapsed}{postfix}",
     )  # fmt: skip
     trials: list[AuditTrial] = []
-    reports: list[AuditReport] = []
+    reports: dict[int, AuditReport] = {}  # by how many trials failed
 
     def show_progress(calls: int) -> None:
         for trial in trials[-1:]:
@@ -138,14 +138,14 @@ def audit(
                 trials[-1].run(script)
                 if watchdog.fired:
                     break
-            reports.append(_report(expect, planned, trials, false_alarm, seed))
-            if watchdog.fired or not _failures(reports[-1]):
+            report = _report(expect, planned, trials, false_alarm, seed)
+            if watchdog.fired or report.passed:
                 break
-    return replace(min(reports, key=_failures), seconds=time.perf_counter() - began)
-
-
-def _failures(report: AuditReport) -> int:
-    return sum(verdict.status == "failed" for verdict in report.verdicts)
+            misfits = sum(bool(trial.judge.refuted(false_alarm / 1000)) for trial in trials)
+            reports.setdefault(misfits, report)
+        else:
+            report = reports[min(reports)]
+    return replace(report, seconds=time.perf_counter() - began)
 
 
 def _report(

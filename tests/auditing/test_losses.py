@@ -35,6 +35,8 @@ RIGHT = {
     "two critics": ((2,), lambda p, t, w: (w @ (p - t) ** 2).sum()),
     "logits": ((51,), lambda p, t, w: -(w * (t * log_softmax(p)).sum(1)).mean()),
     "probabilities": ((51,), lambda p, t, w: -(w * (t * np.log(p)).sum(1)).mean()),
+    "renormalised": ((51,), lambda p, t, w: -w @ (t * np.log(p / p.sum(1, keepdims=True))).sum(1)),
+    "binary": ((), lambda p, t, w: -w @ (t * np.log(p) + (1 - t) * np.log(1 - p))),
     "quantiles": ((8,), lambda p, t, w: (w * quantile(p, t)).mean()),
     "sequences": ((5, 3), lambda p, t, w: (w[:, None, None] * huber(p - t)).mean()),
 }
@@ -79,6 +81,12 @@ def test_a_wrong_loss_fails_with_its_cause(name):
     report = pt.audit_loss(loss, shape)
     assert not report.passed
     assert report.table.query("status == 'failed'")["detail"].str.contains(cause).any(), report
+
+
+@pytest.mark.parametrize("name", ["probabilities", "binary"])
+def test_a_loss_with_a_narrow_domain_passes_at_every_seed(name):
+    shape, loss = RIGHT[name]
+    assert all(pt.audit_loss(loss, shape, batch_sizes=2, seed=seed) for seed in range(30))
 
 
 def test_a_fixed_batch_size():
