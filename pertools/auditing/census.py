@@ -8,8 +8,9 @@ from pertools.auditing.errors import Fault, Unfit
 from pertools.auditing.oracle import Ints, Oracle
 from pertools.auditing.probe import Raised, Reply
 
-_MOST_CALLS = 10_000  # in one trial
-_MOST_DRAWS = 1 << 18  # in one census, unless the buffer is large
+_TRIAL_CALLS = 10_000
+_TRIAL_DRAWS = 1 << 22
+_CENSUS_DRAWS = 1 << 18  # unless the buffer is large
 # An item that is expected this often, and is never drawn, is not there.
 _SURE = 300
 
@@ -29,7 +30,7 @@ class Census:
         self._sample = sample
         self._batch_size = batch_size
         self._first_tag = first_tag
-        self._calls = 0
+        self._calls = self._draws = 0
 
     def take(self, oracle: Oracle, count: int) -> tuple[Ints, list[Reply]]:
         """The subject's items and the batches that showed them. It is `count` adds ahead."""
@@ -39,10 +40,10 @@ class Census:
         seen: set[int] = set()
         replies: list[Reply] = []
         draws = 0
-        while len(seen) < capacity and draws < max(_MOST_DRAWS, 100 * capacity):
+        while len(seen) < capacity and draws < max(_CENSUS_DRAWS, 100 * capacity):
             self._calls += 1
-            if self._calls > _MOST_CALLS:
-                raise Unfit("it would take too many batches to see which items were evicted")
+            if self._calls > _TRIAL_CALLS or self._draws + draws > _TRIAL_DRAWS:
+                raise Unfit("it would take too many draws to see which items were evicted")
             n = self._batch_size(min(max(8 * capacity, draws), 16_384))
             try:
                 replies.append(self._sample(n))
@@ -52,6 +53,7 @@ class Census:
                 break  # Too few items may have been left for a batch of distinct ones.
             seen.update(replies[-1].tags.tolist())
             draws += n
+        self._draws += draws
         if len(seen) > capacity:
             raise Fault("contents", f"{len(seen):,} different items are drawn from one buffer")
         if len(seen) == capacity:

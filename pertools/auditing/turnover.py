@@ -10,10 +10,10 @@ def random_eviction(trial: AuditTrial) -> None:
     """Mild errors keep every item easy to see, and still tell the lowest from the highest."""
     trial.must_wrap()
     capacity = trial.capacity
-    count = max(1, capacity // 4) if trial.adds_in_bulk else 1
+    count = max(1, capacity // 4)
     reservoir = trial.scheme.admit == "reservoir"
     trial.add(capacity)
-    for round_ in range(max(2, trial.times(1200) // max(1, capacity // 4))):
+    for round_ in range(max(2, trial.times(1200) // count)):
         # A reservoir soon takes hardly any item, and then evicts none.
         if reservoir and trial.oracle.added >= 2 * capacity:
             trial.restart()
@@ -28,14 +28,14 @@ def reservoir(trial: AuditTrial) -> None:
     """Many short lives, since a count that is off by one matters only just after the wrap."""
     trial.must_wrap()
     capacity = trial.capacity
-    count = max(1, capacity // 2) if trial.adds_in_bulk else 1
+    count = max(1, capacity // 2)
     for life in range(max(1, trial.times(800) // capacity)):
         trial.restart()
         trial.add(capacity)
         for _ in range(3):
             trial.add(count)
         for _ in range(4 if life % 8 == 0 else 0):
-            trial.add(trial.oracle.added if trial.adds_in_bulk else 5)
+            trial.add(trial.oracle.added if trial.adds_in_bulk else 2 * capacity)
     trial.weigh_survival()
 
 

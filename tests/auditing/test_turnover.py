@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pertools as pt
-from pertools.auditing import runner
+from pertools.auditing import census, runner
 from pertools.auditing.scenarios import scenarios
 from pertools.auditing.subjects import pertools_subject
 
@@ -225,6 +225,16 @@ def test_a_rule_that_cannot_be_seen_is_skipped(scheme, check, reason, monkeypatc
     verdict = status(Rules, scheme, check, monkeypatch)
     assert verdict.status == "skipped"
     assert reason in verdict.detail
+
+
+def test_victims_that_are_too_costly_to_find_are_skipped(monkeypatch):
+    """A new item's priority depends on the last victim, so each add needs draws of its own."""
+    scheme = replace(RANDOM, initial="max_stored")
+    monkeypatch.setattr(census, "_TRIAL_CALLS", 500)
+    planned = [scenario for scenario in scenarios(scheme, None) if scenario.check == "eviction"]
+    monkeypatch.setattr(runner, "scenarios", lambda *_: planned)
+    report = pt.audit(pertools_subject(scheme), scheme, capacities=1000, batch_sizes=256)
+    assert report.table.set_index("check").status["eviction"] == "skipped"
 
 
 @pytest.mark.parametrize(
