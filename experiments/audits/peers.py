@@ -1,6 +1,8 @@
 """Audits cpprb, Tianshou and TorchRL, and compares their weights with their presets'.
 
 python -m experiments.audits.peers [LIBRARY ...] [--capacity N]
+
+TorchRL needs the environment of experiments/benchmark/run.
 """
 
 import argparse
@@ -34,8 +36,9 @@ def mean_weight(make: Make, errors: np.ndarray, batch_size: int = 64, batches: i
         drawn = to_numpy(tags, "tags").ravel()
         subject.update(handles, errors[drawn])
         seen[drawn] = True
-    weights = [to_numpy(subject.sample(batch_size)[2], "weights") for _ in range(batches)]
-    return float(np.mean([batch.mean() for batch in weights]))
+    # Each mean is taken at once, since cpprb overwrites a batch with the next.
+    means = [to_numpy(subject.sample(batch_size)[2], "weights").mean() for _ in range(batches)]
+    return float(np.mean(means))
 
 
 def main() -> None:
