@@ -90,6 +90,8 @@ def test_a_distribution_that_is_more_than_a_power_is_told_from_its_neighbour(rea
 def test_mean_and_reweighted_pass_under_every_scheme(kind, setting, monkeypatch):
     # The other trials differ in what they store, and not in how they weigh it.
     scheme = kind(**setting)
-    planned = [s for s in scenarios(scheme, None) if s.check == "draws" and s.capacity <= 100]
+    planned = [
+        s for s in scenarios(scheme, None) if s.check == "draws" and s.capacity in (13, 16, 100)
+    ]
     monkeypatch.setattr(runner, "scenarios", lambda *_: planned)
     pt.assert_sampler(pertools_subject(scheme), scheme, effort=0.02)

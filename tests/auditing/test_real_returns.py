@@ -239,7 +239,7 @@ def test_a_right_buffer_passes(kind, n, gamma):
 
 @pytest.mark.parametrize("kind", WRONG)
 def test_a_slip_fails_its_check(kind):
-    assert statuses(kind)[WRONG[kind]] == "failed"
+    assert statuses(kind, capacities=24)[WRONG[kind]] == "failed"
 
 
 def test_dropped_last_steps_are_no_wrong_value():

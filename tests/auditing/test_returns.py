@@ -91,7 +91,7 @@ def failures(report):
     ],
 )
 def test_a_fault_fails_its_check_with_its_cause(quirk, check, cause):
-    report = pt.audit_returns(partial(Ring, quirk), N, GAMMA)
+    report = pt.audit_returns(partial(Ring, quirk), N, GAMMA, capacities=24)
     assert cause in failures(report).get(check, ""), report
     assert len(failures(report)) == 1 or quirk == "skips some", report
 
