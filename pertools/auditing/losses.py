@@ -77,7 +77,7 @@ def audit_loss(
 
     Args:
         loss: `loss(predictions, targets, weights)` takes float32 NumPy arrays and returns a scalar.
-            Predictions and targets have the shape (n, *shape), and weights (n,).
+            Predictions and targets have the shape `(n, *shape)`, and weights (n,).
         shape: That of one item's prediction, exactly as the network gives it: `(1,)` for a column.
         batch_sizes: The only values of n to use. By default 2, 3, 8 and 32.
         seed: Decides the batches. Default 0.

@@ -320,16 +320,16 @@ class AuditTrial:
     def signals_for(self, items: Ints, names: Iterable[str]) -> Signals:
         """Values of these signals, exact in float32, and the same wherever an item repeats."""
         signals = {}
-        distinct, places = np.unique(items, return_inverse=True)
+        distinct, indices = np.unique(items, return_inverse=True)
         for name in names:
             values = self.rng.uniform(*self.setup.signal_ranges[name], len(distinct))
-            signals[name] = values.astype(np.float32).astype(np.float64)[places]
+            signals[name] = values.astype(np.float32).astype(np.float64)[indices]
         return signals
 
     def errors_for(self, reply: Reply, errors: Errors) -> Floats:
         """An error for each draw, and the same one wherever an item repeats."""
-        distinct, places = np.unique(reply.tags - self.first_tag, return_inverse=True)
-        return errors(distinct)[places]
+        distinct, indices = np.unique(reply.tags - self.first_tag, return_inverse=True)
+        return errors(distinct)[indices]
 
     def learn(self, n: int, errors: Errors) -> None:
         reply = self.sample(n)

@@ -61,7 +61,7 @@ class KeyIndex:
 
     def field(self, layout: Layout) -> Field:
         """The key's field, if it can be a key."""
-        field = layout.fields[layout.place(self.name)]
+        field = layout.fields[layout.index(self.name)]
         if field.shape or not (field.kind == "text" or field.dtype.kind in "iu"):
             raise TypeError(
                 f"the key {self.name!r} must be one integer or text an item, not {field.dtype} of "
@@ -75,7 +75,7 @@ class KeyIndex:
         store.check_open()
         layout = store.layout or Layout.of(items, store.parts, batched=n is not None)
         field = self.field(layout)
-        value = layout.structure.flatten(items)[layout.place(self.name)]
+        value = layout.structure.flatten(items)[layout.index(self.name)]
         shaped = field.shaped if field.is_numeric else field.objects
         return self._encoded(field, shaped(value, n))
 
@@ -122,8 +122,8 @@ class KeyIndex:
     def check_unchanged(self, ids: Ids, leaves: Leaves) -> None:
         """Refuse new values that would give a stored item another key."""
         layout = self._store.layout
-        if len(ids) and (place := layout.place(self.name)) in leaves:
-            found = self.find(leaves[place])
+        if len(ids) and (index := layout.index(self.name)) in leaves:
+            found = self.find(leaves[index])
             if len(found) == len(ids) and ((found != ids) & self._core.state.stored(ids)).any():
                 raise ValueError(
                     f"set cannot change the key {self.name!r}: remove the item, and add it again"
@@ -199,10 +199,10 @@ class KeyIndex:
     def _follow_layout(self) -> None:
         """Tell `add_by_key` where an integer key lies in the rows, if it does."""
         table, layout, fields = self._table, self._store.layout, self._store.rows.fields
-        place = layout.place(self.name)
-        if place in fields and layout.fields[place].is_numeric:
-            self._dtype = fields[place].dtype  # It keeps the address alive.
-            table.field, table.is_signed = list(fields).index(place), self._dtype.kind == "i"
+        leaf = layout.index(self.name)
+        if leaf in fields and layout.fields[leaf].is_numeric:
+            self._dtype = fields[leaf].dtype  # It keeps the address alive.
+            table.field, table.is_signed = list(fields).index(leaf), self._dtype.kind == "i"
             table.dtype = id(self._dtype)
 
 

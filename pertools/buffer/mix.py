@@ -317,7 +317,7 @@ class Mix(Source):
             for p, rows, own_ids in groups:
                 contents = self._contents[p]
                 own_ids, layout = contents.core.state.issued_ids(own_ids), contents.store.layout
-                own = {layout.place(name): values[rows] for name, values in columns.items()}
+                own = {layout.index(name): values[rows] for name, values in columns.items()}
                 changes.append((contents, contents.prepare_set(own_ids, own)))
         except ValueError as error:
             raise self._naming(p, error) from None

@@ -43,11 +43,11 @@ class MixedRows:
         data = take_rows.run(self._whole, self._offsets(ids))
         return data if self._rows.keyed else self._rows.structure.unflatten(iter(data))
 
-    def take(self, ids: Ids, places: tuple[int, ...]) -> list[Any]:
+    def take(self, ids: Ids, indices: tuple[int, ...]) -> list[Any]:
         """As `Store.take`."""
-        subset = self._subsets.get(places)
+        subset = self._subsets.get(indices)
         if subset is None:
-            subset = self._subsets[places] = self._rows.by_address(self._origin, places)
+            subset = self._subsets[indices] = self._rows.by_address(self._origin, indices)
         if ids.size > subset.small_batch:
             fits_in_memory("this batch", ids.size * subset.width, "ask for a smaller one")
         leaves = take_rows.run(subset, self._offsets(ids))

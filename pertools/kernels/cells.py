@@ -33,7 +33,7 @@ def _cell(blocks: Ints, handle: int, size: int) -> int:
 
 @kernel
 def _hash(address: int, size: int) -> int:
-    """Each word is mixed with its place and summed, which compiles to vector instructions."""
+    """Each word is mixed with its position and summed, which compiles to vector instructions."""
     words, tail, total, key = ints_at(address, size >> 3), bytes_at(address, size), 0, 0
     for i in range(len(words)):
         key += _MIX

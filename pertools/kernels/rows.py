@@ -84,13 +84,13 @@ class Rows(Structure):
         keys: Sequence[Any] | None = None,
         only: Sequence[int] | None = None,
     ) -> None:
-        places = range(len(fields)) if only is None else only
+        indices = range(len(fields)) if only is None else only
         sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in fields]
-        table = (RowField * len(places))()
-        template = dict.fromkeys(keys[i] for i in places) if keys else None
+        table = (RowField * len(indices))()
+        template = dict.fromkeys(keys[i] for i in indices) if keys else None
         shapes = [np.array([0, *shape], np.int64) for _, shape in fields]
-        self.stride, self.width = sum(sizes), sum(sizes[i] for i in places)
-        for field, i in zip(table, places, strict=True):
+        self.stride, self.width = sum(sizes), sum(sizes[i] for i in indices)
+        for field, i in zip(table, indices, strict=True):
             dtype, field.offset, field.size = fields[i][0], sum(sizes[:i]), sizes[i]
             field.dtype, field.kind = id(dtype), _SCALAR_KINDS.get(dtype.name, OTHER)
             # A wider scalar's value does not start right behind its object header.
@@ -169,7 +169,7 @@ def gather(rows: Rows, slots: Ints) -> None:
 @kernel
 def zero_missing(rows: Rows, slots: Ints) -> None:
     """After `gather`, turn the rows of slot -1 into zeros."""
-    for place in range(len(slots)):
-        for f in range(len(rows.fields) if slots[place] < 0 else 0):
+    for row in range(len(slots)):
+        for f in range(len(rows.fields) if slots[row] < 0 else 0):
             field = rows.fields[f]
-            zero_bytes(bytes_at(field.array + place * field.size, field.size))
+            zero_bytes(bytes_at(field.array + row * field.size, field.size))

@@ -37,7 +37,7 @@ HEADER = object.__basicsize__
 C_CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x100, 0x400
 PLAIN = C_CONTIGUOUS | ALIGNED
 _SWAPPED = np.dtype(np.int64).newbyteorder().byteorder
-_NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282  # places in NumPy's table, which its ABI fixes
+_NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282  # indices in NumPy's table, which its ABI fixes
 
 
 class ArrayObject(Structure):

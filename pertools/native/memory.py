@@ -127,7 +127,7 @@ def copy_pieces(
     def repeat(copy: Callable[..., None]) -> None:
         with cgutils.for_range(builder, builder.extract_value(starts, 1)) as loop:
             start = builder.add(emit.load(emit.pointer(starts, loop.index, 8), I64), offset)
-            place = builder.mul(loop.index, size)
-            copy(emit.pointer(target, place, 1, size), emit.pointer(source, start, 1, size))
+            position = builder.mul(loop.index, size)
+            copy(emit.pointer(target, position, 1, size), emit.pointer(source, start, 1, size))
 
     _by_size(emit, size, repeat)

@@ -207,7 +207,7 @@ def _descend(emit: Emitter, level: Any, nodes: Any, targets: Any, start: Any, la
 def descend_eight(emit: Emitter, level: Any, nodes: Any, targets: Any, start: Any) -> None:
     """Move eight searches from their `nodes` to the children that hold their `targets`.
 
-    A node is named by the place of its first child. Each lane is one search. It halves its node
+    A node is named by the index of its first child. Each lane is one search. It halves its node
     three times, and turns right only where there is mass, so no rounding can lead it into a child
     of zero mass.
     """
@@ -241,11 +241,11 @@ def clear_lanes(emit: Emitter, lanes: Any, bits: Any) -> None:
 
 def _insert(emit: Emitter, lanes: Any, lane: Any, gap: Any, value: Any) -> None:
     old = Vector.load(emit, lanes, I64(0), F64 if value.type == F64 else I32, WIDE)
-    place = lane_numbers(emit, I32, WIDE)
+    index = lane_numbers(emit, I32, WIDE)
     up, down = old.shuffle([0, *range(WIDE - 1)]), old.shuffle([*range(1, WIDE), 0])
-    new = up.where(place.compare(">", lane) & place.compare("<=", gap), old)
-    new = down.where(place.compare("<", lane) & place.compare(">=", gap), new)
-    old.like(value).where(place.compare("==", lane), new).store(lanes, I64(0))
+    new = up.where(index.compare(">", lane) & index.compare("<=", gap), old)
+    new = down.where(index.compare("<", lane) & index.compare(">=", gap), new)
+    old.like(value).where(index.compare("==", lane), new).store(lanes, I64(0))
 
 
 # Each puts a value in one of a rank node's 16 lanes, whose neighbours move toward the lane `gap`.

@@ -93,9 +93,9 @@ class Field:
             return
         array = numbers(self.name, value)
         if array.dtype.kind in "fc" and not (finite := np.isfinite(array)).all():
-            place = tuple(np.argwhere(~finite)[0].tolist())
-            shown = "NaN" if np.isnan(array[place]) else array[place]
-            where = f" at {list(place)}" if place else ""
+            index = tuple(np.argwhere(~finite)[0].tolist())
+            shown = "NaN" if np.isnan(array[index]) else array[index]
+            where = f" at {list(index)}" if index else ""
             raise ValueError(f"field {self.name!r} must be finite, but holds {shown}{where}")
 
     def shaped(self, value: Any, count: int | None) -> NDArray[Any]:
@@ -113,14 +113,14 @@ class Field:
     def _in_label_order(self, array: NDArray[Any], value: Any) -> NDArray[Any]:
         given = array
         known = self.labels
-        for place, labels in _pandas_rows(value, array.ndim):
+        for index, labels in _pandas_rows(value, array.ndim):
             known = known or labels
             if labels == known:
                 continue
             order = {label: i for i, label in enumerate(labels)}
             if order.keys() == set(known) and len(order) == len(labels) == len(known):
                 array = array.copy() if array is given else array
-                array[place] = given[place][..., [order[label] for label in known]]
+                array[index] = given[index][..., [order[label] for label in known]]
             # Other numbers are positions, as in a window that moves along a series.
             elif not all(type(label) is int for label in (*known, *labels)):
                 problem = difference(known, labels) or "has a label twice, in another order"
@@ -222,7 +222,7 @@ def _parts_of_one_dtype(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _pandas_rows(value: Any, ndim: int, place: Any = ()) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+def _pandas_rows(value: Any, ndim: int, index: Any = ()) -> Iterator[tuple[Any, tuple[Any, ...]]]:
     """Where `value` holds a row or frame whose labels name its last axis, and those labels.
 
     Times and the like name positions, not fields, so they do not count.
@@ -230,11 +230,11 @@ def _pandas_rows(value: Any, ndim: int, place: Any = ()) -> Iterator[tuple[Any, 
     if isinstance(value, (list, tuple, deque)):
         for i, part in enumerate(value if ndim > 1 else ()):
             if type(part) is not np.ndarray:
-                yield from _pandas_rows(part, ndim - 1, (*place, i))
+                yield from _pandas_rows(part, ndim - 1, (*index, i))
     elif (table := as_pandas(value)) is not None and table.ndim == ndim:
         labels = tuple(table.axes[-1].tolist())
         if all(isinstance(label, str | int | tuple) for label in labels):
-            yield place, labels
+            yield index, labels
 
 
 def first_changed(array: NDArray[Any], dtype: np.dtype[Any]) -> Any:

@@ -74,7 +74,7 @@ class Layout:
         return [field.name for field in self.fields]
 
     @cached_property
-    def places(self) -> tuple[int, ...]:
+    def indices(self) -> tuple[int, ...]:
         return tuple(range(len(self.fields)))
 
     @cached_property
@@ -89,7 +89,7 @@ class Layout:
     def _with_axes(self) -> list[int]:
         return [i for i, field in enumerate(self.fields) if field.shape]
 
-    def place(self, name: str) -> int:
+    def index(self, name: str) -> int:
         """The index in `fields` of the field with this name."""
         if name not in self.names:
             raise ValueError(f"the items have no field {name!r}: {suggestion(name, self.names)}")
@@ -99,7 +99,7 @@ class Layout:
         """The values of the fields that `fields` names, each with a leading axis."""
         if self.structure.kind is None and list(as_dict(fields) or ()) == ["item"]:
             fields = fields["item"]
-        leaves = {self.place(name): v for name, v in self.structure.some_leaves(fields).items()}
+        leaves = {self.index(name): v for name, v in self.structure.some_leaves(fields).items()}
         for i, value in () if batched else leaves.items():
             field = self.fields[i]
             has_axis = field.kind != "object" and np.ndim(value) > len(field.shape)

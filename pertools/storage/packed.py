@@ -45,30 +45,30 @@ class PackedRows:
             self.columns[i] = column.reshape(capacity, *field.shape)
             offset += field.size
 
-    def by_address(self, origin: int, places: tuple[int, ...] | None = None) -> Rows:
+    def by_address(self, origin: int, indices: tuple[int, ...] | None = None) -> Rows:
         """What the kernels take to read rows of this form anywhere.
 
         A slot is then a row's distance in bytes from the row at the address `origin`. With
-        `places` they give a list of those fields.
+        `indices` they give a list of those fields.
         """
-        keys = self._keys if places is None else None
-        rows = Rows(np.zeros(0, np.uint8), self._described, keys, places)
+        keys = self._keys if indices is None else None
+        rows = Rows(np.zeros(0, np.uint8), self._described, keys, indices)
         rows.bytes.address, rows.bytes.length, rows.stride = origin, 2**62, 1
         return rows
 
-    def subset(self, places: tuple[int, ...], count: int) -> Rows:
+    def subset(self, indices: tuple[int, ...], count: int) -> Rows:
         """What the kernels take to read these fields of so many rows."""
-        subset = self._subsets.get(places)
+        subset = self._subsets.get(indices)
         if subset is None:
-            only = [list(self.fields).index(i) for i in places]
-            subset = self._subsets[places] = Rows(self.bytes, self._described, only=only)
+            only = [list(self.fields).index(i) for i in indices]
+            subset = self._subsets[indices] = Rows(self.bytes, self._described, only=only)
         if count > subset.small_batch:
             fits_in_memory("this batch", count * subset.width, "ask for a smaller one")
         return subset
 
-    def take(self, slots: NDArray[np.int64], places: tuple[int, ...]) -> list[NDArray[Any]]:
+    def take(self, slots: NDArray[np.int64], indices: tuple[int, ...]) -> list[NDArray[Any]]:
         """Copies of these fields of these rows, from one compiled gather. Slot -1 is zeros."""
-        columns = take_rows.run(self.subset(places, len(slots)), slots)
+        columns = take_rows.run(self.subset(indices, len(slots)), slots)
         if type(columns) is not list:
             raise IndexError(f"slots must be from -1 to {self.capacity - 1}")
         return columns

@@ -112,8 +112,8 @@ class Pool(Backend):
         kept = np.flatnonzero(used).astype(HANDLE)
         step = max(1, CHUNK_BYTES // self.size)
         pieces = (self._take(kept[i : i + step], shape) for i in range(0, len(kept), step))
-        places = np.cumsum(used, dtype=HANDLE) - HANDLE.type(1)
-        return ArrayStream(self._dtype, (len(kept), *shape), pieces), places
+        indices = np.cumsum(used, dtype=HANDLE) - HANDLE.type(1)
+        return ArrayStream(self._dtype, (len(kept), *shape), pieces), indices
 
     def restore_frames(self, frames: ArrayStream) -> NDArray[np.int32]:
         """Hold these frames, and return their handles."""

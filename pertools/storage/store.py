@@ -180,32 +180,32 @@ class Store:
 
     # Reading
 
-    def read(self, slots: Slots, places: tuple[int, ...], gathered: Any = None) -> list[Any]:
+    def read(self, slots: Slots, indices: tuple[int, ...], gathered: Any = None) -> list[Any]:
         """Copies of these fields of the items in these slots.
 
         `gathered` is what the sampler's compiled call gave for the rows, if it has read them.
         """
-        held = tuple(filter(self.rows.fields.__contains__, places)) if self.backends else places
+        held = tuple(filter(self.rows.fields.__contains__, indices)) if self.backends else indices
         columns = self.rows.take(slots, held) if gathered is None else gathered
         values = columns.values() if type(columns) is dict else columns
-        leaves = dict.fromkeys(places) | dict(zip(held, values, strict=True))
+        leaves = dict.fromkeys(indices) | dict(zip(held, values, strict=True))
         for backend in self.backends:
             backend.read(leaves, slots)
-        return [leaves[i] for i in places]
+        return [leaves[i] for i in indices]
 
-    def take(self, slots: Slots, places: tuple[int, ...] | None = None) -> list[Any]:
+    def take(self, slots: Slots, indices: tuple[int, ...] | None = None) -> list[Any]:
         """`read` for a view: `slots` has any shape, and -1 gives zeros, "" or None."""
         flat = slots.ravel()
-        places = self.layout.places if places is None else places
+        indices = self.layout.indices if indices is None else indices
         if not self.backends:
-            leaves = self.rows.take(flat, places)
+            leaves = self.rows.take(flat, indices)
         elif len(flat) and flat.min() < 0:
             absent = np.flatnonzero(flat < 0)
-            leaves = self.read(np.where(flat < 0, max(flat.max(), 0), flat), places)
-            for i, leaf in zip(places, leaves, strict=True):
+            leaves = self.read(np.where(flat < 0, max(flat.max(), 0), flat), indices)
+            for i, leaf in zip(indices, leaves, strict=True):
                 indexable(leaf)[absent] = _BLANKS.get(self.layout.fields[i].kind, 0)
         else:
-            leaves = self.read(flat, places)
+            leaves = self.read(flat, indices)
         if slots.ndim == 1:
             return leaves
         return [leaf.reshape(slots.shape + leaf.shape[1:]) for leaf in leaves]
@@ -219,10 +219,10 @@ class Store:
         layout = self.known_layout()
         slots = np.ascontiguousarray(slots, np.int64)
         if field is not None and not self.backends:  # A recorder asks at each draw.
-            return self.rows.columns[layout.place(field)][slots]
+            return self.rows.columns[layout.index(field)][slots]
         if field is not None:
-            return to_numpy(self.read(slots, (layout.place(field),))[0], field)
-        return layout.structure.unflatten(iter(self.read(slots, layout.places, gathered)))
+            return to_numpy(self.read(slots, (layout.index(field),))[0], field)
+        return layout.structure.unflatten(iter(self.read(slots, layout.indices, gathered)))
 
     # The saved state
 

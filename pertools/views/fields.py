@@ -34,10 +34,10 @@ def as_dict(
 
     def some(leaves: Iterable[Any]) -> dict[Any, Any]:
         given = dict(zip(chosen or (), leaves, strict=True))
-        return _pruned(structure, (given.get(i, _LEFT_OUT) for i in layout.places))
+        return _pruned(structure, (given.get(i, _LEFT_OUT) for i in layout.indices))
 
     nest = nested if chosen is None or structure.kind is None else some
-    for name in nest(chosen or layout.places).keys() & added:
+    for name in nest(chosen or layout.indices).keys() & added:
         raise ValueError(
             f"{view} adds the field {name!r}; rename yours, or if a writer made it, let that "
             "writer store single steps"

@@ -126,7 +126,7 @@ def _fields(layout: Layout, achieved: str, desired: tuple[str, ...], reward: str
     try:
         sources = tuple(leaves_under("Hindsight", [achieved], layout.names))
         parts = [layout.names[i].removeprefix(achieved) for i in sources]
-        targets = [[layout.place(name + part) for part in parts] for name in desired]
+        targets = [[layout.index(name + part) for part in parts] for name in desired]
     except ValueError as error:
         raise ValueError(
             f"{error}; name the goals with Hindsight(achieved=..., desired=...)"

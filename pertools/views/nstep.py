@@ -96,9 +96,9 @@ class Returns:
         # A field that merely holds a flag, such as `info`, stays the first step's.
         self._holders = tuple({marker.leaf for marker in markers.end_markers} - late)
         self._late = tuple(sorted(late - {self._reward}))
-        self._early = tuple(i for i in layout.places if i not in late and i != self._reward)
+        self._early = tuple(i for i in layout.indices if i not in late and i != self._reward)
         taken = (*self._early, *self._late, self._reward)
-        self._order = [taken.index(i) for i in layout.places]
+        self._order = [taken.index(i) for i in layout.indices]
 
     def read(
         self, n_step: NStep, store: Fields, links: Any, slots: Ids, handles: Ids | None = None

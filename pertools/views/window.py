@@ -74,7 +74,7 @@ def _reader(view: Window, layout: Layout) -> Reader:
     nest = as_dict("Window", layout, ["mask", "ids"] if view.ids else ["mask"], chosen)
     before = view.before
     width = before + view.length
-    size = width * (9 + sum(layout.fields[i].size for i in chosen or layout.places))
+    size = width * (9 + sum(layout.fields[i].size for i in chosen or layout.indices))
 
     def read(steps: LinkedSteps, slots: Ids, are_drawn: bool) -> dict[Any, Any]:
         fits_in_memory("this batch", len(slots) * size, "draw fewer windows, or shorter ones")

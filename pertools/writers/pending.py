@@ -298,7 +298,7 @@ class Pending:
             boxed = {name for name, values in leaves.items() if values.dtype.hasobject}
             count = len(next(iter(leaves.values())))
             layout = layout_of(saved["fields"], count, frozenset(boxed), self.notes["labels"])
-            texts = map(layout.place, saved["texts"])  # Without a step, no value shows their kind.
+            texts = map(layout.index, saved["texts"])  # Without a step, no value shows their kind.
             as_text = {i: dataclasses.replace(layout.fields[i], kind="text") for i in texts}
             ring = self._ring_for(layout.replacing(as_text))
             cells = ring.cells(*self._needed_steps())

@@ -87,8 +87,8 @@ class StepRing:
         for name, array in self.values.items():
             array[cells] = given.get(name, np.nan)
 
-    def leaves(self, cells: Ids, places: tuple[int, ...]) -> dict[int, Any]:
-        return dict(zip(places, self.store.take(cells, places), strict=True))
+    def leaves(self, cells: Ids, indices: tuple[int, ...]) -> dict[int, Any]:
+        return dict(zip(indices, self.store.take(cells, indices), strict=True))
 
     def doubled(self, times: Ids, envs: Ids) -> "StepRing":
         """A ring of twice the size, which holds these steps."""
@@ -119,7 +119,7 @@ def layout_of(steps: Any, count: int | None, objects: frozenset[str], labels: La
             )
     present = sorted(objects.intersection(names))
     layout = Layout.of(steps, (Objects(*present),) if present else (), batched=count is not None)
-    labelled = {layout.place(name): own for name, own in labels.items() if name in names}
+    labelled = {layout.index(name): own for name, own in labels.items() if name in names}
     return layout.replacing(
         {i: replace(layout.fields[i], labels=own) for i, own in labelled.items()}
     )

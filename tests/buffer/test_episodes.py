@@ -17,7 +17,7 @@ class WithNext:
     needs_last_steps = False
 
     def check(self, layout, end_flags):
-        layout.place("number")
+        layout.index("number")
 
         def read(steps, slots, are_drawn):
             pairs = np.stack([slots, steps.core.state.links["next"][slots] - 1], axis=1)
