@@ -23,10 +23,10 @@ def rows_height(labels: Sequence[object]) -> float:
     return 1.0 + max(len(labels), 2) * (0.38 if wraps else 0.27)
 
 
-def _summary_of(source: Source, label: str | None) -> tuple[pd.DataFrame, str]:
-    """The arms' scores, and what the axis calls them."""
+def _summary_of(source: Source, label: str) -> tuple[pd.DataFrame, str]:
+    """The arms' scores, and what the axis calls them: by default what the study does."""
     summary = sources.table(source, "summary", ())
-    return summary, summary.attrs.get("label", "score") if label is None else label
+    return summary, summary.attrs.get("label", label) if label == "score" else label
 
 
 def _labels(table: pd.DataFrame) -> list[str]:
@@ -78,7 +78,7 @@ def comparison(
     summary: Source,
     ax: Axes | None = None,
     *,
-    label: str | None = None,
+    label: str = "score",
     log_scale: bool = False,
 ) -> Axes:
     """Each arm's IQM and interval, in the table's order, with its failed and unconverged runs."""
@@ -154,7 +154,7 @@ def heat_map(
     *,
     x: str = "alpha",
     y: str = "beta",
-    label: str | None = None,
+    label: str = "score",
     log_scale: bool = False,
     higher_is_better: bool | None = None,
     limits: tuple[float, float] | None = None,
@@ -218,7 +218,7 @@ def score_vs_ess(
     summary: Source,
     ax: Axes | None = None,
     *,
-    label: str | None = None,
+    label: str = "score",
     log_scale: bool = False,
 ) -> Axes:
     """Each recorded arm's IQM in `summary`, against how concentrated its draws were."""
@@ -249,7 +249,7 @@ def score_by(
     *,
     x: str,
     by: str = "name",
-    label: str | None = None,
+    label: str = "score",
     log_scale: bool = False,
 ) -> Axes:
     """The IQM against a numeric setting, with a line for each arm.

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
-from scipy.stats import poisson
 
 from pertools.plots import sources, style
 from pertools.plots.curves import draw_lines
@@ -30,6 +29,8 @@ def expected_vs_observed(items: Source, ax: Axes | None = None) -> Axes:
     if items.empty:
         return style.nothing(ax)
     arms = style.arms(items)
+    from scipy.stats import poisson  # It takes a second, which other figures need not wait for.
+
     largest = max(items["expected"].max(), items["observed"].max(), 1) * 1.15
     means = np.geomspace(0.01, largest, 300)
     shade: dict[str, Any] = {"color": "#888888", "alpha": 0.16, "linewidth": 0}

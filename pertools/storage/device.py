@@ -49,7 +49,7 @@ def usable_here(parts: tuple[Any, ...]) -> tuple[Any, ...]:
     warnings.warn(
         f"the buffer was saved with {saved!r}, which this machine lacks, so its items are now "
         f"{instead}; load(path, storage=Device(...)) chooses another device",
-        stacklevel=7,
+        stacklevel=6,
     )
     return usable
 

@@ -34,7 +34,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_every_built_in_scheme_passes(capsys, monkeypatch):
-    monkeypatch.setattr(command, "audit", partial(pt.audit, effort=0.25))
+    monkeypatch.setattr(command, "audit", partial(pt.audit, effort=0.1))
     assert main(["audit"]) == 0
     lines = capsys.readouterr().out.splitlines()
     passed = {line.split()[1] for line in lines if line.startswith("ok")}

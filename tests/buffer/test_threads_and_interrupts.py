@@ -2,6 +2,7 @@ import contextlib
 import copy
 import gc
 import linecache
+import pickle
 import shutil
 import signal
 import sys
@@ -250,8 +251,9 @@ def test_a_call_interrupted_at_any_line_has_happened_or_not(scheme, name):
     done = copy.deepcopy(original)
     CALLS[name](done)
     states = outcome(copy.deepcopy(original)), outcome(done)
+    pickled = pickle.dumps(original)
     for place in count():
-        buffer = copy.deepcopy(original)
+        buffer = pickle.loads(pickled)
         if not interrupted(CALLS[name], buffer, place):
             break
         assert not buffer.lock._is_owned()

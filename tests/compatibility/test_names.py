@@ -19,6 +19,7 @@ CORRECTED_DEFAULTS = {
     ("pertools:CuriousReplay", "initial"),
     ("pertools:NStep", "from_last"),
     ("pertools:Recorder", "exact"),
+    ("pertools.plots:heat_map", "higher_is_better"),  # Still True, but for `Results` that differ.
 }
 # These were marked as private, and the manual only named them where it explains the inside.
 NEVER_PUBLIC = {"pertools:Sampler.add_row", "pertools:Sampler.sample_rows"}

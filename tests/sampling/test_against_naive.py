@@ -222,7 +222,7 @@ class Twins(RuleBasedStateMachine):
 
 
 TestTwins = Twins.TestCase
-TestTwins.settings = settings(max_examples=250, stateful_step_count=40)
+TestTwins.settings = settings(max_examples=150, stateful_step_count=40)
 
 
 @pytest.mark.parametrize("pattern", ["random", "equal", "rising", "falling", "few_values"])

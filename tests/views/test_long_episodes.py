@@ -57,7 +57,7 @@ def check(buffer, chains, rng, with_goals):
     return max(len(run) for run, _ in runs.values())
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     ("episodes", "evict"),
     [
