@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from pertools.buffer.batch import Batch
 from pertools.buffer.protocols import Source, View
+from pertools.kernels.resampling import resample
 from pertools.kernels.trees import MAX_MASS
 from pertools.sampling.signals import Signals
 from pertools.schemes import Scheme, Uniform
@@ -85,14 +86,13 @@ class LaBER(Source):
         count = self.multiple * n
         large: Any = self.buffer.sample(count, view=view)
         errors = reals(self.errors_of(large.data), "what errors_of returns", count, "item")
-        check_range(errors, "the errors from errors_of", -MAX_MASS, MAX_MASS)
-        sizes = np.abs(errors) if errors.any() else np.ones(count)
         # A stream that follows from the buffer's progress needs no state.
         own_seed = 0 if self.seed is None else self.seed + 1
-        random = np.random.default_rng([own_seed, self.steps, *large.ids[:4].tolist()])
-        running = np.cumsum(sizes / sizes.max())
-        rows = running.searchsorted(random.random(n) * running[-1], "right")
-        probabilities = sizes[rows] / sizes.sum()
+        position = hash((own_seed, self.steps, *large.ids[:4].tolist()))
+        rows, probabilities = np.empty(n, np.int64), np.empty(n, np.float64)
+        if resample.run(errors, position, np.empty_like(errors), rows, probabilities):
+            check_range(errors, "the errors from errors_of", -MAX_MASS, MAX_MASS)
+            raise ValueError("the errors from errors_of changed while they were being read")
         weights = (1 / (count * probabilities)).astype(np.float32)
         if beta is not None:
             weights **= beta

@@ -167,8 +167,8 @@ class Markers:
                     flags = values == 0
                 else:
                     flags = values != 0 if self._is_certain(marker) else values == 1
-                flags = flags.reshape(len(flags), marker.size)
-                flags = flags[:, 0] if marker.size == 1 else flags.any(1)
+                if flags.ndim > 1:
+                    flags = flags.reshape(len(flags), marker.size).any(1)
                 raised = flags if raised is None else raised | flags
         return raised
 
