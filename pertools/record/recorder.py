@@ -1,4 +1,4 @@
-"""The recorder: when it takes snapshots of a buffer, and the tables that a user reads from it."""
+"""The recorder: when it takes snapshots of a buffer, and where it sends them."""
 
 import os
 import sys
@@ -15,6 +15,7 @@ from pertools.record import groups, microscope, snapshots, tables
 from pertools.record.global_steps import GlobalSteps
 from pertools.record.groups import By, Grouping
 from pertools.record.history import History, Look
+from pertools.record.reading import RecordedTables
 from pertools.record.stream import Stream
 from pertools.record.tables import LAYOUTS, MICROSCOPE_TABLES, Rows
 from pertools.record.tensorboard_log import TensorBoardLog
@@ -64,7 +65,7 @@ class Snapshot(NamedTuple):
     description: str = ""
 
 
-class Recorder:
+class Recorder(RecordedTables):
     """Watches a buffer's draws without changing them, in bounded memory.
 
     It takes a snapshot of the whole buffer now and then, and each table over time ends with one of
@@ -213,83 +214,7 @@ class Recorder:
             self._global_steps = GlobalSteps()
         self.wants_batches = bool(self._groupings) or step is not None
 
-    # The tables
-
-    def batches(self) -> "DataFrame":
-        """A row per `sample` call: β, the weights' statistics, distinct items and mean age."""
-        return self._read("batches")[0]
-
-    def distribution(self) -> "DataFrame":
-        """A row per snapshot: entropy, effective sample size, Gini, top 1%, never replayed, age."""
-        return self._read("distribution")[0]
-
-    def histograms(self) -> "DataFrame":
-        """A row per snapshot, quantity and bin: stored priorities, drawn weights and drawn ages.
-
-        Zeros have the bin from 0 to 0. Unless the oldest item is the one to be evicted,
-        `age_uniform` is interpolated between snapshots.
-        """
-        return self._read("histograms")[0]
-
-    def items(self) -> "DataFrame":
-        """A row per followed item: expected and observed draws, first replay and lifetime.
-
-        It follows up to 512 stored items, and keeps the last 4,096 of those that were evicted,
-        removed or spent under `max_replays`. One that is overwritten by its key lives on.
-        Unlike `replays`, `observed` does not count the windows that only pass over a step.
-        """
-        return self._read("items")[0]
-
-    def groups(self) -> "DataFrame":
-        """A row per snapshot, `by` and `group`: its share of items and of draws. Needs `by`.
-
-        `stored` is the group's share of the stored items. `draws` is its exact count of draws since
-        the snapshot before, evicted items included; `drawn` is its share of those draws, and
-        `weight_mean` their mean weight. A draw counts under the label that the stored item has at
-        that moment. Each `by` costs a second read of each batch, and one of all items a snapshot.
-
-        >>> import pertools as pt
-        >>> recorder = pt.Recorder(by=["task"])
-        >>> buffer = pt.ReplayBuffer(100, pt.Proportional(alpha=1, eps=0), recorder=recorder)
-        >>> ids = buffer.extend({"task": [0, 1]}, errors=[1, 3])
-        >>> batch = buffer.sample(32)
-        >>> recorder.groups()[["group", "stored", "draws", "drawn"]]
-           group  stored  draws  drawn
-        0      0     0.5      8   0.25
-        1      1     0.5     24   0.75
-        """
-        if not self._groupings:
-            raise ValueError("groups() needs something to group by: use Recorder(by=[...])")
-        if refusals := [grouping.refusal for grouping in self._groupings if grouping.refusal]:
-            raise ValueError("; ".join(refusals))
-        return self._read("groups")[0]
-
-    def lorenz(self) -> "DataFrame":
-        """The share of replays, and of probability, that the least favoured items now hold."""
-        return self._read("lorenz")[0]
-
-    def staleness(self) -> "DataFrame":
-        """A row per snapshot: stored priorities against true errors. Needs `true_errors`."""
-        return self._read("staleness")[0]
-
-    def errors(self) -> "DataFrame":
-        """A row per item of a sample: its stored and true error now. Needs `true_errors`."""
-        return self._read("errors")[0]
-
-    def bias(self) -> "DataFrame":
-        """A row per snapshot and β: bias, variance and scale. Needs `true_errors`.
-
-        `total_bias` is scale × (1 + bias) − 1, except under `normalize="batch"`. There the divisor
-        is itself random, which adds a bias of its own: in a batch of 1 every weight is 1.
-        """
-        return self._read("bias")[0]
-
-    def tables(self) -> "dict[str, DataFrame]":
-        """Every table by name, from one snapshot of the present state."""
-        absent = [] if self._groupings else ["groups"]
-        absent += [] if self._has_microscope() else MICROSCOPE_TABLES
-        names = [name for name in LAYOUTS if name not in absent]
-        return dict(zip(names, self._read(*names), strict=True))
+    # Reading
 
     def report(self, path: Folder = "report.html", *, title: str = "Replay report") -> Path:
         """Write one self-contained HTML page with every figure of this run.
@@ -310,7 +235,7 @@ class Recorder:
             raise ValueError("there is nowhere to flush to: use Recorder(folder=...)")
         with self._locked() as sampler:
             if sampler is not None or self._detached:
-                look = self._look()
+                look = self._take_snapshot()
                 self._publish(self._taken, look, final=False)
 
     def _repr_html_(self) -> str:
@@ -340,10 +265,10 @@ class Recorder:
             raise ValueError(f"{names[0]}() needs the microscope: use Recorder(true_errors=...)")
         with self._locked():
             self._take()
-            needs_look = set(names) - {"batches", "items"}
-            now = self._snapshot(self._look(needs_look) if needs_look else None)
+            of_snapshot = set(names) - {"batches", "items"}
+            now = self._snapshot(self._take_snapshot(of_snapshot) if of_snapshot else None)
             found: dict[str, Any] = {
-                name: self._history.table(name, now.look) for name in needs_look
+                name: self._history.table(name, now.look) for name in of_snapshot
             }
             if "groups" in names:
                 found["groups"] = groups.columns_of(self._groupings, found["groups"])
@@ -390,9 +315,9 @@ class Recorder:
         self._sampler = lambda: sampler  # Its weak reference may be cleared.
         try:
             with sampler.lock:
-                self._last_snapshot = self._snapshot(self._look())
+                self._last_snapshot = self._snapshot(self._take_snapshot())
         except Exception as error:  # There is no caller to raise it to.
-            self._last_snapshot = self._snapshot(self._look(["distribution"]))
+            self._last_snapshot = self._snapshot(self._take_snapshot(["distribution"]))
             message = (
                 f"the last snapshot of a dropped buffer has no microscope or groups: {error!r}"
             )
@@ -419,7 +344,7 @@ class Recorder:
         )
         self._plan(sampler, None if wanted else self._next_look)
         self._take()
-        look = self._look(last=False) if wanted and not costly_start else None
+        look = self._take_snapshot(last=False) if wanted and not costly_start else None
         batches = self._taken
         self._taken = tables.empty("batches")
         self._observed = step
@@ -484,7 +409,9 @@ class Recorder:
     def _counts_of_tap(self) -> dict[str, Any]:
         return {"weight": 1.0 * self._tap.weight_counts, "age": 1.0 * self._tap.age_counts}
 
-    def _look(self, wanted: Collection[str] = LAYOUTS, *, last: bool = True) -> Look | None:
+    def _take_snapshot(
+        self, wanted: Collection[str] = LAYOUTS, *, last: bool = True
+    ) -> Look | None:
         """A snapshot of the buffer now. The `last` one ends a table that the user reads.
 
         The groups' and the microscope's rows run the user's code, and are made only if `wanted`.
@@ -590,7 +517,7 @@ class Recorder:
     def __getstate__(self) -> dict[str, Any]:
         """A copied buffer attaches its copy again. One copied alone keeps its last snapshot."""
         with self._locked():
-            snapshot = self._snapshot(self._look(_WITHOUT_MICROSCOPE))
+            snapshot = self._snapshot(self._take_snapshot(_WITHOUT_MICROSCOPE))
             kept = {name: value for name, value in vars(self).items() if name not in _LINKS}
             return kept | {"_last_snapshot": snapshot}
 

@@ -175,6 +175,7 @@ def test_frames_may_have_an_index_text_seeds_and_exploded_curves(tmp_path):
         ("arm,seed,score,env\na,1,2,x\na,2,3,y", {}, "--task 'env'"),
         ("arm,seed,score\na,1,2\na,2,3x", {}, "line 3: '3x' under 'score'"),
         ("arm,seed,score\na,1,2\nTotal,,2", {}, "line 3: '' under 'seed' is empty"),
+        ("arm,seed,score\na,1,2\na,2,3\nTotal,3,5", {}, "line 4: 'Total' .* a row of totals"),
         ("arm,seed,score,state\na,1,2,running", {}, "'running' .* not the state of a run that has"),
         ("arm,seed,reward\na,1,2", {}, "--score COLUMN"),
         ("arm,seed,score\n", {}, "no rows"),

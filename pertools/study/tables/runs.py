@@ -16,11 +16,13 @@ STATUSES = {
 }
 # These names only ever lead to a message.
 TASK_NAMES = ("env", "envid", "envname", "environment", "game", "taskname", "taskid")
+TOTALS = ("total", "totals", "grandtotal", "sum", "average", "mean")
 
 
 def read_runs(source: Source, names: dict[str, Any]) -> pd.DataFrame:
     """`arm`, perhaps `task`, `seed` as text, `score`, `status` and `error`."""
     runs = _keys(source, names)
+    _check_no_totals(source)
     score = source.numbers(source.column("score", names["score"]))
     runs["score"] = score
     runs["status"] = "ok"
@@ -58,6 +60,13 @@ def _seed(text: str) -> str:
     whole, _, fraction = text.replace(",", ".").partition(".")
     is_whole = whole.isdecimal() and not fraction.strip("0") and len(fraction) != 3
     return str(int(whole)) if is_whole else text
+
+
+def _check_no_totals(source: Source) -> None:
+    """A spreadsheet's row of totals would pass for an arm with one run."""
+    labels = source.texts(0).map(plain)
+    is_total = labels.isin(TOTALS) & ~labels.duplicated(keep=False)
+    source.require(0, ~is_total, "starts a row of totals; remove it, or rename it if it is a run")
 
 
 def _check_one_task(source: Source, names: dict[str, Any]) -> None:
