@@ -131,7 +131,7 @@ def learning_curves(
     curves: Source,
     ax: Axes | None = None,
     *,
-    label: str | None = None,
+    label: str = "value",
     step_label: str = "step",
     log_scale: bool = False,
 ) -> Axes:
@@ -143,8 +143,8 @@ def learning_curves(
         label: Names the values. By default `Results` name their own.
         log_scale: Put the values on a logarithmic axis. Default False.
     """
-    if label is None:
-        label = curves.meta["curve_label"] if hasattr(curves, "findings") else "value"
+    if label == "value" and hasattr(curves, "findings"):
+        label = curves.meta["curve_label"]
     curves = sources.table(curves, "curves", ["step", "value"])
     ax = style.prepare(ax, step_label, label)
     draw_lines(ax, curves, "step", "value", hold=True, log_y=log_scale)
