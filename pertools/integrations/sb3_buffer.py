@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -117,7 +118,12 @@ class SB3Buffer(buffers.ReplayBuffer):
             "terminated": ended & ~cut,
             "truncated": cut,
         }
-        self.writer.add(step)
+        if self.n_step or self.buffer.links_steps:
+            self.writer.add(step)
+        elif self.n_envs > 1:  # The writer would only pass the rows on, at several times the cost.
+            self.buffer.extend(step)
+        else:
+            self.buffer.add(map_leaves(itemgetter(0), step))
         self._note_position()
 
     def sample(self, batch_size: int, env: Any = None) -> Any:

@@ -1,7 +1,6 @@
 """Text files as people save them, and tables in delimited text."""
 
 import csv
-import io
 import itertools
 import re
 import statistics
@@ -12,6 +11,7 @@ import charset_normalizer
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.csv
 
 Row = tuple[str, ...]
 
@@ -67,9 +67,13 @@ def read_table(path: Path, is_header: Callable[[Row], bool]) -> pd.DataFrame:
     text = _COMMENT.sub("", text) if "#" in text else text
     if separator == " ":
         text = re.sub(r" ?\n ?", "\n", re.sub(r"[ \t]+", " ", text))
-    text = "\n" * start + text.replace(f'{separator} "', f'{separator}"')
-    most = max(line.count(separator) + 1 for line in lines)
-    table = _parse(path, text, separator, len(header) or width or 1, most)
+    ending = "\n" if text.endswith("\n") else "\n\n"
+    data = (text.replace(f'{separator} "', f'{separator}"') + ending).encode()
+    del text
+    try:
+        table = _parse(path, data, separator, len(header) or width or 1, first_line=start + 1)
+    except (pa.ArrowInvalid, csv.Error) as error:
+        raise ValueError(f"{path} has a huge cell, or a quotation mark is not closed") from error
     unwanted = table.eq("").to_numpy(bool).all(axis=1)
     if header:  # Files that were joined repeat it.
         unwanted |= np.all([table[at].eq(name).to_numpy(bool) for at, name in enumerate(header)], 0)
@@ -89,8 +93,8 @@ def numbers(path: Path, table: pd.DataFrame, column: int) -> pd.Series:
     cells = table.iloc[:, column]
     if not (are_numbers := _are_numbers(cells)).all():
         cells = cells.where(are_numbers, "nan")
-    commas = cells[cells.str.contains(",", regex=False)]
-    if len(commas):
+    if (has_comma := cells.str.contains(",", regex=False)).any():
+        commas = cells[has_comma]
         line, cell = next(commas.items())
         if len(points := cells[cells.str.contains(".", regex=False)]):
             raise ValueError(
@@ -142,25 +146,43 @@ def _cells(line: str, separator: str) -> Row:
     return tuple(cells)
 
 
-def _parse(path: Path, text: str, separator: str, width: int, most: int) -> pd.DataFrame:
-    """Rows of up to `most` cells, of which those past `width` must be empty."""
-    data = io.BytesIO(f"{separator * max(width, most)}\n{text}".encode())
-    try:
-        options = {"header": None, "na_filter": False, "skip_blank_lines": False}
-        table = pd.read_csv(data, sep=separator, dtype=_TEXT, **options)[1:]
-    except pd.errors.ParserError as error:
-        if unclosed := re.search(r"string starting at row (\d+)", str(error)):
-            raise ValueError(
-                f"{path}, line {unclosed[1]}: a quotation mark is not closed"
-            ) from None
-        raise ValueError(f"{path} has a row with too many values: {error}".strip()) from None
-    if '"' in text:  # A quoted cell may hold line ends.
+def _parse(path: Path, data: bytes, separator: str, width: int, first_line: int) -> pd.DataFrame:
+    """The rows of `data`, which ends in a blank line. Short rows are padded, long ones refused."""
+    ragged: dict[int, str] = {}
+
+    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+        ragged[row.number - 1] = row.text
+        return "skip"
+
+    names = list(map(str, range(width)))
+    parsed = pyarrow.csv.read_csv(
+        pa.py_buffer(data),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**22),
+        pyarrow.csv.ParseOptions(
+            delimiter=separator,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
+        ),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+    )
+    table = parsed.to_pandas(types_mapper=pd.ArrowDtype).rename(columns=int)
+    rows = {at: _cells(text, separator) for at, text in ragged.items()}
+    if rows:
+        table.index = np.delete(np.arange(len(table) + len(rows)), list(rows))
+        others = pd.DataFrame(list(rows.values()), list(rows), dtype=_TEXT)
+        table = pd.concat([table, others]).sort_index().astype(_TEXT).fillna("")
+    table.index += first_line
+    if b'"' in data:  # A quoted cell may hold line ends.
         ends = np.sum([table[at].str.count("\n").to_numpy(int) for at in table], axis=0)
         table.index += ends.cumsum() - ends
-    table = table.apply(lambda cells: cells.str.strip())
-    for at in reversed(table.columns[width:]):
-        require(path, table[at], table[at].eq(""), f"{at + 1} values, not {width}")
-    return table.iloc[:, :width]
+    if any(table.iloc[-1]):
+        raise ValueError(f"{path}, line {table.index[-1]}: a quotation mark is not closed")
+    if long := [(at, row) for at, row in rows.items() if len(row) > width]:
+        at, row = long[0]
+        raise ValueError(f"{path}, line {table.index[at]}: {len(row)} values, not {width}")
+    has_blanks = b" " in data or b"\t" in data or not data.isascii()
+    return table[:-1].apply(lambda cells: cells.str.strip()) if has_blanks else table[:-1]
 
 
 def _above_data(head: dict[int, Row], is_header: Callable[[Row], bool]) -> list[int]:

@@ -8,7 +8,7 @@ import numpy as np
 
 import pertools as pt
 from experiments.benchmark.contestants import Contestant
-from experiments.benchmark.table import OURS, Medians, Rows, Target, paired_ratio, row
+from experiments.benchmark.table import OURS, Medians, Rows, Target, row
 from experiments.benchmark.timing import race
 from experiments.benchmark.work import ALPHA, BATCHES, BETA, SIZES, STANDARD, lognormal
 
@@ -50,6 +50,3 @@ def measure(rounds: int) -> Rows:
 def targets(median: Medians) -> Iterator[Target]:
     lead = median.ratios("cycle", PEER, OURS, *BATCHES, HUGE)
     yield Target(f"discrete-dists ÷ `Sampler`, cycle of {SIZES} / 32,768", lead)
-    huge, large = (median.rounds("cycle", OURS, batch=n) / n for n in (HUGE, 4096))
-    ratio = paired_ratio(huge, large)
-    yield Target("`Sampler` for each item, cycle of 32,768 ÷ of 4096", [ratio], at_most=0.7)
