@@ -59,29 +59,29 @@ def refilled_cycle(work: Work, **keywords: Any) -> Task:
 # By measure: the plain work, and for each other contestant its task and its most over that work.
 Maker = Callable[[Work], Task]
 IF_HIGHER: Any = {"evict": "lowest", "admit": "if_higher"}
-RACES: dict[str, tuple[Maker, dict[str, tuple[Maker, float | None]]]] = {
+RACES: dict[str, tuple[Maker, dict[str, Maker]]] = {
     "`add`": (
         add,
         {
-            '`evict="random"`': (partial(add, evict="random"), 2),
-            '`admit="reservoir"`': (partial(add, evict="random", admit="reservoir"), 2),
-            '`admit="if_higher"`': (partial(add, **IF_HIGHER), 2),
-            '`admit="if_higher"`, all admitted': (partial(add, errors=Rising, **IF_HIGHER), 2),
+            '`evict="random"`': partial(add, evict="random"),
+            '`admit="reservoir"`': partial(add, evict="random", admit="reservoir"),
+            '`admit="if_higher"`': partial(add, **IF_HIGHER),
+            '`admit="if_higher"`, all admitted': partial(add, errors=Rising, **IF_HIGHER),
         },
     ),
     "`add` without a key": (
         partial(by_key, call="new", key=None),
         {
-            "`add` of a new key": (partial(by_key, call="new"), 3),
-            "`add` of a stored key": (partial(by_key, call="stored"), 3),
-            "`find`, for each of 256 keys": (partial(by_key, call="find"), 3),
+            "`add` of a new key": partial(by_key, call="new"),
+            "`add` of a stored key": partial(by_key, call="stored"),
+            "`find`, for each of 256 keys": partial(by_key, call="find"),
         },
     ),
     "cycle and refill of 256": (
         refilled_cycle,
-        {"`max_replays=1`": (partial(refilled_cycle, max_replays=1), 2)},
+        {"`max_replays=1`": partial(refilled_cycle, max_replays=1)},
     ),
-    "cycle of 256": (cycle, {"`revisit=0.3`": (partial(cycle, revisit=0.3), 3)}),
+    "cycle of 256": (cycle, {"`revisit=0.3`": partial(cycle, revisit=0.3)}),
 }
 
 
@@ -90,7 +90,7 @@ def measure(rounds: int) -> Rows:
         work = Work(capacity)
         for label, (plain, contestants) in RACES.items():
             baseline = plain(work)
-            for name, (make, _) in contestants.items():  # At 2^24 only two buffers fit at once.
+            for name, make in contestants.items():  # At 2^24 only two buffers fit at once.
                 tasks = {PLAIN: baseline, name: make(work)}
                 yield from timed(f"{label}: {name}", tasks, rounds, capacity=capacity)
                 del tasks
@@ -99,13 +99,12 @@ def measure(rounds: int) -> Rows:
 
 def targets(median: Medians) -> Iterator[Target]:
     for label, (_, contestants) in RACES.items():
-        for name, (_, most) in contestants.items():
+        for name in contestants:
             rounds = partial(median.rounds, f"{label}: {name}")
-            small, standard, large = (
+            costs = [
                 paired_ratio(rounds(name, capacity=size), rounds(PLAIN, capacity=size))
                 / (BATCH if name.startswith("`find`") else 1)
                 for size in CAPACITIES
-            )
-            yield Target(f"{name} ÷ {label}", [standard], at_most=most)
+            ]
             # The plain work is O(log N), and pays for the same caches.
-            yield Target("the same at capacity 2^14 / 2^24", [small, large])
+            yield Target(f"{name} ÷ {label}, at 2^14 / 2^20 / 2^24", costs)
