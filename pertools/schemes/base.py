@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -165,16 +166,6 @@ class Scheme(Checked):
     depends_on: ClassVar[tuple[str, ...] | None] = None
     _can_fade: ClassVar[bool] = True
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        # A dataclass would hide such a member behind the inherited keyword's default.
-        for name in KEYWORD_HELP.keys() & vars(cls).keys() - inspect.get_annotations(cls).keys():
-            raise TypeError(
-                f"{cls.__name__}.{name} would be ignored, since {name} is a keyword of every "
-                f"scheme: to change its default, add a type, as in `{name}: ... = ...`; if it "
-                f"means something else, rename it to own_{name}"
-            )
-
     def priority(self, items: Items) -> Floats:
         """Turn new errors (`items.error`) into priorities. `items.priority` is the old one."""
         return self.bounded(np.abs(items.error))
@@ -265,8 +256,22 @@ def with_alpha(scheme: Scheme, alpha: float) -> Scheme:
     return active
 
 
+@lru_cache(256)
+def _check_members(kind: type) -> None:
+    """A dataclass would hide a member without a type behind the inherited keyword's default."""
+    for cls in (base for base in kind.__mro__ if issubclass(base, Scheme)):
+        for name in KEYWORD_HELP.keys() & vars(cls).keys() - inspect.get_annotations(cls).keys():
+            raise TypeError(
+                f"{cls.__name__}.{name} would be ignored, since {name} is a keyword of every "
+                f"scheme: to change its default, add a type, as in `{name}: ... = ...`; if it "
+                f"means something else, rename it to own_{name}"
+            )
+
+
 def check_keywords(scheme: Scheme) -> None:
     """Refuse nonsense, and store numbers as plain floats so that equal schemes print alike."""
+    kind: type = type(scheme)
+    _check_members(kind)
     checked: dict[str, object] = {
         "alpha": _exponent("alpha", scheme.alpha),
         "beta": _exponent("beta", scheme.beta),

@@ -71,7 +71,8 @@ def test_lives_and_declined_items(keywords, key, tmp_path):
     recorder.flush()
     for tables in (recorder.tables(), record.load(tmp_path)):
         assert tables["distribution"].declined.tolist() == [declined[at] for at in (20, 40, 60)]
-        items = tables["items"].set_index("id", verify_integrity=True)
+        items = tables["items"].set_index("id")
+        assert items.index.is_unique
         assert set(items.index) == by_hand.lives.keys()
         for one, life in by_hand.lives.items():
             assert items.loc[one, list(life)].to_dict() == pytest.approx(life)

@@ -55,6 +55,10 @@ def test_a_fork_waits_for_another_threads_change():
     thread.join()
 
 
+# joblib registers methods of its own.
+START_METHODS = [m for m in multiprocessing.get_all_start_methods() if not m.startswith("loky")]
+
+
 def report_warnings(buffer, sender):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -64,7 +68,7 @@ def report_warnings(buffer, sender):
     sender.send((while_reading, [str(warning.message) for warning in caught]))
 
 
-@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+@pytest.mark.parametrize("method", START_METHODS)
 def test_a_child_that_changes_its_copy_is_told_once(method):
     while_reading, messages = in_child(method, report_warnings, filled())
     assert while_reading == 0

@@ -156,7 +156,7 @@ def test_the_command_reads_what_wandb_exports(tmp_path, capsys):
 def test_a_file_reads_as_it_is_saved(content, tmp_path):
     (tmp_path / "scores").write_bytes(content)
     runs = results_of(tmp_path, tmp_path / "scores").table("runs", ["arm", "seed", "score"])
-    assert runs.fillna("failed").to_numpy().tolist() == [["0.5", 1, 1.5], ["b", 2, "failed"]]
+    assert runs.fillna({"score": -1}).to_numpy().tolist() == [["0.5", 1, 1.5], ["b", 2, -1]]
 
 
 def test_frames_may_have_an_index_text_seeds_and_exploded_curves(tmp_path):

@@ -65,7 +65,8 @@ def explanations(standings: Standings, controls: pd.DataFrame) -> list[str]:
     sentences = []
     for row in table[table["verdict"] != "unclear"].itertuples():
         own = controls[(controls["arm"] == row.arm) & (controls["baseline"] == row.baseline)]
-        own = own[own["task"].astype(str) == str(row.task)]
+        if standings.task:
+            own = own[own["task"].astype(str) == str(row.task)]
         if len(own):
             effect = "gain" if row.verdict == "better" else "loss"
             where = f" on {row.task}" * bool(standings.task)

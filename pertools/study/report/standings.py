@@ -185,7 +185,8 @@ class Standings:
         if not self.meta["tuning"].get("spread"):
             others = [*keys, *(name for name in self.tuned if name != setting)]
             rows = rows.merge(rows.loc[rows["chosen"], others])
-        values = rows[setting].astype(str).groupby([rows[key] for key in keys], dropna=False)
+        texts = rows[setting].astype(object).map(str)  # None is a value too.
+        values = texts.groupby([rows[key] for key in keys], dropna=False)
         return rows[values.transform("nunique") > 1]
 
     def rivals(self, table: pd.DataFrame) -> list[pd.Series]:

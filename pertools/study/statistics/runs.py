@@ -124,7 +124,7 @@ def with_settings(
     constant = []
     for name in runs:
         if name not in skipped:
-            codes = pd.factorize(runs[name].astype(str))[0]
+            codes = pd.factorize(runs[name].astype(object).map(str))[0]
             constant += [name] * bool((codes == codes[first_of_group]).all())
     leaders = runs.iloc[firsts].reset_index(drop=True)
     return pd.concat([leaders[by], table, leaders[constant]], axis=1)
