@@ -157,7 +157,8 @@ def test_options():
 def test_a_short_log_axis_has_plain_labels_between_its_decades():
     ax = drawn(plots.weight_histogram, [0.15, 0.9])
     labels = [label.get_text() for label in ax.get_xticklabels(minor=True)]
-    assert {"0.2", "0.5"} <= set(labels) <= {"", "0.02", "0.05", "0.2", "0.5", "2", "5", "20", "50"}
+    assert {"0.2", "0.5"} <= set(labels)
+    assert {label.strip("0.") for label in labels} == {"", "2", "5"}
 
 
 def test_other_figures_take_sources():
