@@ -160,6 +160,20 @@ def test_the_scorecard_opens_the_report_and_one_more_arm_runs_alone(tmp_path, mo
     assert html.count("<details") == html.count("</details>")
 
 
+def test_the_scorecard_promises_no_error_rate_once_seeds_are_added_by_hand(tmp_path):
+    tasks = [{"name": kind, "type": kind, "updates": 40} for kind in ("rare_items", "forgetting")]
+
+    def opening(seeds):
+        options = {"tasks": tasks, "tune": None, "seeds": seeds, "recorder": QUIET}
+        findings = run(study.suite(["Uniform", "Proportional"], **options), tmp_path).findings()
+        return next(sentence for sentence in findings if "task by task" in sentence)
+
+    assert "The chance of any false verdict is at most 5%." in opening(2)
+    later = opening(3)
+    assert "no error rate is promised" in later
+    assert "5%" not in later
+
+
 @pytest.mark.parametrize(("seeds", "recorded"), [(7, [0, 1, 2, 3, 4]), ([8, 9], [8, 9])])
 def test_the_suite_records_a_few_seeds(seeds, recorded, tmp_path):
     tasks = [{"name": "rare", "type": "rare_items", "updates": 40}]

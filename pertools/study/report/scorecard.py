@@ -55,7 +55,7 @@ def caption(standings: Standings) -> str:
 
 def _assurance(standings: Standings) -> Iterator[str]:
     table = standings.differences_by_task
-    if standings.meta.get("seeds_added_to"):
+    if standings.seeds_added_to:
         yield "Seeds were added after earlier verdicts, so no error rate is promised."
     else:
         yield f"The chance of any false verdict is at most {1 - CONFIDENCE:.0%}."
