@@ -118,17 +118,13 @@ def _weights(standings: Standings) -> Iterator[str]:
     )
 
 
-def _cases(standings: Standings, rows: pd.DataFrame) -> pd.Series:
-    return rows["arm"] + (" on " + rows[standings.task].astype(str) if standings.task else "")
-
-
 def _at_edge(standings: Standings, name: str) -> pd.DataFrame:
     """The chosen points at which this setting is the smallest or largest that was tried."""
     tried = standings.tried(name)
     sizes = pd.to_numeric(tried[name], errors="coerce")
     if sizes.dtype.kind not in "fiu":
         return tried.iloc[:0]
-    among = sizes.groupby(_cases(standings, tried))
+    among = sizes.groupby(standings.cases(tried))
     edge = sizes.eq(among.transform("min")) | sizes.eq(among.transform("max"))
     return tried[tried["chosen"] & edge]
 
@@ -142,19 +138,19 @@ def _tuning(standings: Standings) -> Iterator[str]:
         chosen = tried[tried["chosen"]]
         if chosen.empty:
             continue
-        values = _by_value(chosen, name, _cases(standings, chosen), "case")
+        values = _by_value(chosen, name, standings.cases(chosen), "case")
         untuned = standings.runs["arm"][~standings.runs["arm"].isin(chosen["arm"])].unique()
         lacking = f" It was not tuned for {_named(untuned, 'arm')}." * bool(len(untuned))
         yield f"Tuned on {seeds} that no scored run uses, {name} is {values}.{lacking}"
         if len(edge := _at_edge(standings, name)):
             yield (
                 f"The tuned {name} is at the edge of those tried, so a better one may lie beyond: "
-                f"{_by_value(edge, name, _cases(standings, edge))}."
+                f"{_by_value(edge, name, standings.cases(edge))}."
             )
     chosen = standings.tuning[standings.tuning["chosen"]]
     troubled = chosen[chosen["failed"] + chosen["unconverged"] > 0]
     if len(troubled):
-        cases = joined(_cases(standings, troubled))
+        cases = joined(standings.cases(troubled))
         yield f"Every tuning point of {cases} had a failed or unconverged run."
 
 

@@ -74,6 +74,10 @@ class Standings:
         ranges = {task: self.ranges[task] for task in table[self.strata[0]].unique()}
         return statistics.normalize(table, ranges, by=self.strata[0])
 
+    def cases(self, table: pd.DataFrame) -> pd.Series:
+        """Each row's arm and task, such as "rank on pong"."""
+        return table["arm"] + (" on " + table[self.task].astype(str) if self.task else "")
+
     def on_shared_tasks(self, table: pd.DataFrame) -> pd.DataFrame:
         """The rows of the tasks that all of the table's arms have, since only those pool."""
         if not self.task:

@@ -39,8 +39,7 @@ def _failures(standings: Standings) -> Iterator[str]:
     failed = runs["status"] == "failed"
     if not failed.any():
         return
-    cases = runs["arm"] + (" on " + runs[standings.task].astype(str) if standings.task else "")
-    counts = failed.groupby(cases, sort=False).agg(["sum", "size", "mean"])
+    counts = failed.groupby(standings.cases(runs), sort=False).agg(["sum", "size", "mean"])
     worst = counts[counts["sum"] > 0].sort_values("mean", ascending=False, kind="stable")
     parts = (
         f"{'all' if row.sum == row.size else f'{row.sum} of'} {row.size} of {row.Index}"
