@@ -15,6 +15,7 @@ The keys of `buffer` are:
 - `markers`: `end_flags` as `named`, `check_gaps`, and what the stored steps have settled about
   episodes. Version 1 has only `end_flags` in its place.
 - `view_streams`: how many random streams views have used.
+- `key`: the field that holds each item's key. Null or absent in a buffer without one.
 - `writers` and `recorder`: each one's `class` and `state`.
 - `folder`: null, except in the index of a buffer on disk.
 

@@ -121,7 +121,7 @@ def missing(source: Source, name: str) -> ValueError:
     elif name == "summary":
         fix = "pass a study's Results, or statistics.summary(runs)"
     elif hasattr(source, "findings"):
-        fix = f"the study recorded only {', '.join(source.names)}; see its [record] settings"
+        fix = f"the study recorded only {', '.join(source.names)}; see its [recorder] settings"
     else:
         fix = f"give the buffer recorder=pt.Recorder({needs}), and draw from it"
     kind = source if isinstance(source, str | os.PathLike) else f"this {type(source).__name__}"
